@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.25)
+project(wigwag VERSION 0.1.0 DESCRIPTION "Collective communication for distributed training" LANGUAGES CXX)
+
+option(BUILD_SHARED_LIBS "Build libwigwag as a shared library" ON)
+option(BUILD_TESTING "Build the tests" ON)
+option(WIGWAG_TOOLS "Build wigwag-bench and the examples" ON)
+option(WIGWAG_CUDA "Build the GPU collectives if the CUDA Toolkit is found" ON)
+option(WIGWAG_WERROR "Treat compiler warnings as errors" OFF)
+set(WIGWAG_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Parts.cmake)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+add_library(wigwag)
+add_library(wigwag::wigwag ALIAS wigwag)
+set_target_properties(wigwag PROPERTIES
+  LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_compile_features(wigwag PUBLIC cxx_std_20)
+target_include_directories(wigwag PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(wigwag PUBLIC Threads::Threads PRIVATE fmt::fmt)
+
+add_subdirectory(core)
+add_subdirectory(rendezvous)
+add_subdirectory(transport)
+add_subdirectory(algorithms)
+add_subdirectory(communicator)
+if(WIGWAG_CUDA)
+  add_subdirectory(gloo_cuda)
+endif()
+if(WIGWAG_TOOLS)
+  add_subdirectory(benchmarks)
+  add_subdirectory(examples)
+endif()
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(test)
+endif()

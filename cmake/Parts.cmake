@@ -1,0 +1,33 @@
+# How the folders of this project are compiled, and put together into one library.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(WIGWAG_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
+if(WIGWAG_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${WIGWAG_SANITIZE};-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
+  add_link_options(-fsanitize=${WIGWAG_SANITIZE})
+endif()
+
+# wigwag_add_part(NAME SOURCES file... [USES part...])
+#
+# Compiles one folder, once. Its objects go into libwigwag, and into the static library wigwag_NAME,
+# through which tests reach the names that libwigwag hides.
+function(wigwag_add_part name)
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;USES")
+  list(TRANSFORM part_USES PREPEND wigwag_)
+  add_library(wigwag_${name} STATIC ${part_SOURCES})
+  target_include_directories(wigwag_${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(wigwag_${name} PUBLIC ${part_USES} fmt::fmt Threads::Threads)
+  target_sources(wigwag PRIVATE $<TARGET_OBJECTS:wigwag_${name}>)
+  add_dependencies(wigwag wigwag_${name})
+endfunction()

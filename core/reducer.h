@@ -1,0 +1,47 @@
+#pragma once
+
+#include <wigwag/reduction.h>
+#include <wigwag/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace wigwag::detail {
+
+enum class InstructionSet : std::uint8_t { kPortable, kAvx2, kAvx512 };
+
+// The widest set that this processor runs. All of them give the same bits.
+InstructionSet bestInstructionSet() noexcept;
+
+// The arithmetic of one call. Making one is a table look-up and allocates nothing.
+class Reducer {
+ public:
+  Reducer() = default;
+
+  // Throws ArgumentError, naming both, if `reduction` makes no sense for `type`. An average divides
+  // by `contributions`. The reduction's function, if it has one, must outlive this object.
+  Reducer(DataType type, std::size_t elementSize, const Reduction& reduction, int contributions,
+          InstructionSet instructions = bestInstructionSet());
+
+  // output = (sources[0] op sources[1]) op sources[2] ..., for one source or any number. Floats of
+  // 8 and 16 bits accumulate in float32 and round once. `finishes` says that no contribution is
+  // still to come, so an average divides now, before that rounding. Any alignment will do, and
+  // `output` may be exactly any one of the sources.
+  void combine(void* output, std::span<const void* const> sources, std::size_t count,
+               bool finishes) const;
+
+  // Whether a rank's input must pass through `prepare` before it is combined: a premultiplied sum.
+  bool needsPreparing() const noexcept { return op_ == ReduceOp::kPremultipliedSum; }
+
+  // output = input times the factor, rounded to the type. `output` may be `input`.
+  void prepare(void* output, const void* input, std::size_t count) const;
+
+  std::size_t elementSize() const noexcept { return elementSize_; }
+
+ private:
+  ReduceOp op_ = ReduceOp::kSum;
+  std::size_t elementSize_ = 1;
+};
+
+}  // namespace wigwag::detail

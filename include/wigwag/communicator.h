@@ -1,0 +1,176 @@
+#pragma once
+
+#include <wigwag/buffer.h>
+#include <wigwag/export.h>
+#include <wigwag/options.h>
+#include <wigwag/reduction.h>
+#include <wigwag/request.h>
+#include <wigwag/store.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace wigwag {
+
+namespace detail {
+class Group;
+}
+
+/// As the source of a receive: whichever rank sends first.
+inline constexpr int kAnySource = -1;
+
+/// As the colour of a split: this rank joins no group.
+inline constexpr int kNoColour = -1;
+
+/// One rank's handle on a group of ranks, for collectives and messages on host buffers.
+///
+/// All ranks make the same collective calls in the same order. Each call has an `Async` twin, which
+/// returns at once and copies its counts. Any thread may call. Inputs are never modified, and may
+/// overlap an output only in the ways that a call names as in place.
+///
+/// An `ArgumentError` leaves the communicator usable. Any other `Error` is final: later calls throw
+/// it again, and `shrink` is the way on. A blocking call never ends while its buffers are in use.
+class WIGWAG_API Communicator {
+ public:
+  /// Takes this rank's bytes and returns those of all ranks, in rank order.
+  using Exchange = std::function<std::vector<std::string>(const std::string&)>;
+
+  /// Meets the other ranks through `store`. A store can serve several communicators in turn.
+  Communicator(std::shared_ptr<Store> store, int rank, int size,
+               const Options& options = Options::fromEnvironment());
+
+  /// Under mpirun or srun, or from RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+  static Communicator fromEnvironment(const Options& options = Options::fromEnvironment());
+
+  /// Meets the other ranks through an allgather that you already have, as <wigwag/mpi.h> does.
+  static Communicator fromExchange(const Exchange& exchange, int rank, int size,
+                                   const Options& options = Options::fromEnvironment());
+
+  Communicator(Communicator&&) noexcept;
+  Communicator& operator=(Communicator&&) noexcept;
+
+  /// Finishes the calls in flight, delivers what was sent, and tells the others that this rank left.
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+
+  // Reductions. In place when there is one buffer, or when input and output are the same.
+
+  /// Every rank gets the reduction of all ranks' elements, with the same bits.
+  void allreduce(Buffer data, const Reduction& op = {});
+  void allreduce(ConstBuffer input, Buffer output, const Reduction& op = {});
+  Request allreduceAsync(Buffer data, const Reduction& op = {});
+  Request allreduceAsync(ConstBuffer input, Buffer output, const Reduction& op = {});
+
+  /// Reduces over several like buffers on each rank and over the ranks; all get the result.
+  void allreduceReplicas(std::span<const Buffer> replicas, const Reduction& op = {});
+  Request allreduceReplicasAsync(std::span<const Buffer> replicas, const Reduction& op = {});
+
+  /// Allreduces each buffer by itself, but fuses the small ones into one operation.
+  void allreduceBatch(std::span<const Buffer> batch, const Reduction& op = {});
+  Request allreduceBatchAsync(std::span<const Buffer> batch, const Reduction& op = {});
+
+  /// Only `root` gets the reduction. The other ranks' outputs are ignored.
+  void reduce(Buffer data, int root, const Reduction& op = {});
+  void reduce(ConstBuffer input, Buffer output, int root, const Reduction& op = {});
+  Request reduceAsync(Buffer data, int root, const Reduction& op = {});
+  Request reduceAsync(ConstBuffer input, Buffer output, int root, const Reduction& op = {});
+
+  /// Rank r gets part r of the reduction. In place when `output` is that part of `input`.
+  void reduceScatter(ConstBuffer input, Buffer output, const Reduction& op = {});
+  void reduceScatterv(ConstBuffer input, Counts counts, Buffer output, const Reduction& op = {});
+  Request reduceScatterAsync(ConstBuffer input, Buffer output, const Reduction& op = {});
+  Request reduceScattervAsync(ConstBuffer input, Counts counts, Buffer output,
+                              const Reduction& op = {});
+
+  // Moving data. Every rank passes the same `counts`, also where only the root needs them.
+
+  /// Every rank gets the root's elements. The other ranks' inputs are ignored.
+  void broadcast(Buffer data, int root);
+  void broadcast(ConstBuffer input, Buffer output, int root);
+  Request broadcastAsync(Buffer data, int root);
+  Request broadcastAsync(ConstBuffer input, Buffer output, int root);
+
+  /// Part r of every `output` becomes rank r's `input`. In place when `input` is this rank's part
+  /// of `output`, which is what the form with one buffer assumes.
+  void allgather(Buffer data);
+  void allgather(ConstBuffer input, Buffer output);
+  void allgatherv(ConstBuffer input, Buffer output, Counts counts);
+  Request allgatherAsync(Buffer data);
+  Request allgatherAsync(ConstBuffer input, Buffer output);
+  Request allgathervAsync(ConstBuffer input, Buffer output, Counts counts);
+
+  /// Like `allgather`, but only `root` gets the parts. The other ranks' outputs are ignored.
+  void gather(ConstBuffer input, Buffer output, int root);
+  void gatherv(ConstBuffer input, Buffer output, Counts counts, int root);
+  Request gatherAsync(ConstBuffer input, Buffer output, int root);
+  Request gathervAsync(ConstBuffer input, Buffer output, Counts counts, int root);
+
+  /// Rank r gets part r of the root's `input`. The other ranks' inputs are ignored. In place when
+  /// the root's `output` is its own part of `input`.
+  void scatter(ConstBuffer input, Buffer output, int root);
+  void scatterv(ConstBuffer input, Counts counts, Buffer output, int root);
+  Request scatterAsync(ConstBuffer input, Buffer output, int root);
+  Request scattervAsync(ConstBuffer input, Counts counts, Buffer output, int root);
+
+  /// Part r of `input` goes to rank r, and part r of `output` comes from it. Never in place.
+  /// Here each rank passes counts of its own.
+  void alltoall(ConstBuffer input, Buffer output);
+  void alltoallv(ConstBuffer input, Counts inputCounts, Buffer output, Counts outputCounts);
+  Request alltoallAsync(ConstBuffer input, Buffer output);
+  Request alltoallvAsync(ConstBuffer input, Counts inputCounts, Buffer output, Counts outputCounts);
+
+  /// Ends once every rank has called it.
+  void barrier();
+  Request barrierAsync();
+
+  // Messages, apart from the order of the collectives. Those with one source and tag stay in order.
+
+  /// Ends when `data` may be reused. A large message waits for its receiver.
+  void send(ConstBuffer data, int destination, std::int64_t tag = 0);
+  Request sendAsync(ConstBuffer data, int destination, std::int64_t tag = 0);
+
+  /// Takes the first message with `tag` from `source`, which may be `kAnySource`, or from `sources`.
+  Received receive(Buffer data, int source, std::int64_t tag = 0);
+  Received receive(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
+  Request receiveAsync(Buffer data, int source, std::int64_t tag = 0);
+  Request receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
+
+  // Groups. They share this rank's connections, threads and memory limit, and may outlive it.
+
+  /// A collective that makes one group for each colour, ranked by `key` and then by present rank.
+  std::optional<Communicator> split(int colour, int key = 0);
+
+  /// The group of `ranks`, ranked as listed. Only they call it, all with the same list.
+  Communicator subgroup(std::span<const int> ranks);
+
+  // Failure.
+
+  /// Fails this communicator on every rank, with an `AbortError` that carries `reason`.
+  void abort(std::string_view reason) noexcept;
+
+  /// Throws the communicator's error, if it has failed.
+  void check() const;
+
+  /// Changes `Options::timeout` for this rank.
+  void setTimeout(std::chrono::milliseconds timeout);
+
+  /// This rank's latest collectives, oldest first, one a line: something to log with an error.
+  std::string recentCalls() const;
+
+ private:
+  friend class detail::Group;
+  explicit Communicator(std::unique_ptr<detail::Group> group) noexcept;
+
+  std::unique_ptr<detail::Group> group_;
+};
+
+}  // namespace wigwag

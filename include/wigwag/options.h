@@ -1,0 +1,78 @@
+#pragma once
+
+#include <wigwag/export.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace wigwag {
+
+/// What carries bytes between ranks. A forced choice that cannot be had is an error.
+enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kVerbs };
+
+/// How GPU buffers travel. A forced choice that cannot be had is an error.
+enum class CudaPath : std::uint8_t { kAuto, kDirect, kNccl, kHost };
+
+/// A family of schedules. A collective that the family has no schedule for is chosen by cost.
+enum class Algorithm : std::uint8_t {
+  kAuto,  ///< the shared-memory arena on one host, otherwise the cheapest schedule
+  kRing,
+  kRecursiveDoubling,
+  kHalvingDoubling,
+  kBcube,
+  kBinomialTree,
+  kPipelinedTree,
+  kBruck,
+  kPairwise,
+  kDissemination,
+  kDirect,
+  kHierarchical,
+};
+
+/// What the library prints to standard error.
+enum class LogLevel : std::uint8_t { kOff, kError, kInfo, kDebug };
+
+/// TCP ports from `first` to `last`. The default lets the system choose.
+struct PortRange {
+  std::uint16_t first = 0;
+  std::uint16_t last = 0;
+
+  friend bool operator==(PortRange, PortRange) = default;
+};
+
+/// The settings of one communicator. Start from `fromEnvironment()` to honour the variables.
+struct WIGWAG_API Options {
+  /// The defaults, changed by whichever WIGWAG_* variables are set. Throws `ArgumentError`.
+  static Options fromEnvironment();
+
+  Transport transport = Transport::kAuto;  ///< WIGWAG_TRANSPORT
+  CudaPath cudaPath = CudaPath::kAuto;     ///< WIGWAG_CUDA_PATH
+  Algorithm algorithm = Algorithm::kAuto;  ///< WIGWAG_ALGORITHM
+
+  /// WIGWAG_REPRODUCIBLE: reduce in rank order, whatever the size, transport or placement.
+  bool reproducible = false;
+
+  /// WIGWAG_TIMEOUT, in seconds: how long set-up may take, and a call may wait with nothing moving.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+
+  /// WIGWAG_MEMORY_LIMIT: the bytes of scratch, arena and pinned memory that a rank may hold over
+  /// all its groups.
+  std::size_t memoryLimit = std::size_t{64} << 20;
+
+  LogLevel log = LogLevel::kOff;  ///< WIGWAG_LOG
+
+  std::string networkInterface;  ///< WIGWAG_INTERFACE: names, separated by commas
+  PortRange ports;               ///< WIGWAG_PORTS: where to listen
+  std::string advertise;         ///< WIGWAG_ADVERTISE: the host or host:port that peers should dial
+  std::string hostId;            ///< WIGWAG_HOST_ID: ranks that differ in it share no memory
+  std::string secret;            ///< WIGWAG_SECRET: what the built-in store asks its clients for
+
+  /// Called about ten times a second on a thread that is blocked in a call. If it throws, the
+  /// communicator is aborted and the call ends with that exception. Python's Ctrl-C comes this way.
+  std::function<void()> interruptCheck;
+};
+
+}  // namespace wigwag

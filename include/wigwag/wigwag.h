@@ -1,0 +1,12 @@
+#pragma once
+
+// Everything that a program with host buffers needs. It pulls in no CUDA or MPI header.
+
+#include <wigwag/buffer.h>
+#include <wigwag/communicator.h>
+#include <wigwag/error.h>
+#include <wigwag/options.h>
+#include <wigwag/reduction.h>
+#include <wigwag/request.h>
+#include <wigwag/store.h>
+#include <wigwag/types.h>

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <poll.h>
+#include <wigwag/error.h>
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "core/clock.h"
+
+namespace wigwag::detail {
+
+using Bytes = std::span<const std::byte>;
+
+// The link has ended. Receiving throws it only after every byte that arrived has been handed out.
+class LinkClosed : public Error {
+ public:
+  using Error::Error;
+};
+
+// Ordered bytes to and from one peer. It knows no messages. Only `close` ever blocks, and one
+// thread at a time uses it.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // Takes as much from the front of `pieces` as there is room for, and returns the bytes taken.
+  // They need no further call to reach the peer.
+  virtual std::size_t send(std::span<const Bytes> pieces) = 0;
+
+  // Bytes that have arrived, where they lie, so that they can be reduced with no copy. Empty if
+  // there are none. The view holds until the next call; it may be shorter or longer than `wanted`,
+  // which only keeps a socket from reading far ahead into bytes that `receive` could place better.
+  virtual Bytes peek(std::size_t wanted) = 0;
+
+  // Drops `bytes` from the front of what `peek` showed.
+  virtual void consume(std::size_t bytes) = 0;
+
+  // Moves bytes that have arrived into `target`, and returns how many.
+  virtual std::size_t receive(std::span<std::byte> target) = 0;
+
+  // What to poll in order to sleep until bytes arrive or, if `forRoom`, until `send` can take more.
+  // Nothing if that is so already. Any call may follow, also before the sleeper has woken.
+  virtual std::optional<pollfd> armForSleep(bool forRoom) = 0;
+
+  // Follows every armForSleep, once the sleep is over.
+  virtual void disarm() noexcept = 0;
+
+  // Makes sure, until `deadline`, that what was sent outlives this process. Arrivals are dropped.
+  virtual void close(Deadline deadline) noexcept = 0;
+};
+
+}  // namespace wigwag::detail
