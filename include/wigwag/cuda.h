@@ -1,0 +1,11 @@
+#pragma once
+
+// Everything that a program with GPU buffers needs. Link against wigwag::cuda. A plain C++ compiler
+// will do: these headers hold no device code.
+
+#include <wigwag/cuda/communicator.h>
+#include <wigwag/cuda/device_pointer.h>
+#include <wigwag/cuda/flags.h>
+#include <wigwag/cuda/memory.h>
+#include <wigwag/cuda/runtime.h>
+#include <wigwag/wigwag.h>

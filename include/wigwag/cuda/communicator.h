@@ -1,0 +1,135 @@
+#pragma once
+
+#include <wigwag/buffer.h>
+#include <wigwag/communicator.h>
+#include <wigwag/cuda/device_pointer.h>
+#include <wigwag/export.h>
+#include <wigwag/reduction.h>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+namespace wigwag {
+
+namespace detail {
+class CudaGroup;
+}
+
+/// One message of `CudaCommunicator::sendReceive`.
+struct CudaSend {
+  ConstBuffer data;
+  int destination = 0;
+};
+
+struct CudaReceive {
+  Buffer data;
+  int source = 0;
+};
+
+/// One rank's handle on a group of ranks, for collectives and messages on GPU buffers.
+///
+/// Each call does what `Communicator`'s call of that name does, but only enqueues the work on a
+/// stream and returns. All can be captured in a CUDA graph. All ranks make the same collective
+/// calls in the same order, and they run in that order, also on different streams. Any thread may
+/// call.
+///
+/// An `ArgumentError` leaves the communicator usable. After any other failure the streams run on,
+/// floating-point outputs hold NaN, and `check`, `waitAsync` and the next call throw the error.
+class WIGWAG_API CudaCommunicator {
+ public:
+  /// A collective over `world`, which need not outlive the result. Uses the current device.
+  explicit CudaCommunicator(Communicator& world);
+
+  CudaCommunicator(CudaCommunicator&&) noexcept;
+  CudaCommunicator& operator=(CudaCommunicator&&) noexcept;
+
+  /// Waits for the calls in flight. Graphs that hold its calls keep what they need.
+  ~CudaCommunicator();
+
+  int rank() const;
+  int size() const;
+  int getDeviceID() const;
+
+  // In place, on the buffer's own stream.
+
+  template <class T>
+  void allreduce(CudaDevicePointer<T>& data, const Reduction& op = {}) {
+    allreduce(data.view(), data.getStream(), op);
+    track(data);
+  }
+
+  template <class T>
+  void broadcast(CudaDevicePointer<T>& data, int root) {
+    broadcast(data.view(), root, data.getStream());
+    track(data);
+  }
+
+  // On any memory that this device can reach, and any of its streams.
+
+  void allreduce(Buffer data, cudaStream_t stream, const Reduction& op = {});
+  void allreduce(ConstBuffer input, Buffer output, cudaStream_t stream, const Reduction& op = {});
+
+  void reduce(Buffer data, int root, cudaStream_t stream, const Reduction& op = {});
+  void reduce(ConstBuffer input, Buffer output, int root, cudaStream_t stream,
+              const Reduction& op = {});
+
+  void reduceScatter(ConstBuffer input, Buffer output, cudaStream_t stream,
+                     const Reduction& op = {});
+  void reduceScatterv(ConstBuffer input, Counts counts, Buffer output, cudaStream_t stream,
+                      const Reduction& op = {});
+
+  void broadcast(Buffer data, int root, cudaStream_t stream);
+  void broadcast(ConstBuffer input, Buffer output, int root, cudaStream_t stream);
+
+  void allgather(Buffer data, cudaStream_t stream);
+  void allgather(ConstBuffer input, Buffer output, cudaStream_t stream);
+  void allgatherv(ConstBuffer input, Buffer output, Counts counts, cudaStream_t stream);
+
+  void gather(ConstBuffer input, Buffer output, int root, cudaStream_t stream);
+  void gatherv(ConstBuffer input, Buffer output, Counts counts, int root, cudaStream_t stream);
+
+  void scatter(ConstBuffer input, Buffer output, int root, cudaStream_t stream);
+  void scatterv(ConstBuffer input, Counts counts, Buffer output, int root, cudaStream_t stream);
+
+  void alltoall(ConstBuffer input, Buffer output, cudaStream_t stream);
+  void alltoallv(ConstBuffer input, Counts inputCounts, Buffer output, Counts outputCounts,
+                 cudaStream_t stream);
+
+  /// Holds the stream until every rank's stream has come this far.
+  void barrier(cudaStream_t stream);
+
+  // Messages, apart from the order of the collectives. They have no tags: those from one rank to
+  // another match in order, and both sides pass the same number of bytes.
+
+  /// May hold the stream until the receiver's stream has come to the matching receive.
+  void send(ConstBuffer data, int destination, cudaStream_t stream);
+  void receive(Buffer data, int source, cudaStream_t stream);
+
+  /// Messages that move on together, so ranks that send to each other cannot deadlock.
+  void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
+                   cudaStream_t stream);
+
+  // Failure.
+
+  /// Fails this communicator on every rank, and releases their streams.
+  void abort(std::string_view reason) noexcept;
+
+  /// Throws the communicator's error, if it has failed. Does not wait for calls in flight.
+  void check() const;
+
+  /// A device address for your kernels: not 0 in the work that follows a failed call on its stream.
+  const std::uint64_t* failureFlag() const;
+
+  /// Changes `Options::timeout` for this rank's GPU calls, captured ones too.
+  void setTimeout(std::chrono::milliseconds timeout);
+
+ private:
+  void track(detail::CudaPointerBase& buffer);
+
+  std::shared_ptr<detail::CudaGroup> group_;
+};
+
+}  // namespace wigwag

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <wigwag/buffer.h>
+#include <wigwag/cuda/memory.h>
+#include <wigwag/cuda/runtime.h>
+#include <wigwag/export.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+
+namespace wigwag {
+
+class CudaCommunicator;
+
+namespace detail {
+
+class CudaStatus;
+
+// The part of CudaDevicePointer that does not depend on the element type.
+class WIGWAG_API CudaPointerBase {
+ public:
+  int getDeviceID() const noexcept { return event_.getDeviceID(); }
+  cudaStream_t getStream() const noexcept { return stream_; }
+
+  /// Blocks until the copies and collectives enqueued through this object are done, and throws the
+  /// error of a collective that failed. After a capture, it waits for all work on the stream.
+  void waitAsync();
+
+ protected:
+  CudaPointerBase(void* pointer, std::size_t count, std::size_t elementSize, cudaStream_t stream);
+  CudaPointerBase(std::size_t count, std::size_t elementSize, cudaStream_t stream);
+
+  void* data() const noexcept { return data_; }
+  void copy(void* destination, const void* source, std::size_t bytes);
+
+ private:
+  friend class wigwag::CudaCommunicator;
+  void markEnqueued();
+
+  CudaDeviceBuffer ownedMemory_;
+  void* data_;
+  CudaEvent event_;
+  std::optional<CudaStream> ownedStream_;
+  cudaStream_t stream_;
+  bool captured_ = false;
+  std::shared_ptr<const CudaStatus> status_;  // of the communicator that last took this buffer
+};
+
+}  // namespace detail
+
+/// Elements in device memory, with the stream that orders their use and an event to wait on.
+///
+/// It makes a stream of its own only when it is given none, and never destroys the caller's. No
+/// call changes the current device. It can be moved, not copied.
+template <class T>
+class CudaDevicePointer : public detail::CudaPointerBase {
+ public:
+  /// Borrows `count` elements at `pointer`, on whichever device holds them. Throws `ArgumentError`
+  /// for host memory.
+  static CudaDevicePointer create(T* pointer, std::size_t count,
+                                  cudaStream_t stream = kStreamNotSet) {
+    return CudaDevicePointer(pointer, count, stream);
+  }
+
+  /// Owns `count` uninitialised elements on the current device.
+  static CudaDevicePointer allocate(std::size_t count, cudaStream_t stream = kStreamNotSet) {
+    return CudaDevicePointer(count, stream);
+  }
+
+  T* operator*() const noexcept { return static_cast<T*>(data()); }
+  std::size_t getCount() const noexcept { return count_; }
+
+  /// The same elements, for the calls of `CudaCommunicator` that take a stream.
+  Buffer view() const noexcept { return std::span<T>(**this, count_); }
+
+  /// Enqueues a copy of all elements. CUDA may block the caller unless the host memory is pinned.
+  void copyToHostAsync(T* destination) { copy(destination, data(), count_ * sizeof(T)); }
+  void copyFromHostAsync(const T* source) { copy(data(), source, count_ * sizeof(T)); }
+
+ private:
+  CudaDevicePointer(T* pointer, std::size_t count, cudaStream_t stream)
+      : CudaPointerBase(pointer, count, sizeof(T), stream), count_(count) {}
+  CudaDevicePointer(std::size_t count, cudaStream_t stream)
+      : CudaPointerBase(count, sizeof(T), stream), count_(count) {}
+
+  std::size_t count_;
+};
+
+}  // namespace wigwag
