@@ -5,7 +5,8 @@
 
 namespace wigwag::detail {
 
-// The uneven forms share their even form's value, except alltoallv, whose counts no rank knows all of.
+// The uneven forms share their even form's value, except alltoallv, whose counts no rank knows all
+// of.
 enum class Collective : std::uint8_t {
   kAllreduce,
   kReduce,
@@ -20,8 +21,8 @@ enum class Collective : std::uint8_t {
 };
 
 constexpr std::string_view nameOf(Collective collective) {
-  constexpr std::string_view kNames[] = {"allreduce", "reduce",  "reduce_scatter", "broadcast",
-                                         "allgather", "gather",  "scatter",        "alltoall",
+  constexpr std::string_view kNames[] = {"allreduce", "reduce", "reduce_scatter", "broadcast",
+                                         "allgather", "gather", "scatter",        "alltoall",
                                          "alltoallv", "barrier"};
   return kNames[static_cast<int>(collective)];
 }

@@ -26,7 +26,8 @@ struct Registry {
 
 Registry& registry();
 
-// The numbers stay taken, by /dev/null, so an owner that the child still destroys closes nothing else.
+// The numbers stay taken, by /dev/null, so an owner that the child still destroys closes nothing
+// else.
 void disownInChild() {
   generation.fetch_add(1, std::memory_order_relaxed);
   int deadEnd = -1;
@@ -45,7 +46,8 @@ void disownInChild() {
 Registry& registry() {
   static Registry& instance = *[] {
     auto* made = new Registry;
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); }, disownInChild);
+    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                   disownInChild);
     return made;
   }();
   return instance;
@@ -106,7 +108,8 @@ void throwSystemError(std::string_view what) {
     case ENOMEM:
     case ENOBUFS:
     case ENOSPC:
-      throw ResourceError(message + ". Check ulimit -v, the container's memory limit and free space.");
+      throw ResourceError(message +
+                          ". Check ulimit -v, the container's memory limit and free space.");
     default:
       throw Error(message);
   }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include "core/kernels/table.h"
+
 namespace wigwag::detail {
 
 enum class InstructionSet : std::uint8_t { kPortable, kAvx2, kAvx512 };
@@ -27,9 +29,17 @@ class Reducer {
   // output = (sources[0] op sources[1]) op sources[2] ..., for one source or any number. Floats of
   // 8 and 16 bits accumulate in float32 and round once. `finishes` says that no contribution is
   // still to come, so an average divides now, before that rounding. Any alignment will do, and
-  // `output` may be exactly any one of the sources.
+  // `output` may be exactly any one of the sources. A built-in operation on two sources gives the
+  // same bits in either order: every NaN comes out as the positive quiet one, and -0 is below +0.
   void combine(void* output, std::span<const void* const> sources, std::size_t count,
-               bool finishes) const;
+               bool finishes) const {
+    if (function_ != nullptr) [[unlikely]] {
+      combineWithFunction(output, sources, count);
+    } else {
+      (finishes ? last_ : partial_)(output, sources.data(), sources.size(), count * elementSize_,
+                                    lastScalar_);
+    }
+  }
 
   // Whether a rank's input must pass through `prepare` before it is combined: a premultiplied sum.
   bool needsPreparing() const noexcept { return op_ == ReduceOp::kPremultipliedSum; }
@@ -40,6 +50,15 @@ class Reducer {
   std::size_t elementSize() const noexcept { return elementSize_; }
 
  private:
+  void combineWithFunction(void* output, std::span<const void* const> sources,
+                           std::size_t count) const;
+
+  Kernel partial_ = nullptr;
+  Kernel last_ = nullptr;
+  Kernel scale_ = nullptr;
+  double lastScalar_ = 1;
+  double factor_ = 1;
+  const Reduction::Function* function_ = nullptr;
   ReduceOp op_ = ReduceOp::kSum;
   std::size_t elementSize_ = 1;
 };

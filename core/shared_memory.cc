@@ -29,11 +29,12 @@ FileDescriptor SharedMemory::createFile(std::size_t bytes) {
 }
 
 SharedMemory::SharedMemory(const FileDescriptor& file) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0) throwSystemError("cannot size shared memory");
   const auto bytes = static_cast<std::size_t>(status.st_size);
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (mapped == MAP_FAILED) throwSystemError(fmt::format("cannot map {} bytes of shared memory", bytes));
+  if (mapped == MAP_FAILED)
+    throwSystemError(fmt::format("cannot map {} bytes of shared memory", bytes));
   madvise(mapped, bytes, MADV_DONTFORK);
   data_ = static_cast<std::byte*>(mapped);
   size_ = bytes;

@@ -50,9 +50,10 @@ std::thread startThread(const char* name, std::function<void()> body) {
       body();
     });
   } catch (const std::system_error& error) {
-    throw ResourceError(fmt::format(
-        "cannot start a thread: {}. Check the limits on processes (ulimit -u) and memory (ulimit -v).",
-        error.what()));
+    throw ResourceError(
+        fmt::format("cannot start a thread: {}. Check the limits on processes (ulimit -u) and "
+                    "memory (ulimit -v).",
+                    error.what()));
   }
 }
 

@@ -15,7 +15,8 @@ namespace wigwag::detail {
 class WireWriter {
  public:
   template <class T>
-  requires std::is_trivially_copyable_v<T> WireWriter& put(const T& value) {
+    requires std::is_trivially_copyable_v<T>
+  WireWriter& put(const T& value) {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T));
     return *this;
   }
@@ -38,7 +39,8 @@ class WireReader {
   explicit WireReader(std::string_view bytes) : rest_(bytes) {}
 
   template <class T>
-  requires std::is_trivially_copyable_v<T> T get() {
+    requires std::is_trivially_copyable_v<T>
+  T get() {
     T value;
     std::memcpy(static_cast<void*>(&value), take(sizeof(T)).data(), sizeof(T));
     return value;

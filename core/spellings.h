@@ -1,0 +1,32 @@
+#pragma once
+
+#include <wigwag/options.h>
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+
+namespace wigwag::detail {
+
+// How the WIGWAG_* variables spell the values of an enumeration, in their order.
+template <class Enum>
+inline constexpr std::nullptr_t kSpellings = nullptr;
+
+template <>
+inline constexpr auto kSpellings<Transport> =
+    std::to_array<std::string_view>({"auto", "shm", "tcp", "verbs"});
+
+template <>
+inline constexpr auto kSpellings<CudaPath> =
+    std::to_array<std::string_view>({"auto", "direct", "nccl", "host"});
+
+template <>
+inline constexpr auto kSpellings<Algorithm> = std::to_array<std::string_view>(
+    {"auto", "ring", "recursive_doubling", "halving_doubling", "bcube", "binomial_tree",
+     "pipelined_tree", "bruck", "pairwise", "dissemination", "direct", "hierarchical"});
+
+template <>
+inline constexpr auto kSpellings<LogLevel> =
+    std::to_array<std::string_view>({"off", "error", "info", "debug"});
+
+}  // namespace wigwag::detail
