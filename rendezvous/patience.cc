@@ -1,0 +1,33 @@
+#include "rendezvous/patience.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace wigwag::detail {
+
+using namespace std::chrono_literals;
+
+Patience::Patience(const Options& options, Clock::duration shortestPause)
+    : options_(options),
+      shortestPause_(shortestPause),
+      deadline_(deadlineAfter(options.timeout, start_)) {}
+
+void Patience::pause() {
+  std::this_thread::sleep_for(
+      std::min<Clock::duration>(std::max(waited() / 4, shortestPause_), 50ms));
+  checkInterrupt();
+}
+
+void Patience::checkInterrupt() {
+  if (!options_.interruptCheck || Clock::now() - lastCheck_ < 80ms) return;
+  lastCheck_ = Clock::now();
+  options_.interruptCheck();
+}
+
+std::string Patience::describeLimit() const {
+  return fmt::format("{:g} s", std::chrono::duration<double>(options_.timeout).count());
+}
+
+}  // namespace wigwag::detail
