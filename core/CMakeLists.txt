@@ -17,5 +17,8 @@ wigwag_add_part(core SOURCES
   narrow_float.cc
   options.cc
   reducer.cc
+  proof.cc
   shared_memory.cc
+  socket.cc
+  socket_address.cc
   system.cc)
