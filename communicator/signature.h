@@ -16,7 +16,8 @@ namespace wigwag::detail {
 // Which of a collective's public forms was called, where that changes what is exchanged.
 enum class Form : std::uint8_t { kPlain, kUneven, kBatch, kSplit };
 
-// What all ranks must agree on in one call. Fields that a collective does not have keep these values.
+// What all ranks must agree on in one call. Fields that a collective does not have keep these
+// values.
 struct Signature {
   Collective collective = Collective::kBarrier;
   Form form = Form::kPlain;
@@ -24,7 +25,8 @@ struct Signature {
   ReduceOp op = ReduceOp::kSum;
   std::int32_t root = 0;
   std::uint64_t count = 0;
-  std::uint64_t shape = 0;  // a hash of whatever else counts: uneven parts, an opaque element's size
+  std::uint64_t shape =
+      0;  // a hash of whatever else counts: uneven parts, an opaque element's size
 
   friend bool operator==(const Signature&, const Signature&) = default;
 
