@@ -18,8 +18,8 @@ enum class Space : std::uint8_t { kInput, kOutput, kScratch };
 //
 // Chunks may differ in length, so a place in scratch names the chunk whose length it has, and its
 // `slot` says where it is. Alltoallv uses no scratch. The input is never written, only the root
-// touches a buffer that only the root has, and every schedule is also right in place, where an input
-// chunk and the output chunk of the same index are the same memory (never so in an alltoall).
+// touches a buffer that only the root has, and every schedule is also right in place, where an
+// input chunk and the output chunk of the same index are the same memory (never so in an alltoall).
 struct Place {
   Space space = Space::kOutput;
   int chunk = 0;

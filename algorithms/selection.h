@@ -2,9 +2,13 @@
 
 #include <wigwag/options.h>
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <vector>
 
+#include "algorithms/recipe.h"
 #include "algorithms/schedule.h"
 #include "core/collective.h"
 
@@ -21,9 +25,36 @@ struct Topology {
   int size() const { return static_cast<int>(hostOf.size()); }
 };
 
+// Prices every schedule at every power of two, once, so that a call only looks its choice up.
+class Selector {
+ public:
+  explicit Selector(const Topology& topology);
+
+  // The cheapest schedule: of the forced algorithm, if that serves `collective`. Reproducible mode
+  // overrules it for a reduction. `bytes` is the whole of the larger buffer at the root, and is
+  // ignored for alltoallv.
+  Recipe choose(Collective collective, std::size_t bytes) const noexcept {
+    // The nearest power of two.
+    const std::size_t capped = std::min(bytes, std::size_t{1} << (kSizes - 1));
+    return choices_[static_cast<std::size_t>(collective)]
+                   [std::bit_width((capped + capped / 3) / 2)];
+  }
+
+ private:
+  static constexpr std::size_t kCollectives = static_cast<std::size_t>(Collective::kBarrier) + 1;
+  static constexpr std::size_t kSizes = 37;
+
+  std::array<std::array<Recipe, kSizes>, kCollectives> choices_;
+};
+
+// The steps of `rank`. Throws ArgumentError if `collective` has no such recipe, or there is no such
+// rank or root. A collective without a root ignores `root`.
+Schedule buildSchedule(const Topology& topology, Collective collective, Recipe recipe, int rank,
+                       int root);
+
 // The forced algorithm if it serves `collective`, otherwise the cheapest; never kAuto. Reproducible
 // mode overrules both for a reduction. `bytes` is the whole of the larger buffer at the root, and
-// is ignored for alltoallv. Allocates nothing.
+// is ignored for alltoallv.
 Algorithm chooseAlgorithm(const Topology& topology, Collective collective, std::size_t bytes);
 
 // `algorithm` must be one that chooseAlgorithm can give for `collective`. Needs two ranks or more.

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <wigwag/options.h>
+
+#include <compare>
+#include <string>
+
+namespace wigwag::detail {
+
+// Names one of a collective's schedules.
+struct Recipe {
+  Algorithm algorithm = Algorithm::kDirect;  // never kAuto or kHierarchical
+
+  // For kDirect: the buffer travels whole, not by way of a share on each rank.
+  bool oneShot = false;
+
+  // `algorithm` runs between hosts, and shared memory does the rest.
+  bool hierarchical = false;
+
+  friend auto operator<=>(Recipe, Recipe) = default;
+};
+
+// For the log: "ring", "one-shot direct", "hierarchical recursive_doubling".
+std::string describe(Recipe recipe);
+
+}  // namespace wigwag::detail
