@@ -1,0 +1,13 @@
+# Turns the CUDA language on if the toolkit is there. CMake wants that done in the top directory.
+
+find_package(CUDAToolkit 12.0 QUIET)
+if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler")
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # The driver compiles the PTX, once, for any other GPU from Turing on.
+    set(CMAKE_CUDA_ARCHITECTURES "75-virtual;80-real;90-real" CACHE STRING "CUDA architectures")
+  endif()
+  enable_language(CUDA)
+endif()
