@@ -1,5 +1,16 @@
 find_package(GTest REQUIRED)
 
+# Parsing GoogleTest takes most of the time that a test file takes to compile, so it is done once.
+# ccache handles precompiled headers only when told to.
+if(CMAKE_CXX_COMPILER_LAUNCHER MATCHES "ccache$")
+  list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros)
+endif()
+add_executable(precompiled_gtest EXCLUDE_FROM_ALL precompiled_gtest.cc)
+target_compile_options(precompiled_gtest PRIVATE -O0)
+target_link_libraries(precompiled_gtest PRIVATE GTest::gmock fmt::fmt)
+target_precompile_headers(precompiled_gtest PRIVATE
+  <gmock/gmock.h> <gtest/gtest.h> <fmt/core.h> <chrono> <complex> <future> <random> <span> <thread>)
+
 # wigwag_add_test(NAME SOURCES file... USES part... [LABELS label...] [TIMEOUT seconds])
 #
 # One GoogleTest program, and one CTest test. Test code is not optimised, which keeps builds short.
@@ -12,6 +23,7 @@ function(wigwag_add_test name)
   add_executable(${name}_test ${test_SOURCES})
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   target_link_libraries(${name}_test PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)
+  target_precompile_headers(${name}_test REUSE_FROM precompiled_gtest)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} LABELS "${test_LABELS}")
 endfunction()
