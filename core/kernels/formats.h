@@ -21,7 +21,7 @@ template <class V>
 WIGWAG_INLINE V withPlainNans(V values) {
   using Scalar = std::remove_reference_t<decltype(values[0])>;
   const V plain = V{} + static_cast<Scalar>(__builtin_nan(""));
-  return values != values ? plain : values;
+  return values != values ? plain : values;  // NOLINT(misc-redundant-expression): true for NaN
 }
 
 template <class T>
