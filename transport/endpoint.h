@@ -5,11 +5,19 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "core/socket_address.h"
 
 namespace wigwag::detail {
 
 // Who a rank's mesh is and how to reach it. Ranks swap these at set-up.
 struct Endpoint {
+  static constexpr std::size_t kMaxAddresses = 24;
+
+  // A new identity and secret, and no addresses.
+  static Endpoint ofThisRank(const Options& options);
+
   std::uint64_t id = 0;  // random
   std::string hostName;  // for messages only
   int pid = 0;
@@ -17,6 +25,18 @@ struct Endpoint {
   std::uint64_t hostKey = 0;
   // Equal for the threads of one process.
   std::uint64_t processKey = 0;
+  // Equal where ranks have the same loopback: same kernel and network namespace.
+  std::uint64_t networkKey = 0;
+  Transport transport = Transport::kAuto;
+  // What a caller must prove that it knows. Only the job's ranks have been told it.
+  std::string secret;
+  // For TCP, best first.
+  std::vector<SocketAddress> addresses;
+
+  // False for a peer that is known only from its own call, in which it gives no secret.
+  bool isDiallable() const { return !secret.empty(); }
+  // Where ranks with the same hostKey reach it.
+  SocketAddress unixAddress() const;
 
   std::string serialise() const;
   // Throws Error if `bytes` are malformed.

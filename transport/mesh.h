@@ -24,14 +24,18 @@ struct Loss {
     kClosed,       // its mesh shut down and said so
     kDied,         // its control connection ended with no such word: proof of death
     kUnreachable,  // no address answered, or its host stopped acknowledging for 20 s
+    kNoResources,  // no fault of the peer's: this rank ran out of descriptors or memory
   };
   Kind kind = Kind::kDied;
-  std::string detail;  // for kUnreachable: each address tried, and why it failed
+  // For kUnreachable, each address tried and why it failed. For kNoResources, the limit.
+  std::string detail;
+  // With kUnreachable: it was on this host and no longer listens, so it has either died or closed.
+  bool gone = false;
 };
 
 // What can be told from outside about a peer that does not answer.
 enum class Silence : std::uint8_t {
-  kUnknown,      // there is no control connection to judge by
+  kUnknown,      // no control connection is there or being dialled
   kFrozen,       // its kernel takes our bytes, but its process does not run
   kUnreachable,  // not even its kernel answers
 };
@@ -107,7 +111,8 @@ class Mesh {
 
   // Sends what is queued, tells every connected peer that this is no death, and stops the thread,
   // all by `deadline`. With `closeLinks` it also closes the data links, which nobody may be using.
-  // Later calls do nothing; the destructor makes one with a short deadline.
+  // Later calls do nothing; the destructor makes one with a short deadline. The observer must
+  // neither call this nor destroy the mesh.
   void shutDown(Deadline deadline, bool closeLinks) noexcept;
 
  private:

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "transport/mesh.h"
+
+namespace wigwag::detail {
+
+inline constexpr std::chrono::seconds kPatience{60};
+
+// A mesh that records what it is told.
+class TestMesh : private MeshObserver {
+ public:
+  explicit TestMesh(const Options& options = {}) : mesh_(options, *this) {}
+
+  Mesh* operator->() { return &mesh_; }
+
+  // Waits for something that changes only with an event of this mesh.
+  void await(const std::function<bool()>& isSo) {
+    std::unique_lock lock(mutex_);
+    if (!changed_.wait_for(lock, kPatience, isSo)) throw std::runtime_error("the wait timed out");
+  }
+
+  Link& awaitLink(Peer& peer) {
+    await([&] { return peer.link() != nullptr || peer.loss(); });
+    if (peer.link() == nullptr) throw std::runtime_error("no link: " + peer.loss().value().detail);
+    return *peer.link();
+  }
+
+  void awaitControl(Peer& peer) {
+    peer.connectControl();
+    await([&] { return peer.isControlConnected() || peer.loss(); });
+    if (const auto loss = peer.loss()) throw std::runtime_error("lost: " + loss->detail);
+  }
+
+  Loss awaitLoss(const Peer& peer) {
+    await([&] { return losses_.contains(&peer); });
+    const std::lock_guard lock(mutex_);
+    return losses_.at(&peer);
+  }
+
+  std::vector<std::string> awaitMessages(std::size_t count) {
+    await([&] { return messages_.size() >= count; });
+    const std::lock_guard lock(mutex_);
+    return messages_;
+  }
+
+  int connections() {
+    const std::lock_guard lock(mutex_);
+    return connections_;
+  }
+
+ private:
+  void record(const std::function<void()>& change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    changed_.notify_all();
+  }
+
+  void onMessage(Peer& from, std::string_view message) override {
+    record([&] {
+      EXPECT_FALSE(losses_.contains(&from)) << "a message came after the loss";
+      messages_.emplace_back(message);
+    });
+  }
+  void onLoss(Peer& peer, const Loss& loss) override {
+    record([&] { EXPECT_TRUE(losses_.emplace(&peer, loss).second) << "a loss came twice"; });
+  }
+  void onConnected(Peer& /*peer*/) override {
+    record([&] { ++connections_; });
+  }
+  Deadline onTick(Clock::time_point /*now*/) override { return Deadline::max(); }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::string> messages_;
+  std::map<const Peer*, Loss> losses_;
+  int connections_ = 0;
+  Mesh mesh_;
+};
+
+// How two ranks are placed, which decides the kind of each connection.
+struct Placement {
+  const char* name;
+  Transport transport;
+  bool hostsDiffer;
+
+  Options optionsOf(int rank) const {
+    Options options;
+    options.transport = transport;
+    if (hostsDiffer) options.hostId = std::to_string(rank);
+    return options;
+  }
+};
+
+inline constexpr Placement kShm{"Shm", Transport::kAuto, false};
+inline constexpr Placement kForcedTcp{"ForcedTcp", Transport::kTcp, false};
+inline constexpr Placement kTwoHosts{"TwoHosts", Transport::kAuto, true};
+
+inline std::string nameOfPlacement(const testing::TestParamInfo<Placement>& info) {
+  return info.param.name;
+}
+
+// What the set-up of a group does, up to the point of connecting.
+inline void introduce(TestMesh& one, TestMesh& other) {
+  const std::vector members{one->self(), other->self()};
+  one->admit(members);
+  other->admit(members);
+  one->peer(Endpoint::parse(other->self().serialise()));
+  other->peer(Endpoint::parse(one->self().serialise()));
+}
+
+struct MeshPair {
+  explicit MeshPair(const Placement& placement)
+      : a(placement.optionsOf(0)), b(placement.optionsOf(1)) {
+    introduce(a, b);
+  }
+
+  TestMesh a;
+  TestMesh b;
+  Peer& aToB = a->peer(b->self());
+  Peer& bToA = b->peer(a->self());
+};
+
+}  // namespace wigwag::detail

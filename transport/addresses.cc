@@ -1,0 +1,131 @@
+#include "transport/addresses.h"
+
+#include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/in.h>
+#include <strings.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "core/file_descriptor.h"
+
+namespace wigwag::detail {
+namespace {
+
+constexpr std::size_t kMaxInterfaceAddresses = 16;
+constexpr std::size_t kMaxAdvertisedAddresses = 4;
+
+std::vector<std::string> splitAtCommas(std::string_view list) {
+  std::vector<std::string> names;
+  while (!list.empty()) {
+    std::string_view name = list.substr(0, list.find(','));
+    list.remove_prefix(std::min(list.size(), name.size() + 1));
+    name.remove_prefix(std::min(name.size(), name.find_first_not_of(" \t")));
+    if (!name.empty()) names.emplace_back(name.substr(0, name.find_last_not_of(" \t") + 1));
+  }
+  return names;
+}
+
+// Such an address means nothing without an interface, whose name the other host does not know.
+bool isLinkLocalV6(const SocketAddress& address) {
+  if (address.family() != AF_INET6) return false;
+  sockaddr_in6 v6{};
+  std::memcpy(&v6, address.data(), sizeof v6);
+  return IN6_IS_ADDR_LINKLOCAL(&v6.sin6_addr);
+}
+
+// Only the order of the race depends on this guess.
+bool looksInternal(std::string_view name) {
+  constexpr std::array<std::string_view, 9> kPrefixes{"docker", "br-", "virbr", "cni",    "podman",
+                                                      "lxc",    "lxd", "kube-", "flannel"};
+  return std::ranges::any_of(kPrefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+}  // namespace
+
+std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) throwSystemError("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+
+  const std::vector<std::string> wanted = splitAtCommas(names);
+  std::vector<std::pair<long, SocketAddress>> ranked;
+  std::string seen;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    const SocketAddress address(*entry->ifa_addr);
+    if (address.family() == AF_UNSPEC || address.isLoopback() || isLinkLocalV6(address)) continue;
+    seen += fmt::format("{}{} ({})", seen.empty() ? "" : ", ", entry->ifa_name, address.host());
+    const auto named = std::ranges::find_if(wanted, [&](const std::string& name) {
+      return strcasecmp(name.c_str(), entry->ifa_name) == 0;
+    });
+    if (named != wanted.end()) {
+      ranked.emplace_back(named - wanted.begin(), address);
+    } else if (wanted.empty()) {
+      const bool isUnlikely = looksInternal(entry->ifa_name) ||
+                              (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING;
+      ranked.emplace_back(isUnlikely ? 1 : 0, address);
+    }
+  }
+  if (ranked.empty() && !wanted.empty()) {
+    throw SetupError(
+        fmt::format("WIGWAG_INTERFACE is '{}', but no such interface on {} is up with an address "
+                    "that other hosts can dial. It has {}.",
+                    names, hostName(), seen.empty() ? "none" : seen));
+  }
+  std::ranges::stable_sort(ranked, {}, &std::pair<long, SocketAddress>::first);
+  std::vector<SocketAddress> addresses;
+  for (const auto& [rank, address] : ranked) {
+    const bool isNew = std::ranges::find(addresses, address) == addresses.end();
+    if (isNew && addresses.size() < kMaxInterfaceAddresses) addresses.push_back(address);
+  }
+  return addresses;
+}
+
+std::vector<SocketAddress> advertisedAddresses(const std::string& advertise) {
+  if (advertise.empty()) return {};
+  std::string host = advertise;
+  std::uint16_t port = 0;
+  const std::size_t colon = advertise.rfind(':');
+  if (colon != std::string::npos && !SocketAddress::parse(advertise, 0)) {
+    host.resize(colon);
+    std::from_chars(&advertise[colon + 1], advertise.data() + advertise.size(), port);
+  }
+  std::vector<SocketAddress> addresses = resolve(host, port);
+  std::erase_if(addresses, isLinkLocalV6);
+  if (addresses.empty()) {
+    throw SetupError(fmt::format(
+        "WIGWAG_ADVERTISE is '{}', which has no address that other hosts can dial.", advertise));
+  }
+  addresses.resize(std::min(addresses.size(), kMaxAdvertisedAddresses));
+  return addresses;
+}
+
+std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target) {
+  const bool isSameNetwork = self.networkKey == target.networkKey;
+  std::vector<SocketAddress> routes;
+  for (const SocketAddress& address : target.addresses) {
+    if (address.isLoopback() == isSameNetwork) routes.push_back(address);
+  }
+  // An address that this host has too, such as docker0's, leads back here unless it is forwarded.
+  std::ranges::stable_partition(routes, [&](const SocketAddress& route) {
+    return std::ranges::none_of(self.addresses, [&](const SocketAddress& own) {
+      return own.withPort(0) == route.withPort(0);
+    });
+  });
+  return routes;
+}
+
+std::vector<SocketAddress> controlRoutes(const Endpoint& self, const Endpoint& target) {
+  if (self.hostKey == target.hostKey) return {target.unixAddress()};
+  return tcpRoutes(self, target);
+}
+
+}  // namespace wigwag::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "transport/endpoint.h"
+
+namespace wigwag::detail {
+
+// The first frames of every connection, as pure functions of bytes:
+//
+//   caller    kHello      the protocol, the identity that it wants, a challenge
+//   acceptor  kChallenge  a challenge, and proof that it holds its secret
+//   caller    kRequest    proof that it holds that secret too, who it is, and what it wants
+//
+// Each proof covers all that was said up to it. A caller that races several addresses sends the
+// request on one of them only. Every function throws Error, saying why, if the other side fails.
+
+constexpr std::size_t kMaxHandshakeBytes = 1024;
+
+enum class Purpose : std::uint8_t { kControl, kLink, kFile };
+
+struct Call {
+  Purpose purpose = Purpose::kControl;
+  std::uint64_t fileKey = 0;
+  Endpoint caller;  // its secret and addresses do not travel
+};
+
+std::string makeHello(const Endpoint& target);
+
+// The caller's answer to `challenge`, which came in reply to `hello`.
+std::string makeRequest(const Endpoint& target, std::string_view hello, std::string_view challenge,
+                        Call call);
+
+// The acceptor's answer to `hello`.
+std::string answerHello(const Endpoint& self, std::string_view hello);
+
+Call checkRequest(const Endpoint& self, std::string_view hello, std::string_view challenge,
+                  std::string_view request);
+
+}  // namespace wigwag::detail
