@@ -16,8 +16,8 @@ wigwag_add_part(core SOURCES
   names.cc
   narrow_float.cc
   options.cc
-  reducer.cc
   proof.cc
+  reducer.cc
   shared_memory.cc
   socket.cc
   socket_address.cc

@@ -122,8 +122,8 @@ std::string SocketAddress::toString() const {
   if (family() == AF_INET) return fmt::format("{}:{}", host(), port());
   if (family() == AF_INET6) return fmt::format("[{}]:{}", host(), port());
   if (family() != AF_UNIX) return "no address";
-  return "@" + std::string(reinterpret_cast<const char*>(&storage_) + kAbstractNameOffset,
-                           size_ - kAbstractNameOffset);
+  const char* name = reinterpret_cast<const char*>(&storage_) + kAbstractNameOffset;
+  return fmt::format("@{}", std::string_view(name, size_ - kAbstractNameOffset));
 }
 
 bool operator==(const SocketAddress& left, const SocketAddress& right) {

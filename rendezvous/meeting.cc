@@ -25,6 +25,12 @@ namespace wigwag::detail {
 namespace {
 
 using namespace std::chrono_literals;
+using meeting::Alarm;
+using meeting::Entry;
+using meeting::Invitation;
+using meeting::kMaxPartBytes;
+using meeting::Noticeboard;
+using meeting::Verdict;
 
 // A round that lasts this long is worth the reads that look for trouble.
 constexpr auto kSlowRound = 20ms;
@@ -90,15 +96,16 @@ class Attendee {
     } catch (...) {
       try {
         announceInterrupt();
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the interrupt matters more
+      } catch (const std::exception&) {
+        // The interrupt matters more.
       }
       throw;
     }
   }
 
-  std::string describeAbsence(const Patience& patience) const {
-    return round_ == 0 ? "did not arrive within " + patience.describeLimit()
-                       : "arrived, but then did not answer for " + patience.describeLimit();
+  std::string describeAbsence() const {
+    return round_ == 0 ? "did not arrive within " + describeTimeout(options_)
+                       : "arrived, but then did not answer for " + describeTimeout(options_);
   }
 
   [[noreturn]] void fail(const Findings& findings) const {
@@ -142,7 +149,7 @@ class Chair final : public Attendee {
       if (complete && !doomed) break;
       if (mustEnd || (doomed && (complete || round_ > 0 ||
                                  Clock::now() - lastArrival_ > kWaitForStragglers))) {
-        publishAndFail(investigate(patience, /*timedOut=*/mustEnd && interrupted_.empty()));
+        publishAndFail(investigate(/*timedOut=*/mustEnd && interrupted_.empty()));
       }
     }
     board_.publish(invitation_, round_, entries_);
@@ -182,17 +189,24 @@ class Chair final : public Attendee {
     return alarm->round == round_ || !interrupted_.empty();
   }
 
-  // The other ranks follow the later invitation, so its author is the one to tell them.
+  // Ranks in their first round follow the later invitation, so its author is the one to tell them.
+  // This process may be serving the store, and stays until that is done.
   void checkForRival() {
-    const Invitation current = board_.invitation();
-    if (current.nonce == nonce_ || current.nonce == 0) return;
-    board_.raise({current.nonce, 0, 0, Alarm::Cause::kDuplicate});
+    const Invitation rival = board_.invitation();
+    if (rival.nonce == nonce_ || rival.nonce == 0) return;
+    board_.raise({rival.nonce, 0, 0, Alarm::Cause::kDuplicate});
     Findings findings;
     findings.addDuplicates({0});
-    publishAndFail(findings);
+    if (round_ > 0) publishAndFail(findings);
+    for (Patience patience(options_);
+         !patience.expired() && patience.waited() < 2 * kWaitForStragglers; patience.pause()) {
+      const std::optional<Verdict> verdict = board_.verdict(rival);
+      if (verdict && !verdict->failure.empty()) fail({verdict->failure, verdict->guilty});
+    }
+    fail(findings);
   }
 
-  Findings investigate(const Patience& patience, bool timedOut) {
+  Findings investigate(bool timedOut) {
     std::vector<int> missing;
     std::vector<int> duplicated;
     std::map<int, std::vector<int>> ranksBySize;
@@ -220,7 +234,7 @@ class Chair final : public Attendee {
     }
     std::erase_if(missing, [&](int rank) { return rank >= usualSize; });
     if (timedOut) {
-      findings.add(missing, describeAbsence(patience));
+      findings.add(missing, describeAbsence());
     } else if (round_ == 0 && interrupted_.empty()) {
       findings.add(missing, "had not arrived by then");
     }
@@ -281,7 +295,7 @@ class Member final : public Attendee {
         lastChance = Clock::now() + kWaitForVerdict;
         raise(Alarm::Cause::kTimeout);
       } else if (Clock::now() > *lastChance) {
-        fail(investigateAlone(patience));
+        fail(investigateAlone());
       }
     }
   }
@@ -312,7 +326,7 @@ class Member final : public Attendee {
 
   // Without rank 0 nothing proves an entry fresh, so only those that are plainly not count as
   // missing.
-  Findings investigateAlone(const Patience& patience) {
+  Findings investigateAlone() {
     Findings findings;
     std::vector<int> missing{0};
     const Deadline stop = Clock::now() + 200ms;
@@ -321,7 +335,7 @@ class Member final : public Attendee {
       const bool there = entry && entry->invitation == invitation_.nonce && entry->round == 0;
       if (!there && rank != rank_) missing.push_back(rank);
     }
-    findings.add(missing, describeAbsence(patience));
+    findings.add(missing, describeAbsence());
     if (duplicated_) findings.addDuplicates({rank_});
 
     if (round_ > 0 || invitation_.nonce == 0) return findings;

@@ -7,7 +7,7 @@
 
 #include "core/wire.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::meeting {
 namespace {
 
 constexpr std::uint64_t kMagic = 0x3130'7465'656d'7777;  // "wwmeet01"
@@ -160,4 +160,4 @@ bool Noticeboard::isDuplicated(const Invitation& invitation, int rank) {
   return readPlain<std::uint64_t>(*store_, duplicateKey(rank)) == invitation.nonce;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::meeting

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-namespace wigwag::detail {
+namespace wigwag::detail::meeting {
 
 // The most that a meeting puts under one key. Torch's TCPStore takes 8 MiB.
 inline constexpr std::size_t kMaxPartBytes = std::size_t{4} << 20;
@@ -84,4 +84,4 @@ class Noticeboard {
   std::shared_ptr<Store> store_;
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::meeting

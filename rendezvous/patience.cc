@@ -26,8 +26,14 @@ void Patience::checkInterrupt() {
   options_.interruptCheck();
 }
 
-std::string Patience::describeLimit() const {
-  return fmt::format("{:g} s", std::chrono::duration<double>(options_.timeout).count());
+Patience Patience::limitedTo(Clock::duration span) const {
+  Patience shorter = *this;
+  shorter.deadline_ = std::min(deadline_, Clock::now() + span);
+  return shorter;
+}
+
+std::string describeTimeout(const Options& options) {
+  return fmt::format("{:g} s", std::chrono::duration<double>(options.timeout).count());
 }
 
 }  // namespace wigwag::detail

@@ -3,7 +3,6 @@
 #include <wigwag/options.h>
 
 #include <chrono>
-#include <functional>
 #include <string>
 
 #include "core/clock.h"
@@ -28,8 +27,8 @@ class Patience {
   bool expired() const { return Clock::now() >= deadline_; }
   Deadline deadline() const { return deadline_; }
 
-  // The timeout, as "2.5 s".
-  std::string describeLimit() const;
+  // The same wait, but over in `span` at the latest.
+  Patience limitedTo(Clock::duration span) const;
 
  private:
   const Options& options_;
@@ -38,5 +37,8 @@ class Patience {
   Clock::time_point lastCheck_ = start_;
   Deadline deadline_;
 };
+
+// Options::timeout, as "2.5 s".
+std::string describeTimeout(const Options& options);
 
 }  // namespace wigwag::detail

@@ -1,0 +1,101 @@
+#include "rendezvous/store_client.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "core/wire.h"
+#include "rendezvous/store_limits.h"
+
+namespace wigwag::detail {
+
+StoreClient::StoreClient(StoreAddress server, Options options, std::optional<int> serverRank)
+    : server_(std::move(server)),
+      options_(std::move(options)),
+      serverRank_(serverRank),
+      connection_(connect()) {}
+
+void StoreClient::set(const std::string& key, const std::string& value) {
+  checkStoreLimits(key, value);
+  ask(encodeStoreMessage(StoreWord::kSet, key, value));
+}
+
+std::optional<std::string> StoreClient::get(const std::string& key) {
+  checkStoreLimits(key);
+  return ask(encodeStoreMessage(StoreWord::kGet, key));
+}
+
+StoreConnection StoreClient::connect() const {
+  try {
+    return server_.dial(options_, [this](StoreConnection& connection, Patience& patience) {
+      greet(connection, patience);
+    });
+  } catch (const StoreUnreachable& error) {
+    fail(fmt::format("could not be reached within {} ({})", describeTimeout(options_),
+                     error.what()));
+  }
+}
+
+void StoreClient::greet(StoreConnection& connection, Patience& patience) const {
+  StoreGreeting greeting;
+  greeting.magic = connection.receive<std::uint64_t>(patience);
+  if (greeting.magic != kStoreMagic) throw StoreUnreachable("another program listens there");
+  greeting.challenge = connection.receive<Challenge>(patience);
+
+  StoreCredentials credentials{kStoreMagic, makeChallenge(), {}};
+  const std::string transcript = transcriptOf(greeting, credentials);
+  credentials.proof = prove(options_.secret, kClientRole, transcript);
+  connection.send(WireWriter().put(credentials).bytes(), patience);
+
+  const auto admission = connection.receive<StoreAdmission>(patience);
+  if (admission.word != StoreWord::kDone ||
+      !verify(admission.proof, options_.secret, kServerRole, transcript)) {
+    throw SetupError(fmt::format(
+        "the store at {} {}. Give all ranks the same WIGWAG_SECRET, and each job a port of its "
+        "own.",
+        server_.name(),
+        options_.secret.empty() ? "asks for a secret" : "does not share this rank's secret"));
+  }
+}
+
+std::optional<std::string> StoreClient::ask(const std::string& request) {
+  const std::lock_guard lock(mutex_);
+  Patience patience(options_);
+  try {
+    do {
+      StoreConnection connection = connection_ ? std::move(*connection_) : connect();
+      connection_.reset();
+      connection.send(request, patience);
+      const auto header = connection.receive<StoreHeader>(patience);
+      if (header.word == StoreWord::kComeBack) continue;
+      if (header.word < StoreWord::kDone || header.word > StoreWord::kFull ||
+          header.keyBytes != 0 || header.valueBytes > kMaxValueBytes) {
+        fail("sent a malformed reply");
+      }
+      std::string value = connection.receive(header.valueBytes, patience);
+      connection_ = std::move(connection);
+
+      if (header.word == StoreWord::kFull) {
+        throw ResourceError("the store is full: it holds at most 1 GiB");
+      }
+      if (header.word == StoreWord::kAbsent) return std::nullopt;
+      return value;
+    } while (!patience.expired());
+  } catch (const StoreUnreachable& error) {
+    if (!patience.expired()) {
+      fail(fmt::format(
+          "is gone ({}): its process has ended, or has finished set-up without this one",
+          error.what()));
+    }
+  }
+  fail(fmt::format("did not answer for {}", describeTimeout(options_)));
+}
+
+void StoreClient::fail(std::string_view what) const {
+  if (!serverRank_) throw SetupError(fmt::format("the store at {} {}", server_.name(), what));
+  throw SetupError(
+      fmt::format("set-up: the store of rank {} at {} {}", *serverRank_, server_.name(), what),
+      {*serverRank_});
+}
+
+}  // namespace wigwag::detail
