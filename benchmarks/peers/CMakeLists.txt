@@ -1,0 +1,65 @@
+# The libraries that wigwag-bench compares Wigwag with, each as a plug-in. This folder also builds
+# by itself, against other versions of them:
+#
+#   cmake -S benchmarks/peers -B DIR -DCMAKE_PREFIX_PATH=PREFIX && cmake --build DIR
+#   wigwag-bench ... --peer mpi --peer-dir DIR
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  cmake_minimum_required(VERSION 3.25)
+  project(wigwag_peers LANGUAGES CXX)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+function(wigwag_add_peer name source)
+  cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../..)
+  add_library(wigwag_peer_${name} MODULE ${source})
+  set_target_properties(wigwag_peer_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+  target_compile_features(wigwag_peer_${name} PRIVATE cxx_std_20)
+  target_include_directories(wigwag_peer_${name} PRIVATE ${root} ${root}/include)
+  target_link_libraries(wigwag_peer_${name} PRIVATE ${ARGN})
+endfunction()
+
+wigwag_add_peer(bare bare.cc rt)
+target_compile_options(wigwag_peer_bare PRIVATE -fopenmp-simd)
+set(peers bare)
+
+# FindMPI finds only one MPI, so pkg-config is asked first for one of each family.
+find_package(PkgConfig QUIET)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(openmpi QUIET ompi-c)
+  pkg_check_modules(mpich QUIET mpich)
+endif()
+if(NOT openmpi_FOUND AND NOT mpich_FOUND)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  set(mpi_FOUND ${MPI_CXX_FOUND})
+  set(mpi_LINK_LIBRARIES MPI::MPI_CXX)
+endif()
+foreach(family openmpi mpich mpi)
+  if(${family}_FOUND)
+    # The rest of the list serves static linking, and may name libraries that are not installed.
+    list(FILTER ${family}_LINK_LIBRARIES INCLUDE REGEX "libmpi[^/]*$|^MPI::")
+    wigwag_add_peer(${family} mpi.cc ${${family}_LINK_LIBRARIES})
+    target_include_directories(wigwag_peer_${family} SYSTEM PRIVATE ${${family}_INCLUDE_DIRS})
+    target_compile_definitions(wigwag_peer_${family} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+    list(APPEND peers ${family})
+  endif()
+endforeach()
+
+find_path(GLOO_INCLUDE_DIR gloo/allreduce.h)
+find_library(GLOO_LIBRARY gloo)
+if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
+  wigwag_add_peer(gloo gloo.cc ${GLOO_LIBRARY})
+  target_include_directories(wigwag_peer_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  list(APPEND peers gloo)
+endif()
+
+list(JOIN peers ", " summary)
+if(PROJECT_NAME STREQUAL "wigwag_peers")
+  message(STATUS "Peers of wigwag-bench: ${summary}")
+else()
+  wigwag_report("Bench peers" peers "${summary}" "")
+  list(TRANSFORM peers PREPEND wigwag_peer_)
+  install(TARGETS ${peers} LIBRARY DESTINATION ${WIGWAG_PEERS_DIR})
+  add_dependencies(wigwag-bench ${peers})
+endif()
