@@ -1,0 +1,45 @@
+if(NOT TARGET wigwag-bench)
+  return()
+endif()
+
+wigwag_add_test(benchmarks SOURCES trial_test.cc program_test.cc USES bench)
+wigwag_add_peer(faulty faulty_peer.cc)
+add_dependencies(benchmarks_test wigwag-bench wigwag_peer_faulty example_allreduce example_threads)
+
+# Each MPI's plug-in needs that MPI's launcher. Debian gives them a suffix, so both can be installed.
+foreach(family openmpi mpich)
+  set(${family}_run "")
+  if(TARGET wigwag_peer_${family})
+    find_program(${family}_LAUNCHER NAMES mpiexec.${family} mpiexec
+      PATHS ${${family}_PREFIX}/bin NO_DEFAULT_PATH)
+    if(${family}_LAUNCHER)
+      set(${family}_run ${${family}_LAUNCHER})
+    endif()
+  endif()
+endforeach()
+set(default_run "")
+if(TARGET example_from_mpi AND MPIEXEC_EXECUTABLE)
+  set(default_run ${MPIEXEC_EXECUTABLE})
+  add_dependencies(benchmarks_test example_from_mpi)
+endif()
+
+target_compile_definitions(benchmarks_test PRIVATE
+  WIGWAG_BENCH="$<TARGET_FILE:wigwag-bench>"
+  WIGWAG_FAULTY_PEER="$<TARGET_FILE:wigwag_peer_faulty>"
+  WIGWAG_EXAMPLES="$<TARGET_FILE_DIR:example_allreduce>"
+  WIGWAG_OPENMPI_RUN="${openmpi_run}"
+  WIGWAG_MPICH_RUN="${mpich_run}"
+  WIGWAG_DEFAULT_MPI_RUN="${default_run}"
+  WIGWAG_HAS_GLOO_PEER=$<TARGET_EXISTS:wigwag_peer_gloo>
+  $<$<BOOL:${WIGWAG_SANITIZE}>:WIGWAG_SANITIZED>)
+
+# These exit with a failure if a result is wrong.
+if(TARGET wigwag::cuda)
+  foreach(flags "--threads" "--threads;--graph" "--out-of-place" "--graph")
+    string(REGEX REPLACE "[-;]+" "_" suffix "${flags}")
+    add_test(NAME bench_cuda${suffix} COMMAND wigwag-bench all --device cuda --spawn 2 ${flags}
+      --sizes 8,100K,9M -n 2 --rounds 1)
+    set_tests_properties(bench_cuda${suffix} PROPERTIES
+      LABELS gpu TIMEOUT 120 SKIP_REGULAR_EXPRESSION "there is no GPU")
+  endforeach()
+endif()
