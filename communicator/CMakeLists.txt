@@ -1,0 +1,32 @@
+wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
+  arena.cc
+  arena_operation.cc
+  call.cc
+  call_queue.cc
+  call_runner.cc
+  card.cc
+  collectives.cc
+  communicator.cc
+  completion.cc
+  context.cc
+  courier.cc
+  engine.cc
+  executor.cc
+  failure.cc
+  group.cc
+  inquiry.cc
+  mailbox.cc
+  membership.cc
+  memory_budget.cc
+  monitor.cc
+  multi_buffer.cc
+  multiplexer.cc
+  recovery.cc
+  request.cc
+  roster.cc
+  setup.cc
+  shrink.cc
+  signature.cc
+  stream.cc
+  task.cc)
+target_compile_definitions(wigwag_communicator PRIVATE WIGWAG_VERSION="${PROJECT_VERSION}")

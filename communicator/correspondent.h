@@ -24,6 +24,16 @@ inline WireWriter startNotice(std::uint64_t groupId, Notice notice) {
   return writer;
 }
 
+inline WireWriter goodbyeNotice(std::uint64_t groupId, std::uint64_t finished,
+                                std::uint64_t messages) {
+  return startNotice(groupId, Notice::kGoodbye).put(finished).put(messages);
+}
+
+// Whether the peer's process has certainly ended, or shut its mesh down.
+inline bool provesGone(const Loss& loss) {
+  return loss.kind == Loss::Kind::kDied || loss.kind == Loss::Kind::kClosed || loss.gone;
+}
+
 // What a group hears from the control channel. Called on the mesh's thread.
 class Correspondent {
  public:

@@ -5,7 +5,9 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "algorithms/selection.h"
 #include "communicator/memory_budget.h"
@@ -16,19 +18,22 @@
 namespace wigwag::detail {
 
 class CallQueue;
-class Context;
 class Mailbox;
+class Membership;
 struct Agreement;
+struct Founding;
 
 // What is behind a Communicator: one rank's share of one group.
 class Group {
  public:
-  // Forms a group with the ranks that `exchange` reaches, on `context` or else on this thread's.
-  static Communicator form(const Communicator::Exchange& exchange, int rank, int size,
-                           const Options& options, std::shared_ptr<Context> context = nullptr);
+  static Communicator form(const Founding& founding, const Options& options);
 
   // Throws if the communicator was moved from, or belongs to the parent of a forked process.
-  static Group& of(const Communicator& communicator);
+  static Group& of(const Communicator& communicator) {
+    Group* group = communicator.group_.get();
+    if (group == nullptr || group->isInherited()) refuseUse(group);
+    return *group;
+  }
 
   Group(Agreement agreement, Options options);
   Group(const Group&) = delete;
@@ -52,8 +57,13 @@ class Group {
   Mailbox& mailbox() const noexcept { return *mailbox_; }
   bool isInherited() const noexcept { return generation_ != forkGeneration(); }
 
-  // A collective among `ranks`.
+  // Waits for the calls in flight, and withdraws the receives that have met no message.
+  void drain() noexcept;
+
+  // As Communicator describes them.
+  std::optional<Communicator> split(int colour, int key);
   Communicator subgroup(std::span<const int> ranks);
+  Communicator shrink();
 
   // A collective. The same ranks, with a call order of their own. It fails when this group does.
   Communicator duplicate();
@@ -64,16 +74,20 @@ class Group {
   SharedMemory shareOnHost(std::size_t bytes);
 
  private:
+  [[noreturn]] static void refuseUse(const Group* group);
   Communicator::Exchange exchangeAmong(std::span<const int> ranks);
+  std::vector<int> allRanks() const;
+  Options currentOptions() const;
 
-  std::shared_ptr<Context> context_;
+  std::shared_ptr<Membership> membership_;
+  std::shared_ptr<Monitor> monitor_;
   Options options_;
   Topology topology_;
   MemoryBudget::Grant grant_;
-  std::shared_ptr<Monitor> monitor_;
   std::shared_ptr<CallQueue> calls_;
   std::shared_ptr<Mailbox> mailbox_;
   Monitor::Subscription parentFailure_;
+  std::uint64_t blocksShared_ = 0;
   unsigned generation_ = forkGeneration();
 };
 

@@ -111,6 +111,15 @@ void Monitor::suspect(std::uint64_t sequence, Inquiry::Suspicion suspicion) {
   tellListeners();
 }
 
+void Monitor::failOnCounts(std::uint64_t sequence, int other, std::size_t sent,
+                           std::size_t expected) {
+  fail({Failure::Kind::kMismatch,
+        {std::min(other, roster_.rank), std::max(other, roster_.rank)},
+        fmt::format("call #{} differs: {} sends {} elements to {}, which expects {}", sequence,
+                    roster_.identify({other}), sent, roster_.identify({roster_.rank}), expected),
+        sequence});
+}
+
 void Monitor::fail(Failure failure) {
   {
     const Lock lock(mutex_);
@@ -206,7 +215,7 @@ void Monitor::leave() noexcept {
     const std::uint64_t messages = messagesTo_[static_cast<std::size_t>(other)];
     if (messages == 0 && !roster_.peer(other).isControlConnected()) continue;
     roster_.peer(other).sendControl(
-        startNotice(roster_.id, Notice::kGoodbye).put(history_.finished()).put(messages).bytes());
+        goodbyeNotice(roster_.id, history_.finished(), messages).bytes());
   }
 }
 
@@ -225,9 +234,16 @@ void Monitor::onNotice(Peer& from, Notice notice, WireReader& body) {
     } else if (notice == Notice::kGoodbye) {
       const auto finished = body.get<std::uint64_t>();
       recordDeparture(sender, {finished, body.get<std::uint64_t>()});
+      recovery_.noteGone(sender);
     } else if (notice == Notice::kTestimony) {
       const Testimony testimony = Testimony::read(body);
       if (join(testimony.sequence)) hear(testimony);
+    } else if (notice == Notice::kRecovery) {
+      // The failure behind it normally comes first, but not over a connection that is new.
+      record({Failure::Kind::kAbort,
+              {sender},
+              roster_.identify({sender}) + " is shrinking the group"});
+      recovery_.hear(sender, body);
     } else if (notice == Notice::kProbe) {
       const auto sequence = body.get<std::uint64_t>();
       const auto theirs = body.get<Signature>();
@@ -244,11 +260,17 @@ void Monitor::onLoss(Peer& peer, const Loss& loss, bool wasConnected) {
     const Lock lock(mutex_);
     const int other = roster_.rankOf(peer);
     if (other < 0 || hasLeft_ || departures_.contains(other)) return;
+    if (provesGone(loss)) recovery_.noteGone(other);
     const std::string who = roster_.identify({other});
     if (loss.kind == Loss::Kind::kClosed) {
       recordDeparture(other, {});
     } else if (loss.kind == Loss::Kind::kDied) {
       record({Failure::Kind::kDeath, {other}, who + " died"});
+    } else if (loss.kind == Loss::Kind::kNoResources) {
+      record(
+          {Failure::Kind::kResource,
+           {roster_.rank},
+           fmt::format("{} could not go on: {}", roster_.identify({roster_.rank}), loss.detail)});
     } else if (wasConnected) {
       record({Failure::Kind::kPeer,
               {other},

@@ -19,6 +19,7 @@
 #include "communicator/correspondent.h"
 #include "communicator/failure.h"
 #include "communicator/inquiry.h"
+#include "communicator/recovery.h"
 #include "communicator/roster.h"
 
 namespace wigwag::detail {
@@ -77,6 +78,9 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
                       std::string_view waitedFor = {});
   void suspectBrokenLink(std::uint64_t sequence, int other);
 
+  // In an alltoallv, `other` sends a part of another length than this rank expects.
+  void failOnCounts(std::uint64_t sequence, int other, std::size_t sent, std::size_t expected);
+
   // Only the first failure counts. Later ones can only doom earlier calls.
   void fail(Failure failure);
   // Fails the group in this rank's name, and dooms all of its calls in flight.
@@ -94,6 +98,8 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
   // Runs `callback` once the group has failed, at once if it has. It runs on any thread, often the
   // mesh's, and must neither block nor subscribe or unsubscribe here.
   [[nodiscard]] Subscription onFailure(std::function<void(const Failure&)> callback);
+
+  Recovery& recovery() noexcept { return recovery_; }
 
   // Leaving.
 
@@ -132,6 +138,7 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
   const std::function<void()> wake_;
   std::atomic<std::chrono::milliseconds> timeout_;
   CallHistory history_;
+  Recovery recovery_{roster_};  // its lock is taken under mutex_, never around it
   std::vector<std::atomic<std::uint64_t>> messagesTo_;
   std::atomic<bool> troubled_{false};
   std::atomic<bool> failed_{false};

@@ -28,6 +28,7 @@ function(wigwag_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} LABELS "${test_LABELS}")
 endfunction()
 
+add_subdirectory(support)
 add_subdirectory(core)
 add_subdirectory(rendezvous)
 add_subdirectory(transport)

@@ -139,7 +139,7 @@ bool Acceptor::handle(Visitor& visitor, const Frame& frame) {
   if (visitor.challenge.empty() || visitor.awaitedFile || frame.type != FrameType::kRequest) {
     return false;
   }
-  const Call call = checkRequest(self_, visitor.hello, visitor.challenge, frame.payload);
+  const Visit call = checkRequest(self_, visitor.hello, visitor.challenge, frame.payload);
   if (call.purpose != Purpose::kFile) {
     onCall_(call, std::move(visitor.channel));
     return false;

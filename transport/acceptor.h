@@ -22,7 +22,7 @@ namespace wigwag::detail {
 class Acceptor {
  public:
   // Takes a caller that has proved itself and wants a control connection or a link.
-  using OnCall = std::function<void(const Call&, std::unique_ptr<Channel>)>;
+  using OnCall = std::function<void(const Visit&, std::unique_ptr<Channel>)>;
 
   // Listens on the Unix address of `self`.
   Acceptor(Poller& poller, const Endpoint& self, const Options& options, OnCall onCall);

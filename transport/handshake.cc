@@ -32,7 +32,7 @@ std::string answerHello(const Endpoint& self, std::string_view hello) {
 }
 
 std::string makeRequest(const Endpoint& target, std::string_view hello, std::string_view challenge,
-                        Call call) {
+                        Visit call) {
   WireReader reader(challenge);
   const auto fresh = reader.get<Challenge>();
   if (!verify(reader.get<Proof>(), target.secret, kAcceptorRole, transcript(hello, fresh, {}))) {
@@ -46,7 +46,7 @@ std::string makeRequest(const Endpoint& target, std::string_view hello, std::str
   return WireWriter().put(proof).bytes() + body;
 }
 
-Call checkRequest(const Endpoint& self, std::string_view hello, std::string_view challenge,
+Visit checkRequest(const Endpoint& self, std::string_view hello, std::string_view challenge,
                   std::string_view request) {
   WireReader reader(request);
   const auto proof = reader.get<Proof>();
@@ -55,7 +55,7 @@ Call checkRequest(const Endpoint& self, std::string_view hello, std::string_view
   if (!verify(proof, self.secret, kCallerRole, transcript(hello, fresh, body))) {
     throw Error("the caller does not know the secret");
   }
-  Call call;
+  Visit call;
   call.purpose = reader.get<Purpose>();
   call.fileKey = reader.get<std::uint64_t>();
   call.caller = Endpoint::parse(reader.getString());

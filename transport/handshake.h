@@ -21,7 +21,7 @@ constexpr std::size_t kMaxHandshakeBytes = 1024;
 
 enum class Purpose : std::uint8_t { kControl, kLink, kFile };
 
-struct Call {
+struct Visit {
   Purpose purpose = Purpose::kControl;
   std::uint64_t fileKey = 0;
   Endpoint caller;  // its secret and addresses do not travel
@@ -31,12 +31,12 @@ std::string makeHello(const Endpoint& target);
 
 // The caller's answer to `challenge`, which came in reply to `hello`.
 std::string makeRequest(const Endpoint& target, std::string_view hello, std::string_view challenge,
-                        Call call);
+                        Visit call);
 
 // The acceptor's answer to `hello`.
 std::string answerHello(const Endpoint& self, std::string_view hello);
 
-Call checkRequest(const Endpoint& self, std::string_view hello, std::string_view challenge,
+Visit checkRequest(const Endpoint& self, std::string_view hello, std::string_view challenge,
                   std::string_view request);
 
 }  // namespace wigwag::detail

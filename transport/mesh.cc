@@ -60,7 +60,7 @@ class Mesh::State final : public PeerHome {
                                      [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })),
         wakeUpWatch_(poller_, wakeUp_.get(), [this] { takeWakeUp(); }),
         acceptor_(poller_, self_, options,
-                  [this](const Call& call, std::unique_ptr<Channel> channel) {
+                  [this](const Visit& call, std::unique_ptr<Channel> channel) {
                     peerFor(call.caller).accept(call.purpose, std::move(channel));
                   }),
         thread_(startThread("wigwag-mesh", [this] { run(); })) {}

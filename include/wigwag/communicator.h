@@ -35,8 +35,9 @@ inline constexpr int kNoColour = -1;
 /// returns at once and copies its counts. Any thread may call. Inputs are never modified, and may
 /// overlap an output only in the ways that a call names as in place.
 ///
-/// An `ArgumentError` leaves the communicator usable. Any other `Error` is final: later calls throw
-/// it again, and `shrink` is the way on. A blocking call never ends while its buffers are in use.
+/// An `ArgumentError` leaves the communicator usable. So does a message to or from a rank that has
+/// left. Any other `Error` is final: later calls throw it again, and `shrink` is the way on. A call
+/// never ends, well or badly, while its buffers are in use.
 class WIGWAG_API Communicator {
  public:
   /// Takes this rank's bytes and returns those of all ranks, in rank order.
@@ -56,7 +57,8 @@ class WIGWAG_API Communicator {
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
 
-  /// Finishes the calls in flight, delivers what was sent, and tells the others that this rank left.
+  /// Finishes the calls in flight, delivers what was sent, and tells the others that this rank
+  /// left.
   ~Communicator();
 
   int rank() const;
@@ -138,7 +140,8 @@ class WIGWAG_API Communicator {
   void send(ConstBuffer data, int destination, std::int64_t tag = 0);
   Request sendAsync(ConstBuffer data, int destination, std::int64_t tag = 0);
 
-  /// Takes the first message with `tag` from `source`, which may be `kAnySource`, or from `sources`.
+  /// Takes the first message with `tag` from `source`, which may be `kAnySource`, or from
+  /// `sources`.
   Received receive(Buffer data, int source, std::int64_t tag = 0);
   Received receive(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
   Request receiveAsync(Buffer data, int source, std::int64_t tag = 0);
@@ -156,6 +159,12 @@ class WIGWAG_API Communicator {
 
   /// Fails this communicator on every rank, with an `AbortError` that carries `reason`.
   void abort(std::string_view reason) noexcept;
+
+  /// After a failure, every survivor calls this once and gets a working communicator of them all,
+  /// in their old order. They agree by themselves on who is left. A rank that is frozen or cut off
+  /// is fenced out, and going on takes a majority of the ranks that are not proved dead: a rank
+  /// that is left out or in the minority gets a `PeerError`.
+  Communicator shrink();
 
   /// Throws the communicator's error, if it has failed.
   void check() const;

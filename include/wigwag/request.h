@@ -21,7 +21,7 @@ struct Received {
 };
 
 /// A call in flight. It moves on by itself; its buffers are the library's until it is done.
-class WIGWAG_API [[nodiscard]] Request {
+class [[nodiscard, gnu::visibility("default")]] Request {
  public:
   /// A request that is already done.
   Request() noexcept = default;

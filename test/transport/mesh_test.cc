@@ -161,7 +161,7 @@ TEST(Handshake, RefusesARequestThatWasChangedOrIsReplayed) {
   const std::string hello = makeHello(acceptor);
   const std::string challenge = answerHello(acceptor, hello);
   const std::string request = makeRequest(acceptor, hello, challenge, {Purpose::kFile, 9, caller});
-  const Call call = checkRequest(acceptor, hello, challenge, request);
+  const Visit call = checkRequest(acceptor, hello, challenge, request);
   EXPECT_EQ(call.caller.id, caller.id);
   EXPECT_EQ(call.fileKey, 9);
   EXPECT_THAT(hello + challenge + request,

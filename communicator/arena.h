@@ -1,0 +1,115 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "communicator/progress.h"
+#include "core/shared_memory.h"
+#include "transport/shm/doorbell.h"
+
+namespace wigwag::detail {
+
+// Where the ranks of one host meet. They go through numbered steps: in each, a rank fills its slot,
+// publishes it, waits for all the others to do so, and reads their slots.
+//
+// A rank has two slots and uses them in turn. Once it has seen everyone publish step k, all have
+// finished reading step k - 1, so the slot of step k + 1 is free with no further signal.
+class Arena {
+ public:
+  // A payload this small travels in the flag's own cache line.
+  static constexpr std::size_t kInlineBytes = 48;
+
+  static std::size_t bytesFor(int size, std::size_t slotBytes);
+
+  // `memory` holds zeros. `slotBytes` is a multiple of 128.
+  Arena(SharedMemory memory, int rank, int size, std::size_t slotBytes, const Doorbell& doorbell);
+
+  std::size_t slotBytes() const noexcept { return slotBytes_; }
+
+  // This rank's slot for the step that it publishes next. All ranks pass the same `bytes`, the most
+  // that any of them puts there.
+  std::byte* outbox(std::size_t bytes) const noexcept { return slot(rank_, step_ + 1, bytes); }
+
+  void publish(std::uint64_t stamp) noexcept {
+    stamp_ = stamp;
+    Flag& own = flag(rank_, ++step_);
+    own.stamp = stamp;
+    // Release: pairs with the acquire in `poll`, after which the other rank reads the slot.
+    own.step.store(step_, std::memory_order_release);
+    awaited_ = 0;
+    if (header_->sleepers.load(std::memory_order_relaxed) != 0) ringSleepers();
+  }
+
+  enum class Arrival : std::uint8_t { kPending, kComplete, kMismatch };
+
+  // Whether all ranks have published this step, and for the same call.
+  Arrival poll() noexcept {
+    for (; awaited_ < size_; ++awaited_) {
+      if (awaited_ == rank_) continue;
+      const Flag& theirs = flag(awaited_, step_);
+      if (theirs.step.load(std::memory_order_acquire) != step_) return Arrival::kPending;
+      if (theirs.stamp != stamp_) return Arrival::kMismatch;
+    }
+    return Arrival::kComplete;
+  }
+
+  // The rank at which `poll` stopped.
+  int firstAwaited() const noexcept { return awaited_; }
+  std::vector<int> awaited() const;
+
+  // A rank's slot for the step that is complete.
+  const std::byte* inbox(int rank, std::size_t bytes) const noexcept {
+    return slot(rank, step_, bytes);
+  }
+
+  // Asks the other ranks to ring this one's doorbell when they publish.
+  void arm(SleepPlan& plan) noexcept;
+  void disarm() noexcept;
+
+ private:
+  // Processors fetch cache lines in pairs, so what different ranks write lies 128 bytes apart.
+  struct alignas(128) Flag {
+    std::atomic<std::uint64_t> step;
+    std::uint64_t stamp;
+    std::byte payload[kInlineBytes];
+  };
+
+  struct alignas(128) Header {
+    std::atomic<std::uint32_t> sleepers;
+  };
+
+  static std::size_t doorbellBytes(int size);
+
+  Flag& flag(int rank, std::uint64_t step) const noexcept {
+    return flags_[2 * static_cast<std::size_t>(rank) + step % 2];
+  }
+
+  std::byte* slot(int rank, std::uint64_t step, std::size_t bytes) const noexcept {
+    if (bytes <= kInlineBytes) return flag(rank, step).payload;
+    return slots_ + (2 * static_cast<std::size_t>(rank) + step % 2) * slotBytes_;
+  }
+
+  bool hasPublished(int rank) const noexcept;
+  void ringSleepers() noexcept;
+
+  SharedMemory memory_;
+  int rank_;
+  int size_;
+  std::size_t slotBytes_;
+  const Doorbell& doorbell_;
+  Header* header_;
+  std::atomic<std::uint64_t>* doorbells_;  // by rank: its address while it sleeps, otherwise 0
+  Flag* flags_;
+  std::byte* slots_;
+
+  std::uint64_t step_ = 0;
+  std::uint64_t stamp_ = 0;
+  int awaited_ = 0;
+  bool isArmed_ = false;
+  std::uint64_t sleptInStep_ = 0;
+  std::chrono::milliseconds nap_{1};
+};
+
+}  // namespace wigwag::detail

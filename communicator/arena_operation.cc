@@ -1,0 +1,298 @@
+#include "communicator/arena_operation.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace wigwag::detail {
+namespace {
+
+std::size_t knob(const char* name, std::size_t usual) {
+  const char* v = getenv(name);
+  return v ? strtoull(v, nullptr, 0) : usual;
+}
+// One shot saves a step, but each rank reads every other's whole buffer.
+const std::size_t kOneShotReadLimit = knob("K_ONE", 16 << 10);
+
+// A step that fills more than this pushes its own data out of the cache before it is read.
+const std::size_t kLongestStep = knob("K_STEP", 256 << 10);
+
+// A broadcast's reader works while its root fills the next piece, so it pays to have several.
+const std::size_t kShortestBroadcastPiece = knob("K_BMIN", 8 << 10);
+const std::size_t kBroadcastPieces = knob("K_BN", 8);
+
+// A result is written to two places while it is still in L1.
+constexpr std::size_t kResultBlock = std::size_t{8} << 10;
+
+}  // namespace
+
+ArenaOperation::ArenaOperation(Arena arena, Monitor& monitor)
+    : arena_(std::move(arena)),
+      monitor_(monitor),
+      rank_(monitor.roster().rank),
+      size_(monitor.roster().size()),
+      sources_(static_cast<std::size_t>(size_)) {}
+
+void ArenaOperation::start(const Call& call, std::uint64_t sequence) {
+  call_ = &call;
+  sequence_ = sequence;
+  stamp_ = call.shownSignature().stamp(sequence);
+  bytes_ = call.signature.count * call.elementSize;
+  step_ = 0;
+  isPublished_ = false;
+  const Collective collective = call.signature.collective;
+  if (collective == Collective::kAllreduce || collective == Collective::kReduce)
+    return startReduction();
+  if (collective == Collective::kBroadcast || collective == Collective::kBarrier)
+    return startSpread();
+
+  layout_.assign(call.counts, call.signature.count, size_, call.elementSize);
+  if (collective == Collective::kAllgather || collective == Collective::kGather)
+    return startSpread();
+  if (collective != Collective::kAlltoallv) return startExchange(layout_.longest());
+
+  outputLayout_.assign(call.outputCounts, 0, size_, call.elementSize);
+  pattern_ = {&ArenaOperation::postCounts, &ArenaOperation::collectCounts};
+  filled_ = (static_cast<std::size_t>(size_) + 1) * sizeof(std::size_t);
+  steps_ = 1;
+}
+
+Progress ArenaOperation::advance() {
+  if (hasFault_) return Progress::kStalled;
+  const bool publishes = !std::exchange(isPublished_, true);
+  if (publishes) {
+    (this->*pattern_.post)();
+    arena_.publish(stamp_);
+  }
+  const Arena::Arrival arrival = arena_.poll();
+  if (arrival == Arena::Arrival::kMismatch) {
+    hasFault_ = true;
+    monitor_.suspectMismatch(sequence_, arena_.firstAwaited());
+  }
+  if (arrival != Arena::Arrival::kComplete)
+    return publishes ? Progress::kMoved : Progress::kStalled;
+
+  const bool comparesCounts = pattern_.collect == &ArenaOperation::collectCounts;
+  (this->*pattern_.collect)();
+  isPublished_ = false;
+  return !comparesCounts && ++step_ == steps_ ? Progress::kDone : Progress::kMoved;
+}
+
+void ArenaOperation::arm(SleepPlan& plan) {
+  if (hasFault_) return;
+  if (!isPublished_) return plan.stayAwake();
+  arena_.arm(plan);
+}
+
+bool ArenaOperation::getsResult() const {
+  const Signature& signature = call_->signature;
+  return signature.root == rank_ || (signature.collective != Collective::kReduce &&
+                                     signature.collective != Collective::kGather);
+}
+
+void ArenaOperation::stage(std::byte* target, Extent ofInput) const {
+  if (call_->reducer.needsPreparing()) {
+    call_->reducer.prepare(target, call_->input + ofInput.offset,
+                           ofInput.bytes / call_->elementSize);
+  } else {
+    copyBytes(target, call_->input + ofInput.offset, ofInput.bytes);
+  }
+}
+
+void ArenaOperation::combine(std::byte* target, std::size_t offsetInSlot, std::size_t bytes,
+                             const std::byte* own) {
+  if (bytes == 0) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    sources_[static_cast<std::size_t>(rank)] =
+        rank == rank_ ? own : arena_.inbox(rank, filled_) + offsetInSlot;
+  }
+  call_->reducer.combine(target, sources_, bytes / call_->elementSize, /*finishes=*/true);
+}
+
+// The caller's input is nearer than its copy in the slot, but only the copy is scaled.
+const std::byte* ArenaOperation::ownSource(std::size_t offsetInInput,
+                                           std::size_t offsetInSlot) const {
+  return call_->reducer.needsPreparing() ? arena_.inbox(rank_, filled_) + offsetInSlot
+                                         : call_->input + offsetInInput;
+}
+
+// Where `rank`'s data goes in the output.
+Extent ArenaOperation::spreadBy(int rank) const {
+  const Signature& signature = call_->signature;
+  if (signature.collective == Collective::kAllgather ||
+      signature.collective == Collective::kGather) {
+    return layout_[rank];
+  }
+  return {0, rank == signature.root ? bytes_ : 0};
+}
+
+void ArenaOperation::startSpread() {
+  const Collective collective = call_->signature.collective;
+  const bool hasOneSource =
+      collective == Collective::kBroadcast || collective == Collective::kBarrier;
+  const std::size_t longest = hasOneSource ? bytes_ : layout_.longest();
+  piece_ = std::min(arena_.slotBytes(), kLongestStep);
+  if (hasOneSource) {
+    piece_ = std::min(
+        piece_, std::max(kShortestBroadcastPiece, (longest / kBroadcastPieces + 63) / 64 * 64));
+  }
+  filled_ = std::min(piece_, longest);
+  steps_ = longest <= piece_ ? 1 : divideRoundingUp(longest, piece_);
+  pattern_ = {&ArenaOperation::postSpread, &ArenaOperation::collectSpread};
+}
+
+void ArenaOperation::postSpread() {
+  const bool isOnlyReader = call_->signature.collective == Collective::kGather && getsResult();
+  if (!isOnlyReader)
+    stage(arena_.outbox(filled_), Extent{0, spreadBy(rank_).bytes}.piece(step_, piece_));
+}
+
+void ArenaOperation::collectSpread() {
+  if (!getsResult()) return;
+  for (int distance = 0; distance < size_; ++distance) {
+    const int rank = rankAfter(distance);
+    const Extent piece = spreadBy(rank).piece(step_, piece_);
+    if (piece.bytes == 0) continue;
+    copyBytes(call_->output + piece.offset,
+              distance == 0 ? call_->input + step_ * piece_ : arena_.inbox(rank, filled_),
+              piece.bytes);
+  }
+}
+
+void ArenaOperation::startExchange(std::size_t longest) {
+  const bool reducing = call_->signature.collective == Collective::kReduceScatter;
+  const auto size = static_cast<std::size_t>(size_);
+  const std::size_t room = std::min(arena_.slotBytes() / size, kLongestStep / (size - 1));
+  piece_ = std::min(longest, wholeElementsWithin(room, reducing ? call_->elementSize : 1));
+  filled_ = piece_ * size;
+  steps_ = longest <= piece_ ? 1 : divideRoundingUp(longest, piece_);
+  pattern_ = {&ArenaOperation::postExchange,
+              reducing ? &ArenaOperation::collectReduceScatter : &ArenaOperation::collectExchange};
+}
+
+void ArenaOperation::postExchange() {
+  if (call_->signature.collective == Collective::kScatter && call_->signature.root != rank_) return;
+  for (int distance = call_->reducer.needsPreparing() ? 0 : 1; distance < size_; ++distance) {
+    const int rank = rankAfter(distance);
+    stage(arena_.outbox(filled_) + partOffset(rank), layout_[rank].piece(step_, piece_));
+  }
+}
+
+void ArenaOperation::collectExchange() {
+  const Signature& signature = call_->signature;
+  const bool scatters = signature.collective == Collective::kScatter;
+  for (int distance = 0; distance < size_; ++distance) {
+    const int rank = rankAfter(distance);
+    if (scatters && rank != signature.root) continue;
+    const Extent part = scatters                      ? Extent{0, layout_[rank_].bytes}
+                        : call_->outputCounts.empty() ? layout_[rank]
+                                                      : outputLayout_[rank];
+    const Extent piece = part.piece(step_, piece_);
+    copyBytes(call_->output + piece.offset,
+              distance == 0 ? call_->input + layout_[rank_].piece(step_, piece_).offset
+                            : arena_.inbox(rank, filled_) + partOffset(rank_),
+              piece.bytes);
+  }
+}
+
+void ArenaOperation::collectReduceScatter() {
+  const Extent part = layout_[rank_];
+  const Extent piece = part.piece(step_, piece_);
+  combine(call_->output + (piece.offset - part.offset), partOffset(rank_), piece.bytes,
+          ownSource(piece.offset, partOffset(rank_)));
+}
+
+// A count for each rank, and then the longest part, in bytes.
+void ArenaOperation::postCounts() {
+  std::byte* outbox = arena_.outbox(filled_);
+  const std::size_t longest = layout_.longest();
+  std::memcpy(outbox, call_->counts.data(), call_->counts.size_bytes());
+  std::memcpy(outbox + call_->counts.size_bytes(), &longest, sizeof longest);
+}
+
+// A rank that finds a fault never publishes the next step, so no other rank can succeed.
+void ArenaOperation::collectCounts() {
+  std::size_t longest = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const auto word = [&](int index) {
+      std::size_t value = 0;
+      std::memcpy(&value,
+                  arena_.inbox(rank, filled_) + static_cast<std::size_t>(index) * sizeof value,
+                  sizeof value);
+      return value;
+    };
+    longest = std::max(longest, word(size_));
+    if (const std::size_t expected = call_->outputCounts[static_cast<std::size_t>(rank)];
+        word(rank_) != expected) {
+      hasFault_ = true;
+      return monitor_.failOnCounts(sequence_, rank, word(rank_), expected);
+    }
+  }
+  startExchange(longest);
+}
+
+void ArenaOperation::startReduction() {
+  const auto size = static_cast<std::size_t>(size_);
+  if (bytes_ <= arena_.slotBytes() &&
+      (bytes_ <= Arena::kInlineBytes || bytes_ * (size - 1) <= kOneShotReadLimit)) {
+    filled_ = bytes_;
+    steps_ = 1;
+    pattern_ = {&ArenaOperation::postOneShot, &ArenaOperation::collectOneShot};
+    return;
+  }
+  const std::size_t elementSize = call_->elementSize;
+  const std::size_t evenShare =
+      divideRoundingUp(call_->signature.count, 16 * size) * 16 * elementSize;
+  piece_ = std::min(evenShare, wholeElementsWithin(
+                                   std::min(arena_.slotBytes(), kLongestStep) / size, elementSize));
+  filled_ = piece_ * size;
+  steps_ = divideRoundingUp(bytes_, filled_) + 1;
+  pattern_ = {&ArenaOperation::postTwoShot, &ArenaOperation::collectTwoShot};
+}
+
+// Everyone shows everything, and everyone reduces everything.
+void ArenaOperation::postOneShot() { stage(arena_.outbox(filled_), {0, bytes_}); }
+
+void ArenaOperation::collectOneShot() {
+  if (getsResult()) combine(call_->output, 0, bytes_, ownSource(0, 0));
+}
+
+// Each rank reduces one share of each stretch of the buffer. Part r of a slot holds the input for
+// rank r's share; a rank's own part holds its result from the step before. So one step is both the
+// reduce-scatter of one stretch and the allgather of the last.
+Extent ArenaOperation::shareOf(int rank, std::size_t step) const {
+  return Extent{0, bytes_}.piece(
+      step * static_cast<std::size_t>(size_) + static_cast<std::size_t>(rank), piece_);
+}
+
+void ArenaOperation::postTwoShot() {
+  for (int distance = 1; distance < size_; ++distance) {
+    const int rank = rankAfter(distance);
+    stage(arena_.outbox(filled_) + partOffset(rank), shareOf(rank, step_));
+  }
+}
+
+void ArenaOperation::collectTwoShot() {
+  const Extent share = shareOf(rank_, step_);
+  const std::size_t block = wholeElementsWithin(kResultBlock, call_->elementSize);
+  for (std::size_t done = 0; done < share.bytes; done += block) {
+    const Extent piece{share.offset + done, std::min(block, share.bytes - done)};
+    std::byte* result = arena_.outbox(filled_) + partOffset(rank_) + done;
+    const std::byte* own = call_->input + piece.offset;
+    if (call_->reducer.needsPreparing()) {
+      stage(result, piece);
+      own = result;
+    }
+    combine(result, partOffset(rank_) + done, piece.bytes, own);
+    if (getsResult()) copyBytes(call_->output + piece.offset, result, piece.bytes);
+  }
+  if (step_ == 0 || !getsResult()) return;
+  for (int distance = 1; distance < size_; ++distance) {
+    const int rank = rankAfter(distance);
+    const Extent theirs = shareOf(rank, step_ - 1);
+    copyBytes(call_->output + theirs.offset, arena_.inbox(rank, filled_) + partOffset(rank),
+              theirs.bytes);
+  }
+}
+
+}  // namespace wigwag::detail

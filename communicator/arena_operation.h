@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "communicator/arena.h"
+#include "communicator/layout.h"
+#include "communicator/monitor.h"
+#include "communicator/operation.h"
+
+namespace wigwag::detail {
+
+// Every collective of a group that lies on one host, as steps through the arena. Each rank waits
+// for all in every step, so none can succeed in a call that another made differently. Reductions
+// take all ranks' inputs at once, in rank order: they round once, and are always reproducible.
+class ArenaOperation final : public Operation {
+ public:
+  ArenaOperation(Arena arena, Monitor& monitor);
+
+  void start(const Call& call, std::uint64_t sequence) override;
+  Progress advance() override;
+  void arm(SleepPlan& plan) override;
+  void disarm() noexcept override { arena_.disarm(); }
+  std::vector<int> awaited() const override { return arena_.awaited(); }
+  // A rank that had finished the call would have seen every flag that this one waits for.
+  bool mayStillFinish() const override { return false; }
+  void cancel() noexcept override {}
+
+ private:
+  // A way of using the slots: what to put into this rank's before a step, and what to take out of
+  // the others' after it.
+  struct Pattern {
+    void (ArenaOperation::*post)();
+    void (ArenaOperation::*collect)();
+  };
+
+  // Each rank shows a piece of its own data to all: broadcast, allgather, gather, barrier.
+  void startSpread();
+  void postSpread();
+  void collectSpread();
+  Extent spreadBy(int rank) const;
+
+  // Each slot is cut into a part for each rank: scatter, alltoall, reduce_scatter.
+  void startExchange(std::size_t longest);
+  void postExchange();
+  void collectExchange();
+  void collectReduceScatter();
+
+  // Alltoallv begins with a step in which the ranks compare counts.
+  void postCounts();
+  void collectCounts();
+
+  // Allreduce and reduce.
+  void startReduction();
+  void postOneShot();
+  void collectOneShot();
+  void postTwoShot();
+  void collectTwoShot();
+  Extent shareOf(int rank, std::size_t step) const;
+
+  void stage(std::byte* target, Extent ofInput) const;
+  void combine(std::byte* target, std::size_t offsetInSlot, std::size_t bytes,
+               const std::byte* own);
+  const std::byte* ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const;
+  std::size_t partOffset(int rank) const { return static_cast<std::size_t>(rank) * piece_; }
+  int rankAfter(int distance) const { return (rank_ + distance) % size_; }
+  bool getsResult() const;
+
+  Arena arena_;
+  Monitor& monitor_;
+  const int rank_;
+  const int size_;
+
+  const Call* call_ = nullptr;
+  std::uint64_t sequence_ = 0;
+  std::uint64_t stamp_ = 0;
+  Pattern pattern_{};
+  Layout layout_;
+  Layout outputLayout_;     // alltoallv
+  std::size_t bytes_ = 0;   // of the whole buffer
+  std::size_t piece_ = 0;   // the most that goes from one rank to another in a step
+  std::size_t filled_ = 0;  // how much of a slot a step uses
+  std::size_t step_ = 0;
+  std::size_t steps_ = 0;
+  bool isPublished_ = false;
+  bool hasFault_ = false;
+  std::vector<const void*> sources_;
+};
+
+}  // namespace wigwag::detail

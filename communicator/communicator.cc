@@ -1,0 +1,138 @@
+#include <fmt/core.h>
+#include <wigwag/communicator.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "communicator/group.h"
+#include "communicator/mailbox.h"
+#include "communicator/setup.h"
+#include "rendezvous/launcher.h"
+#include "rendezvous/meeting.h"
+
+namespace wigwag {
+
+using detail::Group;
+
+namespace {
+
+Communicator::Exchange exchangeThrough(std::shared_ptr<Store> store, int rank, int size,
+                                       const Options& options) {
+  if (!store) throw ArgumentError("a communicator needs a store, but got a null pointer");
+  return detail::meetThrough(std::move(store), rank, size, options);
+}
+
+Request started(detail::Mailbox& mailbox, std::shared_ptr<detail::Completion> completion) {
+  mailbox.start();
+  return Request(std::move(completion));
+}
+
+}  // namespace
+
+Communicator::Communicator(std::shared_ptr<Store> store, int rank, int size, const Options& options)
+    : Communicator(fromExchange(exchangeThrough(std::move(store), rank, size, options), rank, size,
+                                options)) {}
+
+Communicator Communicator::fromEnvironment(const Options& options) {
+  detail::Launch launch = detail::launchFromEnvironment(options);
+  return {std::move(launch.store), launch.rank, launch.size, options};
+}
+
+Communicator Communicator::fromExchange(const Exchange& exchange, int rank, int size,
+                                        const Options& options) {
+  if (!exchange) throw ArgumentError("a communicator needs an exchange, but got an empty function");
+  return Group::form({exchange, rank, size, nullptr, nullptr}, options);
+}
+
+Communicator::Communicator(std::unique_ptr<Group> group) noexcept : group_(std::move(group)) {}
+
+Communicator::Communicator(Communicator&&) noexcept = default;
+
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  Communicator taken(std::move(other));
+  std::swap(group_, taken.group_);
+  return *this;
+}
+
+Communicator::~Communicator() {
+  if (!group_) return;
+  // In a forked child, its threads and mappings are the parent's: there is nothing to take down.
+  if (group_->isInherited()) {
+    [[maybe_unused]] const Group* abandoned = group_.release();
+    return;
+  }
+  group_->drain();  // while callbacks can still use this object
+}
+
+int Communicator::rank() const { return group_ ? group_->rank() : Group::of(*this).rank(); }
+
+int Communicator::size() const { return group_ ? group_->size() : Group::of(*this).size(); }
+
+void Communicator::send(ConstBuffer data, int destination, std::int64_t tag) {
+  Request(Group::of(*this).mailbox().send(data, destination, {tag})).wait();
+}
+
+Request Communicator::sendAsync(ConstBuffer data, int destination, std::int64_t tag) {
+  detail::Mailbox& mailbox = Group::of(*this).mailbox();
+  return started(mailbox, mailbox.send(data, destination, {tag}));
+}
+
+Received Communicator::receive(Buffer data, int source, std::int64_t tag) {
+  return receive(data, std::array{source}, tag);
+}
+
+Received Communicator::receive(Buffer data, std::span<const int> sources, std::int64_t tag) {
+  return Request(Group::of(*this).mailbox().receive(data, sources, {tag})).received();
+}
+
+Request Communicator::receiveAsync(Buffer data, int source, std::int64_t tag) {
+  return receiveAsync(data, std::array{source}, tag);
+}
+
+Request Communicator::receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag) {
+  detail::Mailbox& mailbox = Group::of(*this).mailbox();
+  return started(mailbox, mailbox.receive(data, sources, {tag}));
+}
+
+std::optional<Communicator> Communicator::split(int colour, int key) {
+  return Group::of(*this).split(colour, key);
+}
+
+Communicator Communicator::subgroup(std::span<const int> ranks) {
+  return Group::of(*this).subgroup(ranks);
+}
+
+Communicator Communicator::shrink() { return Group::of(*this).shrink(); }
+
+void Communicator::abort(std::string_view reason) noexcept {
+  if (group_ && !group_->isInherited()) group_->monitor().abort(reason);
+}
+
+void Communicator::check() const { Group::of(*this).monitor().check("check"); }
+
+void Communicator::setTimeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) {
+    throw ArgumentError(
+        fmt::format("setTimeout on rank {}: the timeout is {} ms, but must be above 0", rank(),
+                    timeout.count()));
+  }
+  Group::of(*this).monitor().setTimeout(timeout);
+}
+
+std::string Communicator::recentCalls() const {
+  const detail::CallHistory& history = Group::of(*this).monitor().history();
+  const std::uint64_t latest = history.entered();
+  std::string lines;
+  for (std::uint64_t sequence = latest - std::min(latest, detail::CallHistory::kLength) + 1;
+       sequence <= latest; ++sequence) {
+    if (const auto signature = history.find(sequence)) {
+      lines += fmt::format("#{} {}{}\n", sequence, signature->describe(),
+                           sequence > history.finished() ? " (unfinished)" : "");
+    }
+  }
+  return lines;
+}
+
+}  // namespace wigwag

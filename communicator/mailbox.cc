@@ -1,0 +1,398 @@
+#include "communicator/mailbox.h"
+
+#include <fmt/core.h>
+#include <wigwag/communicator.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "communicator/call.h"
+#include "communicator/operation.h"
+#include "core/names.h"
+
+namespace wigwag::detail {
+namespace {
+
+constexpr std::chrono::milliseconds kClockInterval{100};
+
+bool takes(const Errand& receive, const Letter& letter) {
+  return receive.tag == letter.tag && std::ranges::binary_search(receive.peers, letter.source);
+}
+
+std::string_view nameOf(const Errand& errand) {
+  if (errand.tag.isInternal) return "forming a group";
+  return errand.sends ? "send" : "receive";
+}
+
+}  // namespace
+
+Mailbox::Mailbox(Context& context, std::shared_ptr<Monitor> monitor,
+                 std::function<void()> interruptCheck)
+    : Task(context.engine(), std::move(monitor), std::move(interruptCheck)), context_(context) {}
+
+void Mailbox::checkPeer(std::string_view where, int peer) const {
+  const Roster& roster = monitor().roster();
+  if (peer >= 0 && peer < roster.size()) return;
+  throw ArgumentError(fmt::format("{} on rank {}: the peer is {}, but must be from 0 to {}", where,
+                                  roster.rank, peer, roster.size() - 1));
+}
+
+std::shared_ptr<Completion> Mailbox::send(ConstBuffer data, int destination, Tag tag) {
+  checkBuffer("send", monitor().roster().rank, "buffer", data);
+  checkPeer("send", destination);
+  auto errand = std::make_shared<Errand>(weak_from_this());
+  errand->tag = tag;
+  errand->outgoing = data;
+  errand->peers = {destination};
+  errand->sends = true;
+  return post(std::move(errand));
+}
+
+std::shared_ptr<Completion> Mailbox::receive(Buffer data, std::span<const int> sources, Tag tag) {
+  const Roster& roster = monitor().roster();
+  checkBuffer("receive", roster.rank, "buffer", data);
+  if (sources.empty()) {
+    throw ArgumentError(
+        fmt::format("receive on rank {}: the list of sources is empty", roster.rank));
+  }
+  auto errand = std::make_shared<Errand>(weak_from_this());
+  errand->tag = tag;
+  errand->incoming = data;
+  std::vector<int>& peers = errand->peers;
+  if (sources.size() == 1 && sources[0] == kAnySource) {
+    peers.resize(roster.members.size());
+    std::iota(peers.begin(), peers.end(), 0);
+  } else {
+    for (const int source : sources) checkPeer("receive", source);
+    peers.assign(sources.begin(), sources.end());
+    std::ranges::sort(peers);
+    peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+  }
+  return post(std::move(errand));
+}
+
+std::shared_ptr<Completion> Mailbox::post(std::shared_ptr<Errand> errand) {
+  monitor().check(nameOf(*errand));
+  const std::lock_guard lock(mutex_);
+  posted_.push_back(errand);
+  ++open_;
+  return {errand, &errand->completion};
+}
+
+Progress Mailbox::advance() {
+  if (open_ == 0) return Progress::kDone;
+  bool moved = false;
+  const bool hadFailed = monitor().hasFailed();
+  try {
+    moved = work();
+    if (!moved && Clock::now() >= nextClockCheck_) watchClock();
+  } catch (...) {
+    monitor().abort(std::current_exception());
+  }
+  // What could be finished with the bytes that were already here has been.
+  if (hadFailed) failAll();
+  moved = moved || !outcomes_.empty();
+  announceOutcomes();
+  return moved ? Progress::kMoved : Progress::kStalled;
+}
+
+bool Mailbox::work() {
+  for (std::unique_lock lock(mutex_); !posted_.empty(); lock.lock()) {
+    const std::shared_ptr<Errand> errand = posted_.front();
+    lock.unlock();
+    admit(errand);  // if it throws, failAll still finds the errand
+    lock.lock();
+    posted_.pop_front();
+    lock.unlock();
+  }
+
+  news_.moved = false;
+  for (auto& [peer, route] : routes_) {
+    if (!route.isBusy()) continue;
+    route.courier->poll(news_);
+    for (auto& errand : std::exchange(news_.finished, {})) end(std::move(errand), nullptr);
+    for (Letter& letter : std::exchange(news_.letters, {})) sort(std::move(letter));
+    if (monitor().isTroubled() || route.courier->isBroken()) noticeEnd(peer, route);
+  }
+  if (monitor().isTroubled()) failHopelessReceives();
+  return news_.moved;
+}
+
+void Mailbox::admit(const std::shared_ptr<Errand>& errand) {
+  const int rank = monitor().roster().rank;
+  if (errand->sends) {
+    const int peer = errand->peers[0];
+    if (peer == rank) return sendToSelf(errand);
+    Route& route = routeTo(peer);
+    if (monitor().isTroubled() && monitor().departureOf(peer)) return endForLackOf({peer}, errand);
+    route.courier->send(errand);
+    return monitor().countMessageTo(peer);
+  }
+
+  const auto letter =
+      std::ranges::find_if(letters_, [&](const Letter& kept) { return takes(*errand, kept); });
+  if (letter != letters_.end()) {
+    deliver(*letter, errand);
+    letters_.erase(letter);
+    return;
+  }
+  for (const int peer : errand->peers) ++routeTo(peer).receivers;
+  receives_.push_back(errand);
+}
+
+void Mailbox::sendToSelf(const std::shared_ptr<Errand>& errand) {
+  const ConstBuffer data = errand->outgoing;
+  Letter letter{monitor().roster().rank, errand->tag, data.type(), data.elementSize(), data.bytes(),
+                lettersToSelf_++,        false,       {}};
+  const std::size_t cost = Courier::costOf(data.bytes());
+  if (data.bytes() <= Courier::kLargestEnclosed && enclosedForSelf_ + cost <= Courier::kAllowance) {
+    const auto* bytes = static_cast<const std::byte*>(data.data());
+    letter.isEnclosed = true;
+    letter.payload.assign(bytes, bytes + data.bytes());
+    enclosedForSelf_ += cost;
+    end(errand, nullptr);
+  } else {
+    waitingForSelf_.emplace(letter.number, errand);
+  }
+  sort(std::move(letter));
+}
+
+void Mailbox::sort(Letter letter) {
+  const auto receive =
+      std::ranges::find_if(receives_, [&](const auto& errand) { return takes(*errand, letter); });
+  if (receive == receives_.end()) return letters_.push_back(std::move(letter));
+  deliver(letter, *receive);
+  unpost(receive);
+}
+
+void Mailbox::deliver(Letter& letter, const std::shared_ptr<Errand>& errand) {
+  const Roster& roster = monitor().roster();
+  const Buffer buffer = errand->incoming;
+  const std::size_t count = letter.bytes / letter.elementSize;
+  if (letter.bytes > buffer.bytes() ||
+      (count > 0 && (letter.type != buffer.type() || letter.elementSize != buffer.elementSize()))) {
+    monitor().fail(
+        {Failure::Kind::kMismatch,
+         {letter.source},
+         fmt::format("{} sent {} {} with tag {}, but the receive on rank {} has room for {} {}",
+                     roster.identify({letter.source}), count, wigwag::nameOf(letter.type),
+                     letter.tag.value, roster.rank, buffer.count(),
+                     wigwag::nameOf(buffer.type()))});
+    return end(errand, monitor().error(nameOf(*errand)));
+  }
+
+  errand->received = {letter.source, count};
+  Route& route = routeTo(letter.source);
+  if (letter.isEnclosed) {
+    copyBytes(buffer.data(), letter.payload.data(), letter.bytes);
+    if (letter.source == roster.rank) enclosedForSelf_ -= Courier::costOf(letter.bytes);
+    if (route.courier) route.courier->refund(letter);
+  } else if (letter.source == roster.rank) {
+    std::shared_ptr<Errand> sender = std::move(waitingForSelf_.extract(letter.number).mapped());
+    if (letter.bytes > 0) std::memmove(buffer.data(), sender->outgoing.data(), letter.bytes);
+    end(std::move(sender), nullptr);
+  } else {
+    news_.moved = true;
+    return route.courier->fetch(letter, errand);
+  }
+  end(errand, nullptr);
+}
+
+std::shared_ptr<Errand> Mailbox::unpost(std::list<std::shared_ptr<Errand>>::iterator receive) {
+  std::shared_ptr<Errand> errand = std::move(*receive);
+  receives_.erase(receive);
+  for (const int peer : errand->peers) --routes_[peer].receivers;
+  return errand;
+}
+
+Mailbox::Route& Mailbox::routeTo(int peer) {
+  const Roster& roster = monitor().roster();
+  Route& route = routes_[peer];
+  if (route.courier || route.isGone || peer == roster.rank) return route;
+  route.courier = std::make_unique<Courier>(peer, context_.openLane(roster, peer, LaneKind::kNotes),
+                                            context_.openLane(roster, peer, LaneKind::kPayloads));
+  monitor().watch(peer);
+  return route;
+}
+
+// A goodbye travels beside the data and may overtake it, so it says how many letters to expect.
+void Mailbox::noticeEnd(int peer, Route& route) {
+  const Courier& courier = *route.courier;
+  const std::optional<Monitor::Departure> departure = monitor().departureOf(peer);
+  if (!departure) {
+    if (courier.isBroken() && !std::exchange(route.isSuspected, true))
+      monitor().suspectBrokenLink(kNever, peer);
+    return;
+  }
+  if ((courier.lettersReceived() < departure->messages || courier.isFetching()) &&
+      !courier.isBroken())
+    return;
+
+  route.isGone = true;
+  const std::vector<std::shared_ptr<Errand>> stranded = courier.errands();
+  route.courier.reset();
+  std::erase_if(letters_,
+                [&](const Letter& letter) { return letter.source == peer && !letter.isEnclosed; });
+  for (const auto& errand : stranded) endForLackOf({peer}, errand);
+}
+
+void Mailbox::failHopelessReceives() {
+  const int rank = monitor().roster().rank;
+  for (auto receive = receives_.begin(); receive != receives_.end();) {
+    std::vector<int> sources = (*receive)->peers;
+    std::erase(sources, rank);
+    const bool isHopeless = !sources.empty() && std::ranges::all_of(sources, [&](int peer) {
+      return routes_[peer].isGone;
+    });
+    if (isHopeless) {
+      endForLackOf(sources, unpost(receive++));
+    } else {
+      ++receive;
+    }
+  }
+}
+
+// That a rank has left fails only the errands that need it. If the group has failed, that came
+// first.
+void Mailbox::endForLackOf(const std::vector<int>& leavers, std::shared_ptr<Errand> errand) {
+  if (monitor().hasFailed()) return end(errand, monitor().error(nameOf(*errand)));
+  const Roster& roster = monitor().roster();
+  const std::string how =
+      leavers.size() > 1 ? "have left the group"
+                         : monitor().departureOf(leavers[0]).value_or(Monitor::Departure{}).how;
+  const std::string message = fmt::format("{} on rank {}: {} {}", nameOf(*errand), roster.rank,
+                                          roster.identify(leavers), how);
+  end(std::move(errand), std::make_exception_ptr(PeerError(message, leavers)));
+}
+
+// Returns when the clock next matters.
+Deadline Mailbox::watchClock() {
+  const Clock::time_point now = Clock::now();
+  nextClockCheck_ = now + kClockInterval;
+  Deadline next = Deadline::max();
+  for (const std::shared_ptr<Errand>& errand : errands()) {
+    const bool isMatched = errand->received.source >= 0;
+    const std::vector<int> awaited =
+        isMatched ? std::vector{errand->received.source} : errand->peers;
+    Clock::time_point since = errand->since;
+    for (const int peer : awaited) {
+      if (const auto& courier = routes_[peer].courier)
+        since = std::max(since, courier->lastMoved());
+    }
+    const Deadline deadline = deadlineAfter(monitor().timeout(), since);
+    next = std::min(next, std::max(deadline, nextClockCheck_));
+    if (now < deadline) continue;
+    monitor().suspectTimeout(
+        kNever, awaited,
+        errand->tag.isInternal
+            ? "joined the new group, with the same list of ranks"
+            : fmt::format("{} the message with tag {}", errand->sends ? "received" : "sent",
+                          errand->tag.value));
+  }
+  return next;
+}
+
+void Mailbox::arm(SleepPlan& plan) {
+  if (open_ == 0) return;
+  try {
+    plan.wakeBy(watchClock());
+    for (auto& [peer, route] : routes_) {
+      if (route.isBusy()) route.courier->arm(plan);
+    }
+  } catch (...) {
+    monitor().abort(std::current_exception());
+  }
+  if (monitor().hasFailed()) plan.stayAwake();
+}
+
+void Mailbox::disarm() {
+  for (auto& [peer, route] : routes_) {
+    if (route.courier) route.courier->disarm();
+  }
+}
+
+// All that were admitted and have no outcome yet.
+std::vector<std::shared_ptr<Errand>> Mailbox::errands() const {
+  std::vector<std::shared_ptr<Errand>> all(receives_.begin(), receives_.end());
+  for (const auto& [number, errand] : waitingForSelf_) all.push_back(errand);
+  for (const auto& [peer, route] : routes_) {
+    if (route.courier) std::ranges::move(route.courier->errands(), std::back_inserter(all));
+  }
+  return all;
+}
+
+void Mailbox::failAll() {
+  std::vector<std::shared_ptr<Errand>> all = errands();
+  std::ranges::move(std::exchange(news_.finished, {}), std::back_inserter(all));
+  routes_.clear();
+  receives_.clear();
+  letters_.clear();
+  waitingForSelf_.clear();
+  {
+    const std::lock_guard lock(mutex_);
+    std::ranges::move(std::exchange(posted_, {}), std::back_inserter(all));
+  }
+  for (const auto& errand : all) end(errand, monitor().error(nameOf(*errand)));
+}
+
+void Mailbox::end(std::shared_ptr<Errand> errand, std::exception_ptr error) {
+  if (errand->hasOutcome) return;
+  outcomes_.push_back({errand, std::move(error)});
+  errand->hasOutcome = true;
+}
+
+// Last of all, since a callback may come back into this mailbox.
+void Mailbox::announceOutcomes() {
+  while (!outcomes_.empty()) {
+    Outcome outcome = std::move(outcomes_.front());
+    outcomes_.pop_front();
+    --open_;
+    outcome.errand->completion.finish(std::move(outcome.error), outcome.errand->received);
+  }
+}
+
+void Mailbox::withdraw(Completion& completion) {
+  withdrawIf([&](const Errand& errand) { return &errand.completion == &completion; });
+}
+
+void Mailbox::withdrawIf(const std::function<bool(const Errand&)>& isUnwanted) {
+  const auto driver = takeOver();
+  drive();  // admits what was posted
+  for (auto receive = receives_.begin(); receive != receives_.end();) {
+    if (!isUnwanted(**receive)) {
+      ++receive;
+      continue;
+    }
+    const std::string message = fmt::format(
+        "receive on rank {}: it was withdrawn before a message came", monitor().roster().rank);
+    end(unpost(receive++), std::make_exception_ptr(Error(message)));
+  }
+  announceOutcomes();
+  handOver();
+}
+
+void Mailbox::close() noexcept {
+  const auto driver = takeOver();
+  routes_.clear();
+}
+
+void Mailbox::drain() noexcept {
+  for (;;) {
+    withdrawIf([](const Errand&) { return true; });
+    auto driver = takeOver();
+    // With its receives gone, nothing can take this rank's messages to itself.
+    for (auto& [number, errand] : std::exchange(waitingForSelf_, {})) {
+      end(errand, std::make_exception_ptr(
+                      Error("send: this rank left before it received its own message")));
+    }
+    announceOutcomes();
+    if (open_ == 0) return;
+    const std::vector<std::shared_ptr<Errand>> left = errands();
+    driver.unlock();
+    if (!left.empty()) left.front()->completion.abandon();
+  }
+}
+
+}  // namespace wigwag::detail

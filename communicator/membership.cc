@@ -1,0 +1,31 @@
+#include "communicator/membership.h"
+
+#include <utility>
+
+namespace wigwag::detail {
+
+Membership::Membership(std::shared_ptr<Context> context, std::uint64_t seed, int rank,
+                       std::vector<Endpoint> members, const Options& options)
+    : context_(std::move(context)) {
+  Roster roster{seed - seed % kLanesPerGroup, rank, std::move(members), {}};
+  for (int other = 0; other < roster.size(); ++other) {
+    roster.peers.push_back(other == rank ? nullptr : &context_->mesh().peer(roster.member(other)));
+  }
+  monitor_ = std::make_shared<Monitor>(std::move(roster), options,
+                                       [engine = context_->engine()] { engine->wake(); });
+  context_->enrol(monitor_->roster().id, monitor_);
+  // A loss from before this moment is never announced again.
+  for (Peer* peer : monitor_->roster().peers) {
+    if (const auto loss = peer != nullptr ? peer->loss() : std::nullopt)
+      monitor_->onLoss(*peer, *loss, /*wasConnected=*/true);
+  }
+}
+
+Membership::~Membership() {
+  monitor_->leave();
+  context_->dismiss(monitor_->roster().id);
+  // After a failure nobody is going to read what is still on its way.
+  context_->setLinger(monitor_->hasFailed() ? std::chrono::milliseconds(100) : monitor_->timeout());
+}
+
+}  // namespace wigwag::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "communicator/operation.h"
+
+namespace wigwag::detail {
+
+// An allreduce of several buffers, as one or more plain allreduces under one call number.
+class MultiBufferOperation final : public Operation {
+ public:
+  // A batch is fused in pieces of up to `fusionBytes`, which all ranks agree on.
+  MultiBufferOperation(Operation& plain, int size, std::size_t fusionBytes)
+      : plain_(plain), size_(size), fusionBytes_(fusionBytes) {}
+
+  void start(const Call& call, std::uint64_t sequence) override;
+  Progress advance() override;
+  void arm(SleepPlan& plan) override { plain_.arm(plan); }
+  void disarm() noexcept override { plain_.disarm(); }
+  std::vector<int> awaited() const override { return plain_.awaited(); }
+  bool mayStillFinish() const override { return plain_.mayStillFinish(); }
+  void cancel() noexcept override { plain_.cancel(); }
+
+ private:
+  void reduceReplicasLocally();
+  void takeNextOfBatch();
+  void spreadResult();
+
+  Operation& plain_;
+  const int size_;
+  const std::size_t fusionBytes_;
+  std::vector<std::byte> fused_;
+  std::vector<const void*> sources_;
+
+  const Call* call_ = nullptr;
+  std::uint64_t sequence_ = 0;
+  Call part_;
+  std::span<const Buffer> current_;
+  std::span<const Buffer> rest_;
+};
+
+}  // namespace wigwag::detail

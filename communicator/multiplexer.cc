@@ -1,0 +1,256 @@
+#include "communicator/multiplexer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace wigwag::detail {
+namespace {
+
+// Bounds how long one stream keeps the others waiting, and what a dropped one leaves to be copied.
+constexpr std::size_t kLongestFrame = std::size_t{1} << 20;
+constexpr std::uint64_t kMostCredit = std::uint64_t{1} << 31;
+
+// A poll ends after this many reads and writes, so that its caller sees failures and other work.
+constexpr int kTurnsPerPoll = 16;
+
+}  // namespace
+
+// Credit rides on data where it can. It is worth a frame of its own only when the peer could run
+// dry.
+bool Multiplexer::Stream::hasFrame() const {
+  return (out.pending() > 0 && out.credit() > 0) || in.owed() > kStreamWindow / 2;
+}
+
+Multiplexer::Multiplexer(Peer& peer, Engine& engine, std::function<bool(std::uint64_t)> isLive)
+    : peer_(peer), engine_(engine), isLive_(std::move(isLive)) {}
+
+void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
+  const std::lock_guard lock(mutex_);
+  for (auto entry = streams_.lower_bound(first); entry != streams_.end() && entry->first < end;) {
+    Stream* stream = &entry->second;
+    if (outgoing_ && outgoing_->stream == stream) {
+      // The peer has been promised these bytes, and might use them, so they must be the true ones.
+      pieces_.clear();
+      stream->out.gather(pieces_, outgoing_->bytesLeft);
+      for (const Bytes piece : pieces_) orphan_.insert(orphan_.end(), piece.begin(), piece.end());
+      outgoing_->stream = nullptr;
+    }
+    if (incoming_.stream == stream) incoming_.stream = nullptr;
+    std::erase(active_, stream);
+    entry = streams_.erase(entry);
+  }
+}
+
+void Multiplexer::close(Deadline deadline) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (link_ != nullptr && (canSend_ || canReceive_)) link_->close(deadline);
+  canSend_ = canReceive_ = false;
+}
+
+Multiplexer::Stream& Multiplexer::open(std::uint64_t id) {
+  Stream& stream = streams_[id];
+  stream.id = id;
+  return stream;
+}
+
+void Multiplexer::activate(Stream& stream) {
+  if (!std::exchange(stream.isActive, true)) active_.push_back(&stream);
+}
+
+void Multiplexer::pump() {
+  if (link_ == nullptr && canReceive_) {
+    const bool isLost =
+        peer_.loss().has_value();  // first: a link that came up before it still serves
+    link_ = peer_.link();
+    if (link_ == nullptr && isLost) canSend_ = canReceive_ = false;
+  }
+  if (link_ == nullptr) return;
+  bool moved = false;
+  for (int turn = 0; turn < kTurnsPerPoll; ++turn) {
+    const bool wrote = canSend_ && write();
+    const bool didRead = canReceive_ && isAwaited() && read();
+    if (!wrote && !didRead) break;
+    moved = true;
+  }
+  std::erase_if(active_, [](Stream* stream) {
+    stream->isActive = stream->out.pending() + stream->in.pending() > 0 || stream->hasFrame();
+    return !stream->isActive;
+  });
+  // The progress thread may be asleep on the very bytes that this thread has just taken.
+  if (moved && sleepers_ > 0) engine_.wake();
+}
+
+bool Multiplexer::beginFrame() {
+  const auto ready = std::ranges::find_if(active_, &Stream::hasFrame);
+  if (ready == active_.end()) return false;
+  Stream& stream = **ready;
+  std::rotate(ready, ready + 1, active_.end());
+
+  pieces_.assign(1, {});  // the header's place, so that `write` later finds room for as many
+  const std::size_t bytes =
+      stream.out.gather(pieces_, std::min(stream.out.credit(), kLongestFrame));
+  const std::uint64_t credit = std::min(stream.in.owed(), kMostCredit);
+  stream.in.markAnnounced(credit);
+  outgoing_ = {{stream.id, static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(credit)},
+               0,
+               bytes,
+               &stream};
+  return true;
+}
+
+bool Multiplexer::write() {
+  if (!outgoing_ && !beginFrame()) return false;
+  Frame& frame = *outgoing_;  // NOLINT(bugprone-unchecked-optional-access): beginFrame set it
+  const Bytes header = std::as_bytes(std::span(&frame.header, 1)).subspan(frame.headerMoved);
+  pieces_.clear();
+  if (!header.empty()) pieces_.push_back(header);
+  if (frame.stream != nullptr) {
+    frame.stream->out.gather(pieces_, frame.bytesLeft);
+  } else if (frame.bytesLeft > 0) {
+    pieces_.push_back(Bytes(orphan_).last(frame.bytesLeft));
+  }
+
+  std::size_t sent = 0;
+  try {
+    sent = link_->send(pieces_);
+  } catch (const Error&) {
+    canSend_ = false;  // what the peer sent before it went can still be read
+    return true;
+  }
+  const std::size_t ofHeader = std::min(sent, header.size());
+  frame.headerMoved += ofHeader;
+  frame.bytesLeft -= sent - ofHeader;
+  if (frame.stream != nullptr) frame.stream->out.markSent(sent - ofHeader);
+  if (frame.headerMoved == sizeof(FrameHeader) && frame.bytesLeft == 0) {
+    outgoing_.reset();
+    orphan_ = std::vector<std::byte>();
+  }
+  return sent > 0;
+}
+
+bool Multiplexer::read() {
+  Frame& frame = incoming_;
+  try {
+    std::size_t wanted = sizeof(FrameHeader) + sizeof(MessageHeader);
+    if (frame.bytesLeft > 0) wanted = frame.bytesLeft;
+    if (frame.bytesLeft > 0 && frame.stream != nullptr) {
+      InStream& stream = frame.stream->in;
+      if (const std::span<std::byte> target = stream.directTarget(); !target.empty()) {
+        const std::size_t got = link_->receive(target.first(std::min(target.size(), wanted)));
+        stream.markPlaced(got);
+        frame.bytesLeft -= got;
+        return got > 0;
+      }
+      wanted = std::min(wanted, stream.wanted());
+    }
+    Bytes arrived = link_->peek(wanted);
+    const std::size_t shown = arrived.size();
+    // What nobody waits for yet is better left in the link than copied aside.
+    while (!arrived.empty() && isAwaited()) arrived = arrived.subspan(takeIn(arrived));
+    if (shown > 0) link_->consume(shown - arrived.size());
+    return shown > 0;
+  } catch (const Error&) {
+    canSend_ = canReceive_ = false;
+    return true;
+  }
+}
+
+// Takes the next part of a frame from the front of `bytes`, and returns its length.
+std::size_t Multiplexer::takeIn(Bytes bytes) {
+  Frame& frame = incoming_;
+  if (frame.bytesLeft > 0) {
+    std::size_t length = std::min(bytes.size(), frame.bytesLeft);
+    if (frame.stream != nullptr) {
+      length = std::min(length, frame.stream->in.wanted());
+      frame.stream->in.accept(bytes.first(length));
+    }
+    frame.bytesLeft -= length;
+    return length;
+  }
+
+  const std::size_t length = std::min(bytes.size(), sizeof(FrameHeader) - frame.headerMoved);
+  std::memcpy(reinterpret_cast<std::byte*>(&frame.header) + frame.headerMoved, bytes.data(),
+              length);
+  frame.headerMoved = (frame.headerMoved + length) % sizeof(FrameHeader);
+  if (frame.headerMoved == 0) {
+    const std::uint64_t id = frame.header.stream;
+    frame.bytesLeft = frame.header.bytes;
+    frame.stream = streams_.contains(id) || isLive_(id) ? &open(id) : nullptr;
+    if (frame.stream != nullptr) frame.stream->out.addCredit(frame.header.credit);
+  }
+  return length;
+}
+
+bool Multiplexer::wantsRoom() const {
+  return canSend_ && (outgoing_ || std::ranges::any_of(active_, &Stream::hasFrame));
+}
+
+// A pending send reads too: it may need credit, or a peer that is itself stuck sending.
+bool Multiplexer::isAwaited() const {
+  return std::ranges::any_of(active_, [](const Stream* stream) {
+    return stream->out.pending() + stream->in.pending() > 0;
+  });
+}
+
+Lane::Lane(Multiplexer& multiplexer, std::uint64_t id) : multiplexer_(multiplexer) {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  stream_ = &multiplexer_.open(id);
+}
+
+Lane::~Lane() {
+  disarm();
+  multiplexer_.drop(stream_->id, stream_->id + 1);
+}
+
+void Lane::send(Transfer& transfer) {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  stream_->out.post(transfer);
+  multiplexer_.activate(*stream_);
+}
+
+void Lane::receive(Transfer& transfer) {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  stream_->in.post(transfer);
+  multiplexer_.activate(*stream_);
+}
+
+LaneState Lane::poll() {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  multiplexer_.pump();
+  const std::uint64_t moved = stream_->moved();
+  return {stream_->out.pending(),
+          stream_->in.pending(),
+          std::exchange(stream_->movedWhenPolled, moved) != moved,
+          (stream_->out.pending() > 0 && !multiplexer_.canSend_) ||
+              (stream_->in.pending() > 0 && !multiplexer_.canReceive_),
+          !multiplexer_.canReceive_,
+          stream_->in.unexpected(),
+          stream_->in.error()};
+}
+
+void Lane::arm(SleepPlan& plan) {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  if (stream_->moved() != stream_->movedWhenPolled) return plan.stayAwake();
+  if (!multiplexer_.canReceive_ || !multiplexer_.isAwaited()) return;
+  if (multiplexer_.link_ == nullptr) return;  // the mesh wakes the progress thread when it is up
+  isArmed_ = true;
+  ++multiplexer_.sleepers_;
+  if (const std::optional<pollfd> descriptor =
+          multiplexer_.link_->armForSleep(multiplexer_.wantsRoom())) {
+    plan.descriptors.push_back(*descriptor);
+  } else {
+    plan.stayAwake();
+  }
+}
+
+void Lane::disarm() noexcept {
+  if (!std::exchange(isArmed_, false)) return;
+  const std::lock_guard lock(multiplexer_.mutex_);
+  multiplexer_.link_->disarm();
+  // Another lane's sleep hung on the same link, and has just lost its wake-up.
+  if (--multiplexer_.sleepers_ > 0 && !multiplexer_.engine_.isCurrentThread())
+    multiplexer_.engine_.wake();
+}
+
+}  // namespace wigwag::detail

@@ -1,0 +1,197 @@
+#include "communicator/setup.h"
+
+#include <fmt/core.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "communicator/arena.h"
+#include "communicator/card.h"
+#include "core/log.h"
+#include "core/names.h"
+
+namespace wigwag::detail {
+namespace {
+
+constexpr char kSucceeded = '+';
+constexpr char kFailed = '-';
+
+// Each group takes a smaller share of what is left than the one before, so a thousand fit.
+MemoryBudget::Grant grantWorkspace(Context& context, int size) {
+  constexpr std::size_t kPreferred = std::size_t{2} << 20;
+  // Room for one element of any size for each rank.
+  const std::size_t least = std::max(8, size) * 4 * Reduction::kMaxElementSize;
+  return context.budget().grant(kPreferred, least, 16 + context.groupCount());
+}
+
+Topology topologyOf(const std::vector<Card>& cards, const Options& options) {
+  Topology topology{{}, options.algorithm, options.reproducible};
+  const bool sharesMemory =
+      options.transport == Transport::kAuto || options.transport == Transport::kShm;
+  std::map<std::uint64_t, int> hosts;
+  for (const Card& card : cards) {
+    const std::uint64_t key = sharesMemory ? card.endpoint.hostKey : hosts.size();
+    topology.hostOf.push_back(hosts.try_emplace(key, static_cast<int>(hosts.size())).first->second);
+  }
+  return topology;
+}
+
+// Launchers pin each rank to a core of its own, so it is the union of their sets that counts.
+bool isCrowded(const std::vector<Card>& cards, const Card& own) {
+  cpu_set_t cores{};
+  int ranks = 0;
+  for (const Card& card : cards) {
+    if (card.endpoint.hostName != own.endpoint.hostName) continue;
+    CPU_OR(&cores, &cores, &card.cores);
+    ++ranks;
+  }
+  return ranks > CPU_COUNT(&cores);
+}
+
+void connectNeighbours(const Membership& membership, const std::function<void()>& whileWaiting) {
+  Monitor& monitor = *membership.monitor();
+  const Roster& roster = monitor.roster();
+  const Deadline deadline = deadlineAfter(monitor.timeout());
+  for (const int other : roster.neighbours()) {
+    while (!roster.peer(other).isControlConnected()) {
+      monitor.check("set-up");
+      const std::optional<Loss> loss = roster.peer(other).loss();
+      if (loss || Clock::now() >= deadline) {
+        throw SetupError(fmt::format("connect on rank {}: cannot reach {}: {}", roster.rank,
+                                     roster.identify({other}),
+                                     loss ? loss->detail : "no answer within WIGWAG_TIMEOUT"),
+                         {other});
+      }
+      whileWaiting();
+      membership.context()->awaitNews();
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int rank,
+                                   const std::function<std::string()>& step) {
+  std::exception_ptr error;
+  std::string own;
+  try {
+    own = kSucceeded + step();
+  } catch (const Error&) {
+    error = std::current_exception();
+  } catch (const std::bad_alloc&) {
+    error = std::make_exception_ptr(ResourceError("set-up: " + textOf(std::current_exception())));
+  }
+  if (error) own = kFailed + textOf(error);
+
+  std::vector<std::string> results;
+  try {
+    results = exchange(own);
+  } catch (const Error&) {
+    if (!error) throw;
+  }
+  if (error) std::rethrow_exception(error);
+  for (std::size_t other = 0; other < results.size(); ++other) {
+    const bool succeeded = results[other].starts_with(kSucceeded);
+    results[other].erase(0, 1);
+    if (succeeded) continue;
+    throw SetupError(
+        fmt::format("set-up on rank {}: rank {} failed: {}", rank, other, results[other]),
+        {static_cast<int>(other)});
+  }
+  return results;
+}
+
+SharedBlock::SharedBlock(Mesh& mesh, const Monitor& monitor, const Topology& topology,
+                         std::uint64_t key, std::size_t bytes)
+    : mesh_(mesh), monitor_(monitor), key_(key) {
+  const int rank = monitor.roster().rank;
+  const std::vector<int>& hostOf = topology.hostOf;
+  owner_ = static_cast<int>(std::ranges::find(hostOf, hostOf[static_cast<std::size_t>(rank)]) -
+                            hostOf.begin());
+  if (owner_ != rank) return;
+  FileDescriptor file = SharedMemory::createFile(bytes);
+  own_ = SharedMemory(file);
+  mesh_.offerFile(key_, std::move(file));
+}
+
+SharedBlock::~SharedBlock() {
+  if (owner_ == monitor_.roster().rank) mesh_.withdrawFile(key_);
+}
+
+SharedMemory SharedBlock::map(const std::function<void()>& whileWaiting) {
+  const Roster& roster = monitor_.roster();
+  if (owner_ == roster.rank) return std::move(own_);
+  return SharedMemory(mesh_.fetchFile(roster.member(owner_), key_,
+                                      deadlineAfter(monitor_.timeout()), whileWaiting));
+}
+
+// Three rounds: who we are, where we listen, and that all is connected and mapped.
+Agreement agreeOnGroup(const Founding& founding, const Options& options) {
+  const int rank = founding.rank;
+  const auto exchange = [&](const std::string& part) {
+    std::vector<std::string> parts = founding.exchange(part);
+    if (parts.size() == static_cast<std::size_t>(founding.size)) return parts;
+    throw SetupError(fmt::format("set-up on rank {}: the exchange gave {} parts for {} ranks", rank,
+                                 parts.size(), founding.size));
+  };
+  const std::function<void()> whileWaiting =
+      options.interruptCheck ? options.interruptCheck : [] {};
+
+  Agreement agreement{founding.membership, {}, {}, {}};
+  std::shared_ptr<Context> context = founding.context;
+  const std::vector<Card> cards =
+      Card::readAll(allOrNone(exchange, rank,
+                              [&] {
+                                if (!context) context = Context::forThisThread(options);
+                                agreement.grant = grantWorkspace(*context, founding.size);
+                                return Card::of(rank, founding.size, options,
+                                                agreement.grant.bytes(), context->mesh().self())
+                                    .serialise();
+                              }),
+                    rank);
+
+  std::vector<Endpoint> members;
+  std::uint64_t seed = 0;
+  for (const Card& card : cards) {
+    members.push_back(card.endpoint);
+    seed = mix(seed, card.nonce);
+    agreement.grant.shrinkTo(card.workspace);
+  }
+  agreement.topology = topologyOf(cards, options);
+  if (isCrowded(cards, cards[static_cast<std::size_t>(rank)])) context->engine()->markCrowded();
+  const bool usesArena = founding.size > 1 && options.algorithm == Algorithm::kAuto &&
+                         std::ranges::max(agreement.topology.hostOf) == 0;
+
+  Mesh& mesh = context->mesh();
+  std::optional<SharedBlock> arena;
+  const std::vector<std::string> addresses = allOrNone(exchange, rank, [&] {
+    mesh.admit(members);
+    if (!agreement.membership)
+      agreement.membership = std::make_shared<Membership>(context, seed, rank, members, options);
+    if (usesArena) {
+      arena.emplace(mesh, *agreement.membership->monitor(), agreement.topology, seed,
+                    Arena::bytesFor(founding.size, Workspace{agreement.grant.bytes()}.slotBytes()));
+    }
+    return mesh.self().serialise();
+  });
+
+  allOrNone(exchange, rank, [&] {
+    const Roster& roster = agreement.membership->monitor()->roster();
+    for (int other = 0; other < founding.size; ++other) {
+      if (other != rank) mesh.peer(Endpoint::parse(addresses[static_cast<std::size_t>(other)]));
+    }
+    for (const int other : roster.neighbours()) roster.peer(other).connectControl();
+    if (arena) agreement.arena = arena->map(whileWaiting);
+    connectNeighbours(*agreement.membership, whileWaiting);
+    return std::string();
+  });
+  log(options.log, LogLevel::kInfo, "rank {} of {}: {} host(s); collectives use {}, with {} KiB",
+      rank, founding.size, std::ranges::max(agreement.topology.hostOf) + 1,
+      usesArena ? "the shared-memory arena" : "schedules", agreement.grant.bytes() >> 10);
+  return agreement;
+}
+
+}  // namespace wigwag::detail
