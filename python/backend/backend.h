@@ -1,0 +1,134 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+#include "python/backend/cuda_channel.h"
+#include "python/backend/host_channel.h"
+
+namespace wigwag::python {
+
+// One rank's end of a torch process group, for CPU and CUDA tensors.
+//
+// Each method describes its work as an Operation (collectives.cc, sparse.cc), and `submit` gives
+// that to the channel of the tensors' device. Groups and their lifetime are in backend.cc.
+class Backend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+  // Meets the other ranks through `store`.
+  static c10::intrusive_ptr<Backend> create(const StorePtr& store, int rank, int size,
+                                            std::chrono::milliseconds timeout);
+
+  // Lets every group of this process end its calls while Python can still run their callbacks.
+  // If `failure` says why the process is ending, groups with calls in flight are aborted instead.
+  static void prepareForExit(const std::optional<std::string>& failure);
+
+  Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout);
+  ~Backend() override;
+
+  // A collective that connects the ranks' GPUs if it is plain which each will use. `device` is this
+  // rank's current one if it has started CUDA, and `deviceCount` the number that it can see.
+  void connectChosenDevices(std::optional<int> device, int deviceCount);
+
+  // For people to read: this rank's latest collectives on CPU tensors.
+  std::string recentCalls();
+
+  // Collectives.
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  // NOLINTNEXTLINE: overrides a method that only later versions of torch have
+  WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                             const c10d::GatherOptions& options);
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputSplits,
+                        std::vector<int64_t>& inputSplits,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
+
+  // Messages.
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // Groups.
+
+  bool supportsSplitting() const override { return true; }
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const StorePtr& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const StorePtr& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override;
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+
+  // NOLINTNEXTLINE(readability-const-return-type): torch's signature
+  const std::string getBackendName() const override { return "wigwag"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setSequenceNumberForGroup() override {}  // every rank starts at 0
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  c10d::ErrorType getError() override;
+  void waitForPendingWorks() override;
+  void abort() override;
+  void shutdown() override;
+
+ private:
+  struct Channels;
+
+  // Null after `shutdown`, when `channels` throws.
+  std::shared_ptr<Channels> channelsIfOpen();
+  std::shared_ptr<Channels> channels();
+
+  WorkPtr submit(Operation&& operation);
+  WorkPtr coalesce(WorkPtr work);
+  void finishCudaCollectives();
+  int checkedRank(std::int64_t rank, const char* role) const;
+
+  std::atomic<std::uint64_t> sequence_ = 0;
+  std::mutex mutex_;  // guards the next two
+  std::shared_ptr<Channels> channels_;
+  std::optional<std::vector<WorkPtr>> coalesced_;  // set between startCoalescing and endCoalescing
+};
+
+}  // namespace wigwag::python

@@ -1,0 +1,91 @@
+#include "python/backend/cuda_work.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <wigwag/cuda.h>
+
+#include <thread>
+#include <utility>
+
+#include "python/backend/interpreter.h"
+
+namespace wigwag::python {
+
+c10::Stream currentStream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+}
+
+c10::Stream sideStream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device,
+                                                                        /*isHighPriority=*/true);
+}
+
+cudaStream_t handleOf(c10::Stream stream) {
+  return static_cast<cudaStream_t>(stream.native_handle());
+}
+
+bool isCapturing(c10::Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (const cudaError_t error = cudaStreamIsCapturing(handleOf(stream), &status)) {
+    throw CudaError(c10::str("cudaStreamIsCapturing: ", cudaGetErrorString(error)));
+  }
+  return status != cudaStreamCaptureStatusNone;
+}
+
+c10::Event mark(c10::Stream stream) {
+  c10::Event event(at::kCUDA);
+  event.record(stream);
+  return event;
+}
+
+void keepFor(c10::Stream stream, at::TensorList tensors) {
+  const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+  for (const at::Tensor& tensor : tensors) {
+    cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  }
+}
+
+void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit) {
+  using namespace std::chrono_literals;
+  for (auto pause = 10us; !isDone(); pause = std::min(pause + pause / 4, 1000us)) {
+    limit.throwIfPassed();
+    if (pause == 1000us) checkSignals();
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+CudaWork::CudaWork(int rank, const Operation& operation, c10::Stream stream,
+                   std::function<void()> check)
+    : Work(rank, operation.type),
+      device_(stream.device()),
+      done_(mark(stream)),
+      future_(makeFuture(device_)),
+      check_(std::move(check)),
+      sequence_(operation.sequence) {
+  const c10::StreamGuard onStream(stream);  // the future marks the stream that it completes under
+  future_->markCompleted(
+      std::vector<at::Tensor>(operation.results.begin(), operation.results.end()));
+}
+
+std::exception_ptr CudaWork::exception() const {
+  try {
+    check_();
+    return nullptr;
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+}
+
+void CudaWork::synchronize() {
+  done_.block(currentStream(device_));
+  Work::synchronize();
+}
+
+bool CudaWork::wait(std::chrono::milliseconds timeout) {
+  if (timeout != kNoTimeout) pollUntil([this] { return done_.query(); }, WaitLimit(timeout));
+  synchronize();
+  check_();
+  return true;
+}
+
+}  // namespace wigwag::python

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+#include <cuda_runtime_api.h>
+
+#include <functional>
+
+#include "python/backend/work.h"
+
+namespace wigwag::python {
+
+// Streams are reached through torch's device-neutral interface, so the module needs no CUDA library
+// of torch's, and still serves CPU tensors under a torch without CUDA.
+c10::Stream currentStream(at::Device device);
+c10::Stream sideStream(at::Device device);
+cudaStream_t handleOf(c10::Stream stream);
+bool isCapturing(c10::Stream stream);
+
+// An event that marks what has been enqueued on `stream` so far.
+c10::Event mark(c10::Stream stream);
+
+// Keeps torch's allocator from reusing `tensors` until `stream` is done with them.
+void keepFor(c10::Stream stream, at::TensorList tensors);
+
+// Polls until `isDone`, so that Ctrl-C and `limit` can end the wait.
+void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit = WaitLimit(kNoTimeout));
+
+// An operation that has been enqueued. Waiting for it orders streams, and blocks the host only if
+// it is given a timeout.
+class CudaWork final : public c10d::Work {
+ public:
+  // `operation` is the latest thing on `stream`. `check` throws the error of its communicator.
+  CudaWork(int rank, const Operation& operation, c10::Stream stream, std::function<void()> check);
+
+  bool isCompleted() override { return done_.query(); }
+  bool isSuccess() const override { return exception() == nullptr; }
+  std::exception_ptr exception() const override;
+  void synchronize() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void blockCurrentStream() override { synchronize(); }
+  std::vector<at::Tensor> result() override { return future_->value().toTensorVector(); }
+  FuturePtr getFuture() override { return future_; }
+  std::uint64_t getSequencenumber() const override { return sequence_; }
+
+ private:
+  const at::Device device_;
+  const c10::Event done_;
+  const FuturePtr future_;
+  const std::function<void()> check_;
+  const std::uint64_t sequence_;
+};
+
+}  // namespace wigwag::python

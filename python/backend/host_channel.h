@@ -1,0 +1,37 @@
+#pragma once
+
+#include <wigwag/communicator.h>
+
+#include <atomic>
+#include <memory>
+
+#include "python/backend/channel.h"
+
+namespace wigwag::python {
+
+class HostLedger;
+
+// Operations on CPU tensors. Those that are not asynchronous run on the caller's thread.
+class HostChannel final : public Channel {
+ public:
+  HostChannel(Communicator communicator, std::chrono::milliseconds timeout);
+
+  Communicator& communicator() noexcept { return communicator_; }
+  std::chrono::milliseconds timeout() const noexcept { return timeout_; }
+
+  WorkPtr run(Operation&& operation) override;
+  bool isIdle() override;
+  void drain() override;
+  void check() override { communicator_.check(); }
+  void abort(std::string_view reason) override { communicator_.abort(reason); }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+
+ private:
+  void runBlocking(const Operation& operation);
+
+  std::atomic<std::chrono::milliseconds> timeout_;
+  std::shared_ptr<HostLedger> ledger_;
+  Communicator communicator_;  // last, so that its calls end before the ledger frees their tensors
+};
+
+}  // namespace wigwag::python

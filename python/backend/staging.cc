@@ -1,0 +1,141 @@
+#include "python/backend/staging.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+
+#include "python/backend/require.h"
+
+namespace wigwag::python {
+namespace {
+
+// A lazily conjugated or negated tensor does not hold the values that it shows.
+bool isPlain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+bool lieBackToBack(at::TensorList tensors) {
+  const at::Tensor& first = tensors.front();
+  std::int64_t offset = first.storage_offset();
+  for (const at::Tensor& tensor : tensors) {
+    if (!isPlain(tensor) || !tensor.is_alias_of(first) || tensor.storage_offset() != offset) {
+      return false;
+    }
+    offset += tensor.numel();
+  }
+  return first.numel() > 0 || tensors.size() == 1;  // an empty tensor has no address
+}
+
+}  // namespace
+
+DataType dataTypeOf(at::ScalarType dtype) noexcept {
+  switch (dtype) {
+    case at::kBool:
+      return DataType::kBool;
+    case at::kChar:
+      return DataType::kInt8;
+    case at::kByte:
+      return DataType::kUInt8;
+    case at::kShort:
+      return DataType::kInt16;
+    case at::kUInt16:
+      return DataType::kUInt16;
+    case at::kInt:
+      return DataType::kInt32;
+    case at::kUInt32:
+      return DataType::kUInt32;
+    case at::kLong:
+      return DataType::kInt64;
+    case at::kUInt64:
+      return DataType::kUInt64;
+    case at::kFloat8_e4m3fn:
+      return DataType::kFloat8E4M3;
+    case at::kFloat8_e5m2:
+      return DataType::kFloat8E5M2;
+    case at::kHalf:
+      return DataType::kFloat16;
+    case at::kBFloat16:
+      return DataType::kBFloat16;
+    case at::kFloat:
+      return DataType::kFloat32;
+    case at::kDouble:
+      return DataType::kFloat64;
+    case at::kComplexFloat:
+      return DataType::kComplex64;
+    case at::kComplexDouble:
+      return DataType::kComplex128;
+    default:
+      return DataType::kOpaque;
+  }
+}
+
+std::size_t countOf(const at::Tensor& tensor) {
+  const bool asBytes = dataTypeOf(tensor.scalar_type()) == DataType::kOpaque;
+  return static_cast<std::size_t>(tensor.numel() * (asBytes ? tensor.element_size() : 1));
+}
+
+std::vector<std::size_t> countsOf(at::TensorList tensors) {
+  std::vector<std::size_t> counts;
+  counts.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) counts.push_back(countOf(tensor));
+  return counts;
+}
+
+Buffer bufferOf(const at::Tensor& contiguous) {
+  return {contiguous.data_ptr(), countOf(contiguous), dataTypeOf(contiguous.scalar_type())};
+}
+
+void Staging::hold(const at::Tensor& tensor) {
+  WIGWAG_REQUIRE(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+                 "wigwag takes dense tensors, and sparse COO tensors in all_reduce, but got a ",
+                 tensor.toString());
+  WIGWAG_REQUIRE(tensor.is_cpu() || tensor.is_cuda(),
+                 "wigwag takes CPU and CUDA tensors, but got one on ", tensor.device());
+  WIGWAG_REQUIRE(held_.empty() || tensor.device() == device(),
+                 "the tensors of one call must be on one device, but got ", device(), " and ",
+                 tensor.device());
+  held_.push_back(tensor);
+}
+
+Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
+  const at::Tensor& first = tensors.front();
+  std::int64_t numel = 0;
+  std::size_t count = 0;
+  for (const at::Tensor& tensor : tensors) {
+    WIGWAG_REQUIRE(tensor.dtype() == first.dtype(),
+                   "the tensors of a list must have one dtype, but got ", first.dtype(), " and ",
+                   tensor.dtype());
+    hold(tensor);
+    numel += tensor.numel();
+    count += countOf(tensor);
+  }
+  if (lieBackToBack(tensors)) return {first.data_ptr(), count, dataTypeOf(first.scalar_type())};
+
+  const at::AutoDispatchBelowADInplaceOrView noAutograd;
+  const at::Tensor flat = at::empty({numel}, first.options());
+  held_.push_back(flat);
+  std::int64_t offset = 0;
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor part = flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
+    offset += tensor.numel();
+    if (load) part.copy_(tensor);
+    if (store) {
+      at::assert_no_internal_overlap(tensor);  // now, and not after the peers have been served
+      writeBacks_.emplace_back(tensor, part);
+    }
+  }
+  return bufferOf(flat);
+}
+
+void Staging::writeBack() const {
+  if (writeBacks_.empty()) return;
+  const at::AutoDispatchBelowADInplaceOrView noAutograd;
+  for (const auto& [to, from] : writeBacks_) to.copy_(from);
+}
+
+void Staging::merge(const Staging& other) {
+  for (const at::Tensor& tensor : other.held_) hold(tensor);
+  writeBacks_.insert(writeBacks_.end(), other.writeBacks_.begin(), other.writeBacks_.end());
+}
+
+}  // namespace wigwag::python

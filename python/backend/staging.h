@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+#include <wigwag/buffer.h>
+
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+namespace wigwag::python {
+
+// `kOpaque` for a dtype that the library has no arithmetic for. Its elements travel as bytes.
+DataType dataTypeOf(at::ScalarType dtype) noexcept;
+
+// The count of the buffer that stands for `tensor`.
+std::size_t countOf(const at::Tensor& tensor);
+std::vector<std::size_t> countsOf(at::TensorList tensors);
+
+// The buffer that is a contiguous tensor's own memory.
+Buffer bufferOf(const at::Tensor& contiguous);
+
+// Turns the tensors of one call into buffers that hold their elements in row-major order, and keeps
+// them alive. Tensors that already lie that way, back to back, are used where they are. Any others
+// go through a copy, so ranks may differ in their strides and a view's neighbours are left alone.
+class Staging {
+ public:
+  // The call only reads this buffer, or only writes it, or does both.
+  Buffer read(at::TensorList tensors) { return stage(tensors, /*load=*/true, /*store=*/false); }
+  Buffer write(at::TensorList tensors) { return stage(tensors, /*load=*/false, /*store=*/true); }
+  Buffer update(at::TensorList tensors) { return stage(tensors, /*load=*/true, /*store=*/true); }
+
+  // Once the call is done, copies what it wrote to the tensors that were not used in place.
+  void writeBack() const;
+
+  // Takes over the tensors of another call on the same device.
+  void merge(const Staging& other);
+
+  // Every tensor that the call or `writeBack` touches.
+  at::TensorList held() const noexcept { return held_; }
+
+  // The device of all those tensors. The CPU if there are none.
+  at::Device device() const { return held_.empty() ? at::kCPU : held_.front().device(); }
+
+ private:
+  Buffer stage(at::TensorList tensors, bool load, bool store);
+  void hold(const at::Tensor& tensor);
+
+  c10::SmallVector<at::Tensor, 2> held_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
+};
+
+}  // namespace wigwag::python

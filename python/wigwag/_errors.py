@@ -1,0 +1,50 @@
+"""The library's errors, which the extension module raises by these names."""
+
+from collections.abc import Iterable
+
+from torch.distributed import DistBackendError
+
+
+class Error(DistBackendError):
+    """Every failure of the library. It is a `RuntimeError`."""
+
+    ranks: tuple[int, ...]
+    """The ranks at fault, as numbered in the group that failed. Empty if none is to blame."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "wigwag"  # the name that tracebacks show
+
+    __module__ = "wigwag"
+
+
+class ArgumentError(Error, ValueError):
+    """A call was refused before anything was sent. The group stays usable."""
+
+
+class SetupError(Error):
+    """The ranks could not form a group: one is missing, duplicated or set up differently."""
+
+
+class PeerError(Error):
+    """A rank that the call needs has died, has left, or cannot be reached."""
+
+
+class TimeoutError(Error):
+    """Nothing moved for the length of the timeout."""
+
+
+class MismatchError(Error):
+    """The ranks disagree on the collective, count, dtype, operation or root of a call."""
+
+
+class AbortError(Error):
+    """A rank aborted the group, was interrupted, or could not carry on with a call."""
+
+
+class ResourceError(Error):
+    """Memory, descriptors or another resource ran out. The message names the limit."""

@@ -1,0 +1,146 @@
+"""Streams and graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+import wigwag
+from ranks import Rank, same
+
+pytestmark = pytest.mark.jobs("cuda2")
+COUNT = 1_000_003
+
+
+def delay_stream() -> None:
+    torch.cuda._sleep(100_000_000)  # cycles: about 50 ms
+
+
+@pytest.mark.parametrize("how", ["blocking", "wait", "future", "message"])
+def test_calls_are_ordered_between_a_slow_producer_and_a_consumer(me: Rank, how: str) -> None:
+    source, data, received = me.mine(COUNT), me.blank(COUNT), me.blank(COUNT)
+    want = me.of(me.previous, COUNT) if how == "message" else me.all(COUNT).sum(0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        delay_stream()
+        data.copy_(source)
+        if how == "blocking":
+            dist.all_reduce(data)
+        elif how == "wait":
+            dist.all_reduce(data, async_op=True).wait()
+        elif how == "future":
+            future = dist.all_reduce(data, async_op=True).get_future()
+            data = future.then(lambda done: done.value()[0].clone()).wait()
+        else:
+            dist.isend(data, me.next)
+            dist.recv(received, me.previous)
+            data = received
+        consumed = data.clone()
+    torch.cuda.synchronize()
+    same(consumed, want)
+
+
+@pytest.mark.parametrize("how", ["blocking", "wait", "receive"])
+def test_the_host_does_not_wait_for_the_peer(me: Rank, how: str) -> None:
+    def call(data: torch.Tensor) -> None:
+        if how == "receive":
+            (dist.send if me.rank == 1 else dist.recv)(data, me.next)
+        elif work := dist.all_reduce(data, async_op=how == "wait"):
+            work.wait()
+
+    data = me.mine(COUNT)
+    if me.rank == 1:
+        me.meet()  # only once rank 0's call has returned
+    call(data)
+    if me.rank == 0:
+        me.meet()
+    same(data, me.of(1, COUNT) if how == "receive" else me.all(COUNT).sum(0))
+
+
+def test_a_freed_input_is_not_reused_before_the_collective_has_read_it(me: Rank) -> None:
+    gathered, data = me.blank(me.size, COUNT), me.mine(COUNT)
+    if me.rank == 1:
+        me.meet()
+    first = dist.all_reduce(me.blank(1), async_op=True)  # holds rank 0's next call back
+    dist.all_gather_into_tensor(gathered, data, async_op=True)
+    del data
+    scribbles = [me.blank(COUNT) for _ in range(8)]
+    if me.rank == 0:
+        me.meet()
+    first.wait()
+    dist.barrier()
+    same(gathered, me.all(COUNT))
+    same(scribbles[0], me.blank(COUNT))
+
+
+def test_cpu_and_cuda_calls_share_a_group(me: Rank) -> None:
+    on_gpu, on_cpu = me.mine(COUNT), me.mine(COUNT).cpu()
+    delay_stream()
+    works = [dist.all_reduce(data, async_op=True) for data in (on_gpu, on_cpu)]
+    for work in works:
+        work.wait()
+    same([on_gpu, on_cpu.to(me.device)], [me.all(COUNT).sum(0)] * 2)
+
+
+def replay_with_new_inputs(me: Rank, step: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """The captured `step` must give what it gives eagerly, with eager calls between replays."""
+    data = me.mine(me.size, 5000)
+    step(data)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step(data)
+    for salt in range(1, 4):
+        data.copy_(me.mine(me.size, 5000, salt=salt))
+        graph.replay()
+        same(result, step(data))
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_collectives_in_a_graph(me: Rank, async_op: bool) -> None:
+    def step(data: torch.Tensor) -> torch.Tensor:
+        def run(call: Callable[..., Any], *arguments: object) -> None:
+            if work := call(*arguments, async_op=async_op):
+                work.wait()
+
+        whole, part, swapped = data + 1, torch.empty_like(data[0]), torch.empty_like(data)
+        run(dist.all_reduce, whole[:, ::2])
+        run(dist.all_to_all_single, swapped, whole)
+        run(dist.reduce_scatter_tensor, part, swapped)
+        run(dist.broadcast, part[:100], 1)
+        run(dist.all_gather, list(whole.flip(0)), part)
+        run(dist.all_gather_into_tensor, whole, part)
+        return whole
+
+    replay_with_new_inputs(me, step)
+
+
+def test_messages_in_a_graph(me: Rank) -> None:
+    def step(data: torch.Tensor) -> torch.Tensor:
+        received = torch.empty_like(data)
+        ring = [
+            dist.P2POp(dist.isend, data, me.next),
+            dist.P2POp(dist.irecv, received, me.previous),
+        ]
+        for work in dist.batch_isend_irecv(ring):
+            work.wait()
+        (dist.send if me.rank == 0 else dist.recv)(received[0], me.next)
+        return received
+
+    replay_with_new_inputs(me, step)
+
+
+def test_the_first_call_of_a_group_cannot_be_captured(me: Rank) -> None:
+    group, data = dist.new_group(), me.mine(9)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        data += 1
+        with pytest.raises(wigwag.ArgumentError, match="Run a collective first"):
+            dist.all_reduce(data, group=group)
+
+
+def test_a_failed_call_leaves_nan_and_a_usable_gpu(me: Rank) -> None:
+    data = me.mine(100 + me.rank)
+    dist.all_reduce(data)
+    assert data.isnan().all()
+    with pytest.raises(wigwag.MismatchError):
+        dist.all_reduce(data)

@@ -1,0 +1,113 @@
+"""Whole programs, each in a new interpreter: how they start, and how they end."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def launch(*arguments: object) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-W", "ignore", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def outcomes(*programs: subprocess.Popen[str]) -> list[tuple[int, str]]:
+    try:
+        outputs = [program.communicate(timeout=300)[0] for program in programs]
+        return [(p.returncode, output) for p, output in zip(programs, outputs, strict=True)]
+    finally:
+        for program in programs:
+            program.kill()
+
+
+def run_ranks(body: str, folder: Path, device: str) -> list[tuple[int, str]]:
+    """Runs `body` on two ranks that never import wigwag."""
+    script = f"""
+import sys, time, torch, torch.distributed as dist
+assert "wigwag._C" not in sys.modules
+rank = int(sys.argv[1])
+dist.init_process_group("wigwag", "file://{folder}/store", rank=rank, world_size=2)
+data = torch.full((1 << 20,), rank + 1.0, device="{device}")
+{textwrap.dedent(body)}"""
+    return outcomes(*(launch("-c", script, rank) for rank in range(2)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path, device: str) -> None:
+    body = """
+        dist.barrier()
+        if rank == 0:
+            dist.irecv(data.clone(), 1, tag=1)  # never matched
+            dist.isend(data.clone(), 1)
+            dist.all_reduce(data, async_op=True).get_future().then(lambda _: print("called back"))
+        else:
+            time.sleep(0.5)
+            dist.all_reduce(data)
+            print(data.sum().item() / len(data), end=" ")
+            dist.recv(data, 0)
+            print(data.sum().item() / len(data))
+    """
+    assert run_ranks(body, tmp_path, device) == [(0, "called back\n"), (0, "3.0 1.0\n")]
+
+
+def test_an_uncaught_exception_does_not_wait_for_calls_in_flight(tmp_path: Path) -> None:
+    body = """
+        dist.barrier()
+        if rank == 0:
+            dist.all_reduce(data, async_op=True)
+            raise KeyError("typo")
+        dist.recv(data, 0)
+    """
+    (status, output), (peer_status, peer_output) = run_ranks(body, tmp_path, "cpu")
+    assert status == 1 and output.endswith("KeyError: 'typo'\n"), output
+    assert peer_status == 1 and "wigwag.AbortError" in peer_output, peer_output
+    assert "rank 0" in peer_output and "KeyError('typo')" in peer_output
+
+
+def test_it_can_be_imported_before_torch_and_refuses_another_version() -> None:
+    script = """
+import wigwag, torch.distributed as dist
+wigwag._build_info.TORCH_VERSION = "2.3.0"
+dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    ((status, output),) = outcomes(launch("-c", script))
+    assert status == 1 and "ImportError: wigwag was built for torch 2.3.0" in output, output
+    assert "pip install" in output
+
+
+def test_a_broken_package_does_not_break_import_torch() -> None:
+    script = "import sys; sys.modules['wigwag'] = None; import torch; print(torch.ones(2).sum())"
+    assert outcomes(launch("-c", script)) == [(0, "tensor(2.)\n")]
+
+
+def test_the_extension_exports_only_its_entry_and_the_package_is_typed() -> None:
+    spec = importlib.util.find_spec("wigwag._C")
+    assert spec is not None and spec.origin is not None
+    listing = subprocess.check_output(["nm", "-DC", spec.origin], text=True).splitlines()
+    assert [line.split()[-1] for line in listing if not line.startswith(" ")] == ["PyInit__C"]
+    assert not [line for line in listing if "fmt::" in line or "wigwag::" in line]
+    assert os.path.exists(Path(spec.origin).with_name("py.typed"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_training_example(device: str) -> None:
+    options = ["--device", device, "--steps", 20, "--width", 32, "--layers", 1]
+    ((status, output),) = outcomes(launch(EXAMPLES / "train_ddp.py", *options))
+    assert status == 0 and output.count("\nok ") == 3, output
+
+
+@pytest.mark.gpu
+def test_the_example_of_a_cpu_step_in_a_graph() -> None:
+    ((status, output),) = outcomes(launch(EXAMPLES / "cpu_step_in_graph.py"))
+    assert status == 0 and output.endswith(": ok\n"), output

@@ -1,0 +1,127 @@
+"""What an asynchronous call returns, and what goes on while it runs."""
+
+import threading
+import time
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+import wigwag
+from ranks import Rank, same
+
+KINDS = ["all_reduce", "all_gather", "receive", "batch"]
+
+
+def start(me: Rank, kind: str) -> tuple[Any, list[torch.Tensor], list[torch.Tensor]]:
+    """A work, the tensors that it writes, and what they should hold afterwards."""
+    if kind == "all_reduce":
+        data = me.mine(50)
+        return dist.all_reduce(data, async_op=True), [data], [me.all(50).sum(0)]
+    if kind == "all_gather":
+        parts = [me.blank(50) for _ in me.ranks]
+        return dist.all_gather(parts, me.mine(50), async_op=True), parts, list(me.all(50))
+    sent, received = me.mine(50), me.blank(50)
+    if kind == "receive":
+        dist.isend(sent, me.next)
+        return dist.irecv(received, me.previous), [received], [me.of(me.previous, 50)]
+    (work,) = dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, sent, me.next), dist.P2POp(dist.irecv, received, me.previous)]
+    )
+    return work, [sent, received], [me.mine(50), me.of(me.previous, 50)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_future_holds_the_outputs(me: Rank, kind: str) -> None:
+    work, _, want = start(me, kind)
+    doubled = work.get_future().then(lambda future: [2 * t for t in future.value()])
+    same(doubled.wait(), [2 * t for t in want])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_work_ends_without_being_waited_for(me: Rank, kind: str) -> None:
+    work, got, want = start(me, kind)
+    while not work.is_completed():
+        time.sleep(0.001)
+    same(got, want)
+
+
+def test_many_works_may_be_waited_for_in_any_order(me: Rank) -> None:
+    tensors = [me.mine(1 + 997 * index, salt=index) for index in range(40)]
+    works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    blocking = me.mine(5)
+    dist.all_reduce(blocking)
+    for work in reversed(works):
+        work.wait()
+    same(tensors, [me.all(len(t), salt=index).sum(0) for index, t in enumerate(tensors)])
+    same(blocking, me.all(5).sum(0))
+
+
+def test_a_callback_may_wait_for_another_collective(me: Rank) -> None:
+    def again(future: torch.futures.Future[list[torch.Tensor]]) -> Any:
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    data = me.mine(50)
+    if me.rank != 0:
+        me.meet()  # so rank 0's callback runs on the library's thread
+    future = dist.all_reduce(data, async_op=True).get_future().then(again)
+    if me.rank == 0:
+        me.meet()
+    same(future.wait(), me.size * me.all(50).sum(0))
+
+
+def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
+    data = me.mine(50)
+    if me.rank == 0:
+        work = dist.all_reduce(data, async_op=True)
+        assert not work.is_completed()
+        with pytest.raises(wigwag.TimeoutError, match="timed out after 50 ms"):
+            work.wait(timedelta(milliseconds=50))
+        me.meet()
+        work.wait()
+    else:
+        me.meet()
+        dist.all_reduce(data)
+    same(data, me.all(50).sum(0))
+
+
+@pytest.mark.jobs("cpu2")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_other_threads_run_during_a_wait(me: Rank, async_op: bool) -> None:
+    if me.rank == 0:
+        threading.Timer(0.1, me.meet).start()  # the peer comes only if this gets the GIL
+    else:
+        me.meet()
+    if work := dist.all_reduce(me.mine(5), async_op=async_op):
+        work.wait()
+
+
+def test_tensors_are_let_go_after_the_wait(me: Rank) -> None:
+    data = me.mine(50)
+    storage = weakref.ref(data.untyped_storage())
+    work = dist.all_reduce(data, async_op=True)
+    work.wait()
+    dist.barrier()
+    del data, work
+    assert storage() is None
+
+
+def test_collectives_are_counted(me: Rank) -> None:
+    before = me.group._get_sequence_number_for_group()
+    dist.all_reduce(me.mine(5))
+    dist.barrier()
+    assert me.group._get_sequence_number_for_group() == before + 2
+    assert "barrier" in wigwag.recent_calls().splitlines()[-1]
+
+
+@pytest.mark.jobs("cpu2", "cuda2")
+def test_operations_show_in_the_profiler(me: Rank) -> None:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        dist.all_reduce(me.mine(5, 3))
+        dist.broadcast(me.mine(7), 0, async_op=True).wait()
+    shapes = {event.name: event.input_shapes for event in profile.events()}
+    assert shapes["wigwag:all_reduce"] == [[5, 3]]
+    assert shapes["wigwag:broadcast"] == [[7]]
