@@ -1,0 +1,38 @@
+include_guard(GLOBAL)
+
+# wigwag_add_fuzzer(NAME SOURCES file...)
+#
+# A libFuzzer program under ASan and UBSan, made by Clang whatever compiles the rest. SOURCES are
+# relative to the project's root, and include those of the library that it needs. The test
+# NAME_fuzzer_build makes it, and NAME_fuzzer runs it briefly. Both have the label "fuzz".
+function(wigwag_add_fuzzer name)
+  cmake_parse_arguments(PARSE_ARGV 1 fuzzer "" "" "SOURCES")
+  if(WIGWAG_SANITIZE)
+    return() # the plain build has the same test
+  endif()
+
+  find_program(WIGWAG_FUZZ_COMPILER NAMES clang++-19 clang++)
+  set(runtime "")
+  if(WIGWAG_FUZZ_COMPILER)
+    execute_process(COMMAND ${WIGWAG_FUZZ_COMPILER} -print-resource-dir
+      OUTPUT_VARIABLE resources OUTPUT_STRIP_TRAILING_WHITESPACE)
+    file(GLOB runtime "${resources}/lib/*/libclang_rt.fuzzer*.a")
+  endif()
+  if(NOT runtime)
+    add_test(NAME ${name}_fuzzer COMMAND ${CMAKE_COMMAND} -E echo "skipped: no Clang with libFuzzer")
+    set_tests_properties(${name}_fuzzer PROPERTIES LABELS fuzz SKIP_REGULAR_EXPRESSION skipped)
+    return()
+  endif()
+
+  list(TRANSFORM fuzzer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
+  set(program ${CMAKE_CURRENT_BINARY_DIR}/${name}_fuzzer)
+  add_test(NAME ${name}_fuzzer_build COMMAND_EXPAND_LISTS COMMAND ${WIGWAG_FUZZ_COMPILER}
+    -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
+    -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
+    "-I$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
+    ${fuzzer_SOURCES} $<TARGET_LINKER_FILE:fmt::fmt> -Wl,-rpath,$<TARGET_FILE_DIR:fmt::fmt>
+    -o ${program})
+  add_test(NAME ${name}_fuzzer COMMAND ${program} -max_total_time=10 -malloc_limit_mb=64 -verbosity=0)
+  set_tests_properties(${name}_fuzzer_build PROPERTIES LABELS fuzz FIXTURES_SETUP ${name}_fuzzer)
+  set_tests_properties(${name}_fuzzer PROPERTIES LABELS fuzz FIXTURES_REQUIRED ${name}_fuzzer)
+endfunction()
