@@ -8,7 +8,7 @@
 
 #include "core/kernels/vector.h"
 
-#if defined(__F16C__) && defined(__AVX2__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
@@ -61,12 +61,26 @@ struct BFloat16Format {
   // that come from `unpack` or from arithmetic.
   WIGWAG_INLINE static Words pack(const Floats* parts) {
     using Halves = Vector<std::uint16_t>;
+#if defined(__AVX512BW__)
+    // Each takes one masked shuffle, where shifts take two instructions.
+    constexpr __mmask64 kLowerHalves = 0x3333333333333333;
+    const auto swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+    const auto even = as<__m512i>(parts[0]);
+    const auto odd = as<__m512i>(parts[1]);
+    const auto kept = as<Halves>(_mm512_mask_shuffle_epi8(odd, kLowerHalves, even, swap));
+    const auto dropped = as<Halves>(_mm512_mask_shuffle_epi8(even, ~kLowerHalves, odd, swap));
+    const bool mayHoldNan = _mm512_cmp_ps_mask(parts[0], parts[1], _CMP_UNORD_Q) != 0;
+#else
     const auto even = as<Words>(parts[0]);
     const auto odd = as<Words>(parts[1]);
     const auto kept = as<Halves>((even >> 16) | (odd & 0xffff0000U));
     const auto dropped = as<Halves>((even & 0xffffU) | (odd << 16));
+    const bool mayHoldNan = true;
+#endif
     const Halves rounded = (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
-    const auto magnitude = as<Vector<std::int16_t>>(kept & 0x7fff);
+    if (!mayHoldNan) [[likely]]
+      return as<Words>(rounded);
+    const auto magnitude = as<Vector<std::int16_t>>(rounded & 0x7fff);
     return as<Words>(magnitude > 0x7f80 ? Halves{} + 0x7fc0 : rounded);
   }
 };
