@@ -4,10 +4,10 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/wigwag)
 
-set(WIGWAG_HAS_CUDA OFF)
+set(WIGWAG_HAS_CUDA OFF CACHE INTERNAL "Whether the GPU collectives are built")
 set(unbuilt_headers REGEX "/wigwag/cuda(\\.h)?$" EXCLUDE)
 if(TARGET wigwag_cuda)
-  set(WIGWAG_HAS_CUDA ON)
+  set_property(CACHE WIGWAG_HAS_CUDA PROPERTY VALUE ON)
   set(unbuilt_headers "")
 endif()
 

@@ -1,0 +1,155 @@
+# shellcheck shell=bash
+# The set-up that scripts/demo, scripts/test and .ci/run share. It installs only what is missing,
+# says so first, and needs no network once everything is there.
+#
+#   CXX          the compiler; by default c++, or g++-12 where that is too old
+#   CMAKE_ARGS   more options for CMake, which pip's build gets too
+#   PYTHON       a Python that has torch; by default python3 or python, if one of them has it
+#   WIGWAG_VENV  where Python packages go; by default .venv
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+export WIGWAG_VENV=${WIGWAG_VENV:-$PWD/.venv}
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+python=$WIGWAG_VENV/bin/python
+
+say() { printf '\n==> %s\n' "$*"; }
+
+fail() {
+  printf '%s: %s\n' "$0" "$*" >&2
+  exit 1
+}
+
+has_command() { command -v "$1" >/dev/null; }
+
+has_header() {
+  local prefix prefixes flags=()
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}:${CMAKE_INCLUDE_PATH:-}"
+  for prefix in "${prefixes[@]}"; do
+    [[ -z $prefix ]] || flags+=("-I$prefix" "-I$prefix/include")
+  done
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+    "${CXX:-c++}" "${flags[@]}" -E -x c++ - &>/dev/null
+}
+
+# has_module PYTHON MODULE, without the seconds that importing torch takes.
+has_module() {
+  "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2" 2>/dev/null
+}
+
+has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == GPU* && ${CUDA_VISIBLE_DEVICES-all} != "" ]]; }
+
+# Failure is only a warning: the build may find a package elsewhere, or can say what it lacks.
+apt_install() {
+  (($# > 0)) || return 0
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  say "Installing with apt-get: $*"
+  if has_command apt-get && has_command "${apt[0]}"; then
+    "${apt[@]}" update || true
+    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null && return
+  fi
+  echo "Could not install $*. Going on without." >&2
+}
+
+pip_install() {
+  (($# > 0)) || return 0
+  say "Installing with pip into $WIGWAG_VENV: $*"
+  "$python" -m pip install --quiet --no-compile "$@" || fail "pip could not install $*"
+}
+
+# The project's own environment. It borrows the packages of a Python that has torch, if there is
+# one, and leaves that Python as it was.
+set_up_venv() {
+  if [[ -z ${PYTHON:-} ]] && has_module "$python" torch; then return; fi
+  local candidate lender=
+  for candidate in ${PYTHON:-python3 python}; do
+    if has_module "$candidate" torch; then
+      lender=$candidate
+      break
+    fi
+  done
+  [[ -n $lender || -z ${PYTHON:-} ]] || fail "PYTHON=$PYTHON has no torch"
+
+  if [[ -z $lender ]]; then
+    has_module "$python" pip && return
+    has_module python3 ensurepip || apt_install python3 python3-venv
+    python3 -m venv "$WIGWAG_VENV" || fail "cannot make the Python environment $WIGWAG_VENV"
+    return
+  fi
+  say "Using the torch of $(command -v "$lender")"
+  local options=() site
+  has_module "$lender" pip && options=(--without-pip)
+  "$lender" -m venv "${options[@]}" "$WIGWAG_VENV" || fail "cannot make the Python environment $WIGWAG_VENV"
+  site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  "$lender" - >"$site/borrowed.pth" <<'PY'
+import sys
+
+for path in sys.path:
+    if path.endswith(("site-packages", "dist-packages")):
+        print(f"import site; site.addsitedir({path!r})")
+PY
+}
+
+# set_up_python MODULE...: torch, what pip needs to build the backend, and each MODULE.
+set_up_python() {
+  set_up_venv
+  local module missing=() headers
+  headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  [[ -f $headers/Python.h ]] || apt_install python3-dev
+  for module in torch numpy scikit_build_core "$@"; do
+    has_module "$python" "$module" || missing+=("${module//_/-}")
+  done
+  pip_install "${missing[@]}"
+}
+
+is_new_compiler() {
+  printf '#if !defined(__clang__) && __GNUC__ < 12\n#error\n#endif\n' | "$1" -E -x c++ - &>/dev/null
+}
+
+is_new_cmake() {
+  has_command cmake && printf 'cmake version 3.25\n%s\n' "$(cmake --version | head -n 1)" | sort -CV
+}
+
+set_up_cpp() {
+  local missing=()
+  has_command "${CXX:-c++}" || missing+=(g++)
+  has_command cmake || missing+=(cmake)
+  has_command ninja || has_command make || missing+=(ninja-build)
+  has_header fmt/core.h || missing+=(libfmt-dev)
+  has_header gmock/gmock.h || missing+=(libgtest-dev libgmock-dev)
+  has_header CLI/CLI.hpp || missing+=(libcli11-dev)
+  has_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
+  apt_install "${missing[@]}"
+
+  # The compiler and the CMake that Ubuntu 22.04 starts with are both too old.
+  if [[ -z ${CXX:-} ]] && ! is_new_compiler c++; then
+    has_command g++-12 || apt_install g++-12
+    export CXX=g++-12
+  fi
+  if ! is_new_cmake; then
+    set_up_venv
+    [[ -x $WIGWAG_VENV/bin/cmake ]] || pip_install --ignore-installed cmake
+    export PATH=$WIGWAG_VENV/bin:$PATH
+  fi
+
+  if has_command ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
+  # With paths made relative, pip's build of the library finds the objects of build/ in the cache.
+  if has_command ccache; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+    export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+  fi
+}
+
+# configure FOLDER [OPTION...]
+configure() {
+  local extra
+  read -ra extra <<<"${CMAKE_ARGS:-}"
+  cmake -S . -B "$1" "${extra[@]}" "${@:2}"
+}
+
+install_backend() {
+  say "Building the torch.distributed backend: pip install --no-build-isolation ."
+  "$python" -m pip install --no-build-isolation --no-deps .
+}
