@@ -103,9 +103,9 @@ class Attendee {
     }
   }
 
-  std::string describeAbsence() const {
-    return round_ == 0 ? "did not arrive within " + describeTimeout(options_)
-                       : "arrived, but then did not answer for " + describeTimeout(options_);
+  std::string describeAbsence(std::chrono::milliseconds timeout) const {
+    return (round_ == 0 ? "did not arrive within " : "arrived, but then did not answer for ") +
+           describeSeconds(timeout);
   }
 
   [[noreturn]] void fail(const Findings& findings) const {
@@ -186,7 +186,9 @@ class Chair final : public Attendee {
     }
     if (alarm->rank >= static_cast<int>(entries_.size())) return false;
     if (alarm->cause == Alarm::Cause::kInterrupt) interrupted_ = {alarm->rank};
-    return alarm->round == round_ || !interrupted_.empty();
+    if (alarm->round != round_) return !interrupted_.empty();
+    timeout_ = alarm->timeout;
+    return true;
   }
 
   // Ranks in their first round follow the later invitation, so its author is the one to tell them.
@@ -234,7 +236,7 @@ class Chair final : public Attendee {
     }
     std::erase_if(missing, [&](int rank) { return rank >= usualSize; });
     if (timedOut) {
-      findings.add(missing, describeAbsence());
+      findings.add(missing, describeAbsence(timeout_));
     } else if (round_ == 0 && interrupted_.empty()) {
       findings.add(missing, "had not arrived by then");
     }
@@ -257,6 +259,7 @@ class Chair final : public Attendee {
   bool duplicated_ = false;
   bool sizesDiffer_ = false;
   std::vector<int> interrupted_;
+  std::chrono::milliseconds timeout_ = options_.timeout;  // or that of a rank that ran out first
 };
 
 class Member final : public Attendee {
@@ -335,7 +338,7 @@ class Member final : public Attendee {
       const bool there = entry && entry->invitation == invitation_.nonce && entry->round == 0;
       if (!there && rank != rank_) missing.push_back(rank);
     }
-    findings.add(missing, describeAbsence());
+    findings.add(missing, describeAbsence(options_.timeout));
     if (duplicated_) findings.addDuplicates({rank_});
 
     if (round_ > 0 || invitation_.nonce == 0) return findings;
@@ -351,7 +354,9 @@ class Member final : public Attendee {
     return findings;
   }
 
-  void raise(Alarm::Cause cause) { board_.raise({invitation_.nonce, round_, rank_, cause}); }
+  void raise(Alarm::Cause cause) {
+    board_.raise({invitation_.nonce, round_, rank_, cause, options_.timeout});
+  }
 
   void announceInterrupt() override { raise(Alarm::Cause::kInterrupt); }
 

@@ -2,6 +2,7 @@
 
 #include <wigwag/store.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -45,12 +46,12 @@ struct Verdict {
 
 // A rank's plea that rank 0 end the round now.
 struct Alarm {
-  enum class Cause : std::int32_t { kTimeout, kDuplicate, kInterrupt };
+  enum class Cause : std::int64_t { kTimeout, kDuplicate, kInterrupt };
   std::uint64_t invitation = 0;
   std::int32_t round = 0;
   std::int32_t rank = 0;
   Cause cause = Cause::kTimeout;
-  std::int32_t unused = 0;
+  std::chrono::milliseconds timeout{};
 };
 
 // The records of a meeting, and where they lie in a store. The keys are few and are used again, so

@@ -32,8 +32,8 @@ Patience Patience::limitedTo(Clock::duration span) const {
   return shorter;
 }
 
-std::string describeTimeout(const Options& options) {
-  return fmt::format("{:g} s", std::chrono::duration<double>(options.timeout).count());
+std::string describeSeconds(std::chrono::milliseconds time) {
+  return fmt::format("{:g} s", std::chrono::duration<double>(time).count());
 }
 
 }  // namespace wigwag::detail

@@ -38,7 +38,7 @@ class Patience {
   Deadline deadline_;
 };
 
-// Options::timeout, as "2.5 s".
-std::string describeTimeout(const Options& options);
+// Such as "2.5 s".
+std::string describeSeconds(std::chrono::milliseconds time);
 
 }  // namespace wigwag::detail

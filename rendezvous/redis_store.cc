@@ -51,8 +51,8 @@ class RedisStore::Client {
         converse(connection, {"PING"}, patience);
       });
     } catch (const StoreUnreachable& error) {
-      fail(fmt::format("could not be reached within {} ({})", detail::describeTimeout(options_),
-                       error.what()));
+      fail(fmt::format("could not be reached within {} ({})",
+                       detail::describeSeconds(options_.timeout), error.what()));
     }
   }
 

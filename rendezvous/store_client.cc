@@ -31,7 +31,7 @@ StoreConnection StoreClient::connect() const {
       greet(connection, patience);
     });
   } catch (const StoreUnreachable& error) {
-    fail(fmt::format("could not be reached within {} ({})", describeTimeout(options_),
+    fail(fmt::format("could not be reached within {} ({})", describeSeconds(options_.timeout),
                      error.what()));
   }
 }
@@ -88,7 +88,7 @@ std::optional<std::string> StoreClient::ask(const std::string& request) {
           error.what()));
     }
   }
-  fail(fmt::format("did not answer for {}", describeTimeout(options_)));
+  fail(fmt::format("did not answer for {}", describeSeconds(options_.timeout)));
 }
 
 void StoreClient::fail(std::string_view what) const {

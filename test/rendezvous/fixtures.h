@@ -1,0 +1,86 @@
+#pragma once
+
+#include <sys/types.h>
+#include <wigwag/error.h>
+#include <wigwag/options.h>
+#include <wigwag/store.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/file_descriptor.h"
+
+namespace wigwag::test {
+
+Options withTimeout(std::chrono::milliseconds timeout = std::chrono::seconds(60));
+
+// The SetupError that `body` throws. Anything else fails the test.
+SetupError setupErrorOf(const std::function<void()>& body);
+
+// Runs `body(0)` to `body(count - 1)` on threads. An exception that escapes fails the test.
+void inParallel(int count, const std::function<void(int)>& body);
+
+// Bytes of every value, that depend on `seed` and on position.
+std::string bytesOf(int seed, std::size_t count);
+
+// Holds a meeting of `rounds`, and checks that each brings every rank's own bytes.
+void meetAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed = 0,
+                  const Options& options = withTimeout(), int rounds = 2);
+
+// Checks what Store promises, through two handles on one store.
+void checkStoreContract(Store& one, Store& other);
+
+// A loopback port where nobody listens, kept from other programs, but free for a test's listener.
+class SparePort {
+ public:
+  SparePort();
+  operator std::uint16_t() const { return port_; }
+
+ private:
+  detail::FileDescriptor holder_;
+  std::uint16_t port_ = 0;
+};
+
+class ScratchDirectory {
+ public:
+  ScratchDirectory();
+  ScratchDirectory(const ScratchDirectory&) = delete;
+  ScratchDirectory& operator=(const ScratchDirectory&) = delete;
+  ~ScratchDirectory();
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+// A program that sees only PATH, HOME, the sanitizers' options and `variables` ("NAME=value"). It
+// is told to stop when this object or the thread that made it ends.
+class Program {
+ public:
+  struct Result {
+    int status = 0;  // as a shell gives it
+    std::string output;
+  };
+
+  explicit Program(std::vector<std::string> arguments, std::vector<std::string> variables = {});
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
+
+  pid_t pid() const { return pid_; }
+
+  // Fails the test if the program runs for two minutes.
+  Result finish();
+
+ private:
+  pid_t pid_ = -1;
+  detail::FileDescriptor output_;
+};
+
+}  // namespace wigwag::test

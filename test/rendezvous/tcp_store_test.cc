@@ -1,0 +1,307 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <wigwag/store.h>
+
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "core/socket.h"
+#include "core/wire.h"
+#include "rendezvous/connection.h"
+#include "rendezvous/store_protocol.h"
+#include "rendezvous/store_server.h"
+#include "test/rendezvous/fixtures.h"
+
+namespace wigwag::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace test;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr auto kClient = TcpStore::Role::kClient;
+constexpr auto kServer = TcpStore::Role::kServer;
+constexpr const char* kLoopback = "127.0.0.1";
+
+Options withSecret(std::string secret) {
+  Options options = withTimeout();
+  options.secret = std::move(secret);
+  return options;
+}
+
+// One end of a connection, for a test that speaks the protocol by itself.
+struct RawEnd {
+  explicit RawEnd(FileDescriptor socket) : connection(std::move(socket)) {}
+
+  static RawEnd dial(std::uint16_t port) {
+    return RawEnd(startConnect(SocketAddress::loopback(AF_INET, port)));
+  }
+
+  static RawEnd accept(const FileDescriptor& listener) {
+    EXPECT_TRUE(pollUntil(listener, POLLIN, deadlineAfter(60s)));
+    return RawEnd(tryAccept(listener));
+  }
+
+  template <class T>
+  void send(const T& value) {
+    connection.send(WireWriter().put(value).bytes(), patience);
+  }
+
+  template <class T>
+  T receive() {
+    return connection.receive<T>(patience);
+  }
+
+  void logIn() {
+    StoreCredentials credentials;
+    credentials.proof = prove("", kClientRole, transcriptOf(receive<StoreGreeting>(), credentials));
+    send(credentials);
+    ASSERT_EQ(receive<StoreAdmission>().word, StoreWord::kDone);
+  }
+
+  void expectToBeDropped() {
+    EXPECT_THROW(receive<char>(), StoreUnreachable);
+    EXPECT_FALSE(patience.expired());
+  }
+
+  StoreConnection connection;
+  Options options = withTimeout();
+  Patience patience{options};
+};
+
+TEST(TcpStore, KeepsTheContractOverBothFamilies) {
+  for (const char* host : {kLoopback, "::1"}) {
+    if (!tryListen(*SocketAddress::parse(host, 0))) GTEST_SKIP() << "this host has no " << host;
+    TcpStore server(host, 0, kServer, withTimeout());
+    TcpStore client(host, server.port(), kClient, withTimeout());
+    checkStoreContract(server, client);
+    EXPECT_THROW(client.set("k", std::string((8 << 20) + 1, 'v')), ArgumentError);
+    EXPECT_THROW(server.get(std::string(1025, 'k')), ArgumentError);
+  }
+}
+
+TEST(TcpStore, ListensOnlyOnLoopbackWhenThatIsItsHost) {
+  for (const char* host : {kLoopback, "localhost", "LocalHost"}) {
+    for (const FileDescriptor& listener : listenAs(host, 0)) {
+      EXPECT_TRUE(localAddress(listener).isLoopback()) << host;
+    }
+  }
+}
+
+TEST(TcpStore, CanBeMadeAgainAndAgainOnOnePortByAnyRank) {
+  for (const int owner : {0, 2}) {
+    const SparePort port;
+    inParallel(4, [&](int rank) {
+      for (int i = 0; i < 15; ++i) {
+        if (rank == i % 4) std::this_thread::sleep_for(5ms);
+        const auto role = rank == owner ? kServer : kClient;
+        meetAndCheck(std::make_shared<TcpStore>(kLoopback, port, role, withTimeout()), rank, 4, i,
+                     withTimeout(), 1 + i % 2);
+      }
+    });
+  }
+}
+
+TEST(TcpStore, StaysForAClientThatIsStillReading) {
+  std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout());
+  std::optional<TcpStore> client(std::in_place, kLoopback, server->port(), kClient, withTimeout());
+  server->set("last", "word");
+  auto closed = std::async(std::launch::async, [&] { server.reset(); });
+  EXPECT_EQ(closed.wait_for(200ms), std::future_status::timeout);
+  EXPECT_EQ(client->get("last"), "word");
+  client.reset();
+}
+
+TEST(TcpStore, DoesNotStayForEverForAClientThatKeepsAsking) {
+  std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout(300ms));
+  TcpStore client(kLoopback, server->port(), kClient, withTimeout());
+  server->set("last", "word");
+  const std::jthread closer([&] { server.reset(); });
+  const SetupError error = setupErrorOf([&] {
+    while (client.get("last")) std::this_thread::sleep_for(5ms);
+  });
+  EXPECT_THAT(error.what(), HasSubstr("is gone"));
+}
+
+TEST(TcpStore, SaysWhyItCannotConnectOrListen) {
+  const SparePort port;
+  const std::string address = "127.0.0.1:" + std::to_string(port);
+  const auto connect = [&] { TcpStore(kLoopback, port, kClient, withTimeout(300ms)); };
+  EXPECT_THAT(setupErrorOf(connect).what(),
+              HasSubstr(address + " could not be reached within 0.3 s (Connection refused)"));
+
+  const FileDescriptor silent = tryListen(SocketAddress::loopback(AF_INET, port));
+  EXPECT_THAT(setupErrorOf(connect).what(), HasSubstr("it did not answer"));
+  EXPECT_THAT(setupErrorOf([&] { TcpStore(kLoopback, port, kServer, withTimeout()); }).what(),
+              HasSubstr(address + ": Address already in use"));
+  EXPECT_THROW(TcpStore(kLoopback, 0, kClient, withTimeout()), ArgumentError);
+  EXPECT_THROW(TcpStore("", port, kServer, withTimeout()), ArgumentError);
+}
+
+TEST(TcpStore, CanBeInterruptedWhileItWaitsForTheServer) {
+  const SparePort port;
+  Options options = withTimeout();
+  options.interruptCheck = [] { throw std::logic_error("Ctrl-C"); };
+  EXPECT_THROW(TcpStore(kLoopback, port, kClient, options), std::logic_error);
+  const FileDescriptor silent = tryListen(SocketAddress::loopback(AF_INET, port));
+  EXPECT_THROW(TcpStore(kLoopback, port, kClient, options), std::logic_error);
+}
+
+TEST(TcpStore, AdmitsOnlyClientsWithItsSecret) {
+  TcpStore server(kLoopback, 0, kServer, withSecret("right"));
+  TcpStore open(kLoopback, 0, kServer, withSecret(""));
+  for (const auto& [port, secret] :
+       {std::pair{server.port(), ""}, std::pair{server.port(), "wrong"},
+        std::pair{open.port(), "right"}}) {
+    EXPECT_THAT(
+        setupErrorOf([&] { TcpStore(kLoopback, port, kClient, withSecret(secret)); }).what(),
+        HasSubstr("WIGWAG_SECRET"));
+  }
+  TcpStore(kLoopback, server.port(), kClient, withSecret("right")).set("a", "b");
+  EXPECT_EQ(server.get("a"), "b");
+}
+
+TEST(TcpStore, GivesAnImpostorNothingThatItCanUse) {
+  const std::string secret = "not for the wire";
+  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
+  const std::uint16_t port = localAddress(listener).port();
+  auto client = std::async(std::launch::async, [&] {
+    return setupErrorOf([&] { TcpStore(kLoopback, port, kClient, withSecret(secret)); });
+  });
+  RawEnd impostor = RawEnd::accept(listener);
+  impostor.send(StoreGreeting{});
+  const auto credentials = impostor.receive<StoreCredentials>();
+  EXPECT_THAT(WireWriter().put(credentials).bytes(), Not(HasSubstr(secret)));
+  impostor.send(StoreAdmission{StoreWord::kDone, credentials.proof});
+  EXPECT_THAT(client.get().what(), HasSubstr("does not share this rank's secret"));
+
+  const TcpStore server(kLoopback, 0, kServer, withSecret(secret));
+  RawEnd replay = RawEnd::dial(server.port());
+  replay.receive<StoreGreeting>();
+  replay.send(credentials);
+  EXPECT_EQ(replay.receive<StoreAdmission>().word, StoreWord::kWrongSecret);
+  replay.expectToBeDropped();
+}
+
+TEST(TcpStore, ServesRanksAmongSilentStrayAndStuckClients) {
+  const auto server = std::make_shared<TcpStore>(kLoopback, 0, kServer, withTimeout());
+  server->set("long", bytesOf(0, 8 << 20));
+  RawEnd deaf = RawEnd::dial(server->port());
+  deaf.logIn();
+  deaf.connection.send(encodeStoreMessage(StoreWord::kGet, "long"), deaf.patience);
+  RawEnd halting = RawEnd::dial(server->port());
+  halting.logIn();
+  halting.send(StoreHeader{StoreWord::kSet, 1, 1000});
+
+  RawEnd browser = RawEnd::dial(server->port());
+  browser.receive<StoreGreeting>();
+  browser.connection.send("GET / HTTP/1.1\r\n\r\n", browser.patience);
+  browser.expectToBeDropped();
+
+  RawEnd oldest = RawEnd::dial(server->port());
+  oldest.receive<StoreGreeting>();
+  std::vector<FileDescriptor> silent(200);
+  for (auto& socket : silent)
+    socket = startConnect(SocketAddress::loopback(AF_INET, server->port()));
+
+  inParallel(3, [&](int rank) {
+    meetAndCheck(
+        rank == 0 ? server
+                  : std::make_shared<TcpStore>(kLoopback, server->port(), kClient, withTimeout()),
+        rank, 3);
+  });
+  oldest.expectToBeDropped();
+}
+
+TEST(TcpStore, DropsAClientThatBreaksALimit) {
+  TcpStore server(kLoopback, 0, kServer, withTimeout());
+  for (const StoreHeader header : {StoreHeader{StoreWord::kSet, 1, (8 << 20) + 1},
+                                   {StoreWord::kSet, 1025, 0},
+                                   {StoreWord::kSet, 0xffffffff, 0xffffffff},
+                                   {StoreWord::kGet, 1, 1},
+                                   {StoreWord::kDone, 0, 0}}) {
+    RawEnd client = RawEnd::dial(server.port());
+    client.logIn();
+    client.send(header);
+    client.expectToBeDropped();
+  }
+}
+
+TEST(TcpStore, BelievesNoLengthFromItsServer) {
+  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
+  const std::uint16_t port = localAddress(listener).port();
+  auto client = std::async(std::launch::async, [&] {
+    return setupErrorOf([&] { TcpStore(kLoopback, port, kClient, withTimeout()).get(""); });
+  });
+  RawEnd server = RawEnd::accept(listener);
+  server.send(StoreGreeting{});
+  const std::string transcript = transcriptOf({}, server.receive<StoreCredentials>());
+  server.send(StoreAdmission{StoreWord::kDone, prove("", kServerRole, transcript)});
+  server.send(StoreHeader{StoreWord::kDone, 0, 0xffffffff});
+  EXPECT_THAT(client.get().what(), HasSubstr("malformed"));
+}
+
+TEST(TcpStore, HoldsNoMoreThanItsCapacity) {
+  StoreTable table(1000);
+  EXPECT_TRUE(table.set("a", std::string(600, 'x')));
+  EXPECT_FALSE(table.set("b", std::string(600, 'x')));
+  EXPECT_FALSE(table.get("b"));
+  EXPECT_TRUE(table.set("a", ""));
+  EXPECT_TRUE(table.set("b", std::string(600, 'x')));
+}
+
+TEST(TcpStore, NamesTheLimitWhenItsServerRunsOutOfDescriptors) {
+  std::vector<FileDescriptor> listeners = listenAs(kLoopback, 0);
+  const SocketAddress address = localAddress(listeners[0]);
+  StoreServer server(std::move(listeners), withTimeout());
+  const auto client =
+      FileDescriptor::open("socket", [] { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
+  // UBSan needs descriptors to check a type for the first time.
+  server.get("a");
+  errno = EMFILE;
+  EXPECT_THROW(throwSystemError("rehearsal"), ResourceError);
+
+  rlimit usual{};
+  getrlimit(RLIMIT_NOFILE, &usual);
+  const rlimit low{3, usual.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &low);
+  const int connected = connect(client.get(), address.data(), address.size());
+  std::exception_ptr trouble;
+  for (const Deadline end = deadlineAfter(60s); !trouble && Clock::now() < end;) {
+    try {
+      server.get("a");
+      std::this_thread::sleep_for(5ms);
+    } catch (...) {
+      trouble = std::current_exception();
+    }
+  }
+  setrlimit(RLIMIT_NOFILE, &usual);
+  ASSERT_EQ(connected, 0);
+  ASSERT_TRUE(trouble);
+  EXPECT_THAT([&] { std::rethrow_exception(trouble); },
+              testing::ThrowsMessage<ResourceError>(HasSubstr("ulimit -n")));
+}
+
+TEST(TcpStore, IsNotDisturbedByAForkedChild) {
+  std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout());
+  std::optional<TcpStore> client(std::in_place, kLoopback, server->port(), kClient, withTimeout());
+  const pid_t child = fork();
+  if (child == 0) {
+    client.reset();
+    server.reset();
+    _exit(0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  client->set("a", "b");
+  EXPECT_EQ(server->get("a"), "b");
+}
+
+}  // namespace
+}  // namespace wigwag::detail
