@@ -11,9 +11,14 @@ target_link_libraries(precompiled_gtest PRIVATE GTest::gmock fmt::fmt)
 target_precompile_headers(precompiled_gtest PRIVATE
   <gmock/gmock.h> <gtest/gtest.h> <fmt/core.h> <chrono> <complex> <future> <random> <span> <thread>)
 
+# Unoptimised test code takes seconds to link with the default linker.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=mold WIGWAG_HAS_MOLD)
+
 # wigwag_add_test(NAME SOURCES file... USES part... [LABELS label...] [TIMEOUT seconds])
 #
 # One GoogleTest program, and one CTest test. Test code is not optimised, which keeps builds short.
+# It can read WIGWAG_SANITIZED, 0 or 1, to do less under a sanitizer.
 function(wigwag_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "TIMEOUT" "SOURCES;USES;LABELS")
   if(NOT test_TIMEOUT)
@@ -22,8 +27,10 @@ function(wigwag_add_test name)
   list(TRANSFORM test_USES PREPEND wigwag_)
   add_executable(${name}_test ${test_SOURCES})
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  target_compile_definitions(${name}_test PRIVATE WIGWAG_SANITIZED=$<BOOL:${WIGWAG_SANITIZE}>)
   target_link_libraries(${name}_test PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)
   target_precompile_headers(${name}_test REUSE_FROM precompiled_gtest)
+  target_link_options(${name}_test PRIVATE $<$<BOOL:${WIGWAG_HAS_MOLD}>:-fuse-ld=mold>)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} LABELS "${test_LABELS}")
 endfunction()

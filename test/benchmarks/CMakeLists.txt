@@ -30,8 +30,7 @@ target_compile_definitions(benchmarks_test PRIVATE
   WIGWAG_OPENMPI_RUN="${openmpi_run}"
   WIGWAG_MPICH_RUN="${mpich_run}"
   WIGWAG_DEFAULT_MPI_RUN="${default_run}"
-  WIGWAG_HAS_GLOO_PEER=$<TARGET_EXISTS:wigwag_peer_gloo>
-  $<$<BOOL:${WIGWAG_SANITIZE}>:WIGWAG_SANITIZED>)
+  WIGWAG_HAS_GLOO_PEER=$<TARGET_EXISTS:wigwag_peer_gloo>)
 
 # These exit with a failure if a result is wrong.
 if(TARGET wigwag::cuda)

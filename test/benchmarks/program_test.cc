@@ -171,7 +171,7 @@ TEST(Peers, TheBareLoopIsRightAndSitsOutWhatItLacks) {
 class ForeignLibrary : public testing::Test {
  protected:
   void SetUp() override {
-#ifdef WIGWAG_SANITIZED
+#if WIGWAG_SANITIZED
     GTEST_SKIP() << "not under a sanitizer";
 #endif
   }
