@@ -2,9 +2,12 @@
 
 #include <fmt/core.h>
 #include <ifaddrs.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <strings.h>
+#include <sys/ioctl.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
@@ -33,8 +36,9 @@ std::vector<std::string> splitAtCommas(std::string_view list) {
   return names;
 }
 
-// Such an address means nothing without an interface, whose name the other host does not know.
-bool isLinkLocalV6(const SocketAddress& address) {
+// A link-local IPv6 address needs an interface, whose name the other host does not know.
+bool isOfNoUseOutside(const SocketAddress& address) {
+  if (address.family() == AF_UNSPEC || address.isLoopback()) return true;
   if (address.family() != AF_INET6) return false;
   sockaddr_in6 v6{};
   std::memcpy(&v6, address.data(), sizeof v6);
@@ -48,6 +52,17 @@ bool looksInternal(std::string_view name) {
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 
+// 0 if the driver does not say.
+long megabitsOf(const FileDescriptor& anySocket, std::string_view name) {
+  ethtool_cmd settings{};
+  settings.cmd = ETHTOOL_GSET;
+  ifreq request{};
+  name.copy(request.ifr_name, IFNAMSIZ - 1);
+  request.ifr_data = reinterpret_cast<char*>(&settings);
+  if (ioctl(anySocket.get(), SIOCETHTOOL, &request) != 0) return 0;
+  return std::max(static_cast<int>(ethtool_cmd_speed(&settings)), 0);
+}
+
 }  // namespace
 
 std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
@@ -55,13 +70,15 @@ std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
   if (getifaddrs(&first) != 0) throwSystemError("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
 
+  const auto anySocket =
+      FileDescriptor::tryOpen([] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
   const std::vector<std::string> wanted = splitAtCommas(names);
   std::vector<std::pair<long, SocketAddress>> ranked;
   std::string seen;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
     const SocketAddress address(*entry->ifa_addr);
-    if (address.family() == AF_UNSPEC || address.isLoopback() || isLinkLocalV6(address)) continue;
+    if (isOfNoUseOutside(address)) continue;
     seen += fmt::format("{}{} ({})", seen.empty() ? "" : ", ", entry->ifa_name, address.host());
     const auto named = std::ranges::find_if(wanted, [&](const std::string& name) {
       return strcasecmp(name.c_str(), entry->ifa_name) == 0;
@@ -71,7 +88,7 @@ std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
     } else if (wanted.empty()) {
       const bool isUnlikely = looksInternal(entry->ifa_name) ||
                               (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING;
-      ranked.emplace_back(isUnlikely ? 1 : 0, address);
+      ranked.emplace_back(isUnlikely ? 1 : -megabitsOf(anySocket, entry->ifa_name), address);
     }
   }
   if (ranked.empty() && !wanted.empty()) {
@@ -99,7 +116,7 @@ std::vector<SocketAddress> advertisedAddresses(const std::string& advertise) {
     std::from_chars(&advertise[colon + 1], advertise.data() + advertise.size(), port);
   }
   std::vector<SocketAddress> addresses = resolve(host, port);
-  std::erase_if(addresses, isLinkLocalV6);
+  std::erase_if(addresses, isOfNoUseOutside);
   if (addresses.empty()) {
     throw SetupError(fmt::format(
         "WIGWAG_ADVERTISE is '{}', which has no address that other hosts can dial.", advertise));

@@ -10,7 +10,7 @@
 
 namespace wigwag::detail {
 
-// This host's addresses that another host might reach, best first, with no look-up of names.
+// This host's addresses that another host might reach, fastest first, with no look-up of names.
 // `names` is Options::networkInterface; throws SetupError if it leaves none.
 std::vector<SocketAddress> interfaceAddresses(std::string_view names);
 

@@ -1,1 +1,1 @@
-wigwag_add_test(transport SOURCES fault_test.cc link_test.cc mesh_test.cc USES transport)
+wigwag_add_test(transport SOURCES fault_test.cc link_contract.cc link_test.cc mesh_test.cc USES transport)

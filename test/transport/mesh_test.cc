@@ -8,6 +8,7 @@
 #include "core/socket.h"
 #include "core/wire.h"
 #include "test/transport/test_mesh.h"
+#include "transport/addresses.h"
 #include "transport/channel.h"
 #include "transport/handshake.h"
 
@@ -120,6 +121,16 @@ TEST(Mesh, SaysWhenItsPortsAreTaken) {
   TestMesh a(options);
   TestMesh b(options);
   EXPECT_THAT([&] { introduce(a, b); }, ThrowsMessage<SetupError>(HasSubstr("WIGWAG_PORTS")));
+}
+
+TEST(Addresses, AreAdvertisedInEveryFormButNotLoopback) {
+  const auto read = [](const char* text) { return advertisedAddresses(text).at(0).toString(); };
+  EXPECT_EQ(read("192.0.2.1"), "192.0.2.1:0");
+  EXPECT_EQ(read("192.0.2.1:7000"), "192.0.2.1:7000");
+  EXPECT_EQ(read("fd00::1"), "[fd00::1]:0");
+  EXPECT_EQ(read("[fd00::1]"), "[fd00::1]:0");
+  EXPECT_EQ(read("[fd00::1]:7000"), "[fd00::1]:7000");
+  EXPECT_THROW(read("localhost:7000"), SetupError);
 }
 
 TEST(Mesh, HandsOutAFileOnceItIsOffered) {

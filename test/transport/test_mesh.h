@@ -54,6 +54,9 @@ class TestMesh : private MeshObserver {
     return messages_;
   }
 
+  // While this is held, the mesh's thread stops at its next event, as if its process were stopped.
+  std::unique_lock<std::mutex> stall() { return std::unique_lock(mutex_); }
+
   int connections() {
     const std::lock_guard lock(mutex_);
     return connections_;
