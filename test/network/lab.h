@@ -1,0 +1,66 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/file_descriptor.h"
+
+namespace wigwag::test {
+
+// A process that runs `body` and dies with the test. An exception's message counts as output.
+class Process {
+ public:
+  explicit Process(const std::function<void()>& body);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
+
+  // Waits for the end, and returns all that it printed, followed by its status if that is not 0.
+  std::string finish();
+
+ private:
+  pid_t pid_ = -1;
+  detail::FileDescriptor output_;
+};
+
+// A network namespace. It has no name, so it ends with this object and its last process.
+class Host {
+ public:
+  Host();
+
+  // Moves the calling thread there.
+  void enter() const;
+  // Runs a shell script there and returns its output. Throws if a command fails.
+  std::string run(const std::string& script) const;
+  // What `ip link set ... netns` takes for it.
+  std::string path() const;
+
+ private:
+  pid_t owner_ = getpid();
+  detail::FileDescriptor namespace_;
+};
+
+// Hosts on one switch, with no route out. The test itself stays on a host with no cable.
+// Skips the test where the privilege, iproute2 or nftables is missing.
+class Lab : public testing::Test {
+ protected:
+  void SetUp() override;
+
+  // A host whose eth0 is on the switch and has these addresses, such as "10.0.0.1/24". `before` is
+  // a script that runs while it has only its loopback.
+  Host addHost(const std::vector<std::string>& addresses, const std::string& before = "");
+
+  // The switch names its ports "port0", "port1" and so on, in the order of addHost.
+  const Host& theSwitch() const { return *switch_; }
+
+ private:
+  std::unique_ptr<Host> switch_;
+  int ports_ = 0;
+};
+
+}  // namespace wigwag::test
