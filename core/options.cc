@@ -209,6 +209,9 @@ Options Options::fromEnvironment() {
   read(options.advertise, "WIGWAG_ADVERTISE", parseAdvertised, kAdvertiseRule);
   options.hostId = lowerCase(valueOf("WIGWAG_HOST_ID"));
   options.secret = valueOf("WIGWAG_SECRET");  // folding its case would weaken it
+  options.tlsCertificate = valueOf("WIGWAG_TLS_CERTIFICATE");
+  options.tlsKey = valueOf("WIGWAG_TLS_KEY");
+  options.tlsAuthority = valueOf("WIGWAG_TLS_AUTHORITY");
   return options;
 }
 

@@ -70,6 +70,11 @@ struct WIGWAG_API Options {
   std::string hostId;            ///< WIGWAG_HOST_ID: ranks that differ in it share no memory
   std::string secret;            ///< WIGWAG_SECRET: what the built-in store asks its clients for
 
+  // TLS between ranks. Each is the path of a PEM file.
+  std::string tlsCertificate;  ///< WIGWAG_TLS_CERTIFICATE: this rank's chain; it turns TLS on
+  std::string tlsKey;          ///< WIGWAG_TLS_KEY: its private key, if not in the same file
+  std::string tlsAuthority;    ///< WIGWAG_TLS_AUTHORITY: what a peer's chain must descend from
+
   /// Called about ten times a second on a thread that is blocked in a call. If it throws, the
   /// communicator is aborted and the call ends with that exception. Python's Ctrl-C comes this way.
   std::function<void()> interruptCheck;

@@ -44,6 +44,9 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
   EXPECT_EQ(optionsWith("WIGWAG_HOST_ID", " Rack-1 ").hostId, "rack-1");
   EXPECT_EQ(optionsWith("WIGWAG_INTERFACE", " enP1s0 , ib0").networkInterface, "enP1s0,ib0");
   EXPECT_EQ(optionsWith("WIGWAG_SECRET", " Open Sesame\n").secret, "Open Sesame");
+  EXPECT_EQ(optionsWith("WIGWAG_TLS_CERTIFICATE", " Rank.pem ").tlsCertificate, "Rank.pem");
+  EXPECT_EQ(optionsWith("WIGWAG_TLS_KEY", "Rank.key").tlsKey, "Rank.key");
+  EXPECT_EQ(optionsWith("WIGWAG_TLS_AUTHORITY", "CA.pem").tlsAuthority, "CA.pem");
 }
 
 TEST(Options, TakeAnEmptyVariableAsUnset) {
