@@ -33,6 +33,19 @@ std::vector<Camp> campsOf(const std::map<int, Testimony>& testimonies) {
   return camps;
 }
 
+bool hearsFromAll(const Signature& call, int rank) {
+  switch (call.collective) {
+    case Collective::kBroadcast:
+    case Collective::kScatter:
+      return false;
+    case Collective::kReduce:
+    case Collective::kGather:
+      return call.root == rank;
+    default:
+      return true;
+  }
+}
+
 }  // namespace
 
 void Testimony::write(WireWriter& writer) const {
@@ -55,8 +68,9 @@ Testimony Testimony::read(WireReader& reader) {
   return testimony;
 }
 
-Inquiry::Inquiry(const Roster& roster, std::uint64_t sequence, Clock::time_point now)
-    : roster_(roster), sequence_(sequence), opened_(now) {}
+Inquiry::Inquiry(const Roster& roster, const CallHistory& ownCalls, std::uint64_t sequence,
+                 Clock::time_point now)
+    : roster_(roster), ownCalls_(ownCalls), sequence_(sequence), opened_(now) {}
 
 void Inquiry::turnTo(std::uint64_t sequence) {
   sequence_ = sequence;
@@ -137,14 +151,26 @@ std::optional<Failure> Inquiry::judgeSilence(const std::vector<int>& silent,
     if (silence == Silence::kFrozen) state = "frozen: the host answers, the process does not";
     if (silence == Silence::kUnreachable) state = "unreachable: not even the host answers";
   }
-  std::string cause =
-      fmt::format("{} {} {}", roster_.identify(silent), silent.size() == 1 ? "is" : "are", state);
-  if (const auto heard = latest.find(silent.front()); heard != latest.end() && silent.size() == 1) {
-    const auto& [sequence, signature] = heard->second;
-    cause +=
-        fmt::format("; the last call that it told of was #{}, {}", sequence, signature.describe());
+  return Failure{Failure::Kind::kTimeout, silent,
+                 fmt::format("{} {} {}; {}", roster_.identify(silent),
+                             silent.size() == 1 ? "is" : "are", state, lastCallOf(silent, latest)),
+                 sequence_};
+}
+
+// A silent rank has entered the call that it last told of, and any that has ended here and could
+// not have without it.
+std::string Inquiry::lastCallOf(const std::vector<int>& silent, const LatestCalls& latest) const {
+  std::pair<std::uint64_t, Signature> last;
+  if (const auto heard = latest.find(silent.front()); heard != latest.end() && silent.size() == 1)
+    last = heard->second;
+  for (std::uint64_t sequence = ownCalls_.finished(); sequence > last.first; --sequence) {
+    const std::optional<Signature> signature = ownCalls_.find(sequence);
+    if (!signature) break;
+    if (hearsFromAll(*signature, roster_.rank)) last = {sequence, *signature};
   }
-  return Failure{Failure::Kind::kTimeout, silent, std::move(cause), sequence_};
+  if (last.first == 0) return "no collective is known to have been entered there";
+  return fmt::format("the last call known to have been entered there was #{}, {}", last.first,
+                     last.second.describe());
 }
 
 // A rank that is itself stuck in an earlier call is a victim, so those outside any call come first.

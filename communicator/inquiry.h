@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "communicator/call_history.h"
 #include "communicator/failure.h"
 #include "communicator/roster.h"
 #include "communicator/signature.h"
@@ -41,7 +42,8 @@ class Inquiry {
   // For some ranks, the number and signature of the last call that they told of.
   using LatestCalls = std::map<int, std::pair<std::uint64_t, Signature>>;
 
-  Inquiry(const Roster& roster, std::uint64_t sequence, Clock::time_point now);
+  Inquiry(const Roster& roster, const CallHistory& ownCalls, std::uint64_t sequence,
+          Clock::time_point now);
 
   std::uint64_t sequence() const { return sequence_; }
 
@@ -68,8 +70,10 @@ class Inquiry {
                                       const LatestCalls& latest) const;
   std::optional<Failure> judgeLateness() const;
   std::vector<int> silentRanks() const;
+  std::string lastCallOf(const std::vector<int>& silent, const LatestCalls& latest) const;
 
   const Roster& roster_;
+  const CallHistory& ownCalls_;
   std::uint64_t sequence_;
   Clock::time_point opened_;
   std::optional<Suspicion> suspicion_;

@@ -338,7 +338,7 @@ bool Monitor::failIfNeedsLeaver(std::uint64_t sequence) {
 bool Monitor::join(std::uint64_t sequence) {
   if (failure_ || failIfNeedsLeaver(sequence)) return false;
   if (!inquiry_) {
-    inquiry_.emplace(roster_, sequence, Clock::now());
+    inquiry_.emplace(roster_, history_, sequence, Clock::now());
   } else if (sequence < inquiry_->sequence()) {
     inquiry_->turnTo(sequence);
   }

@@ -1,0 +1,214 @@
+// Faults that need ranks as processes: dying, freezing, forking, and running out of something.
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <thread>
+
+#include "test/communicator/helpers.h"
+
+namespace wigwag::test {
+namespace {
+
+WIGWAG_ON_EACH_PLACEMENT(Deaths);
+WIGWAG_ON_EACH_PLACEMENT(Shrink);
+
+using Counter = Shared<std::atomic<int>>;
+
+// A rank's own call can end before the others' do, so faults come only after this.
+void meet(Communicator& world, const Counter& arrived) {
+  expectAllreduceWorks(world, 77);
+  ++*arrived;
+  waitUntil([&] { return *arrived >= world.size(); });
+}
+
+std::vector<int> oldRanksIn(Communicator& group, int oldRank) {
+  std::vector<int> ranks(static_cast<std::size_t>(group.size()));
+  group.allgather(std::span(&oldRank, 1), std::span(ranks));
+  return ranks;
+}
+
+TEST_P(Deaths, AreToldToEveryRankWithHostAndPidDespiteAForkedChild) {
+  const Counter arrived;
+  const Counter informed;
+  const Counter victim;
+  RankProcesses ranks(9, GetParam(), [&](Communicator& world) {
+    if (world.rank() == 5) *victim = getpid();
+    meet(world, arrived);
+    if (world.rank() == 5) {
+      if (fork() == 0) {
+        waitUntil([&] { return *informed == 8; });
+        _exit(0);
+      }
+      (void)raise(SIGKILL);
+    }
+    // Even ranks wait for a living rank, so only the control channel can tell them.
+    std::array value{0};
+    const auto error = errorOf<PeerError>([&] {
+      if (world.rank() % 2 == 0) world.receive(std::span(value), (world.rank() + 2) % 10);
+      world.barrier();
+    });
+    ++*informed;
+    EXPECT_THAT(error.what(),
+                AllOf(HasSubstr("rank 5 ("), HasSubstr("pid " + std::to_string(*victim) + ") died"),
+                      HasSubstr(world.rank() % 2 == 0 ? "receive" : "barrier #2")));
+    EXPECT_THAT(error.ranks(), ElementsAre(5));
+  });
+  ranks.joinAllBut({5});
+}
+
+TEST_P(Deaths, FailEveryGroupOfTheRankAndLetThemEndInAnyOrder) {
+  const Counter arrived;
+  RankProcesses ranks(3, GetParam(), [&](Communicator& world) {
+    std::vector<std::optional<Communicator>> groups;
+    for (int i = 0; i < 3; ++i) groups.push_back(world.split(0));
+    auto spared = world.split(world.rank() == 2 ? kNoColour : 0);
+    meet(world, arrived);
+    if (world.rank() == 2) (void)raise(SIGKILL);
+    const auto start = Clock::now();
+    for (std::size_t i = 0; i < 3; ++i) {
+      auto& group = groups[world.rank() == 0 ? i : 2 - i];
+      EXPECT_THAT(errorOf<PeerError>([&] { expectAllreduceWorks(*group, 500'000); }).ranks(),
+                  ElementsAre(2));
+      group.reset();
+    }
+    EXPECT_LT(Clock::now() - start, kPromptly);
+    expectAllreduceWorks(*spared);
+  });
+  ranks.joinAllBut({2});
+}
+
+TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
+  const Counter arrived;
+  const Counter recovered;
+  RankProcesses ranks(3, GetParam(), [&](Communicator& world) {
+    meet(world, arrived);
+    if (world.rank() == 1) {
+      (void)raise(SIGSTOP);
+      EXPECT_THROW((world.barrier(), world.barrier()), Error);
+      EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
+      return;
+    }
+    world.setTimeout(500ms);
+    const auto error = errorOf<TimeoutError>([&] { world.barrier(); });
+    EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("is frozen:"),
+                                    HasSubstr("allreduce of 77 float32")));
+    EXPECT_THAT(error.ranks(), ElementsAre(1));
+    world.setTimeout(1min);
+    Communicator rest = world.shrink();
+    EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(0, 2));
+    ++*recovered;
+  });
+  ranks.join(0);
+  ranks.join(2);
+  EXPECT_EQ(*recovered, 2);
+  ranks.signal(1, SIGCONT);
+  ranks.join(1);
+}
+
+TEST_P(Deaths, AForkedChildNeitherUsesNorDisturbsItsParent) {
+  RankProcesses ranks(2, GetParam(), [](Communicator& world) {
+    auto values = patternOf<float>(world.rank(), 300'000);
+    Request request = world.allreduceAsync(std::span(values));
+    const pid_t child = fork();
+    if (child == 0) {
+      try {
+        world.barrier();
+      } catch (const ArgumentError&) {
+        request = {};
+        {
+          const Communicator inherited = std::move(world);
+        }
+        _exit(7);
+      }
+      _exit(1);
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(WEXITSTATUS(status), 7);
+    request.wait();
+    EXPECT_TRUE(values == sumOfPatterns<float>(2, values.size()));
+    expectAllreduceWorks(world);
+  });
+  ranks.joinAllBut();
+}
+
+TEST(Limits, OnDescriptorsAreNamedToEveryRank) {
+  const Counter arrived;
+  RankProcesses ranks(2, Placement::kOneHost, [&](Communicator& world) {
+    world.split(0);
+    meet(world, arrived);
+    std::vector<int> held;
+    if (world.rank() == 0) {
+      const rlimit limit{64, 64};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      for (int spare = dup(1); spare >= 0; spare = dup(1)) held.push_back(spare);
+    }
+    // A sanitizer needs a descriptor of its own to look at an exception.
+    try {
+      world.split(0);
+      ADD_FAILURE() << "the split succeeded";
+    } catch (const Error& error) {
+      for (const int spare : held) close(spare);
+      EXPECT_THAT(error.what(), AllOf(HasSubstr("ulimit -n"), HasSubstr("64")));
+    }
+  });
+  ranks.joinAllBut();
+}
+
+TEST_P(Shrink, GoesOnWithoutRankZeroAndAgainWithoutAnother) {
+  const Counter arrived;
+  const Counter arrivedAgain;
+  RankProcesses ranks(5, GetParam(), [&](Communicator& world) {
+    const int rank = world.rank();
+    meet(world, arrived);
+    if (rank == 0) (void)raise(SIGKILL);
+    errorOf<PeerError>([&] { expectAllreduceWorks(world, 300'000); });
+    world = world.shrink();
+    EXPECT_THAT(oldRanksIn(world, rank), ElementsAre(1, 2, 3, 4));
+    meet(world, arrivedAgain);
+    if (rank == 3) (void)raise(SIGKILL);
+    EXPECT_THAT(errorOf<PeerError>([&] { world.barrier(); }).ranks(), ElementsAre(2));
+    world = world.shrink();
+    EXPECT_THAT(oldRanksIn(world, rank), ElementsAre(1, 2, 4));
+    expectAllreduceWorks(world, 300'000);
+  });
+  ranks.joinAllBut({0, 3});
+}
+
+TEST_P(Shrink, NeedsNoMajorityOfRanksThatAreProvedDead) {
+  const Counter arrived;
+  RankProcesses ranks(5, GetParam(), [&](Communicator& world) {
+    meet(world, arrived);
+    if (world.rank() == 1) (void)raise(SIGKILL);
+    errorOf<PeerError>([&] { world.barrier(); });
+    if (world.rank() < 3) {  // these die while the others are agreeing
+      std::this_thread::sleep_for(30ms * (1 + world.rank()));
+      (void)raise(SIGKILL);
+    }
+    Communicator rest = world.shrink();
+    EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(3, 4));
+  });
+  ranks.joinAllBut({0, 1, 2});
+}
+
+TEST(ShrinkInAMinority, IsRefused) {
+  const Counter arrived;
+  RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {
+    meet(world, arrived);
+    if (world.rank() >= 2) (void)raise(SIGSTOP);
+    world.setTimeout(300ms);
+    errorOf<TimeoutError>([&] { world.barrier(); });
+    const auto error = errorOf<PeerError>([&] { world.shrink(); });
+    EXPECT_THAT(error.what(), HasSubstr("minority"));
+    EXPECT_THAT(error.ranks(), ElementsAre(2, 3));
+  });
+  ranks.joinAllBut({2, 3});
+}
+
+}  // namespace
+}  // namespace wigwag::test

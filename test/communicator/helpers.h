@@ -1,0 +1,62 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <iterator>
+#include <span>
+#include <string>
+
+#include "test/support/processes.h"
+#include "test/support/ranks.h"
+
+namespace wigwag::test {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using Clock = std::chrono::steady_clock;
+
+// Promptness is tested against waits that would last the timeout of a minute, so that a busy
+// machine does not fail it. benchmarks/fault_times.cc measures the times themselves.
+inline constexpr auto kPromptly = 10s;
+
+// The error of type E that `call` throws. Anything else fails the test.
+template <class E>
+E errorOf(const std::function<void()>& call) {
+  const auto start = Clock::now();
+  try {
+    call();
+    ADD_FAILURE() << "the call succeeded";
+  } catch (const E& error) {
+    EXPECT_LT(Clock::now() - start, kPromptly) << error.what();
+    return error;
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << "an error of another type: " << error.what();
+  }
+  return E("");
+}
+
+inline void expectAllreduceWorks(Communicator& group, std::size_t count = 1001) {
+  auto values = patternOf<float>(group.rank(), count);
+  group.allreduce(std::span(values));
+  EXPECT_TRUE(values == sumOfPatterns<float>(group.size(), count));
+}
+
+// Entries of a folder in /proc/self, such as "fd" or "task".
+inline std::ptrdiff_t countOwn(const std::string& what) {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/" + what), {});
+}
+
+class OnEachPlacement : public testing::TestWithParam<Placement> {};
+
+#define WIGWAG_ON_EACH_PLACEMENT(Suite)                             \
+  class Suite : public OnEachPlacement {};                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(kPlacements), \
+                           testing::PrintToStringParamName())
+
+}  // namespace wigwag::test
