@@ -1,6 +1,7 @@
 #include "rendezvous/job.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <wigwag/error.h>
 
@@ -78,15 +79,25 @@ std::optional<pid_t> launcherThatSet(const char* variable) {
   return std::nullopt;
 }
 
+// False if that cannot be told.
+bool hasAnotherNetwork(pid_t process) {
+  struct stat own{};
+  struct stat other{};
+  return stat("/proc/self/ns/net", &own) == 0 &&
+         stat(fmt::format("/proc/{}/ns/net", process).c_str(), &other) == 0 &&
+         own.st_ino != other.st_ino;
+}
+
 // The launcher's own words for the job if it has any, or else its process. Empty if neither is
-// known.
+// known, or if the ranks were put into containers, where they could not meet by name.
 std::string jobName(const char* rankName, Names identifiers) {
+  const std::optional<pid_t> launcher = launcherThatSet(rankName);
+  if (launcher && isSet("MASTER_ADDR") && hasAnotherNetwork(*launcher)) return {};
   std::string name;
   for (const char* identifier : identifiers) {
     if (isSet(identifier)) name += fmt::format("{}={}\n", identifier, valueOf(identifier));
   }
   if (name.empty()) {
-    const std::optional<pid_t> launcher = launcherThatSet(rankName);
     if (!launcher) return {};
     name = fmt::format("{} from {}\n", rankName, *launcher);
   }
@@ -136,12 +147,11 @@ Job fromAnyLauncher() {
 
   const std::optional<Job> launched = fromMpirunOrSrun();
   if (launched && !(isSet("RANK") && isSet("WORLD_SIZE"))) return *launched;
-  if (!isSet("RANK") && !isSet("WORLD_SIZE")) {
+  if (!hasRank()) {
     // A world of one would let a job whose launcher is not understood run as unconnected copies.
     throw SetupError(
         "this process has no rank. Start it with mpirun, srun or torchrun, or set RANK, "
-        "WORLD_SIZE, "
-        "MASTER_ADDR and MASTER_PORT. To run it alone, set RANK=0 WORLD_SIZE=1.");
+        "WORLD_SIZE, MASTER_ADDR and MASTER_PORT. To run it alone, set RANK=0 WORLD_SIZE=1.");
   }
   Job job = jobIn("RANK", "WORLD_SIZE");
   if (launched) {
@@ -159,8 +169,7 @@ std::string masterHost(int size) {
   if (host.empty()) {
     throw SetupError(fmt::format(
         "MASTER_ADDR is not set, and the {} ranks may be on several hosts. On every rank, set it "
-        "to "
-        "the name or address of the host of rank 0 (127.0.0.1 if all share one), or pass an "
+        "to the name or address of the host of rank 0 (127.0.0.1 if all share one), or pass an "
         "MPI_Comm to wigwag::fromMpi.",
         size));
   }
@@ -183,6 +192,8 @@ std::uint16_t masterPort() {
 }
 
 }  // namespace
+
+bool hasRank() { return isSet("RANK") || isSet("WORLD_SIZE") || fromMpirunOrSrun(); }
 
 Job jobFromEnvironment() {
   Job job = fromAnyLauncher();

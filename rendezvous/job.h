@@ -19,6 +19,9 @@ struct Job {
   std::uint16_t port = 0;
 };
 
+// Whether a launcher or the user has made this process a part of a job.
+bool hasRank();
+
 // Throws SetupError, naming the variable that is missing or makes no sense.
 Job jobFromEnvironment();
 

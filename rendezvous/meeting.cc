@@ -3,6 +3,9 @@
 // Rank 0 gathers the entries that echo its nonce, and publishes them in a verdict. Each side so
 // believes only what contains its own nonce, or was written while it watched: leftovers do no harm.
 //
+// A store that is made anew for each meeting may be replaced just after a rank has written to it,
+// so both sides post again what they find missing.
+//
 // Rank 0 also judges a failure, so that all ranks give the same account of it. Another rank speaks
 // for itself only when rank 0 does not answer its alarm.
 
@@ -195,6 +198,7 @@ class Chair final : public Attendee {
   // This process may be serving the store, and stays until that is done.
   void checkForRival() {
     const Invitation rival = board_.invitation();
+    if (rival.nonce == 0) board_.invite(invitation_);
     if (rival.nonce == nonce_ || rival.nonce == 0) return;
     board_.raise({rival.nonce, 0, 0, Alarm::Cause::kDuplicate});
     Findings findings;
@@ -279,7 +283,10 @@ class Member final : public Attendee {
       pause(patience);
       // Read these before the verdict: once that is out, the next meeting may overwrite them.
       const Invitation latest = round_ == 0 ? board_.invitation() : invitation_;
-      const bool displaced = !duplicated_ && patience.waited() > kSlowRound && isDisplaced();
+      const bool suspicious = !duplicated_ && patience.waited() > kSlowRound;
+      const std::optional<Entry> own = suspicious ? board_.entry(rank_) : std::nullopt;
+      // Whatever replaced this rank's entry was written after it, so it is no leftover.
+      const bool displaced = own && own->nonce != nonce_;
       if (auto entries = readVerdict()) return std::move(*entries);
 
       if (latest.nonce != invitation_.nonce) {
@@ -292,6 +299,8 @@ class Member final : public Attendee {
       } else if (displaced) {
         duplicated_ = true;
         raise(Alarm::Cause::kDuplicate);
+      } else if (suspicious && !own) {
+        board_.enter(rank_, entryWith(part));
       }
       if (!patience.expired()) continue;
       if (!lastChance) {
@@ -301,12 +310,6 @@ class Member final : public Attendee {
         fail(investigateAlone());
       }
     }
-  }
-
-  // Whatever replaced this rank's entry was written after it, so it is no leftover.
-  bool isDisplaced() {
-    const std::optional<Entry> entry = board_.entry(rank_);
-    return entry && entry->nonce != nonce_;
   }
 
   std::optional<std::vector<Entry>> readVerdict() {

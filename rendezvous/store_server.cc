@@ -107,9 +107,15 @@ class StoreServer::Loop {
     return table_;
   }
 
-  void lingerFor(std::uint64_t clients) {
+  // `clients` had come when the value that the owner has just set, or read, was written.
+  void noteSet(std::uint64_t clients) {
     const std::lock_guard lock(mutex_);
-    awaited_ = std::max(awaited_, clients);
+    beforeLastSet_ = std::max(beforeLastSet_, clients);
+  }
+
+  void noteRead(std::uint64_t clients) {
+    const std::lock_guard lock(mutex_);
+    beforeLastRead_ = clients;
   }
 
  private:
@@ -244,7 +250,7 @@ class StoreServer::Loop {
     listeners_.clear();
     while (!strangers_.empty()) drop(*strangers_.begin());
     const std::lock_guard lock(mutex_);
-    lastAwaited_ = awaited_;
+    lastAwaited_ = std::max(beforeLastSet_, beforeLastRead_);
   }
 
   const unsigned generation_ = forkGeneration();
@@ -252,9 +258,10 @@ class StoreServer::Loop {
   const std::chrono::milliseconds timeout_;
   StoreTable table_;
 
-  std::mutex mutex_;  // for these two
+  std::mutex mutex_;  // for these three
   std::exception_ptr trouble_;
-  std::uint64_t awaited_ = 0;
+  std::uint64_t beforeLastSet_ = 0;
+  std::uint64_t beforeLastRead_ = 0;
 
   // Once the thread runs, these are its own.
   std::vector<FileDescriptor> listeners_;
@@ -281,14 +288,14 @@ void StoreServer::set(const std::string& key, const std::string& value) {
   checkStoreLimits(key, value);
   const std::optional<std::uint64_t> clients = loop_->table().set(key, value);
   if (!clients) throw ResourceError("the store is full: it holds at most 1 GiB");
-  loop_->lingerFor(*clients);
+  loop_->noteSet(*clients);
 }
 
 std::optional<std::string> StoreServer::get(const std::string& key) {
   checkStoreLimits(key);
   std::optional<StoreTable::Value> value = loop_->table().get(key);
   if (!value) return std::nullopt;
-  loop_->lingerFor(value->clientsBefore);
+  loop_->noteRead(value->clientsBefore);
   return std::move(value->bytes);
 }
 

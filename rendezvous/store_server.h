@@ -30,8 +30,9 @@ class StoreServer final : public Store {
   StoreServer(std::vector<FileDescriptor> listeners, const Options& options);
 
   // Waits, for a bounded time, for the clients that may still want a value: those that were there
-  // when the newest value that this side has set or read was written. A client that came later has
-  // finished with this server or never began, and is told to wait for the next at this address.
+  // when this side last set a value, or when the one that it last read was written. A client that
+  // came later has finished with this server or never began, and is told to wait for the next at
+  // this address.
   ~StoreServer() override;
 
   void set(const std::string& key, const std::string& value) override;

@@ -41,6 +41,11 @@ class WatchedStore final : public Store {
     return values_[key];
   }
 
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    values_.clear();
+  }
+
   const Values& values() const { return values_; }
 
   std::atomic<int> sets = 0;
@@ -164,6 +169,15 @@ TEST(Meeting, IgnoresAnEarlierRunWhereverItStopped) {
       });
     }
   }
+}
+
+TEST(Meeting, PostsAgainWhatAReplacedStoreHasLost) {
+  const auto store = std::make_shared<WatchedStore>();
+  inParallel(3, [&](int rank) {
+    while (rank > 0 && store->sets < rank) std::this_thread::sleep_for(1ms);
+    if (rank == 2) store->clear();
+    meetAndCheck(store, rank, 3);
+  });
 }
 
 TEST(Meeting, IgnoresValuesThatAreNoRecords) {
