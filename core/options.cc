@@ -28,6 +28,8 @@ constexpr std::string_view kPortsRule =
     "a port or a range of ports from 1 to 65535, such as 50000-50007";
 constexpr std::string_view kInterfaceRule =
     "names of network interfaces, such as eth0 or eth0,eth1";
+constexpr std::string_view kRdmaRule =
+    "names of RDMA devices, each with a port if need be, such as mlx5_0 or mlx5_0:1,mlx5_1:1";
 constexpr std::string_view kAdvertiseRule =
     "a host name or an IP address, with a port if need be, such as node-a, 10.0.0.2:50000 or "
     "[fd00::2]:50000";
@@ -127,7 +129,7 @@ std::optional<PortRange> parsePorts(std::string_view text) {
 }
 
 // Drops the spaces around the commas. The transport compares the names without regard to case.
-std::optional<std::string> parseInterfaces(std::string_view text) {
+std::optional<std::string> parseNames(std::string_view text) {
   std::string names;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find(',', start), text.size());
@@ -204,7 +206,8 @@ Options Options::fromEnvironment() {
   read(options.timeout, "WIGWAG_TIMEOUT", parseTimeout, kTimeoutRule);
   read(options.memoryLimit, "WIGWAG_MEMORY_LIMIT", parseMemory, kMemoryRule);
   read(options.log, "WIGWAG_LOG", parseLogLevel, ruleFor<LogLevel>());
-  read(options.networkInterface, "WIGWAG_INTERFACE", parseInterfaces, kInterfaceRule);
+  read(options.networkInterface, "WIGWAG_INTERFACE", parseNames, kInterfaceRule);
+  read(options.rdmaDevices, "WIGWAG_RDMA_DEVICES", parseNames, kRdmaRule);
   read(options.ports, "WIGWAG_PORTS", parsePorts, kPortsRule);
   read(options.advertise, "WIGWAG_ADVERTISE", parseAdvertised, kAdvertiseRule);
   options.hostId = lowerCase(valueOf("WIGWAG_HOST_ID"));
@@ -231,9 +234,13 @@ void detail::checkOptions(const Options& options) {
       options.ports != PortRange{} && (first == 0 || first > last)) {
     refuse("ports", "WIGWAG_PORTS", fmt::format("{}-{}", first, last), kPortsRule);
   }
-  if (!options.networkInterface.empty() && !parseInterfaces(options.networkInterface)) {
+  if (!options.networkInterface.empty() && !parseNames(options.networkInterface)) {
     refuse("networkInterface", "WIGWAG_INTERFACE", fmt::format("\"{}\"", options.networkInterface),
            kInterfaceRule);
+  }
+  if (!options.rdmaDevices.empty() && !parseNames(options.rdmaDevices)) {
+    refuse("rdmaDevices", "WIGWAG_RDMA_DEVICES", fmt::format("\"{}\"", options.rdmaDevices),
+           kRdmaRule);
   }
   if (!options.advertise.empty() && !parseAdvertised(options.advertise)) {
     refuse("advertise", "WIGWAG_ADVERTISE", fmt::format("\"{}\"", options.advertise),

@@ -65,6 +65,7 @@ struct WIGWAG_API Options {
   LogLevel log = LogLevel::kOff;  ///< WIGWAG_LOG
 
   std::string networkInterface;  ///< WIGWAG_INTERFACE: names, separated by commas
+  std::string rdmaDevices;       ///< WIGWAG_RDMA_DEVICES: name or name:port, separated by commas
   PortRange ports;               ///< WIGWAG_PORTS: where to listen
   std::string advertise;         ///< WIGWAG_ADVERTISE: the host or host:port that peers should dial
   std::string hostId;            ///< WIGWAG_HOST_ID: ranks that differ in it share no memory

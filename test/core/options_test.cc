@@ -43,6 +43,7 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
   EXPECT_FALSE(optionsWith("WIGWAG_REPRODUCIBLE", "OFF").reproducible);
   EXPECT_EQ(optionsWith("WIGWAG_HOST_ID", " Rack-1 ").hostId, "rack-1");
   EXPECT_EQ(optionsWith("WIGWAG_INTERFACE", " enP1s0 , ib0").networkInterface, "enP1s0,ib0");
+  EXPECT_EQ(optionsWith("WIGWAG_RDMA_DEVICES", "mlx5_0:1, rxe0 ").rdmaDevices, "mlx5_0:1,rxe0");
   EXPECT_EQ(optionsWith("WIGWAG_SECRET", " Open Sesame\n").secret, "Open Sesame");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_CERTIFICATE", " Rank.pem ").tlsCertificate, "Rank.pem");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_KEY", "Rank.key").tlsKey, "Rank.key");
