@@ -1,7 +1,3 @@
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/communicator/communicator.cc)
-  return()  # nothing to link against yet
-endif()
-
 # Both are header-only, so a bare copy under CMAKE_PREFIX_PATH or CMAKE_INCLUDE_PATH will do.
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp)

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -109,8 +108,11 @@ class HostDevice final : public Device {
   Contender& wigwag() override { return wigwag_; }
 
   std::size_t cacheBytes() const override {
-    // Some virtual machines report no cache.
-    return std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20);
+    // Not sysconf, which adds up the caches of all a processor's dies. Some virtual machines report
+    // no cache.
+    std::size_t kibibytes = 0;
+    std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
+    return std::max<std::size_t>(kibibytes << 10, 32 << 20);
   }
 
   std::byte* allocate(std::size_t bytes) override {

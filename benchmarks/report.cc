@@ -42,10 +42,10 @@ bool Report::hasWrongResult() const {
 }
 
 void printHead(const Report& report, const Settings& settings) {
-  printLine(fmt::format("# {} rank{}{} on {}, {} buffers{}, {} rounds", report.ranks,
-                        report.ranks == 1 ? "" : "s", settings.threads ? " as threads" : "",
-                        report.device, nameOf(settings.buffers),
-                        settings.graph ? ", in a CUDA graph" : "", settings.rounds));
+  printLine(fmt::format(
+      "# {} rank{}{} on {}, {} buffers{}, {} round{}", report.ranks, report.ranks == 1 ? "" : "s",
+      settings.threads ? " as threads" : "", report.device, nameOf(settings.buffers),
+      settings.graph ? ", in a CUDA graph" : "", settings.rounds, settings.rounds == 1 ? "" : "s"));
   for (const auto& version : report.versions) {
     printLine(fmt::format("# {}: {}", version.contender, version.text));
   }

@@ -1,7 +1,3 @@
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/communicator/communicator.cc)
-  return()  # nothing to link against yet
-endif()
-
 # In a project of your own, start with find_package(wigwag REQUIRED).
 function(wigwag_add_example name)
   add_executable(example_${name} ${name}.cc)

@@ -7,6 +7,7 @@
 #include <climits>
 #include <exception>
 #include <numeric>
+#include <sstream>
 #include <stdexcept>
 
 #include "benchmarks/contender.h"
@@ -104,9 +105,13 @@ class Mpi final : public Contender {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
     int length = 0;
     MPI_Get_library_version(text.data(), &length);
-    std::string version = text.data();
-    std::ranges::replace(version, '\t', ' ');
-    return version.substr(0, version.find_first_of(",\n"));
+    const std::string whole = text.data();
+    std::istringstream words(whole.substr(0, whole.find_first_of(",\n")));
+    std::string version;
+    for (std::string word; words >> word;) {
+      if (word != "Version:") version += (version.empty() ? "" : " ") + word;
+    }
+    return version;
   }
 
   std::string prepare(const Call& call) override {
@@ -116,6 +121,11 @@ class Mpi final : public Contender {
     if (call.collective == Collective::kReduceScatter && call.inPlace) {
       return "in place, it leaves the result elsewhere; compare with --out-of-place";
     }
+#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION < 50000000
+    if (call.collective == Collective::kReduce && call.inPlace && call.root != 0) {
+      return "MPICH before 5 can crash in place at a root other than 0";
+    }
+#endif
     if (std::max(call.inputCount, call.outputCount) > INT_MAX) return "its counts are ints";
     call_ = call;
     type_ = mpiTypeOf(call.type);
