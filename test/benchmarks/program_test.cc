@@ -83,6 +83,16 @@ TEST(Bench, RunsAndChecksEveryCollectiveOnBothTransports) {
   }
 }
 
+TEST(Bench, SixtyFourProcessesAreRightOnBothTransports) {
+  if (WIGWAG_SANITIZED) GTEST_SKIP() << "too slow under a sanitizer";
+  for (const std::string transport : {"shm", "tcp"}) {
+    const json report = reportOf("WIGWAG_TRANSPORT=" + transport + " " + kBench +
+                                 "all --spawn 64 --sizes 20K -n 1 -w 0 --rounds 1");
+    EXPECT_EQ(report["ranks"], 64);
+    EXPECT_EQ(rightSweeps(report, "wigwag"), 12) << transport;
+  }
+}
+
 TEST(Bench, PrintsATableAndWritesJsonBesideIt) {
   const std::string file = testing::TempDir() + "wigwag-bench-" + std::to_string(getpid());
   const Outcome outcome =
@@ -171,9 +181,7 @@ TEST(Peers, TheBareLoopIsRightAndSitsOutWhatItLacks) {
 class ForeignLibrary : public testing::Test {
  protected:
   void SetUp() override {
-#if WIGWAG_SANITIZED
-    GTEST_SKIP() << "not under a sanitizer";
-#endif
+    if (WIGWAG_SANITIZED) GTEST_SKIP() << "not under a sanitizer";
   }
 
   static std::string twoRanksUnder(const std::string& launcher) {
@@ -185,13 +193,17 @@ class ForeignLibrary : public testing::Test {
 
   static void checkMpi(const std::string& launcher, const std::string& name) {
     if (launcher.empty()) GTEST_SKIP() << name << " is not installed";
-    for (const auto& [flag, sweeps] : {std::pair{"--in-place", 11}, {"--out-of-place", 12}}) {
+    for (const auto& [flag, sweeps] : {std::pair{"--in-place", 11}, {"--out-of-place -r 1", 12}}) {
       const json report = reportOf(twoRanksUnder(launcher) + kBench +
-                                   "all --peer mpi -r 1 --sizes 8,100K " + flag + kBriefly);
+                                   "all --peer mpi --sizes 8,100K " + flag + kBriefly);
       EXPECT_THAT(report["versions"]["mpi"].get<std::string>(), HasSubstr(name));
       EXPECT_EQ(rightSweeps(report, "mpi"), sweeps);
       EXPECT_EQ(rightSweeps(report, "wigwag"), 12);
     }
+    // An MPI that would crash on one of these must sit it out.
+    const json rooted = reportOf(twoRanksUnder(launcher) + kBench +
+                                 "reduce,gather,scatter --peer mpi -r 1 --sizes 8,100K" + kBriefly);
+    EXPECT_GE(rightSweeps(rooted, "mpi"), 2);
   }
 };
 

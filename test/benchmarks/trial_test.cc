@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <wigwag/error.h>
 
 #include <cmath>
 #include <cstring>
