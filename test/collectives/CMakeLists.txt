@@ -1,0 +1,15 @@
+# The reference does a good deal of arithmetic, so unlike the tests it is optimised. It must round
+# each product by itself, as the library does.
+add_library(wigwag_reference STATIC ../support/reference.cc)
+target_compile_options(wigwag_reference PRIVATE -O1 -ffp-contract=off)
+target_link_libraries(wigwag_reference PUBLIC wigwag_core)
+
+wigwag_add_test(collectives
+  SOURCES accuracy_test.cc arguments_test.cc collectives_test.cc property_test.cc scenario.cc
+  USES reference test_support)
+
+# A sanitizer has its own operator new, and memory that grows with the buffers.
+if(NOT WIGWAG_SANITIZE)
+  wigwag_add_test(memory SOURCES memory_test.cc USES test_support)
+  set_tests_properties(memory PROPERTIES RUN_SERIAL ON)
+endif()
