@@ -17,5 +17,6 @@ target_compile_options(wigwag_algorithms PRIVATE -ffp-contract=off)
 # The verifier and the simulator serve tests and tools, and stay out of libwigwag.
 add_library(wigwag_analysis STATIC EXCLUDE_FROM_ALL
   analysis/rules.cc
+  analysis/simulator.cc
   analysis/verifier.cc)
 target_link_libraries(wigwag_analysis PUBLIC wigwag_algorithms)

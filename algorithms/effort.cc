@@ -1,5 +1,7 @@
 #include "algorithms/effort.h"
 
+#include <algorithm>
+
 #include "algorithms/pieces.h"
 
 namespace wigwag::detail {
@@ -7,72 +9,107 @@ namespace {
 
 int hostsOf(int size, int perHost) { return (size + perHost - 1) / perHost; }
 
+// Of hops at distances 1, 2, 4, ..., those that are shorter than a host leave it once at most.
+int remoteHops(int size, int perHost) {
+  return std::min(ceilLog2(size), ceilLog2(hostsOf(size, perHost)) + 1);
+}
+
+// The members of a host whose hop round the circle takes them to another host.
+double leavers(int hop, int size, int perHost) { return std::min({hop, size - hop, perHost}); }
+
 // The part of the buffer that belongs to others than `some` of the members.
 double allBut(int some, int size) { return static_cast<double>(size - some) / size; }
 
-// For a piece in which the busiest link is busy all the time, so that slices cannot overlap.
-Effort steady(int rounds, int hops, int messages, double volume) {
-  return {rounds, hops, messages, volume, volume};
+// All members send and receive all the time.
+Effort exchange(int rounds, int hops, int messages, double volume, double operands = 0) {
+  return {rounds, hops, messages, volume, volume, operands, Pacing::kInStep};
+}
+
+// The root is busy all the time, and the others seldom.
+Effort rooted(int rounds, int hops, int messages, double volume, double operands = 0) {
+  return {rounds, hops, messages, volume, volume, operands, Pacing::kFree};
 }
 
 }  // namespace
 
 // Neighbours share a host where they can, so a ring or a chain enters and leaves each host once.
 Effort ringEffort(int size, int perHost) {
-  const int hops = perHost == 1 ? size - 1 : hostsOf(size, perHost);
-  return steady(size - 1, hops, size - 1, allBut(1, size));
+  const int hops = std::min(size - 1, hostsOf(size, perHost));
+  return exchange(size - 1, hops, size - 1, allBut(1, size));
 }
 
 Effort chainEffort(int size, int perHost) {
-  const int hops = hostsOf(size, perHost) - 1;
-  return {size - 1, hops, 1, static_cast<double>(hops), 1};
+  const int hops = std::min(size - 1, hostsOf(size, perHost));
+  // A hop in shared memory takes about a third of the time.
+  return {.rounds = size - 1,
+          .hops = hops,
+          .messages = 1,
+          .path = hops + (size - 1 - hops) / 3.0,
+          .volume = 1};
 }
 
 Effort pairwiseEffort(int size, int perHost) {
-  return steady(size - 1, size - 1, size - 1, perHost * allBut(perHost, size));
+  return exchange(size - 1, size - 1, size - 1, perHost * allBut(perHost, size));
 }
 
 Effort recursiveDoublingEffort(int size, int perHost) {
   const int swaps = floorLog2(size);
-  const int folds = ceilLog2(size) - swaps;
-  const int rounds = swaps + 2 * folds;
-  return {rounds, rounds, swaps + folds, static_cast<double>(perHost) * rounds,
-          static_cast<double>(perHost) * (swaps + folds)};
+  const int rounds = swaps + 2 * (ceilLog2(size) - swaps);
+  return exchange(rounds, rounds, rounds, static_cast<double>(perHost) * rounds, 2 * swaps);
 }
 
 Effort halvingEffort(int size, int perHost) {
+  double sharesLeaving = 0;
+  for (int hop = 1; hop < size; hop *= 2) {
+    sharesLeaving += leavers(hop, size, perHost) * std::min(hop, size - hop);
+  }
   const int rounds = ceilLog2(size);
-  return steady(rounds, rounds, rounds, perHost * allBut(1, size));
+  return exchange(rounds, rounds, rounds, sharesLeaving / size);
 }
 
 Effort bruckAlltoallEffort(int size, int perHost) {
+  double chunksLeaving = 0;
+  for (int hop = 1; hop < size; hop *= 2) {
+    const int chunks = size / (2 * hop) * hop + std::max(0, size % (2 * hop) - hop);
+    chunksLeaving += leavers(hop, size, perHost) * chunks;
+  }
   const int rounds = ceilLog2(size);
-  return steady(rounds, rounds, rounds, perHost * rounds / 2.0);
+  const int hops = remoteHops(size, perHost);
+  return exchange(rounds, hops, hops, chunksLeaving / size);
 }
 
 Effort bcubeEffort(int size, int perHost) {
   int levels = 0;
   int messages = 0;
-  for (int block = size; block > 1; block /= bcubeRadix(block)) {
-    ++levels;
-    messages += bcubeRadix(block) - 1;
+  double operands = 0;
+  for (int block = size; block > 1; ++levels) {
+    const int radix = bcubeRadix(block);
+    messages += radix - 1;
+    operands += static_cast<double>(block) / size;
+    block /= radix;
   }
-  return steady(levels, levels, messages, perHost * allBut(1, size));
+  return exchange(levels, levels, messages, perHost * allBut(1, size), operands);
 }
 
 Effort binomialEffort(int size, int /*perHost*/) {
   const int rounds = ceilLog2(size);
-  return steady(rounds, floorLog2(size), rounds, rounds);
+  return rooted(rounds, floorLog2(size), rounds, rounds);
 }
 
-Effort binomialSharesEffort(int size, int /*perHost*/) {
+Effort binomialSharesEffort(int size, int perHost) {
   const int rounds = ceilLog2(size);
-  return steady(rounds, floorLog2(size), rounds, allBut(1, size));
+  const int remote = remoteHops(size, perHost);
+  return rooted(rounds, std::min(floorLog2(size), remote), remote, allBut(1, size));
 }
 
 Effort twoTreeBroadcastEffort(int size, int perHost) {
   const int depth = ceilLog2(size);
-  return {depth, depth, 2, static_cast<double>(perHost) * depth, static_cast<double>(perHost)};
+  return {.rounds = depth,
+          .hops = depth,
+          .messages = std::min(size - 1, 2 * depth - 1),
+          .path = static_cast<double>(perHost) * depth,
+          .volume = static_cast<double>(perHost),
+          .pacing = Pacing::kCoupled};
 }
 
 Effort twoTreeReduceEffort(int size, int perHost) {
@@ -82,17 +119,19 @@ Effort twoTreeReduceEffort(int size, int perHost) {
 }
 
 Effort directEffort(int size, int perHost) {
-  return steady(1, 1, size - 1, static_cast<double>(perHost) * (size - perHost));
+  return exchange(1, 1, size - perHost, static_cast<double>(perHost) * (size - perHost), size);
 }
 
 Effort directSharesEffort(int size, int perHost) {
-  return steady(1, 1, size - 1, perHost * allBut(perHost, size));
+  return exchange(1, 1, size - perHost, perHost * allBut(perHost, size), 1);
 }
 
-Effort starEffort(int size, int /*perHost*/) { return steady(1, 1, size - 1, size - 1); }
+Effort starEffort(int size, int perHost) {
+  return rooted(1, 1, size - perHost, size - perHost, size);
+}
 
-Effort starSharesEffort(int size, int /*perHost*/) {
-  return steady(1, 1, size - 1, allBut(1, size));
+Effort starSharesEffort(int size, int perHost) {
+  return rooted(1, 1, size - perHost, allBut(perHost, size));
 }
 
 }  // namespace wigwag::detail

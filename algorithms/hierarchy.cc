@@ -107,11 +107,12 @@ Hierarchy::Hierarchy(const Method& method, const HostShape& shape) {
   lanes = oneLane ? 1 : shape.fewestPerHost;
   chunks = hasRankParts(collective) ? shape.ranks : lanes * method.chunks(shape.hosts);
 
+  // Without an output, a host's partial sums are in scratch too, beside any operands.
   scratchSlots = method.scratchSlots(shape.hosts);
-  if (collective == Collective::kReduce) {
-    scratchSlots += chunks;
-  } else if (collective == Collective::kReduceScatter) {
-    scratchSlots = chunks;
+  if (collective == Collective::kReduce || collective == Collective::kReduceScatter) {
+    const int longestShare = hasRankParts(collective) ? (shape.mostPerHost + lanes - 1) / lanes : 1;
+    const bool keepsOperands = method.first.effort(shape.hosts, 1).operands > 0;
+    scratchSlots = chunks + (keepsOperands ? scratchSlots * longestShare : 0);
   }
 
   // With one lane, halving and doubling are binomial trees. Those make the leader copy the data

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <wigwag/error.h>
 
+#include <algorithm>
+
 #include "algorithms/pieces.h"
 #include "core/names.h"
 
@@ -41,7 +43,7 @@ constexpr Piece kDirectScatter{directScatter, starSharesEffort};
 // Slots of scratch, for a team of `size`.
 int none(int /*size*/) { return 0; }
 int one(int /*size*/) { return 1; }
-int two(int size) { return size > 2 ? 2 : 0; }
+int two(int size) { return std::min(size - 1, 2); }
 int half(int size) { return (size + 1) / 2; }
 int others(int size) { return size - 1; }
 
@@ -49,6 +51,7 @@ using enum Algorithm;
 using enum ChunkCut;
 using enum Collective;
 
+// Those that are kinder to a network come first, and are chosen unless another is clearly cheaper.
 constexpr Method kMethods[] = {
     {kAllreduce, kRecursiveDoubling, kWhole, one, kDoublingAllreduce, {}},
     {kAllreduce, kRing, kShares, none, kRingReduceScatter, kRingAllgather},
@@ -62,7 +65,7 @@ constexpr Method kMethods[] = {
 
     {kReduce, kBinomialTree, kWhole, one, kBinomialReduce, {}},
     {kReduce, kRing, kWhole, one, kChainReduce, {}},
-    {kReduce, kPipelinedTree, kHalves, two, kTwoTreeReduce, {}},
+    {kReduce, kPipelinedTree, kHalves, one, kTwoTreeReduce, {}},
     {kReduce, kHalvingDoubling, kShares, half, kHalvingReduceScatter, kBinomialGather},
     {kReduce, kDirect, kShares, others, kDirectReduceScatter, kDirectGather},
     {kReduce, kDirect, kWhole, others, kDirectReduce, {}},
@@ -96,8 +99,8 @@ constexpr Method kMethods[] = {
     {kAlltoall, kDirect, kShares, none, kDirectAlltoall, {}},
     {kAlltoall, kBruck, kShares, others, kBruckAlltoall, {}},
 
-    {kAlltoallv, kDirect, kShares, none, kDirectAlltoall, {}},
     {kAlltoallv, kPairwise, kShares, none, kPairwiseAlltoall, {}},
+    {kAlltoallv, kDirect, kShares, none, kDirectAlltoall, {}},
 
     {kBarrier, kDissemination, kWhole, none, kDisseminationBarrier, {}},
     {kBarrier, kRecursiveDoubling, kWhole, none, kDoublingAllreduce, {}},
@@ -113,23 +116,10 @@ Recipe recipeOf(const Method& method, bool hierarchical) {
 
 // A hierarchy pays where a host can merge its ranks' data, or copy it to them. In a gather, a
 // scatter or an alltoall, every byte has to cross the network anyway.
-bool runsBetweenHosts(const Method& method) {
-  switch (method.collective) {
-    case kGather:
-    case kScatter:
-    case kAlltoall:
-    case kAlltoallv:
-      return false;
-    case kReduceScatter:
-      // These would keep their operands in scratch on top of the host's partial sums.
-      return method.algorithm != kBcube && method.algorithm != kDirect;
-    default:
-      return true;
-  }
-}
-
 bool serves(const Method& method, Collective collective, bool hierarchical) {
-  return method.collective == collective && (!hierarchical || runsBetweenHosts(method));
+  const bool hasHierarchy = collective != kGather && collective != kScatter &&
+                            collective != kAlltoall && collective != kAlltoallv;
+  return method.collective == collective && (hasHierarchy || !hierarchical);
 }
 
 }  // namespace

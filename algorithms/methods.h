@@ -42,7 +42,7 @@ struct Method {
   void addSteps(ScheduleBuilder& steps, const Team& team) const;
 };
 
-// Every schedule that `collective` has. Among equal costs, the earlier is chosen.
+// Every schedule that `collective` has.
 std::vector<Recipe> recipesFor(Collective collective);
 
 // Throws ArgumentError unless `recipe` is one of recipesFor(collective).

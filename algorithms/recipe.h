@@ -17,6 +17,9 @@ struct Recipe {
   // `algorithm` runs between hosts, and shared memory does the rest.
   bool hierarchical = false;
 
+  // What WIGWAG_ALGORITHM calls it.
+  Algorithm family() const { return hierarchical ? Algorithm::kHierarchical : algorithm; }
+
   friend auto operator<=>(Recipe, Recipe) = default;
 };
 

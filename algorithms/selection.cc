@@ -13,16 +13,15 @@
 namespace wigwag::detail {
 namespace {
 
-Algorithm familyOf(Recipe recipe) {
-  return recipe.hierarchical ? Algorithm::kHierarchical : recipe.algorithm;
-}
+// Within this, the closed forms cannot tell two schedules apart, and the earlier one stays.
+constexpr double kClearlyCheaper = 0.98;
 
 std::vector<Recipe> candidatesFor(Collective collective, const Topology& topology,
                                   const HostShape& shape) {
   std::vector<Recipe> recipes = recipesFor(collective);
   const Algorithm wanted =
       topology.reproducible && reduces(collective) ? Algorithm::kDirect : topology.forced;
-  const auto isWanted = [&](Recipe recipe) { return familyOf(recipe) == wanted; };
+  const auto isWanted = [&](Recipe recipe) { return recipe.family() == wanted; };
   if (std::any_of(recipes.begin(), recipes.end(), isWanted)) {
     std::erase_if(recipes, [&](Recipe recipe) { return !isWanted(recipe); });
   } else if (shape.hosts == 1 || shape.mostPerHost == 1) {
@@ -69,7 +68,7 @@ Selector::Selector(const Topology& topology) {
       for (std::size_t size = 0; size < kSizes; ++size) {
         const double bytes = sized ? static_cast<double>(std::size_t{1} << size) : 0;
         const double seconds = estimateSeconds(method, recipe.hierarchical, shape, bytes, {});
-        if (seconds < least[size]) {
+        if (seconds < kClearlyCheaper * least[size]) {
           least[size] = seconds;
           choices_[index][size] = recipe;
         }
@@ -94,16 +93,6 @@ Schedule buildSchedule(const Topology& topology, Collective collective, Recipe r
   ScheduleBuilder steps(collective, method.chunks(size), rank, root);
   method.addSteps(steps, wholeTeam(method, hosts, rank, root));
   return std::move(steps).build(method.scratchSlots(size));
-}
-
-Algorithm chooseAlgorithm(const Topology& topology, Collective collective, std::size_t bytes) {
-  return familyOf(Selector(topology).choose(collective, bytes));
-}
-
-Schedule buildSchedule(const Topology& topology, Collective collective, Algorithm algorithm,
-                       int rank, int root) {
-  const Selector selector({topology.hostOf, algorithm, topology.reproducible});
-  return buildSchedule(topology, collective, selector.choose(collective, 4 << 20), rank, root);
 }
 
 }  // namespace wigwag::detail

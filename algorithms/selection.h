@@ -52,13 +52,4 @@ class Selector {
 Schedule buildSchedule(const Topology& topology, Collective collective, Recipe recipe, int rank,
                        int root);
 
-// The forced algorithm if it serves `collective`, otherwise the cheapest; never kAuto. Reproducible
-// mode overrules both for a reduction. `bytes` is the whole of the larger buffer at the root, and
-// is ignored for alltoallv.
-Algorithm chooseAlgorithm(const Topology& topology, Collective collective, std::size_t bytes);
-
-// `algorithm` must be one that chooseAlgorithm can give for `collective`. Needs two ranks or more.
-Schedule buildSchedule(const Topology& topology, Collective collective, Algorithm algorithm,
-                       int rank, int root);
-
 }  // namespace wigwag::detail

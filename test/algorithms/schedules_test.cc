@@ -106,7 +106,7 @@ TEST(Schedules, UseEveryAlgorithm) {
   std::set<Algorithm> used;
   for (const Collective collective : kEveryCollective) {
     for (const Recipe recipe : recipesFor(collective)) {
-      used.insert(recipe.hierarchical ? Algorithm::kHierarchical : recipe.algorithm);
+      used.insert(recipe.family());
     }
   }
   EXPECT_EQ(used.size(), static_cast<std::size_t>(Algorithm::kHierarchical));

@@ -1,0 +1,300 @@
+#include "algorithms/analysis/simulator.h"
+
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <queue>
+#include <tuple>
+#include <unordered_map>
+
+// A discrete-event simulation. Each rank goes through the executor's ticks: it reduces, sends one
+// message to each peer, and goes on once it has its own messages and no link is fuller than its
+// window. A message between hosts queues at the sender's link and again at the receiver's.
+namespace wigwag::detail {
+namespace {
+
+// Finds or adds the entry for `peer`. `indexOfPeer` need not be cleared along with `entries`.
+template <typename Entry>
+Entry& entryFor(int peer, std::vector<Entry>& entries, std::vector<int>& indexOfPeer) {
+  int& index = indexOfPeer[peer];
+  if (index >= std::ssize(entries) || entries[index].peer != peer) {
+    index = static_cast<int>(entries.size());
+    entries.push_back({.peer = peer});
+  }
+  return entries[index];
+}
+
+// What a rank has to do with one peer in one tick.
+struct Traffic {
+  int peer = 0;
+  double bytesOut = 0;
+  bool receives = false;
+};
+
+struct Message {
+  int from = 0;
+  int to = 0;
+  std::int64_t tick = 0;
+  double bytes = 0;
+  double sentAt = 0;  // when the sender has handed over its last byte
+};
+
+struct Event {
+  enum class Kind : std::uint8_t { kBeginTick, kLeaveHost, kReachHost, kArrive };
+
+  double time = 0;
+  std::uint64_t serial = 0;  // keeps simultaneous events in order
+  Kind kind = Kind::kBeginTick;
+  Message message;  // for kBeginTick, only `to`
+
+  bool operator>(const Event& other) const {
+    return time != other.time ? time > other.time : serial > other.serial;
+  }
+};
+
+// What a rank has sent to a peer, and the peer has not yet read.
+struct Backlog {
+  double bytes = 0;
+  double limit = 0;
+
+  bool isTooLong() const { return bytes > limit; }
+};
+
+struct RankState {
+  double busyUntil = 0;
+  std::int64_t tick = -1;
+  bool inTick = false;
+  int awaited = 0;  // messages of this tick, and links that are too full
+  std::multimap<std::int64_t, Message> early;
+  std::unordered_map<int, Backlog> backlogs;  // by peer
+};
+
+struct HostLink {
+  double outFreeAt = 0;
+  double inFreeAt = 0;
+};
+
+}  // namespace
+
+class Simulator::Run {
+ public:
+  Run(const Simulator& simulator, double bytes, const NetworkModel& network, int calls)
+      : simulator_(simulator),
+        network_(network),
+        slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_),
+        lastStart_((static_cast<std::int64_t>(slices_.count) - 1) * slices_.stride),
+        ticksPerCall_(lastStart_ + simulator.rounds_),
+        ticks_(ticksPerCall_ * calls),
+        ranks_(simulator.hostOf_.size()),
+        hosts_(simulator.hostOf_.size()),
+        indexOfPeer_(simulator.hostOf_.size()) {}
+
+  double finish() {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      post(0, Event::Kind::kBeginTick, {.to = rank});
+    }
+    while (!events_.empty()) {
+      const Event event = events_.top();
+      events_.pop();
+      now_ = event.time;
+      handle(event);
+    }
+    double end = 0;
+    for (const RankState& rank : ranks_) {
+      if (rank.tick < ticks_) {
+        throw Error("the simulated ranks are deadlocked");
+      }
+      end = std::max(end, rank.busyUntil);
+    }
+    return end;
+  }
+
+ private:
+  bool isLocal(const Message& message) const {
+    return simulator_.hostOf_[message.from] == simulator_.hostOf_[message.to];
+  }
+
+  const LinkModel& linkOf(const Message& message) const {
+    return isLocal(message) ? network_.local : network_.remote;
+  }
+
+  void post(double time, Event::Kind kind, const Message& message) {
+    events_.push({time, serial_++, kind, message});
+  }
+
+  void handle(const Event& event) {
+    const Message& message = event.message;
+    const double onWire = message.bytes / network_.remote.bandwidth;
+    switch (event.kind) {
+      case Event::Kind::kBeginTick:
+        beginTick(message.to);
+        break;
+      case Event::Kind::kLeaveHost: {
+        double& freeAt = hosts_[simulator_.hostOf_[message.from]].outFreeAt;
+        const double start = std::max(now_, freeAt);
+        freeAt = start + onWire;
+        post(start + network_.remote.flightTime(), Event::Kind::kReachHost, message);
+        break;
+      }
+      case Event::Kind::kReachHost: {
+        double& freeAt = hosts_[simulator_.hostOf_[message.to]].inFreeAt;
+        freeAt = std::max(now_, freeAt) + onWire;
+        post(freeAt, Event::Kind::kArrive, message);
+        break;
+      }
+      case Event::Kind::kArrive:
+        if (RankState& state = ranks_[message.to]; state.inTick && state.tick == message.tick) {
+          read(message);
+        } else {
+          state.early.emplace(message.tick, message);
+        }
+        break;
+    }
+  }
+
+  // Adds up what all the slices in flight do on `rank` in `tick`. Returns the bytes to reduce.
+  double gatherTraffic(int rank, std::int64_t tick) {
+    const std::vector<Round>& rounds = simulator_.busyRounds_[rank];
+    double operandBytes = 0;
+    for (auto round = std::ranges::lower_bound(rounds, tick - lastStart_, {}, &Round::number);
+         round != rounds.end() && round->number <= tick; ++round) {
+      const std::int64_t start = tick - round->number;
+      if (start % slices_.stride != 0) {
+        continue;
+      }
+      const double segment = start == lastStart_ ? slices_.lastSegmentBytes : slices_.segmentBytes;
+      operandBytes += round->operands * segment;
+      for (const Transfer& transfer : round->transfers) {
+        Traffic& traffic = entryFor(transfer.peer, traffic_, indexOfPeer_);
+        traffic.bytesOut += transfer.chunksOut * (segment + kModelHeaderBytes);
+        traffic.receives = traffic.receives || transfer.chunksIn > 0;
+      }
+    }
+    return operandBytes;
+  }
+
+  void beginTick(int rank) {
+    RankState& state = ranks_[rank];
+    traffic_.clear();
+    while (traffic_.empty() && ++state.tick < ticks_) {
+      state.busyUntil += gatherTraffic(rank, state.tick % ticksPerCall_) / network_.reduceRate;
+    }
+    if (traffic_.empty()) {
+      return;
+    }
+    // A rank serves its peers in turn, starting from its right. It copies to shared memory a
+    // ring's worth at a time, so that hardly delays the network, which is put first here.
+    std::ranges::sort(traffic_, {}, [&](const Traffic& traffic) {
+      return std::tuple(isLocal({.from = rank, .to = traffic.peer}), traffic.peer < rank,
+                        traffic.peer);
+    });
+    state.inTick = true;
+    state.awaited = 1;  // until this function is done
+    for (const Traffic& traffic : traffic_) {
+      state.awaited += traffic.receives ? 1 : 0;
+      if (traffic.bytesOut > 0) {
+        send({.from = rank, .to = traffic.peer, .tick = state.tick, .bytes = traffic.bytesOut});
+      }
+    }
+    while (!state.early.empty() && state.early.begin()->first == state.tick) {
+      read(state.early.extract(state.early.begin()).mapped());
+    }
+    release(rank, now_);
+  }
+
+  void send(Message message) {
+    RankState& state = ranks_[message.from];
+    const LinkModel& link = linkOf(message);
+    const double start = state.busyUntil + link.overhead;
+    state.busyUntil = message.sentAt = start + copyTime(message);
+    if (isLocal(message)) {
+      post(start + link.flightTime(), Event::Kind::kArrive, message);
+    } else {
+      post(start, Event::Kind::kLeaveHost, message);
+    }
+    // Both ends copy to and from shared memory at once, so there the message itself takes no room.
+    Backlog& backlog = state.backlogs[message.to];
+    backlog.bytes += message.bytes;
+    backlog.limit = link.window + (isLocal(message) ? message.bytes : 0);
+    state.awaited += backlog.isTooLong() ? 1 : 0;
+  }
+
+  void read(const Message& message) {
+    const double start = std::max(ranks_[message.to].busyUntil, now_);
+    const double end = std::max(start + copyTime(message), message.sentAt);
+    release(message.to, end + linkOf(message).overhead);
+
+    Backlog& backlog = ranks_[message.from].backlogs[message.to];
+    const bool wasTooLong = backlog.isTooLong();
+    backlog.bytes -= message.bytes;
+    if (wasTooLong && !backlog.isTooLong()) {
+      release(message.from, start);
+    }
+  }
+
+  double copyTime(const Message& message) const {
+    return isLocal(message) ? message.bytes / network_.local.bandwidth : 0;
+  }
+
+  // One thing less for `rank` to wait for.
+  void release(int rank, double time) {
+    RankState& state = ranks_[rank];
+    state.busyUntil = std::max(state.busyUntil, time);
+    if (--state.awaited == 0) {
+      state.inTick = false;
+      post(state.busyUntil, Event::Kind::kBeginTick, {.to = rank});
+    }
+  }
+
+  const Simulator& simulator_;
+  const NetworkModel& network_;
+  ModelSlices slices_;
+  std::int64_t lastStart_;  // the tick in which a call's last slice starts
+  std::int64_t ticksPerCall_;
+  std::int64_t ticks_;
+  std::vector<RankState> ranks_;
+  std::vector<HostLink> hosts_;
+  std::vector<Traffic> traffic_;  // of the tick that is beginning
+  std::vector<int> indexOfPeer_;
+  std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
+  std::uint64_t serial_ = 0;
+  double now_ = 0;
+};
+
+Simulator::Simulator(const Topology& topology, Collective collective, Recipe recipe, int root)
+    : hostOf_(topology.hostOf) {
+  std::vector<int> indexOfPeer(hostOf_.size());
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    const Schedule schedule = buildSchedule(topology, collective, recipe, rank, root);
+    chunks_ = schedule.chunks;
+    rounds_ = schedule.rounds;
+    scratchSlots_ = schedule.scratchSlots;
+    busyRounds_.push_back(busyRoundsOf(schedule, indexOfPeer));
+  }
+}
+
+double Simulator::seconds(double bytes, const NetworkModel& network, int calls) const {
+  return Run(*this, bytes, network, calls).finish() / calls;
+}
+
+std::vector<Simulator::Round> Simulator::busyRoundsOf(const Schedule& schedule,
+                                                      std::vector<int>& indexOfPeer) {
+  std::vector<Round> rounds;
+  for (const Step& step : schedule.steps) {
+    if (rounds.empty() || rounds.back().number != step.round) {
+      rounds.emplace_back().number = step.round;
+    }
+    Round& round = rounds.back();
+    if (step.kind == StepKind::kReduce) {
+      round.operands += step.operandCount;
+    } else if (step.kind != StepKind::kCopy) {
+      Transfer& transfer = entryFor(step.peer, round.transfers, indexOfPeer);
+      ++(step.kind == StepKind::kSend ? transfer.chunksOut : transfer.chunksIn);
+    }
+  }
+  return rounds;
+}
+
+}  // namespace wigwag::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "algorithms/network_model.h"
+#include "algorithms/selection.h"
+
+namespace wigwag::detail {
+
+// Plays every rank's schedule as the executor would, message by message, on a modelled network.
+class Simulator {
+ public:
+  Simulator(const Topology& topology, Collective collective, Recipe recipe, int root = 0);
+
+  // Seconds for a call, in place, until the last rank is done. With several `calls` it is their
+  // mean when made back to back, as a benchmark does; rooted ones then overlap. `bytes` is the
+  // whole of the larger buffer at the root, in equal chunks.
+  double seconds(double bytes, const NetworkModel& network, int calls = 1) const;
+
+ private:
+  class Run;
+
+  // All the chunks that a round moves to one peer or from it.
+  struct Transfer {
+    int peer = 0;
+    int chunksOut = 0;
+    int chunksIn = 0;
+  };
+
+  struct Round {
+    int number = 0;
+    int operands = 0;  // of its separate reductions
+    std::vector<Transfer> transfers;
+  };
+
+  static std::vector<Round> busyRoundsOf(const Schedule& schedule, std::vector<int>& indexOfPeer);
+
+  std::vector<int> hostOf_;
+  int chunks_ = 0;
+  int rounds_ = 0;
+  int scratchSlots_ = 0;
+  std::vector<std::vector<Round>> busyRounds_;  // for each rank
+};
+
+}  // namespace wigwag::detail

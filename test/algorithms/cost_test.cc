@@ -1,0 +1,134 @@
+// The simulator against figures worked out by hand, and the selection against the simulator.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+
+#include "algorithms/analysis/simulator.h"
+#include "algorithms/methods.h"
+#include "core/names.h"
+#include "test/algorithms/placements.h"
+
+namespace wigwag::detail {
+namespace {
+
+using enum Algorithm;
+using enum Collective;
+
+constexpr double kLatency = 1e-3;
+constexpr double kBandwidth = 1e6;
+
+// Processors that cost nothing, beside a slow network.
+NetworkModel networkOf(double latency, double bandwidth) {
+  NetworkModel network;
+  network.remote = {.latency = latency, .bandwidth = bandwidth, .window = 1e30};
+  network.local = {.bandwidth = 1e30, .window = 1e30};
+  network.reduceRate = 1e30;
+  return network;
+}
+
+TEST(Simulator, CountsTheLatenciesOfTheTextbook) {
+  const auto latencies = [](int hosts, Collective collective, Recipe recipe) {
+    return Simulator(inBlocks(hosts, 1), collective, recipe).seconds(8, networkOf(kLatency, 1e30)) /
+           kLatency;
+  };
+  EXPECT_NEAR(latencies(16, kAllreduce, {kRing}), 2 * 15, 1e-6);
+  EXPECT_NEAR(latencies(16, kAllreduce, {kRecursiveDoubling}), 4, 1e-6);
+  EXPECT_NEAR(latencies(13, kAllreduce, {kHalvingDoubling}), 2 * 4, 1e-6);
+  EXPECT_NEAR(latencies(16, kAllreduce, {kBcube}), 2 * 2, 1e-6);
+  EXPECT_NEAR(latencies(16, kAllreduce, {.algorithm = kDirect, .oneShot = true}), 1, 1e-6);
+  EXPECT_NEAR(latencies(16, kBroadcast, {kBinomialTree}), 4, 1e-6);
+  EXPECT_NEAR(latencies(13, kBarrier, {kDissemination}), 4, 1e-6);
+}
+
+TEST(Simulator, CountsTheTrafficOfTheTextbook) {
+  constexpr double kBytes = 256 << 20;
+  const auto buffers = [](const Topology& topology, Collective collective, Recipe recipe) {
+    return Simulator(topology, collective, recipe).seconds(kBytes, networkOf(0, kBandwidth)) /
+           (kBytes / kBandwidth);
+  };
+  const Topology eight = inBlocks(8, 1);
+  EXPECT_NEAR(buffers(eight, kAllreduce, {kRing}), 2 * 7 / 8.0, 0.01);
+  EXPECT_NEAR(buffers(eight, kReduceScatter, {kRing}), 7 / 8.0, 0.01);
+  EXPECT_NEAR(buffers(eight, kBroadcast, {kBinomialTree}), 3, 0.01);
+  EXPECT_NEAR(buffers(eight, kBroadcast, {kRing}), 1, 0.01);
+  EXPECT_NEAR(buffers(eight, kGather, {kDirect}), 7 / 8.0, 0.01);
+
+  // The ranks of a host share its link.
+  const Topology twoHosts = inBlocks(8, 4);
+  EXPECT_NEAR(buffers(twoHosts, kAlltoall, {kDirect}), 2, 0.01);
+  EXPECT_NEAR(buffers(twoHosts, kAllreduce, {.algorithm = kRing, .hierarchical = true}), 1, 0.01);
+}
+
+TEST(Selection, IsNeverFarFromTheBestInTheSimulator) {
+  for (const Topology& topology : {inBlocks(2, 1), inBlocks(7, 1), inBlocks(32, 1), inBlocks(8, 4),
+                                   inBlocks(48, 8), dealtTo(23, 5)}) {
+    const Selector selector(topology);
+    for (const Collective collective : kEveryCollective) {
+      if (collective == kAlltoallv) continue;  // its choice cannot depend on the size
+      // One choice serves all roots, so it is judged by a host's first rank and by another.
+      std::multimap<Recipe, Simulator> simulators;
+      for (const Recipe recipe : recipesFor(collective)) {
+        for (int root = 0; root < (hasRoot(collective) ? 2 : 1); ++root) {
+          simulators.emplace(recipe, Simulator(topology, collective, recipe, root));
+        }
+      }
+      const std::size_t largest = collective == kBarrier ? 8
+                                  : WIGWAG_SANITIZED     ? 1 << 20
+                                                         : 32 << 20;
+      for (std::size_t bytes = 8; bytes <= largest; bytes *= 4) {
+        std::map<Recipe, double> seconds;
+        for (const auto& [recipe, simulator] : simulators) {
+          seconds[recipe] += simulator.seconds(static_cast<double>(bytes), {});
+        }
+        const auto best =
+            *std::ranges::min_element(seconds, {}, [](const auto& entry) { return entry.second; });
+        const Recipe chosen = selector.choose(collective, bytes);
+        EXPECT_LT(seconds[chosen] / best.second, 1.3)
+            << nameOf(collective) << " of " << bytes << " bytes among " << topology.size()
+            << " ranks: " << describe(chosen) << ", not " << describe(best.first);
+      }
+    }
+  }
+}
+
+TEST(Selection, TakesAForcedAlgorithmWhereverItServes) {
+  Topology topology = inBlocks(12, 4);
+  const Selector byCost(topology);
+  for (int index = 1; index <= static_cast<int>(kHierarchical); ++index) {
+    topology.forced = static_cast<Algorithm>(index);
+    const Selector selector(topology);
+    const auto isForced = [&](Recipe recipe) { return recipe.family() == topology.forced; };
+    for (const Collective collective : kEveryCollective) {
+      for (const std::size_t bytes : {std::size_t{0}, std::size_t{5000}, ~std::size_t{0}}) {
+        const Recipe chosen = selector.choose(collective, bytes);
+        EXPECT_TRUE(std::ranges::any_of(recipesFor(collective), isForced)
+                        ? isForced(chosen)
+                        : chosen == byCost.choose(collective, bytes))
+            << nameOf(topology.forced) << " " << nameOf(collective) << ": " << describe(chosen);
+      }
+    }
+  }
+}
+
+TEST(Selection, OfAReproducibleReductionIsAlwaysDirect) {
+  const Selector selector({inBlocks(64, 8).hostOf, kRing, /*reproducible=*/true});
+  for (std::size_t bytes = 1; bytes != 0; bytes *= 16) {
+    for (const Collective collective : {kAllreduce, kReduce, kReduceScatter}) {
+      EXPECT_EQ(selector.choose(collective, bytes).family(), kDirect);
+    }
+    EXPECT_EQ(selector.choose(kAllgather, bytes).family(), kRing);
+  }
+}
+
+TEST(Selection, OfAnAlltoallvIgnoresTheSizeWhichRanksDoNotShare) {
+  const Selector selector(inBlocks(64, 8));
+  for (std::size_t bytes = 1; bytes != 0; bytes *= 16) {
+    EXPECT_EQ(selector.choose(kAlltoallv, bytes), selector.choose(kAlltoallv, 0));
+  }
+}
+
+}  // namespace
+}  // namespace wigwag::detail
