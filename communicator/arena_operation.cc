@@ -21,9 +21,6 @@ const std::size_t kLongestStep = knob("K_STEP", 256 << 10);
 const std::size_t kShortestBroadcastPiece = knob("K_BMIN", 8 << 10);
 const std::size_t kBroadcastPieces = knob("K_BN", 8);
 
-// A result is written to two places while it is still in L1.
-constexpr std::size_t kResultBlock = std::size_t{8} << 10;
-
 }  // namespace
 
 ArenaOperation::ArenaOperation(Arena arena, Monitor& monitor)
@@ -233,8 +230,10 @@ void ArenaOperation::collectCounts() {
 
 void ArenaOperation::startReduction() {
   const auto size = static_cast<std::size_t>(size_);
+  // Between two ranks, one shot moves no more bytes than two.
+  const std::size_t readLimit = size == 2 ? kLongestStep : kOneShotReadLimit;
   if (bytes_ <= arena_.slotBytes() &&
-      (bytes_ <= Arena::kInlineBytes || bytes_ * (size - 1) <= kOneShotReadLimit)) {
+      (bytes_ <= Arena::kInlineBytes || bytes_ * (size - 1) <= readLimit)) {
     filled_ = bytes_;
     steps_ = 1;
     pattern_ = {&ArenaOperation::postOneShot, &ArenaOperation::collectOneShot};
@@ -274,18 +273,17 @@ void ArenaOperation::postTwoShot() {
 
 void ArenaOperation::collectTwoShot() {
   const Extent share = shareOf(rank_, step_);
-  const std::size_t block = wholeElementsWithin(kResultBlock, call_->elementSize);
-  for (std::size_t done = 0; done < share.bytes; done += block) {
-    const Extent piece{share.offset + done, std::min(block, share.bytes - done)};
-    std::byte* result = arena_.outbox(filled_) + partOffset(rank_) + done;
-    const std::byte* own = call_->input + piece.offset;
-    if (call_->reducer.needsPreparing()) {
-      stage(result, piece);
-      own = result;
-    }
-    combine(result, partOffset(rank_) + done, piece.bytes, own);
-    if (getsResult()) copyBytes(call_->output + piece.offset, result, piece.bytes);
+  std::byte* shown = arena_.outbox(filled_) + partOffset(rank_);
+  const std::byte* own = call_->input + share.offset;
+  if (call_->reducer.needsPreparing()) {
+    stage(shown, share);
+    own = shown;
   }
+  // The slot's lines are still in the readers' caches. Ordinary stores would fetch each one back,
+  // at half the speed of a long memcpy, which overwrites them unread.
+  std::byte* result = getsResult() ? call_->output + share.offset : shown;
+  combine(result, partOffset(rank_), share.bytes, own);
+  if (call_->signature.collective == Collective::kAllreduce) copyBytes(shown, result, share.bytes);
   if (step_ == 0 || !getsResult()) return;
   for (int distance = 1; distance < size_; ++distance) {
     const int rank = rankAfter(distance);
