@@ -278,7 +278,7 @@ class Member final : public Attendee {
     }
     board_.enter(rank_, entryWith(part));
 
-    std::optional<Deadline> lastChance;
+    Deadline lastChance = Deadline::max();
     for (;;) {
       pause(patience);
       // Read these before the verdict: once that is out, the next meeting may overwrite them.
@@ -293,7 +293,7 @@ class Member final : public Attendee {
         duplicated_ |= displaced;
         invitation_ = latest;
         leftover_.reset();
-        lastChance.reset();
+        lastChance = Deadline::max();
         if (duplicated_) raise(Alarm::Cause::kDuplicate);
         board_.enter(rank_, entryWith(part));
       } else if (displaced) {
@@ -303,10 +303,10 @@ class Member final : public Attendee {
         board_.enter(rank_, entryWith(part));
       }
       if (!patience.expired()) continue;
-      if (!lastChance) {
+      if (lastChance == Deadline::max()) {
         lastChance = Clock::now() + kWaitForVerdict;
         raise(Alarm::Cause::kTimeout);
-      } else if (Clock::now() > *lastChance) {
+      } else if (Clock::now() > lastChance) {
         fail(investigateAlone());
       }
     }
