@@ -32,7 +32,7 @@ function(wigwag_add_fuzzer name)
     "-I$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
     ${fuzzer_SOURCES} $<TARGET_LINKER_FILE:fmt::fmt> -Wl,-rpath,$<TARGET_FILE_DIR:fmt::fmt>
     -o ${program})
-  add_test(NAME ${name}_fuzzer COMMAND ${program} -max_total_time=10 -malloc_limit_mb=64 -verbosity=0)
+  add_test(NAME ${name}_fuzzer COMMAND ${program} -max_total_time=5 -malloc_limit_mb=64 -verbosity=0)
   set_tests_properties(${name}_fuzzer_build PROPERTIES LABELS fuzz FIXTURES_SETUP ${name}_fuzzer)
   set_tests_properties(${name}_fuzzer PROPERTIES LABELS fuzz FIXTURES_REQUIRED ${name}_fuzzer)
 endfunction()

@@ -11,6 +11,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 export WIGWAG_VENV=${WIGWAG_VENV:-$PWD/.venv}
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-3} # the tests mostly wait
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 python=$WIGWAG_VENV/bin/python
 
@@ -121,6 +122,9 @@ set_up_cpp() {
   has_header gmock/gmock.h || missing+=(libgtest-dev libgmock-dev)
   has_header CLI/CLI.hpp || missing+=(libcli11-dev)
   has_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
+  has_header openssl/ssl.h || missing+=(libssl-dev)
+  has_header hiredis/hiredis.h || missing+=(libhiredis-dev)
+  has_header infiniband/verbs.h || missing+=(libibverbs-dev)
   apt_install "${missing[@]}"
 
   # The compiler and the CMake that Ubuntu 22.04 starts with are both too old.
