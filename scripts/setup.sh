@@ -99,7 +99,7 @@ set_up_python() {
   local module missing=() headers
   headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
   [[ -f $headers/Python.h ]] || apt_install python3-dev
-  for module in torch numpy scikit_build_core "$@"; do
+  for module in torch scikit_build_core "$@"; do
     has_module "$python" "$module" || missing+=("${module//_/-}")
   done
   pip_install "${missing[@]}"

@@ -252,7 +252,8 @@ INSTANTIATE_TEST_SUITE_P(
                         WIGWAG_OPENMPI_LAUNCHER,
                         WIGWAG_OPENMPI_RANK,
                         {"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
-                         "OMPI_MCA_rmaps_base_oversubscribe=1",
+                         "OMPI_MCA_rmaps_base_oversubscribe=1", "OMPI_MCA_pml=ob1",
+                         "OMPI_MCA_btl=^tcp,ofi,openib",
                          "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe"}},
                     Mpi{"Mpich", WIGWAG_MPICH_LAUNCHER, WIGWAG_MPICH_RANK, {}}),
     testing::PrintToStringParamName());
