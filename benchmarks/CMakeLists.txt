@@ -1,3 +1,6 @@
+add_executable(fault_times fault_times.cc)
+target_link_libraries(fault_times PRIVATE wigwag::wigwag fmt::fmt)
+
 # Both are header-only, so a bare copy under CMAKE_PREFIX_PATH or CMAKE_INCLUDE_PATH will do.
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp)

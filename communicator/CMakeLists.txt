@@ -2,6 +2,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   arena.cc
   arena_operation.cc
   call.cc
+  call_history.cc
   call_queue.cc
   call_runner.cc
   card.cc

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "communicator/signature.h"
 
@@ -48,6 +49,9 @@ class CallHistory {
     if (entry.sequence.load(std::memory_order_relaxed) != sequence) return {};
     return std::bit_cast<Signature>(words);
   }
+
+  // One call a line, oldest first.
+  std::string describe() const;
 
  private:
   struct Entry {

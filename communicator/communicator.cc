@@ -2,7 +2,6 @@
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -122,17 +121,7 @@ void Communicator::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 std::string Communicator::recentCalls() const {
-  const detail::CallHistory& history = Group::of(*this).monitor().history();
-  const std::uint64_t latest = history.entered();
-  std::string lines;
-  for (std::uint64_t sequence = latest - std::min(latest, detail::CallHistory::kLength) + 1;
-       sequence <= latest; ++sequence) {
-    if (const auto signature = history.find(sequence)) {
-      lines += fmt::format("#{} {}{}\n", sequence, signature->describe(),
-                           sequence > history.finished() ? " (unfinished)" : "");
-    }
-  }
-  return lines;
+  return Group::of(*this).monitor().history().describe();
 }
 
 }  // namespace wigwag

@@ -295,7 +295,8 @@ void Monitor::onTick(Clock::time_point now) {
 
 void Monitor::record(Failure failure) {
   if (!failure_) {
-    log(log_, LogLevel::kError, "rank {}: {}", roster_.rank, failure.cause);
+    log(log_, LogLevel::kError, "rank {}: {}. The latest calls here:\n{}", roster_.rank,
+        failure.cause, history_.describe());
     failure_ = std::move(failure);
     failedAt_ = Clock::now();
     inquiry_.reset();

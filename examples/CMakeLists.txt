@@ -6,6 +6,7 @@ function(wigwag_add_example name)
 endfunction()
 
 wigwag_add_example(allreduce)
+wigwag_add_example(survive)
 wigwag_add_example(threads)
 
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -1,6 +1,7 @@
 // Faults that need ranks as processes: dying, freezing, forking, and running out of something.
 
-#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -135,6 +136,42 @@ TEST_P(Deaths, AForkedChildNeitherUsesNorDisturbsItsParent) {
     expectAllreduceWorks(world);
   });
   ranks.joinAllBut();
+}
+
+// Returns 0 if killed ranks leave both folders empty, and 2 if it cannot have fresh ones.
+int killAllInFreshFolders() {
+  constexpr std::array kFolders = {"/tmp", "/dev/shm"};
+  if (unshare(CLONE_NEWNS) != 0 || mount("", "/", "", MS_REC | MS_PRIVATE, nullptr) != 0) return 2;
+  for (const char* folder : kFolders) {
+    if (mount("", folder, "tmpfs", 0, nullptr) != 0) return 2;
+  }
+  std::filesystem::create_directories(testing::TempDir());
+  const auto countFiles = [&] {
+    std::ptrdiff_t files = 0;
+    for (const char* folder : kFolders)
+      files += std::distance(std::filesystem::recursive_directory_iterator(folder), {});
+    return files;
+  };
+  const std::ptrdiff_t before = countFiles();
+  for (const Placement placement : kPlacements) {
+    const Counter arrived;
+    RankProcesses ranks(3, placement, [&](Communicator& world) {
+      meet(world, arrived);
+      pause();
+    });
+    waitUntil([&] { return *arrived == 3; });
+    ranks.joinAllBut({0, 1, 2});
+  }
+  return countFiles() == before && !testing::Test::HasFailure() ? 0 : 1;
+}
+
+TEST(KillingEveryRank, LeavesNoFileBehind) {
+  const pid_t child = fork();
+  if (child == 0) _exit(killAllInFreshFolders());
+  int status = 0;
+  waitpid(child, &status, 0);
+  if (WEXITSTATUS(status) == 2) GTEST_SKIP() << "this user may not make a mount namespace";
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Limits, OnDescriptorsAreNamedToEveryRank) {
