@@ -7,17 +7,17 @@
 #include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <utility>
 #include <vector>
 
-#include "python/backend/cuda_channel.h"
-#include "python/backend/host_channel.h"
+#include "python/backend/group.h"
 
 namespace wigwag::python {
 
 // One rank's end of a torch process group, for CPU and CUDA tensors.
 //
 // Each method describes its work as an Operation (collectives.cc, sparse.cc), and `submit` gives
-// that to the channel of the tensors' device. Groups and their lifetime are in backend.cc.
+// that to the channel of the tensors' device. The rest is in backend.cc.
 class Backend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -28,16 +28,21 @@ class Backend final : public c10d::Backend {
   static c10::intrusive_ptr<Backend> create(const StorePtr& store, int rank, int size,
                                             std::chrono::milliseconds timeout);
 
-  // Lets every group of this process end its calls while Python can still run their callbacks.
-  // If `failure` says why the process is ending, groups with calls in flight are aborted instead.
-  static void prepareForExit(const std::optional<std::string>& failure);
-
   Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout);
   ~Backend() override;
 
   // A collective that connects the ranks' GPUs if it is plain which each will use. `device` is this
   // rank's current one if it has started CUDA, and `deviceCount` the number that it can see.
   void connectChosenDevices(std::optional<int> device, int deviceCount);
+
+  // Aborts every group of this process, and gives the backend of this one's survivors and the ranks
+  // that they go on without. Like the next, it does not use a store, which may have died.
+  using Shrunk = std::pair<c10::intrusive_ptr<Backend>, std::vector<int>>;
+  Shrunk shrinkToSurvivors();
+
+  // The backend of `ranks`, which alone call this.
+  c10::intrusive_ptr<Backend> subgroup(const StorePtr& store, const std::vector<int>& ranks,
+                                       std::chrono::milliseconds timeout);
 
   // For people to read: this rank's latest collectives on CPU tensors.
   std::string recentCalls();
@@ -114,20 +119,20 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
 
  private:
-  struct Channels;
-
-  // Null after `shutdown`, when `channels` throws.
-  std::shared_ptr<Channels> channelsIfOpen();
-  std::shared_ptr<Channels> channels();
+  // Null after `shutdown`, when `group` throws.
+  std::shared_ptr<Group> groupIfOpen();
+  std::shared_ptr<Group> group();
 
   WorkPtr submit(Operation&& operation);
   WorkPtr coalesce(WorkPtr work);
   void finishCudaCollectives();
   int checkedRank(std::int64_t rank, const char* role) const;
 
+  const StorePtr store_;
+  std::vector<int> firstRanks_;  // what each rank was before any `shrinkToSurvivors`
   std::atomic<std::uint64_t> sequence_ = 0;
   std::mutex mutex_;  // guards the next two
-  std::shared_ptr<Channels> channels_;
+  std::shared_ptr<Group> group_;
   std::optional<std::vector<WorkPtr>> coalesced_;  // set between startCoalescing and endCoalescing
 };
 

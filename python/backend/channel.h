@@ -18,6 +18,10 @@ class Channel {
   // Whether `drain` has nothing to wait for.
   virtual bool isIdle() = 0;
 
+  // Whether a wait outside this module may be for one of these operations. Never calls CUDA, which
+  // could block behind that wait.
+  virtual bool mayBeWaitedFor() = 0;
+
   // Waits for the collectives and sends so far, and throws the first error. Receives may never be
   // matched, so they are not waited for.
   virtual void drain() = 0;

@@ -119,6 +119,8 @@ class StreamChannel final : public CudaChannel {
     return areStreamsIdle() && (started == nullptr || started->isIdle());
   }
 
+  bool mayBeWaitedFor() override { return connection() || startedMessenger_ != nullptr; }
+
   void drain() override {
     finishCollectives();
     if (CudaMessenger* const started = startedMessenger_) started->drain();

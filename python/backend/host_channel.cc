@@ -34,6 +34,11 @@ class HostLedger {
     ended.swap(ended_);
   }
 
+  bool anyIsRunning() {
+    const std::lock_guard lock(mutex_);
+    return !running_.empty();
+  }
+
   // Null if only receives are running.
   WorkPtr oldestToWaitFor() {
     const std::lock_guard lock(mutex_);
@@ -243,6 +248,8 @@ void HostChannel::runBlocking(const Operation& operation) {
 }
 
 bool HostChannel::isIdle() { return !ledger_->oldestToWaitFor(); }
+
+bool HostChannel::mayBeWaitedFor() { return ledger_->anyIsRunning(); }
 
 void HostChannel::drain() {
   while (const WorkPtr work = ledger_->oldestToWaitFor()) {

@@ -21,6 +21,7 @@ class HostChannel final : public Channel {
 
   WorkPtr run(Operation&& operation) override;
   bool isIdle() override;
+  bool mayBeWaitedFor() override;
   void drain() override;
   void check() override { communicator_.check(); }
   void abort(std::string_view reason) override { communicator_.abort(reason); }

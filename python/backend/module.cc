@@ -4,6 +4,7 @@
 
 #include "python/backend/backend.h"
 #include "python/backend/flags.h"
+#include "python/backend/process.h"
 
 namespace wigwag::python {
 namespace {
@@ -53,9 +54,12 @@ void bindBackend(py::module_& module) {
       // torch asks this of the ranks outside a new group, which have nothing to do here.
       .def("perform_nocolor_split", [](Backend& /*self*/, const py::object& /*device*/) {})
       .def("connect_chosen_devices", &Backend::connectChosenDevices, releasingGil)
+      .def("shrink_to_survivors", &Backend::shrinkToSurvivors, releasingGil)
+      .def("subgroup", &Backend::subgroup, releasingGil)
       .def("recent_calls", &Backend::recentCalls, releasingGil);
   module.def("create_backend", &Backend::create, releasingGil);
-  module.def("prepare_for_exit", &Backend::prepareForExit, releasingGil);
+  module.def("prepare_for_exit", &prepareForExit, releasingGil);
+  module.def("watch_for_ctrl_c", &watchForCtrlC);
 }
 
 }  // namespace

@@ -1,12 +1,16 @@
-"""Registers the backend with torch.distributed."""
+"""Gives torch.distributed its backends: new ones, and those of a failed job's survivors."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+import signal
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
+
+from wigwag import _extension
+from wigwag._errors import ArgumentError
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _DistributedBackendOptions
@@ -14,6 +18,11 @@ if TYPE_CHECKING:
     from wigwag import _C
 
 NAME = "wigwag"
+
+# The backend that the last `shrink` made. Until it is the default group's, it waits to become that.
+# Then new groups are carved out of it, since the store may have died with rank 0.
+_survivors: _C.Backend | None = None
+_survivors_await_group = False
 
 
 def register() -> None:
@@ -24,14 +33,21 @@ def register() -> None:
 
 def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend:
     # `pg_options` are another backend's, if any: programs pass NCCL's whatever the backend is.
-    from wigwag import _extension
-
     _extension.load()
     from wigwag import _C
 
     _skip_flight_recorder()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _C.watch_for_ctrl_c()
+    if _survivors is not None:
+        if _survivors_await_group:
+            return _survivors
+        if _survivors is _backend_of(dist.group.WORLD):
+            ranks = group.global_ranks_in_group or list(range(group.group_size))
+            return _survivors.subgroup(group.store, ranks, group.timeout)
+
     backend = _C.create_backend(group.store, group.group_rank, group.group_size, group.timeout)
-    if not group.global_ranks_in_group:  # the default group
+    if not dist.is_initialized():  # so this is the default group
         if torch.cuda.is_initialized():
             backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
         else:
@@ -50,14 +66,55 @@ def _skip_flight_recorder() -> None:
         self_recording.add(NAME)
 
 
+def _backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
+    if isinstance(group, dist.ProcessGroup):
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
+            if backend.name() == NAME:
+                return cast("_C.Backend", backend)
+    return None
+
+
 def recent_calls(group: dist.ProcessGroup | None = None) -> str:
     """This rank's latest collectives on CPU tensors, oldest first, one a line.
 
     Something to log with an error. `group` is the default group unless given.
     """
-    group = group or dist.group.WORLD
-    backend = None if group is None else group._get_backend(torch.device("cpu"))
-    describe = getattr(getattr(backend, "wrapped_pg", backend), "recent_calls", None)
-    if describe is None:
-        raise ValueError("recent_calls needs a process group whose backend is wigwag")
-    return str(describe())
+    backend = _backend_of(dist.group.WORLD if group is None else group)
+    if backend is None:
+        raise ArgumentError("recent_calls needs a process group whose backend is wigwag")
+    return backend.recent_calls()
+
+
+def shrink() -> list[int]:
+    """After a failure, makes the surviving ranks the default group, and returns those it lost.
+
+    Every survivor calls this once. They agree by themselves on who is left, and keep their order
+    but are numbered from 0 again. All other groups are destroyed: make them again, and with them
+    whatever holds a group, such as a DistributedDataParallel. A rank that the others have left out,
+    or that is cut off with a minority, gets a `PeerError`.
+    """
+    global _survivors, _survivors_await_group
+    world = dist.group.WORLD
+    failed = _backend_of(world)
+    if world is None or failed is None:
+        raise ArgumentError("shrink needs a default process group whose backend is wigwag")
+    name, store, device = dist.get_backend(), world.get_group_store(), world.bound_device_id
+    survivors, lost = failed.shrink_to_survivors()
+    dist.destroy_process_group()
+
+    _survivors, _survivors_await_group = survivors, True
+    try:
+        dist.init_process_group(
+            name,
+            store=dist.PrefixStore("survivors", store),
+            rank=survivors.rank(),
+            world_size=survivors.size(),
+            timeout=survivors.options._timeout,
+        )
+    finally:
+        _survivors_await_group = False
+    # Bound only now, or torch would connect the GPUs before there is a group to shrink again.
+    dist.distributed_c10d._get_default_group().bound_device_id = device
+    return lost

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace wigwag::python {
+
+// Lets every group of this process end its calls while Python can still run their callbacks.
+// If `failure` says why the process is ending, groups with calls in flight are aborted instead.
+void prepareForExit(const std::optional<std::string>& failure);
+
+// Python handles Ctrl-C only when its main thread looks, and the waits inside torch (for a future,
+// as DDP does, or for a stream) never look. After this call, a Ctrl-C that stays unhandled for half
+// a second aborts the groups that such a wait may be for. Setting any other handler undoes it.
+// Needs the GIL.
+void watchForCtrlC();
+
+}  // namespace wigwag::python
