@@ -34,8 +34,9 @@ TOLERANCE = 1e-3  # the backends add in different orders, and training spreads t
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
+        self.heads = heads
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mix = nn.Linear(width, width)
         self.think = nn.Sequential(
@@ -43,7 +44,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        query, key, value = self.attend(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.attend(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         seen = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
         thought: torch.Tensor = self.think(x)
@@ -55,7 +56,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(256, width)
         self.place = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(Block(width, HEADS) for _ in range(layers)))
         self.predict = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ if(torch_version VERSION_LESS 2.11)
 endif()
 
 Python_add_library(wigwag_python MODULE WITH_SOABI
-  backend/backend.cc backend/collectives.cc backend/group.cc backend/host_channel.cc
+  backend/backend.cc backend/collectives.cc backend/errors.cc backend/group.cc backend/host_channel.cc
   backend/interpreter.cc backend/module.cc backend/process.cc backend/sparse.cc backend/staging.cc
   backend/work.cc)
 if(TARGET wigwag::cuda AND torch_cuda)
@@ -49,6 +49,11 @@ target_link_libraries(wigwag_python PRIVATE wigwag::wigwag
   ${torch_root}/lib/libtorch_python.so ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
 target_link_options(wigwag_python PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+
+# A target of its own, because torch's headers include another fmt.
+add_library(wigwag_python_fmt OBJECT backend/own_fmt.cc)
+target_link_libraries(wigwag_python_fmt PRIVATE fmt::fmt-header-only)
+target_link_libraries(wigwag_python PRIVATE wigwag_python_fmt)
 
 configure_file(build_info.py.in _build_info.py @ONLY)
 install(TARGETS wigwag_python LIBRARY DESTINATION wigwag COMPONENT python)

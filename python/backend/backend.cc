@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
+#include "python/backend/errors.h"
 #include "python/backend/interpreter.h"
 #include "python/backend/require.h"
 #include "python/backend/work.h"
@@ -73,8 +74,10 @@ std::shared_ptr<Group> Backend::group() {
 WorkPtr Backend::submit(Operation&& operation) {
   const std::shared_ptr<Group> open = group();
   operation.sequence = operation.isMessage() ? sequence_.load() : ++sequence_;
-  if (operation.staging.device().is_cpu()) return coalesce(open->host().run(std::move(operation)));
-  return coalesce(open->requireCuda().run(std::move(operation)));
+  return coalesce(throwingForTorch([&] {
+    if (operation.staging.device().is_cpu()) return open->host().run(std::move(operation));
+    return open->requireCuda().run(std::move(operation));
+  }));
 }
 
 // Operations start at once inside a coalescing block too, since none of them holds up another.
@@ -107,7 +110,8 @@ WorkPtr Backend::endCoalescing() {
 }
 
 void Backend::finishCudaCollectives() {
-  if (const auto open = group(); open->cuda()) open->cuda()->finishCollectives();
+  if (const auto open = group(); open->cuda())
+    throwingForTorch([&] { open->cuda()->finishCollectives(); });
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "python/backend/errors.h"
 #include "python/backend/interpreter.h"
 
 namespace wigwag::python {
@@ -84,7 +85,7 @@ void CudaWork::synchronize() {
 bool CudaWork::wait(std::chrono::milliseconds timeout) {
   if (timeout != kNoTimeout) pollUntil([this] { return done_.query(); }, WaitLimit(timeout));
   synchronize();
-  check_();
+  throwingForTorch(check_);
   return true;
 }
 

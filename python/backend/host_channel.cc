@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "python/backend/errors.h"
 #include "python/backend/work.h"
 
 namespace wigwag::python {
@@ -186,7 +187,7 @@ class HostWork final : public c10d::Work {
   void arrive(std::exception_ptr error) {
     {
       const std::lock_guard lock(mutex_);
-      if (error && !exception_) exception_ = error;
+      if (error && !exception_) exception_ = forTorch(error);
       if (--remaining_ > 0) return;
       error = exception_;
     }

@@ -1,8 +1,8 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
-#include <wigwag/error.h>
 
 #include "python/backend/backend.h"
+#include "python/backend/errors.h"
 #include "python/backend/flags.h"
 #include "python/backend/process.h"
 
@@ -15,28 +15,6 @@ namespace py = pybind11;
 struct CopyableOptions : c10d::Backend::Options {
   explicit CopyableOptions(const c10d::Backend::Options& options) : Options(options) {}
 };
-
-const char* classNameOf(const Error& error) {
-  if (dynamic_cast<const ArgumentError*>(&error) != nullptr) return "ArgumentError";
-  if (dynamic_cast<const SetupError*>(&error) != nullptr) return "SetupError";
-  if (dynamic_cast<const PeerError*>(&error) != nullptr) return "PeerError";
-  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return "TimeoutError";
-  if (dynamic_cast<const MismatchError*>(&error) != nullptr) return "MismatchError";
-  if (dynamic_cast<const AbortError*>(&error) != nullptr) return "AbortError";
-  if (dynamic_cast<const ResourceError*>(&error) != nullptr) return "ResourceError";
-  return "Error";
-}
-
-// pybind11 shares its translators, so this one also serves the functions that torch binds.
-void translateError(std::exception_ptr thrown) {
-  try {
-    std::rethrow_exception(std::move(thrown));
-  } catch (const Error& error) {
-    const py::object type = py::module_::import("wigwag").attr(classNameOf(error));
-    const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-    py::set_error(type, type(message, error.ranks()));
-  }
-}
 
 void bindBackend(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> releasingGil;
@@ -66,7 +44,7 @@ void bindBackend(py::module_& module) {
 }  // namespace wigwag::python
 
 PYBIND11_MODULE(_C, module) {
-  pybind11::register_exception_translator(wigwag::python::translateError);
+  wigwag::python::registerErrors();
   wigwag::python::bindBackend(module);
   wigwag::python::bindFlags(module);
 }

@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "python/backend/errors.h"
+
 namespace wigwag::python {
 namespace {
 
@@ -108,12 +110,14 @@ WaitLimit::WaitLimit(std::chrono::milliseconds limit)
     : limit_(limit), start_(std::chrono::steady_clock::now()) {}
 
 void WaitLimit::wait(const Request& request) const {
-  if (limit_.count() > 0) {
-    const auto used =
-        std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start_);
-    if (!request.waitFor(limit_ - std::min(used, limit_))) fail();
-  }
-  request.wait();
+  throwingForTorch([&] {
+    if (limit_.count() > 0) {
+      const auto used =
+          std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start_);
+      if (!request.waitFor(limit_ - std::min(used, limit_))) fail();
+    }
+    request.wait();
+  });
 }
 
 void WaitLimit::throwIfPassed() const {

@@ -1,5 +1,6 @@
 """The library's errors, which the extension module raises by these names."""
 
+import functools
 from collections.abc import Iterable
 
 from torch.distributed import DistBackendError
@@ -48,3 +49,17 @@ class AbortError(Error):
 
 class ResourceError(Error):
     """Memory, descriptors or another resource ran out. The message names the limit."""
+
+
+@functools.cache
+def with_ranks(kind: type[Error], ranks: tuple[int, ...]) -> type[Error]:
+    """A class for those parts of torch that make an error from its message alone."""
+
+    def init(self: Error, message: str) -> None:
+        kind.__init__(self, message, ranks)
+
+    def reduce(self: Error) -> tuple[type[Error], tuple[str, tuple[int, ...]]]:
+        return kind, (str(self), ranks)
+
+    members = {"__init__": init, "__reduce__": reduce, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 PATIENCE = timedelta(seconds=60)  # of a group, unless a test sets its own
-LIMIT_SECONDS = 240  # of a test
+LIMIT_SECONDS = 120  # of a test
 
 # Ranks are forked from a process that has done the slow imports, and has never touched CUDA.
 _processes = multiprocessing.get_context("forkserver")
@@ -75,11 +75,10 @@ class Rank:
         """Replaces the default group."""
         if dist.is_initialized():
             dist.destroy_process_group()
-        store = dist.FileStore(str(self.folder / f"store-{name}"), self.size)
+        if "store" not in options:
+            options["store"] = dist.FileStore(str(self.folder / f"store-{name}"), self.size)
         options.setdefault("timeout", PATIENCE)
-        dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, **options
-        )
+        dist.init_process_group(backend, rank=self.rank, world_size=self.size, **options)
 
     def stop(self, how: signal.Signals) -> NoReturn:
         """Passes the test on this rank, and then kills or freezes it."""

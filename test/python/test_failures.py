@@ -30,14 +30,15 @@ def blames_the_guilty(me: Rank, kind: type[wigwag.Error]) -> Iterator[None]:
         if me.device.type == "cuda":  # the block only enqueued its work
             torch.cuda.synchronize()
             dist.all_reduce(me.mine(1))
-    assert caught.value.ranks == (GUILTY,)
+    assert caught.value.ranks == pickle.loads(pickle.dumps(caught.value)).ranks == (GUILTY,)
     assert time.monotonic() - start < PATIENCE.total_seconds() / 2
 
 
-def line_up(me: Rank) -> None:
+def line_up(me: Rank, meet: bool = True) -> None:
     dist.all_reduce(me.mine(1))
     dist.barrier()
-    me.meet()
+    if meet:
+        me.meet()
 
 
 @pytest.mark.ruins_ranks
@@ -58,19 +59,23 @@ def test_a_killed_rank(me: Rank, call: str) -> None:
 
 
 @pytest.mark.ruins_ranks
-@pytest.mark.jobs("cpu3")
-def test_a_killed_rank_ends_a_backward_pass(me: Rank) -> None:
-    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+@pytest.mark.parametrize("known", [False, True], ids=["meanwhile", "beforehand"])
+def test_a_killed_rank_ends_a_backward_pass(me: Rank, known: bool) -> None:
+    model = DistributedDataParallel(torch.nn.Linear(4, 4, device=me.device))
     loss = model(me.mine(4)).sum()
     line_up(me)
     if me.rank == GUILTY:
+        time.sleep(0.2)
         me.stop(signal.SIGKILL)
-    with pytest.raises(RuntimeError, match=f"rank {GUILTY}"):
+    if known:
+        with blames_the_guilty(me, wigwag.PeerError):
+            dist.barrier()
+    with blames_the_guilty(me, wigwag.PeerError):
         loss.backward()
 
 
 @pytest.mark.ruins_ranks
-def test_the_survivors_shrink_the_group_and_go_on(me: Rank) -> None:
+def test_torch_can_shrink_a_failed_group_by_a_list(me: Rank) -> None:
     me.start_group("bound", device_id=me.device if me.device.type == "cuda" else None)
     line_up(me)
     if me.rank == GUILTY:
@@ -81,6 +86,54 @@ def test_the_survivors_shrink_the_group_and_go_on(me: Rank) -> None:
     data = me.mine(9)
     dist.all_reduce(data)
     same(data, me.all(9)[:GUILTY].sum(0))
+
+
+@pytest.mark.ruins_ranks
+@pytest.mark.jobs("cpu4", "cuda4")
+def test_the_survivors_train_on_without_rank_0_its_store_and_then_another(me: Rank) -> None:
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True) if me.rank == 0 else None
+    port = torch.tensor(server.port if server else 0)
+    dist.broadcast(port, 0)
+    me.start_group("served", store=server or dist.TCPStore("127.0.0.1", int(port)))
+    layer, alive = torch.nn.Linear(4, 1, bias=False, device=me.device), list(me.ranks)
+    for doomed in (0, 2):
+        line_up(me, meet=False)
+        if me.rank == doomed:
+            time.sleep(0.2)  # for the others to leave the barrier
+            me.stop(signal.SIGKILL)
+        with pytest.raises(wigwag.PeerError):
+            line_up(me, meet=False)
+        assert wigwag.shrink() == [alive.index(doomed)]
+        alive.remove(doomed)
+        assert (dist.get_rank(), dist.get_world_size()) == (alive.index(me.rank), len(alive))
+
+        layer.zero_grad()
+        model = DistributedDataParallel(layer, process_group=dist.new_group())
+        model(me.mine(4)).backward()
+        same(layer.weight.grad, me.all(1, 4)[alive].mean(0), 1e-6)
+        del model
+        last = me.mine(9)
+        dist.broadcast(last, len(alive) - 1)
+        same(last, me.of(alive[-1], 9))
+    dist.destroy_process_group()
+
+
+@pytest.mark.jobs("cpu3")
+def test_shrinking_fetches_the_ranks_that_wait_in_other_groups(me: Rank) -> None:
+    other = dist.new_group()
+    line_up(me)
+    if me.rank != GUILTY:
+        with blames_the_guilty(me, wigwag.AbortError):
+            dist.barrier(other)
+    assert wigwag.shrink() == []
+    data = me.mine(9)
+    dist.all_reduce(data)
+    same(data, me.all(9).sum(0))
+
+
+def test_shrinking_needs_a_group() -> None:
+    with pytest.raises(wigwag.ArgumentError, match="needs a default process group"):
+        wigwag.shrink()
 
 
 @pytest.mark.ruins_ranks
@@ -140,22 +193,53 @@ def test_abort_ends_the_waits_of_all_ranks(me: Rank) -> None:
         work.wait()
 
 
-@pytest.mark.jobs("cpu2")
-@pytest.mark.parametrize("call", ["blocking", "wait", "receive", "new_group"])
-def test_ctrl_c_ends_a_wait(me: Rank, call: str) -> None:
+WAITS: dict[str, Callable[[torch.Tensor], object]] = {
+    "blocking": dist.all_reduce,
+    "work": lambda data: dist.all_reduce(data, async_op=True).wait(),
+    "future": lambda data: dist.all_reduce(data, async_op=True).get_future().wait(),
+    "receive": lambda data: dist.recv(data, 1),
+    "new_group": lambda data: dist.new_group(),
+}
+
+
+def press_ctrl_c_soon() -> None:
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+@pytest.mark.jobs("cpu2", "cuda2")
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_a_wait(me: Rank, wait: str) -> None:
+    data = me.mine(9)
     line_up(me)
     if me.rank == 1:
         return
     start = time.monotonic()
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    press_ctrl_c_soon()
     with pytest.raises(KeyboardInterrupt):
-        if call == "receive":
-            dist.recv(me.blank(9), 1)
-        elif call == "new_group":
-            dist.new_group()
-        elif work := dist.all_reduce(me.mine(9), async_op=call == "wait"):
-            work.wait()
+        try:
+            WAITS[wait](data)
+            data.cpu()
+        finally:
+            time.sleep(0)  # where torch's wait has raised, Python sees the signal only afterwards
     assert time.monotonic() - start < PATIENCE.total_seconds() / 2
+
+
+@pytest.mark.jobs("cpu2", "cuda2")
+def test_ctrl_c_outside_a_wait_spares_the_calls_in_flight(me: Rank) -> None:
+    data = me.mine(9)
+    line_up(me)
+    if me.rank == 0:
+        work = dist.all_reduce(data, async_op=True)
+        press_ctrl_c_soon()
+        with pytest.raises(KeyboardInterrupt):
+            time.sleep(PATIENCE.total_seconds())
+        time.sleep(1)
+        me.meet()
+        work.wait()
+    else:
+        me.meet()
+        dist.all_reduce(data)
+    same(data, me.all(9).sum(0))
 
 
 @pytest.mark.jobs("cpu2")

@@ -107,6 +107,12 @@ def test_the_training_example(device: str) -> None:
     assert status == 0 and output.count("\nok ") == 3, output
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_example_that_trains_through_a_kill(device: str) -> None:
+    ((status, output),) = outcomes(launch(EXAMPLES / "train_through_a_kill.py", "--device", device))
+    assert status == 0 and "going on without ranks [0]" in output, output
+
+
 @pytest.mark.gpu
 def test_the_example_of_a_cpu_step_in_a_graph() -> None:
     ((status, output),) = outcomes(launch(EXAMPLES / "cpu_step_in_graph.py"))
