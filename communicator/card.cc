@@ -41,17 +41,19 @@ void requireAgreement(int size, int ownRank, ValueOf valueOf) {
 
 Card Card::of(int rank, int size, const Options& options, std::size_t workspace,
               Endpoint endpoint) {
-  Card card{{"Wigwag " WIGWAG_VERSION, fmt::format("a group size of {}", size),
-             fmt::format("WIGWAG_TRANSPORT={}", nameOf(options.transport)),
-             fmt::format("WIGWAG_ALGORITHM={}", nameOf(options.algorithm)),
-             fmt::format("WIGWAG_CUDA_PATH={}", nameOf(options.cudaPath)),
-             fmt::format("WIGWAG_REPRODUCIBLE={:d}", options.reproducible)},
-            rank,
-            size,
-            randomId(),
-            workspace,
-            {},
-            std::move(endpoint)};
+  Card card{
+      {"Wigwag " WIGWAG_VERSION, fmt::format("a group size of {}", size),
+       fmt::format("WIGWAG_TRANSPORT={}", nameOf(options.transport)),
+       fmt::format("WIGWAG_ALGORITHM={}", nameOf(options.algorithm)),
+       fmt::format("WIGWAG_CUDA_PATH={}", nameOf(options.cudaPath)),
+       fmt::format("WIGWAG_REPRODUCIBLE={:d}", options.reproducible),
+       options.tlsCertificate.empty() ? "no WIGWAG_TLS_CERTIFICATE" : "a WIGWAG_TLS_CERTIFICATE"},
+      rank,
+      size,
+      randomId(),
+      workspace,
+      {},
+      std::move(endpoint)};
   // The call fails on a host with more cores than the set holds; that one is not crowded.
   if (sched_getaffinity(0, sizeof card.cores, &card.cores) != 0)
     std::memset(&card.cores, 0xff, sizeof card.cores);

@@ -20,12 +20,14 @@ constexpr int kFailuresBeforeClosing = 10;
 
 }  // namespace
 
-Acceptor::Acceptor(Poller& poller, const Endpoint& self, const Options& options, OnCall onCall)
+Acceptor::Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
+                   OnCall onCall)
     : poller_(poller),
       self_(self),
       interfaces_(options.networkInterface),
       advertise_(options.advertise),
       ports_(options.ports),
+      tls_(tls),
       onCall_(std::move(onCall)) {
   FileDescriptor socket = tryListen(self.unixAddress());
   if (!socket) throwSystemError("cannot listen on a Unix socket");
@@ -83,7 +85,10 @@ void Acceptor::acceptFrom(Listener& listener) {
     failuresInARow_ = 0;
     if (!socket || (!listener.isTcp && !isSameUser(socket))) return;
     limitStrangers();
-    auto channel = std::make_unique<Channel>(poller_, std::move(socket), listener.isTcp);
+    auto channel = std::make_unique<Channel>(
+        poller_,
+        makeConduit(std::move(socket), listener.isTcp ? tls_ : nullptr, Tls::Side::kAcceptor),
+        listener.isTcp);
     const auto visitor = visitors_.emplace(visitors_.end());
     visitor->channel = std::move(channel);
     visitor->since = Clock::now();
@@ -120,7 +125,7 @@ void Acceptor::read(Visitors::iterator visitor) {
   try {
     const auto frame = visitor->channel->receive(kMaxHandshakeBytes);
     if (!frame || handle(*visitor, *frame)) return;
-  } catch (const ChannelEnded&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
+  } catch (const ConduitEnded&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
   } catch (const Error&) {
     // Only a caller that has come to the wrong rank can make use of this; it says nothing of us.
     if (visitor->channel && visitor->challenge.empty()) visitor->channel->send(FrameType::kRefused);
@@ -131,7 +136,7 @@ void Acceptor::read(Visitors::iterator visitor) {
 
 bool Acceptor::handle(Visitor& visitor, const Frame& frame) {
   if (visitor.challenge.empty() && frame.type == FrameType::kHello) {
-    visitor.challenge = answerHello(self_, frame.payload);
+    visitor.challenge = answerHello(self_, frame.payload, visitor.channel->binding());
     visitor.hello = frame.payload;
     visitor.channel->send(FrameType::kChallenge, visitor.challenge);
     return true;
@@ -139,12 +144,13 @@ bool Acceptor::handle(Visitor& visitor, const Frame& frame) {
   if (visitor.challenge.empty() || visitor.awaitedFile || frame.type != FrameType::kRequest) {
     return false;
   }
-  const Visit call = checkRequest(self_, visitor.hello, visitor.challenge, frame.payload);
+  const Visit call = checkRequest(self_, visitor.hello, visitor.challenge, frame.payload,
+                                  visitor.channel->binding());
   if (call.purpose != Purpose::kFile) {
     onCall_(call, std::move(visitor.channel));
     return false;
   }
-  visitor.awaitedFile = call.fileKey;
+  visitor.awaitedFile = call.key;
   return !visitor.channel->isTcp() && !serveFile(visitor);
 }
 

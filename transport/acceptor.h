@@ -15,17 +15,19 @@
 #include "transport/endpoint.h"
 #include "transport/handshake.h"
 #include "transport/poller.h"
+#include "transport/tcp/tls.h"
 
 namespace wigwag::detail {
 
 // A mesh's listeners, and the callers that have not been let in yet. It hands out files itself.
 class Acceptor {
  public:
-  // Takes a caller that has proved itself and wants a control connection or a link.
+  // Takes a caller that has proved itself and wants anything but a file.
   using OnCall = std::function<void(const Visit&, std::unique_ptr<Channel>)>;
 
-  // Listens on the Unix address of `self`.
-  Acceptor(Poller& poller, const Endpoint& self, const Options& options, OnCall onCall);
+  // Listens on the Unix address of `self`. TCP callers must speak `tls`, if it is given.
+  Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
+           OnCall onCall);
   Acceptor(const Acceptor&) = delete;
   Acceptor& operator=(const Acceptor&) = delete;
 
@@ -78,6 +80,7 @@ class Acceptor {
   std::string interfaces_;
   std::string advertise_;
   PortRange ports_;
+  const Tls* tls_;
   OnCall onCall_;
 
   std::list<Listener> listeners_;

@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "core/file_descriptor.h"
+#include "core/socket.h"
 
 namespace wigwag::detail {
 namespace {
@@ -45,7 +46,7 @@ bool isOfNoUseOutside(const SocketAddress& address) {
   return IN6_IS_ADDR_LINKLOCAL(&v6.sin6_addr);
 }
 
-// Only the order of the race depends on this guess.
+// A wrong guess costs only speed.
 bool looksInternal(std::string_view name) {
   constexpr std::array<std::string_view, 9> kPrefixes{"docker", "br-", "virbr", "cni",    "podman",
                                                       "lxc",    "lxd", "kube-", "flannel"};
@@ -63,32 +64,72 @@ long megabitsOf(const FileDescriptor& anySocket, std::string_view name) {
   return std::max(static_cast<int>(ethtool_cmd_speed(&settings)), 0);
 }
 
-}  // namespace
+// One address of an interface that is up.
+struct Interface {
+  std::string name;
+  SocketAddress address;
+  bool isUnlikely = false;  // to lead to another host
+  long megabits = 0;
+};
 
-std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
+std::vector<Interface> listInterfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throwSystemError("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
 
   const auto anySocket =
       FileDescriptor::tryOpen([] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
-  const std::vector<std::string> wanted = splitAtCommas(names);
-  std::vector<std::pair<long, SocketAddress>> ranked;
-  std::string seen;
+  std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
     const SocketAddress address(*entry->ifa_addr);
     if (isOfNoUseOutside(address)) continue;
-    seen += fmt::format("{}{} ({})", seen.empty() ? "" : ", ", entry->ifa_name, address.host());
+    const bool isUnlikely = looksInternal(entry->ifa_name) ||
+                            (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING;
+    interfaces.push_back(
+        {entry->ifa_name, address, isUnlikely, megabitsOf(anySocket, entry->ifa_name)});
+  }
+  return interfaces;
+}
+
+// One with no name if none has the address.
+Interface interfaceWith(const std::vector<Interface>& interfaces, const SocketAddress& address) {
+  const auto found = std::ranges::find(interfaces, address.withPort(0), &Interface::address);
+  return found != interfaces.end() ? *found : Interface{};
+}
+
+bool canShareTheLoad(const Interface& first, const Interface& other) {
+  return other.name == first.name || (!other.isUnlikely && 2 * other.megabits >= first.megabits);
+}
+
+// The address of this host from which it would dial `target`. Nothing is sent.
+SocketAddress sourceFor(const SocketAddress& target) {
+  const FileDescriptor socket = startConnect(target, SOCK_DGRAM);
+  return socket ? localAddress(socket) : SocketAddress();
+}
+
+bool isOwn(const Endpoint& self, const SocketAddress& address) {
+  return std::ranges::any_of(self.addresses, [&](const SocketAddress& own) {
+    return own.withPort(0) == address.withPort(0);
+  });
+}
+
+}  // namespace
+
+std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
+  const std::vector<std::string> wanted = splitAtCommas(names);
+  std::vector<std::pair<long, SocketAddress>> ranked;
+  std::string seen;
+  for (const Interface& interface : listInterfaces()) {
+    seen += fmt::format("{}{} ({})", seen.empty() ? "" : ", ", interface.name,
+                        interface.address.host());
     const auto named = std::ranges::find_if(wanted, [&](const std::string& name) {
-      return strcasecmp(name.c_str(), entry->ifa_name) == 0;
+      return strcasecmp(name.c_str(), interface.name.c_str()) == 0;
     });
     if (named != wanted.end()) {
-      ranked.emplace_back(named - wanted.begin(), address);
+      ranked.emplace_back(named - wanted.begin(), interface.address);
     } else if (wanted.empty()) {
-      const bool isUnlikely = looksInternal(entry->ifa_name) ||
-                              (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING;
-      ranked.emplace_back(isUnlikely ? 1 : -megabitsOf(anySocket, entry->ifa_name), address);
+      ranked.emplace_back(interface.isUnlikely ? 1 : -interface.megabits, interface.address);
     }
   }
   if (ranked.empty() && !wanted.empty()) {
@@ -125,6 +166,11 @@ std::vector<SocketAddress> advertisedAddresses(const std::string& advertise) {
   return addresses;
 }
 
+bool canShareTheLoad(const SocketAddress& first, const SocketAddress& other) {
+  const std::vector<Interface> interfaces = listInterfaces();
+  return canShareTheLoad(interfaceWith(interfaces, first), interfaceWith(interfaces, other));
+}
+
 std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target) {
   const bool isSameNetwork = self.networkKey == target.networkKey;
   std::vector<SocketAddress> routes;
@@ -132,11 +178,23 @@ std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& targe
     if (address.isLoopback() == isSameNetwork) routes.push_back(address);
   }
   // An address that this host has too, such as docker0's, leads back here unless it is forwarded.
-  std::ranges::stable_partition(routes, [&](const SocketAddress& route) {
-    return std::ranges::none_of(self.addresses, [&](const SocketAddress& own) {
-      return own.withPort(0) == route.withPort(0);
-    });
-  });
+  std::ranges::stable_partition(routes, [&](const auto& route) { return !isOwn(self, route); });
+  return routes;
+}
+
+std::vector<SocketAddress> parallelRoutes(const Endpoint& self, const Endpoint& target,
+                                          const SocketAddress& first) {
+  const std::vector<Interface> interfaces = listInterfaces();
+  std::vector<Interface> used{interfaceWith(interfaces, sourceFor(first))};
+  std::vector<SocketAddress> routes{first};
+  for (const SocketAddress& route : tcpRoutes(self, target)) {
+    const Interface way = interfaceWith(interfaces, sourceFor(route));
+    // This rank's own addresses are those that WIGWAG_INTERFACE lets it use.
+    if (isOwn(self, route) || !isOwn(self, way.address) || !canShareTheLoad(used[0], way)) continue;
+    if (std::ranges::find(used, way.name, &Interface::name) != used.end()) continue;
+    used.push_back(way);
+    routes.push_back(route);
+  }
   return routes;
 }
 

@@ -17,9 +17,16 @@ std::vector<SocketAddress> interfaceAddresses(std::string_view names);
 // What Options::advertise names, with port 0 if it gives none. Throws SetupError.
 std::vector<SocketAddress> advertisedAddresses(const std::string& advertise);
 
+// Whether the interface that has this host's address `other` is worth using beside that of `first`.
+// Bytes are delivered in order, so a much slower one would hold the faster back.
+bool canShareTheLoad(const SocketAddress& first, const SocketAddress& other);
+
 // Where `self` should dial `target`, in the order of the race.
 std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target);
-// The same, but a Unix socket within a host.
+// `first`, and one of `tcpRoutes` through each other interface that can share the load with it.
+std::vector<SocketAddress> parallelRoutes(const Endpoint& self, const Endpoint& target,
+                                          const SocketAddress& first);
+// Like `tcpRoutes`, but a Unix socket within a host.
 std::vector<SocketAddress> controlRoutes(const Endpoint& self, const Endpoint& target);
 
 }  // namespace wigwag::detail

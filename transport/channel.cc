@@ -6,9 +6,9 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
+#include "core/socket.h"
 #include "transport/tcp/tcp_socket.h"
 
 namespace wigwag::detail {
@@ -54,14 +54,10 @@ class FileMessage {
 
 }  // namespace
 
-ChannelEnded::ChannelEnded(int error)
-    : Error(error == 0 ? "closed by the other side" : std::generic_category().message(error)),
-      error_(error) {}
-
-Channel::Channel(Poller& poller, FileDescriptor socket, bool isTcp)
-    : socket_(std::move(socket)), isTcp_(isTcp) {
-  if (isTcp_) tuneConnection(socket_);
-  watch_.emplace(poller, socket_.get(), [this] {
+Channel::Channel(Poller& poller, std::unique_ptr<Conduit> conduit, bool isTcp)
+    : conduit_(std::move(conduit)), isTcp_(isTcp) {
+  if (isTcp_) tuneConnection(socket());
+  watch_.emplace(poller, socket().get(), [this] {
     flush();
     const std::function<void()> callback = onReadable_;
     callback();
@@ -69,12 +65,11 @@ Channel::Channel(Poller& poller, FileDescriptor socket, bool isTcp)
 }
 
 void Channel::send(FrameType type, std::string_view payload) {
-  if (sendError_ != 0) return;
-  if (isTcp_ && !acknowledgementOwed(socket_)) owedSince_ = Clock::now();
+  if (sendError_) return;
+  if (isTcp_ && !acknowledgementOwed(socket())) owedSince_ = Clock::now();
   const Header header{static_cast<std::uint32_t>(type), static_cast<std::uint32_t>(payload.size())};
-  // Room for both first, so that running out of memory leaves no half of a frame.
-  output_.reserve(output_.size() + sizeof header + payload.size());
-  output_.append(reinterpret_cast<const char*>(&header), sizeof header).append(payload);
+  output_.push_back(
+      std::string(reinterpret_cast<const char*>(&header), sizeof header).append(payload));
   flush();
 }
 
@@ -82,28 +77,33 @@ void Channel::sendFile(FrameType type, const FileDescriptor& file) {
   Header header{static_cast<std::uint32_t>(type), 0};
   FileMessage message(&header, sizeof header);
   message.attach(file.get());
-  if (sendmsg(socket_.get(), message.get(), MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
+  if (sendmsg(socket().get(), message.get(), MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
   if (errno != EPIPE && errno != ECONNRESET) throwSystemError("cannot pass on shared memory");
 }
 
-void Channel::flush() noexcept {
-  if (output_.empty()) return;
-  const ssize_t sent = ::send(socket_.get(), &output_[flushed_], output_.size() - flushed_,
-                              MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent >= 0) {
-    flushed_ += static_cast<std::size_t>(sent);
-  } else if (errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM) {
-    sendError_ = errno;  // the socket reports an error only once
-    flushed_ = output_.size();
+void Channel::flush() {
+  try {
+    while (!output_.empty()) {
+      const Bytes rest = std::as_bytes(std::span(output_.front())).subspan(flushed_);
+      flushed_ += conduit_->write({&rest, 1});
+      if (flushed_ < output_.front().size()) break;
+      output_.pop_front();
+      flushed_ = 0;
+    }
+  } catch (const ConduitEnded& end) {
+    sendError_ = end;  // the socket reports an error only once
+    output_.clear();
   }
-  if (flushed_ >= output_.size() / 2) output_.erase(0, std::exchange(flushed_, 0));
-  if (output_.empty() && output_.capacity() > 4096) output_.shrink_to_fit();
-  if (watch_) watch_->wantRoom(!output_.empty());
+  watchForRoom();
+}
+
+void Channel::watchForRoom() noexcept {
+  if (watch_) watch_->wantRoom(conduit_->wantsRoom(!output_.empty()));
 }
 
 std::optional<Frame> Channel::receive(std::size_t limit, bool takesFile) {
   if (!hasHeader_) {
-    if (!fill(reinterpret_cast<char*>(&header_), sizeof header_, takesFile)) return std::nullopt;
+    if (!fill(std::as_writable_bytes(std::span(&header_, 1)), takesFile)) return std::nullopt;
     if (header_.type < static_cast<std::uint32_t>(FrameType::kHello) ||
         header_.type > static_cast<std::uint32_t>(FrameType::kGiveUp) || header_.length > limit) {
       throw Error("it speaks another protocol");
@@ -112,32 +112,33 @@ std::optional<Frame> Channel::receive(std::size_t limit, bool takesFile) {
     arriving_.payload.resize(header_.length);
     hasHeader_ = true;
   }
-  if (!fill(arriving_.payload.data(), header_.length, false)) return std::nullopt;
+  if (!fill(std::as_writable_bytes(std::span(arriving_.payload)), false)) return std::nullopt;
   hasHeader_ = false;
   return std::exchange(arriving_, {});
 }
 
-bool Channel::fill(char* target, std::size_t size, bool takesFile) {
-  while (filled_ < size) {
-    const long got = takesFile && !isTcp_
-                         ? readWithFile(target + filled_, size - filled_)
-                         : recv(socket_.get(), target + filled_, size - filled_, MSG_DONTWAIT);
-    if (got == 0) throw ChannelEnded(sendError_);
-    if (got < 0) {
-      if (errno == EAGAIN || errno == EINTR) return false;
-      throw ChannelEnded(sendError_ != 0 ? sendError_ : errno);
+bool Channel::fill(std::span<std::byte> target, bool takesFile) {
+  try {
+    while (filled_ < target.size()) {
+      const auto rest = target.subspan(filled_);
+      const std::size_t got = takesFile && !isTcp_ ? readWithFile(rest) : conduit_->read(rest);
+      watchForRoom();  // reading moves a TLS handshake on
+      if (got == 0) return false;
+      filled_ += got;
     }
-    filled_ += static_cast<std::size_t>(got);
+  } catch (const ConduitEnded& end) {
+    if (sendError_ && end.error() != EPROTO) throw ConduitEnded(*sendError_);
+    throw;
   }
   filled_ = 0;
   return true;
 }
 
-long Channel::readWithFile(char* target, std::size_t size) {
-  FileMessage message(target, size);
+std::size_t Channel::readWithFile(std::span<std::byte> target) {
+  FileMessage message(target.data(), target.size());
   long got = 0;
   FileDescriptor file = FileDescriptor::tryOpen([&] {
-    got = recvmsg(socket_.get(), message.get(), MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    got = recvmsg(socket().get(), message.get(), MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     return got > 0 ? message.attached() : -1;
   });
   if (file) {
@@ -146,22 +147,28 @@ long Channel::readWithFile(char* target, std::size_t size) {
     errno = EMFILE;
     throwSystemError("cannot take over shared memory");
   }
-  return got;
+  if (got > 0) return static_cast<std::size_t>(got);
+  if (got == 0 || (errno != EAGAIN && errno != EINTR)) throw ConduitEnded(got == 0 ? 0 : errno);
+  return 0;
+}
+
+bool Channel::isConnected() const {
+  return !isTcp_ || remoteAddress(socket()).family() != AF_UNSPEC;
 }
 
 bool Channel::isDelivered() const noexcept {
-  return isFlushed() && (!isTcp_ || unacknowledgedBytes(socket_) == 0);
+  return isFlushed() && (!isTcp_ || unacknowledgedBytes(socket()) == 0);
 }
 
 Clock::duration Channel::unansweredFor(Clock::time_point now) const noexcept {
-  const auto sinceLastAnswer = isTcp_ ? acknowledgementOwed(socket_) : std::nullopt;
+  const auto sinceLastAnswer = isTcp_ ? acknowledgementOwed(socket()) : std::nullopt;
   if (!sinceLastAnswer) return {};
   return std::min<Clock::duration>(*sinceLastAnswer, now - owedSince_);
 }
 
-FileDescriptor Channel::release() noexcept {
+std::unique_ptr<Conduit> Channel::release() noexcept {
   mute();
-  return std::move(socket_);
+  return std::move(conduit_);
 }
 
 }  // namespace wigwag::detail

@@ -5,12 +5,16 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <list>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "core/clock.h"
 #include "core/file_descriptor.h"
+#include "transport/conduit.h"
 #include "transport/poller.h"
 
 namespace wigwag::detail {
@@ -28,7 +32,9 @@ enum class FrameType : std::uint8_t {
   kMessage,
   kHeartbeat,
   kWantLink,  // asks the side that dialled this connection to dial the data link
-  kCallBack,  // passed from rank to rank, to one that cannot be dialled
+  kWantStripes,
+  kHasStripe,  // with its index
+  kCallBack,   // passed from rank to rank, to one that cannot be dialled
   kGoodbye,
   kGiveUp,  // the sender lives, but counts the receiver as lost; with the reason
 };
@@ -39,23 +45,14 @@ struct Frame {
   FileDescriptor file;
 };
 
-class ChannelEnded : public Error {
- public:
-  explicit ChannelEnded(int error);
-
-  // An errno, or 0 for the end of the stream.
-  int error() const noexcept { return error_; }
-
- private:
-  int error_;
-};
-
-// Frames over a stream socket that is connected or connecting. Nothing blocks.
+// Frames over a conduit. Nothing blocks.
 class Channel {
  public:
-  Channel(Poller& poller, FileDescriptor socket, bool isTcp);
+  Channel(Poller& poller, std::unique_ptr<Conduit> conduit, bool isTcp);
 
   bool isTcp() const noexcept { return isTcp_; }
+  const FileDescriptor& socket() const noexcept { return conduit_->socket(); }
+  std::string binding() const { return conduit_->binding(); }
 
   // `callback` must call `receive`, or the poller will spin. It may destroy the channel.
   void onReadable(std::function<void()> callback) { onReadable_ = std::move(callback); }
@@ -67,10 +64,12 @@ class Channel {
   void sendFile(FrameType type, const FileDescriptor& file);
 
   // The next frame, if all of it is there. It reads no further, so the socket can be handed on.
-  // Throws ChannelEnded, or Error for a payload longer than `limit`, before allocating it.
+  // Throws ConduitEnded, or Error for a payload longer than `limit`, before allocating it.
   std::optional<Frame> receive(std::size_t limit, bool takesFile = false);
 
-  // Whether this kernel has taken everything that was sent; it does not before it has connected.
+  // Whether the other side's kernel has taken the call.
+  bool isConnected() const;
+  // Whether this kernel has taken everything that was sent.
   bool isFlushed() const noexcept { return output_.empty(); }
   // Whether the other side's kernel has.
   bool isDelivered() const noexcept;
@@ -79,7 +78,7 @@ class Channel {
 
   // Stops all callbacks, and keeps the connection open.
   void mute() noexcept { watch_.reset(); }
-  FileDescriptor release() noexcept;
+  std::unique_ptr<Conduit> release() noexcept;
 
  private:
   struct Header {
@@ -87,19 +86,22 @@ class Channel {
     std::uint32_t length;
   };
 
-  void flush() noexcept;
+  void flush();
+  void watchForRoom() noexcept;
   // Whether `target` is full.
-  bool fill(char* target, std::size_t size, bool takesFile);
-  long readWithFile(char* target, std::size_t size);
+  bool fill(std::span<std::byte> target, bool takesFile);
+  std::size_t readWithFile(std::span<std::byte> target);
 
-  FileDescriptor socket_;
+  std::unique_ptr<Conduit> conduit_;
   bool isTcp_;
   std::function<void()> onReadable_;
   std::optional<Poller::Watch> watch_;
 
-  std::string output_;
-  std::size_t flushed_ = 0;
-  int sendError_ = 0;
+  // Frames are written one by one, so the conduit never holds bytes of the next unknown to the
+  // poller.
+  std::list<std::string> output_;
+  std::size_t flushed_ = 0;  // of the first
+  std::optional<ConduitEnded> sendError_;
   Clock::time_point owedSince_ = Clock::now();
 
   Header header_{};

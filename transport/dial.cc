@@ -13,6 +13,7 @@ namespace wigwag::detail {
 namespace {
 
 constexpr int kMostTicksBetweenTries = 10;
+constexpr long kTicksOfLittleHope = 20;
 
 bool hasOutsideAddress(const Endpoint& endpoint, int family) {
   return std::ranges::any_of(endpoint.addresses, [&](const SocketAddress& address) {
@@ -23,11 +24,11 @@ bool hasOutsideAddress(const Endpoint& endpoint, int family) {
 }  // namespace
 
 Dial::Dial(const DialContext& context, Endpoint target, const std::vector<SocketAddress>& addresses,
-           Purpose purpose, std::uint64_t fileKey)
+           Purpose purpose, std::uint64_t key)
     : context_(context),
       target_(std::move(target)),
       purpose_(purpose),
-      fileKey_(fileKey),
+      key_(key),
       attempts_(addresses.size()),
       ticksLeft_(context.patience / kTick) {
   for (std::size_t index = 0; index < addresses.size(); ++index) {
@@ -35,7 +36,7 @@ Dial::Dial(const DialContext& context, Endpoint target, const std::vector<Socket
     attempts_[index].ticksToWait = index == 0 ? 0 : static_cast<int>(index) + 1;
   }
   // No call from the other side is to be hoped for.
-  if (!familyMismatch().empty()) ticksLeft_ = std::min<long>(ticksLeft_, 20);
+  if (!familyMismatch().empty()) ticksLeft_ = std::min(ticksLeft_, kTicksOfLittleHope);
 }
 
 std::optional<Dial::Answer> Dial::advance(bool isTick) {
@@ -63,7 +64,9 @@ void Dial::start(Attempt& attempt) {
   }
   if (!isTcp && !isSameUser(socket)) return fail(attempt, "another user listens there");
   attempt.isBacklogged = false;
-  attempt.channel = std::make_unique<Channel>(context_.poller, std::move(socket), isTcp);
+  attempt.channel = std::make_unique<Channel>(
+      context_.poller,
+      makeConduit(std::move(socket), isTcp ? context_.tls : nullptr, Tls::Side::kCaller), isTcp);
   attempt.channel->onReadable([this, &attempt] { read(attempt); });
   attempt.channel->send(FrameType::kHello, attempt.hello);
 }
@@ -75,7 +78,7 @@ void Dial::read(Attempt& attempt) noexcept {
       if (frame) handle(attempt, std::move(*frame));
     } catch (const ResourceError&) {
       throw;
-    } catch (const ChannelEnded& end) {
+    } catch (const ConduitEnded& end) {
       fail(attempt, end.what(), end.error());
     } catch (const Error& error) {
       fail(attempt, error.what());
@@ -88,7 +91,8 @@ void Dial::read(Attempt& attempt) noexcept {
 void Dial::handle(Attempt& attempt, Frame frame) {
   if (!hasAsked() && frame.type == FrameType::kChallenge) {
     const std::string request =
-        makeRequest(target_, attempt.hello, frame.payload, {purpose_, fileKey_, context_.self});
+        makeRequest(target_, attempt.hello, frame.payload, {purpose_, key_, context_.self},
+                    attempt.channel->binding());
     for (Attempt& other : attempts_) {
       if (&other != &attempt) other.channel.reset();
     }
@@ -117,11 +121,15 @@ void Dial::fail(Attempt& attempt, std::string why, int error) {
   // The second try follows at once: it tells a peer that has just died from one that dropped us.
   attempt.ticksToWait = std::min(attempt.failures++, kMostTicksBetweenTries);
   if (error == ECONNREFUSED && target_.networkKey == context_.self.networkKey) isGone_ = true;
+  // Certificates will not mend, but another address may yet lead to the right rank.
+  if (error == EPROTO && !std::exchange(hasTlsFailed_, true)) {
+    ticksLeft_ = std::min(ticksLeft_, kTicksOfLittleHope + std::ssize(attempts_));
+  }
 }
 
 bool Dial::isAnyConnected() const {
   return hasAsked() || std::ranges::any_of(attempts_, [](const Attempt& attempt) {
-           return attempt.isBacklogged || (attempt.channel && attempt.channel->isFlushed());
+           return attempt.isBacklogged || (attempt.channel && attempt.channel->isConnected());
          });
 }
 
@@ -146,6 +154,11 @@ std::string Dial::report() const {
     const bool isFirstTry = attempt.channel && attempt.failures == 0;
     text += fmt::format("{}{} ({})", text.empty() ? "tried " : ", ", attempt.address.toString(),
                         isFirstTry ? "timed out" : attempt.failure);
+  }
+  if (hasTlsFailed_) {
+    return text +
+           ". Each rank's WIGWAG_TLS_CERTIFICATE must descend from the other's "
+           "WIGWAG_TLS_AUTHORITY";
   }
   if (isRefused_ || target_.networkKey == context_.self.networkKey) return text;
   const std::string mismatch = familyMismatch();

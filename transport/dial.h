@@ -12,6 +12,7 @@
 #include "transport/endpoint.h"
 #include "transport/handshake.h"
 #include "transport/poller.h"
+#include "transport/tcp/tls.h"
 
 namespace wigwag::detail {
 
@@ -21,6 +22,7 @@ struct DialContext {
   const Endpoint& self;
   std::chrono::milliseconds patience;
   LogLevel log;
+  const Tls* tls = nullptr;  // for every TCP connection
 };
 
 // Races the addresses of one mesh until one of them has proved to be it and has accepted the call.
@@ -40,7 +42,7 @@ class Dial {
   };
 
   Dial(const DialContext& context, Endpoint target, const std::vector<SocketAddress>& addresses,
-       Purpose purpose, std::uint64_t fileKey = 0);
+       Purpose purpose, std::uint64_t key = 0);
   Dial(const Dial&) = delete;
   Dial& operator=(const Dial&) = delete;
 
@@ -80,7 +82,7 @@ class Dial {
   const DialContext& context_;
   Endpoint target_;
   Purpose purpose_;
-  std::uint64_t fileKey_;
+  std::uint64_t key_;
   std::vector<Attempt> attempts_;
   Attempt* asking_ = nullptr;
   std::optional<Answer> answer_;
@@ -88,6 +90,7 @@ class Dial {
   long ticksLeft_;
   bool isGone_ = false;
   bool isRefused_ = false;
+  bool hasTlsFailed_ = false;
 };
 
 }  // namespace wigwag::detail

@@ -26,7 +26,8 @@ class Link {
   virtual ~Link() = default;
 
   // Takes as much from the front of `pieces` as there is room for, and returns the bytes taken.
-  // They need no further call to reach the peer.
+  // They need no further call to reach the peer. The rest may have begun their way too: the next
+  // calls must offer the same bytes, though from any memory and cut in any way.
   virtual std::size_t send(std::span<const Bytes> pieces) = 0;
 
   // Bytes that have arrived, where they lie, so that they can be reduced with no copy. Empty if

@@ -1,7 +1,9 @@
 #include "transport/mesh.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <deque>
@@ -55,13 +57,14 @@ class Mesh::State final : public PeerHome {
   State(const Options& options, MeshObserver& observer)
       : observer_(observer),
         self_(Endpoint::ofThisRank(options)),
-        context_{poller_, self_, patienceFor(options), options.log},
+        tls_(Tls::load(options)),
+        context_{poller_, self_, patienceFor(options), options.log, tls_.get()},
         wakeUp_(FileDescriptor::open("cannot open an eventfd",
                                      [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })),
         wakeUpWatch_(poller_, wakeUp_.get(), [this] { takeWakeUp(); }),
-        acceptor_(poller_, self_, options,
+        acceptor_(poller_, self_, options, tls_.get(),
                   [this](const Visit& call, std::unique_ptr<Channel> channel) {
-                    peerFor(call.caller).accept(call.purpose, std::move(channel));
+                    peerFor(call.caller).accept(call, std::move(channel));
                   }),
         thread_(startThread("wigwag-mesh", [this] { run(); })) {}
 
@@ -93,6 +96,18 @@ class Mesh::State final : public PeerHome {
       if (to != peers_.end() && to->second->isControlConnected()) return to->second->forward(next);
       for (const auto& [id, peer] : peers_) peer->forward(next);
     }
+  }
+
+  // Half of the limit is left to the program, after a control connection and a link to every peer.
+  bool reserveDescriptors(std::size_t count) override {
+    const auto lowestFree =
+        FileDescriptor::tryOpen([&] { return fcntl(wakeUp_.get(), F_DUPFD_CLOEXEC, 0); });
+    rlimit limit{};
+    if (!lowestFree || getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
+    const std::size_t spoken = static_cast<std::size_t>(lowestFree.get()) + 2 * peers_.size();
+    if (spoken + reserved_ + count > limit.rlim_cur / 2) return false;
+    reserved_ += count;
+    return true;
   }
 
   void admit(std::span<const Endpoint> members) {
@@ -235,6 +250,7 @@ class Mesh::State final : public PeerHome {
 
   Poller poller_;
   Endpoint self_;
+  const std::unique_ptr<Tls> tls_;
   const DialContext context_;
   FileDescriptor wakeUp_;
   Poller::Watch wakeUpWatch_;
@@ -242,6 +258,7 @@ class Mesh::State final : public PeerHome {
   std::unordered_map<std::uint64_t, std::unique_ptr<MeshPeer>> peers_;
   std::vector<std::function<void(MeshObserver&)>> notices_;
   std::deque<std::uint64_t> relayed_;
+  std::size_t reserved_ = 0;
 
   bool isWoken_ = false;
   bool needsAdvance_ = false;

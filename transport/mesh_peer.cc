@@ -12,6 +12,7 @@
 #include "transport/addresses.h"
 #include "transport/shm/shm_link.h"
 #include "transport/tcp/tcp_link.h"
+#include "transport/tcp/tcp_socket.h"
 
 namespace wigwag::detail {
 namespace {
@@ -19,7 +20,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t kMaxMessageBytes = std::size_t{1} << 20;
-constexpr auto kCutAfter = 20s;
 // Longer than a kernel may delay an acknowledgement.
 constexpr auto kOverdueAfter = 250ms;
 // So that one talkative peer does not keep the thread from the others.
@@ -36,7 +36,18 @@ Transport transportBetween(const Endpoint& one, const Endpoint& other) {
 }
 
 MeshPeer::MeshPeer(PeerHome& home, const Endpoint& endpoint)
-    : home_(home), identity_(endpoint), reach_(endpoint) {}
+    : home_(home),
+      identity_(endpoint),
+      reach_(endpoint),
+      striping_(
+          home.dialContext(),
+          {.tellPeer = [this](FrameType type, std::string_view payload) { tell(type, payload); },
+           .reserve = [&home](std::size_t count) { return home.reserveDescriptors(count); },
+           .wake =
+               [&home] {
+                 const std::lock_guard lock(home.mutex());
+                 home.wake();
+               }}) {}
 
 // Whatever goes wrong with one peer costs that peer and no other.
 template <class Step>
@@ -114,29 +125,33 @@ void MeshPeer::answerCallBack() {
 }
 
 void MeshPeer::forward(const CallBack& request) {
-  if (!isConnected_ || saidGoodbye_) return;
-  control_->send(FrameType::kCallBack, WireWriter().put(request).bytes());
+  tell(FrameType::kCallBack, WireWriter().put(request).bytes());
 }
 
-void MeshPeer::accept(Purpose purpose, std::unique_ptr<Channel> channel) {
+void MeshPeer::tell(FrameType type, std::string_view payload) {
+  if (isConnected_ && !saidGoodbye_) control_->send(type, payload);
+}
+
+void MeshPeer::accept(const Visit& visit, std::unique_ptr<Channel> channel) {
   if (isLost_) return channel->send(FrameType::kRefused, "it has given this rank up for lost");
   const Endpoint& self = home_.dialContext().self;
-  if (purpose == Purpose::kControl) {
+  if (visit.purpose == Purpose::kControl) {
     const bool ownWins = controlDial_ && controlDial_->hasAsked() && self.id < identity_.id;
     if (control_ || deferredLoss_ || ownWins) return channel->send(FrameType::kCrossed);
     channel->send(FrameType::kAccepted);
     return guarded([&] { adoptControl(std::move(channel)); });
   }
   if (saidGoodbye_) return;
+  if (visit.purpose == Purpose::kStripe) return striping_.accept(visit.key, std::move(channel));
   if (ownedLink_) return channel->send(FrameType::kRefused, "it has a link to this rank already");
   guarded([&] {
     if (channel->isTcp()) {
       channel->send(FrameType::kAccepted);
-      adoptLink(makeTcpLink(channel->release()));
+      adoptTcpLink(*channel);
     } else {
       const FileDescriptor file = createShmLinkFile();
       channel->sendFile(FrameType::kAccepted, file);
-      adoptLink(makeShmLink(file, ShmSide::kMaker, channel->release()));
+      adoptLink(makeShmLink(file, ShmSide::kMaker, channel->release()->release()));
     }
   });
 }
@@ -145,6 +160,7 @@ void MeshPeer::advance(Clock::time_point now, bool isTick) {
   guarded([&] {
     if (!isLost_ && !control_ && !deferredLoss_ && wantsControl_) advanceControl(isTick);
     if (!isLost_ && !ownedLink_ && wantsLink_ && !saidGoodbye_) advanceLink(isTick);
+    if (isConnected_ && !saidGoodbye_) striping_.advance(reach_, isTick);
   });
   if (deferredLoss_ && (!linkDial_ || !linkDial_->hasAsked() || now >= deferredUntil_)) {
     lose(*deferredLoss_);
@@ -186,10 +202,8 @@ void MeshPeer::advanceLink(bool isTick) {
   }
   // A peer that is gone is left to the control connection, which knows whether it died.
   if (auto answer = linkDial_->advance(isTick)) {
-    const bool isTcp = answer->channel->isTcp();
-    FileDescriptor socket = answer->channel->release();
-    adoptLink(isTcp ? makeTcpLink(std::move(socket))
-                    : makeShmLink(answer->file, ShmSide::kTaker, std::move(socket)));
+    if (answer->channel->isTcp()) return adoptTcpLink(*answer->channel);
+    adoptLink(makeShmLink(answer->file, ShmSide::kTaker, answer->channel->release()->release()));
   } else if (linkDial_->isHopeless() && !deferredLoss_) {
     lose({Loss::Kind::kUnreachable, linkDial_->report()});
   }
@@ -205,6 +219,15 @@ void MeshPeer::adoptControl(std::unique_ptr<Channel> channel) {
   }
   home_.notify([this](MeshObserver& observer) { observer.onConnected(*this); });
   home_.wake();  // a link may be waiting for this
+}
+
+// On loopback the processors are the limit, and stripes would gain nothing.
+void MeshPeer::adoptTcpLink(Channel& channel) {
+  if (home_.dialContext().self.networkKey == identity_.networkKey) {
+    return adoptLink(std::make_unique<TcpLink>(channel.release()));
+  }
+  adoptLink(striping_.makeLink(channel.release(), dialledAt_));
+  home_.wake();  // the peer may want stripes already
 }
 
 void MeshPeer::adoptLink(std::unique_ptr<Link> link) {
@@ -225,7 +248,7 @@ void MeshPeer::readControl() {
       if (!frame) return;
       handle(std::move(*frame));
     }
-  } catch (const ChannelEnded& end) {
+  } catch (const ConduitEnded& end) {
     // Only these come from the peer's own kernel. The rest are this kernel giving up.
     if (end.error() != 0 && end.error() != ECONNRESET && end.error() != EPIPE) throw;
     endControl({Loss::Kind::kDied, {}});
@@ -242,6 +265,10 @@ void MeshPeer::handle(Frame frame) {
       return;
     case FrameType::kWantLink:
       wantsLink_ = true;
+      return home_.wake();
+    case FrameType::kWantStripes:
+    case FrameType::kHasStripe:
+      striping_.hear(frame);
       return home_.wake();
     case FrameType::kCallBack:
       return home_.relay(WireReader(frame.payload).get<CallBack>());
@@ -271,8 +298,15 @@ void MeshPeer::beat(Clock::time_point now) {
     if (control_->unansweredFor(now) >= kCutAfter) {
       throw Error(fmt::format("its host has acknowledged nothing for {} s", kCutAfter.count()));
     }
+    striping_.checkPaths(now);
     if (control_->isFlushed()) control_->send(FrameType::kHeartbeat);
   });
+}
+
+void MeshPeer::stopDialling() noexcept {
+  controlDial_.reset();
+  linkDial_.reset();
+  striping_.stopDialling();
 }
 
 void MeshPeer::lose(Loss loss) {
@@ -280,8 +314,7 @@ void MeshPeer::lose(Loss loss) {
   loss_ = std::move(loss);
   isLost_ = true;
   isConnected_ = false;
-  controlDial_.reset();
-  linkDial_.reset();
+  stopDialling();
   deferredLoss_.reset();
   unsent_.clear();
   // The connection stays open: if the network heals, its end would pass for proof of our death.
@@ -296,7 +329,7 @@ bool MeshPeer::leave() {
   if (isLost_ || deferredLoss_) return true;
   if (!isConnected_) return unsent_.empty();
   if (!std::exchange(saidGoodbye_, true)) {
-    linkDial_.reset();
+    stopDialling();
     guarded([&] { control_->send(FrameType::kGoodbye); });
   }
   return isLost_ || control_->isDelivered();
@@ -306,8 +339,7 @@ void MeshPeer::hangUp() noexcept {
   if (controlDial_) controlDial_->sayGoodbye();
   saidGoodbye_ = true;
   isConnected_ = false;
-  controlDial_.reset();
-  linkDial_.reset();
+  stopDialling();
   control_.reset();
 }
 

@@ -12,6 +12,7 @@
 #include "transport/dial.h"
 #include "transport/mesh.h"
 #include "transport/poller.h"
+#include "transport/tcp/striping.h"
 
 namespace wigwag::detail {
 
@@ -36,6 +37,8 @@ class PeerHome {
   // Has the mesh's thread make this call once it has let go of the mutex.
   virtual void notify(std::function<void(MeshObserver&)> call) = 0;
   virtual void relay(const CallBack& request) = 0;
+  // Whether this many descriptors may be spent on what the job could do without.
+  virtual bool reserveDescriptors(std::size_t count) = 0;
 };
 
 Transport transportBetween(const Endpoint& one, const Endpoint& other);
@@ -64,11 +67,13 @@ class MeshPeer final : public Peer {
   void forward(const CallBack& request);
 
   // Takes a connection on which the peer has proved itself, and tells it the verdict.
-  void accept(Purpose purpose, std::unique_ptr<Channel> channel);
+  void accept(const Visit& visit, std::unique_ptr<Channel> channel);
 
   // Starts and finishes dials. `isTick` is true once in every Dial::kTick.
   void advance(Clock::time_point now, bool isTick);
-  bool needsTicks() const { return controlDial_ || linkDial_ || deferredLoss_; }
+  bool needsTicks() const {
+    return controlDial_ || linkDial_ || deferredLoss_ || striping_.needsTicks();
+  }
 
   bool needsHeartbeats() const { return isConnected_ && control_->isTcp(); }
   void beat(Clock::time_point now);
@@ -86,10 +91,14 @@ class MeshPeer final : public Peer {
   template <class Step>
   void guarded(const Step& step);
 
+  // On the control connection, if it is there.
+  void tell(FrameType type, std::string_view payload);
   void advanceControl(bool isTick);
   void advanceLink(bool isTick);
   void adoptControl(std::unique_ptr<Channel> channel);
+  void adoptTcpLink(Channel& channel);
   void adoptLink(std::unique_ptr<Link> link);
+  void stopDialling() noexcept;
   void readControl();
   void handle(Frame frame);
   void endControl(Loss loss);
@@ -114,6 +123,7 @@ class MeshPeer final : public Peer {
 
   std::unique_ptr<Dial> linkDial_;
   bool askedForLink_ = false;
+  Striping striping_;
   std::unique_ptr<Link> ownedLink_;
 
   std::optional<Loss> deferredLoss_;

@@ -8,7 +8,6 @@
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <wigwag/wigwag.h>
 
@@ -32,13 +31,6 @@ void makeTwentyGroups(Communicator& world) {
     groups.push_back(world.split(world.rank() % (1 + index % 4), -world.rank()).value());
     checkAllreduce(groups.back());
   }
-}
-
-std::string firewall(const std::string& rules) {
-  return "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; "
-         "policy drop; }; add rule inet wall in iif lo accept; "
-         "add rule inet wall in ct state established accept; " +
-         rules + "'";
 }
 
 std::string listeners(const Host& host) { return host.run("ss -Hltn | awk '{print $4}'"); }
@@ -102,8 +94,9 @@ TEST_F(Lab, ConnectsOverWhicheverFamiliesAreShared) {
   EXPECT_THAT(run({{{&dual}, {&otherDual}, {&v6[0]}}, "fd00::1"}), Each("ok"));
 
   // Given a name, the store listens in both families.
-  EXPECT_THAT(run({{{&dual, {{"MASTER_ADDR", "node"}}}, {&v4[0]}, {&v6[0], {{"MASTER_ADDR", "fd00::1"}}}}}),
-              Each(HasSubstr("No address family in common")));
+  EXPECT_THAT(
+      run({{{&dual, {{"MASTER_ADDR", "node"}}}, {&v4[0]}, {&v6[0], {{"MASTER_ADDR", "fd00::1"}}}}}),
+      Each(HasSubstr("No address family in common")));
 }
 
 // A host behind a router that masquerades, at 10.0.0.N outside and 192.168.0.2 inside.
@@ -274,8 +267,7 @@ TEST_F(Lab, ManyRanksAndGroupsFitTheUsualLimitOnDescriptors) {
   Job job;
   for (std::size_t rank = 0; rank < 128; ++rank) job.ranks.push_back({&hosts[rank / 64]});
   job.wrapper = [](const auto& rest) {
-    const rlimit limit{1024, 1024};
-    require(setrlimit(RLIMIT_NOFILE, &limit) == 0, "cannot set the limit");
+    limitDescriptors(1024);
     rest();
   };
   job.afterwards = makeTwentyGroups;

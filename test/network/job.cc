@@ -1,5 +1,7 @@
 #include "test/network/job.h"
 
+#include <sys/resource.h>
+
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -28,6 +30,11 @@ void checkEveryPair(Communicator& world) {
 
 void require(bool isSo, const char* what) {
   if (!isSo) throw std::runtime_error(what);
+}
+
+void limitDescriptors(std::size_t count) {
+  const rlimit limit{count, count};
+  require(setrlimit(RLIMIT_NOFILE, &limit) == 0, "cannot set the limit");
 }
 
 void checkAllreduce(Communicator& group, std::size_t count) {

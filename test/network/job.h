@@ -31,8 +31,9 @@ struct Job {
 // What each rank printed: just "ok" if all went well and the library kept quiet.
 std::vector<std::string> run(const Job& job);
 
-// For the ranks' processes, which GoogleTest's assertions do not get out of. Both throw.
+// For the ranks' processes, which GoogleTest's assertions do not get out of. They throw.
 void require(bool isSo, const char* what);
+void limitDescriptors(std::size_t count);
 void checkAllreduce(Communicator& group, std::size_t count = 1000);
 
 }  // namespace wigwag::test

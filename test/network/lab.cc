@@ -112,6 +112,17 @@ std::string Host::run(const std::string& script) const {
   return output;
 }
 
+void Host::awaitCarrier(const std::string& interface) const {
+  run(fmt::format("until ip link show {} | grep -q 'state UP'; do sleep 0.1; done", interface));
+}
+
+std::string firewall(const std::string& rules) {
+  return "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; "
+         "policy drop; }; add rule inet wall in iif lo accept; "
+         "add rule inet wall in ct state established accept; " +
+         rules + "'";
+}
+
 void Lab::SetUp() {
   static const bool isIsolated = leaveTheRealNetwork();
   if (!isIsolated) GTEST_SKIP() << "this user may not make network namespaces";
@@ -123,6 +134,16 @@ void Lab::SetUp() {
   } catch (const std::runtime_error& error) {
     GTEST_SKIP() << "this needs iproute2, nftables, and a kernel with veth: " << error.what();
   }
+}
+
+void Lab::addCable(const Host& one, const Host& other, const std::string& name,
+                   const std::string& prefix) {
+  one.run(fmt::format("ip link add {0} type veth peer name {0} netns {1}", name, other.path()));
+  for (int number = 1; const Host* host : {&one, &other}) {
+    host->run(fmt::format("ip link set {0} up; ip address add {1}.{2}/24 dev {0}", name, prefix,
+                          number++));
+  }
+  for (const Host* host : {&one, &other}) host->awaitCarrier(name);
 }
 
 Host Lab::addHost(const std::vector<std::string>& addresses, const std::string& before) {

@@ -37,6 +37,8 @@ class Host {
   void enter() const;
   // Runs a shell script there and returns its output. Throws if a command fails.
   std::string run(const std::string& script) const;
+  // The kernel may take a second to report it.
+  void awaitCarrier(const std::string& interface) const;
   // What `ip link set ... netns` takes for it.
   std::string path() const;
 
@@ -44,6 +46,9 @@ class Host {
   pid_t owner_ = getpid();
   detail::FileDescriptor namespace_;
 };
+
+// A script that has a host drop all calls but those that `rules` for "inet wall in" accept.
+std::string firewall(const std::string& rules);
 
 // Hosts on one switch, with no route out. The test itself stays on a host with no cable.
 // Skips the test where the privilege, iproute2 or nftables is missing.
@@ -54,6 +59,10 @@ class Lab : public testing::Test {
   // A host whose eth0 is on the switch and has these addresses, such as "10.0.0.1/24". `before` is
   // a script that runs while it has only its loopback.
   Host addHost(const std::vector<std::string>& addresses, const std::string& before = "");
+
+  // Joins two hosts directly, by an interface called `name` on each, at `prefix`.1/24 and .2/24.
+  static void addCable(const Host& one, const Host& other, const std::string& name,
+                       const std::string& prefix);
 
   // The switch names its ports "port0", "port1" and so on, in the order of addHost.
   const Host& theSwitch() const { return *switch_; }

@@ -5,6 +5,7 @@
 
 #include "test/network/lab.h"
 #include "test/transport/test_mesh.h"
+#include "transport/addresses.h"
 
 namespace wigwag::test {
 namespace {
@@ -41,17 +42,36 @@ TEST_F(Lab, FastInterfacesAreOfferedFirstAndContainerBridgesLast) {
                             "ip link add docker0 up type bridge; ip link add slow up type bridge\n"
                             "ip address add 172.17.0.1/16 dev docker0\n"
                             "ip address add 10.1.0.1/24 dev slow");
-  host.run("until ip link show eth0 | grep -q 'state UP'; do sleep 0.1; done");
+  host.awaitCarrier("eth0");
   std::vector<std::string> offered;
   const detail::Endpoint self = (*MeshOn(host).mesh)->self();
   for (const auto& address : self.addresses) offered.push_back(address.host());
   EXPECT_THAT(offered, testing::ElementsAre("10.0.0.1", "10.1.0.1", "172.17.0.1"));
+
+  const std::jthread there([&] {
+    host.enter();
+    EXPECT_FALSE(detail::canShareTheLoad(self.addresses.at(0), self.addresses.at(1)));
+    EXPECT_TRUE(detail::canShareTheLoad(self.addresses.at(1), self.addresses.at(0)));
+  });
+}
+
+// Sends until the link is full.
+void fill(detail::Link& link) {
+  const std::vector<std::byte> zeros(1 << 20);
+  const detail::Bytes piece = zeros;
+  while (link.send({&piece, 1}) > 0) {
+  }
 }
 
 // One test, since each part of it needs the same 20 s to pass.
 TEST_F(Lab, ACutLinkIsNoticedAndAStalledRankIsNotAccused) {
   const std::array hosts{addHost({"10.0.0.1/24"}), addHost({"10.0.0.2/24"}),
                          addHost({"10.0.0.3/24"}), addHost({"10.0.0.4/24"})};
+  const std::array<Host, 2> twins;
+  addCable(twins[0], twins[1], "eth0", "10.0.0");
+  addCable(twins[0], twins[1], "eth1", "10.1.0");
+  const MeshOn striper(twins[0]);
+  const MeshOn halfCut(twins[1]);
   const MeshOn watcher(hosts[0]);
   const MeshOn stalled(hosts[1]);
   const MeshOn cutAtTheSwitch(hosts[2]);
@@ -61,6 +81,18 @@ TEST_F(Lab, ACutLinkIsNoticedAndAStalledRankIsNotAccused) {
   Peer& fromCut = cutAtTheSwitch.connectTo(watcher);
   Peer& fromUnplugged = unplugged.connectTo(watcher);
 
+  // The second network is cut under a link, while the heartbeats still pass on the first.
+  Peer& toHalfCut = striper.connectTo(halfCut);
+  detail::Link& striped = striper.mesh->awaitLink(toHalfCut);
+  detail::Link& far = halfCut.mesh->awaitLink(halfCut.connectTo(striper));
+  while (twins[1].run("awk '/eth1:/ {print ($2 > 1e6)}' /proc/net/dev") != "1\n") {
+    fill(striped);
+    while (const std::size_t bytes = far.peek(1 << 20).size()) far.consume(bytes);
+  }
+  twins[1].run("ip address flush dev eth1");
+  fill(striped);
+
+  fill(watcher.mesh->awaitLink(toStalled));
   auto stall = stalled.mesh->stall();
   constexpr std::size_t kMessages = 32;  // more than its kernel will hold
   for (std::size_t index = 0; index < kMessages; ++index) {
@@ -78,6 +110,7 @@ TEST_F(Lab, ACutLinkIsNoticedAndAStalledRankIsNotAccused) {
 
   EXPECT_EQ(watcher.mesh->awaitLoss(toCut).kind, Loss::Kind::kUnreachable);
   EXPECT_EQ(unplugged.mesh->awaitLoss(fromUnplugged).kind, Loss::Kind::kUnreachable);
+  EXPECT_THAT(striper.mesh->awaitLoss(toHalfCut).detail, testing::HasSubstr("10.1.0.2"));
   // Once the network heals, neither side may take the other for dead.
   theSwitch().run("ip link set port2 master switch");
   EXPECT_EQ(cutAtTheSwitch.mesh->awaitLoss(fromCut).kind, Loss::Kind::kUnreachable);

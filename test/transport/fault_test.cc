@@ -84,6 +84,9 @@ class Faults : public testing::TestWithParam<Placement> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Faults, testing::Values(kShm, kTwoHosts), nameOfPlacement);
+#ifdef WIGWAG_CERTIFICATES
+INSTANTIATE_TEST_SUITE_P(Tls, Faults, testing::Values(kTls), nameOfPlacement);
+#endif
 
 void allowNoMoreDescriptors() {
   rlimit limit{};

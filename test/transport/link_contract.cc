@@ -33,6 +33,13 @@ LinkKind throughMesh(const Placement& placement) {
           }};
 }
 
+std::pair<FileDescriptor, FileDescriptor> connectedSockets() {
+  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
+  FileDescriptor near = startConnect(localAddress(listener));
+  pollUntil(listener, POLLIN, deadlineAfter(kPatience));
+  return {std::move(near), tryAccept(listener)};
+}
+
 Data patternOf(std::uint64_t seed, std::size_t bytes) {
   Data data(bytes + 8);
   for (std::size_t at = 0; at < bytes; at += 8) {

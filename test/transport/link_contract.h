@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "test/transport/test_mesh.h"
@@ -39,6 +40,9 @@ class Links : public testing::TestWithParam<LinkKind> {
   Link& a_ = *pair_.a;
   Link& b_ = *pair_.b;
 };
+
+// The two ends of a TCP connection on loopback.
+std::pair<FileDescriptor, FileDescriptor> connectedSockets();
 
 using Data = std::vector<std::byte>;
 

@@ -1,15 +1,111 @@
 #include <gtest/gtest.h>
 
+#include <set>
+#include <thread>
+
+#include "core/socket.h"
 #include "test/transport/link_contract.h"
 #include "transport/shm/doorbell.h"
+#include "transport/tcp/striped_link.h"
 
 namespace wigwag::detail {
 namespace {
 
+struct StripedPair {
+  explicit StripedPair(unsigned stripes) {
+    auto [near, far] = connect();
+    a = std::make_shared<StripedLink>(std::move(near), [count = bulkCalls] { ++*count; });
+    b = std::make_shared<StripedLink>(std::move(far), nullptr);
+    for (unsigned index = 1; index < stripes; ++index) addStripe(index);
+  }
+
+  void addStripe(unsigned index) {
+    auto [near, far] = connect();
+    a->attach(index, std::move(near));
+    b->attach(index, std::move(far));
+    a->enable(index);
+    b->enable(index);
+  }
+
+  std::pair<std::unique_ptr<TcpLink>, std::unique_ptr<TcpLink>> connect() {
+    const auto linkOver = [](FileDescriptor& socket) {
+      return std::make_unique<TcpLink>(std::make_unique<Conduit>(std::move(socket)));
+    };
+    auto [near, far] = connectedSockets();
+    socketsOfA.push_back(near.get());
+    socketsOfB.push_back(far.get());
+    return {linkOver(near), linkOver(far)};
+  }
+
+  // The stripes on which a message of this size arrives. It must fit into the sockets.
+  std::set<std::size_t> stripesTakenBy(std::size_t bytes) const {
+    const Data data = patternOf(bytes, bytes);
+    sendAll(*a, data);
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    std::set<std::size_t> taken;
+    for (std::size_t index = 0; index < socketsOfB.size(); ++index) {
+      pollfd wanted{socketsOfB[index], POLLIN, 0};
+      if (poll(&wanted, 1, 0) == 1) taken.insert(index);
+    }
+    EXPECT_TRUE(same(receiveAll(*b, bytes), data));
+    return taken;
+  }
+
+  std::shared_ptr<int> bulkCalls = std::make_shared<int>(0);
+  std::vector<int> socketsOfA;
+  std::vector<int> socketsOfB;
+  std::shared_ptr<StripedLink> a;
+  std::shared_ptr<StripedLink> b;
+};
+
+LinkKind striped(unsigned stripes) {
+  return {"Stripes" + std::to_string(stripes), [stripes] {
+            const StripedPair pair(stripes);
+            return LinkPair{pair.a, pair.b};
+          }};
+}
+
 INSTANTIATE_TEST_SUITE_P(, Links,
                          testing::Values(throughMesh(kShm), throughMesh(kForcedTcp),
-                                         throughMesh(kTwoHosts)),
+                                         throughMesh(kTwoHosts), striped(1), striped(3),
+                                         striped(StripedLink::kMaxStripes)),
                          nameOfKind);
+
+TEST(Stripes, AllCarryLargeMessagesAndTheFirstAloneSmallOnes) {
+  const StripedPair pair(4);
+  const std::set<std::size_t> first{0};
+  EXPECT_EQ(pair.stripesTakenBy(8), first);
+  EXPECT_EQ(pair.stripesTakenBy(30'000), first);
+  EXPECT_EQ(*pair.bulkCalls, 0);
+  EXPECT_EQ(pair.stripesTakenBy(400'000).size(), 4);
+  EXPECT_EQ(pair.stripesTakenBy(400'000).size(), 4);
+  EXPECT_EQ(*pair.bulkCalls, 1);
+  for (int message = 0; message < 10; ++message) pair.stripesTakenBy(8);
+  EXPECT_EQ(pair.stripesTakenBy(8), first);
+  EXPECT_EQ(pair.stripesTakenBy(8), first);
+}
+
+TEST(Stripes, CanBeAddedWhileBytesFlow) {
+  StripedPair pair(1);
+  const Data fromA = patternOf(1, 12'000'001);
+  const Data fromB = patternOf(2, fromA.size());
+  const std::jthread a([&] { EXPECT_TRUE(same(exchange(*pair.a, fromA, 3), fromB)); });
+  const std::jthread b([&] { EXPECT_TRUE(same(exchange(*pair.b, fromB, 4), fromA)); });
+  for (const unsigned index : {5, 1, 7, 2}) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    pair.addStripe(index);
+  }
+  EXPECT_THROW(pair.addStripe(5), Error);
+  EXPECT_THROW(pair.addStripe(StripedLink::kMaxStripes), Error);
+}
+
+TEST(Stripes, OneThatIsResetEndsTheLink) {
+  const StripedPair pair(3);
+  pair.stripesTakenBy(200'000);
+  const sockaddr nowhere{AF_UNSPEC, {}};  // connecting to this resets the connection
+  ASSERT_EQ(connect(pair.socketsOfA[2], &nowhere, sizeof nowhere), 0);
+  EXPECT_THROW(receiveAll(*pair.b, 1), LinkClosed);
+}
 
 bool isRinging(const Doorbell& bell) {
   pollfd wanted{bell.descriptor(), POLLIN, 0};

@@ -24,6 +24,9 @@ using testing::ThrowsMessage;
 class Meshes : public testing::TestWithParam<Placement> {};
 
 INSTANTIATE_TEST_SUITE_P(, Meshes, testing::Values(kShm, kForcedTcp, kTwoHosts), nameOfPlacement);
+#ifdef WIGWAG_CERTIFICATES
+INSTANTIATE_TEST_SUITE_P(Tls, Meshes, testing::Values(kTls), nameOfPlacement);
+#endif
 
 TEST_P(Meshes, AgreeOnTheTransport) {
   MeshPair pair(GetParam());
@@ -174,7 +177,7 @@ TEST(Handshake, RefusesARequestThatWasChangedOrIsReplayed) {
   const std::string request = makeRequest(acceptor, hello, challenge, {Purpose::kFile, 9, caller});
   const Visit call = checkRequest(acceptor, hello, challenge, request);
   EXPECT_EQ(call.caller.id, caller.id);
-  EXPECT_EQ(call.fileKey, 9);
+  EXPECT_EQ(call.key, 9);
   EXPECT_THAT(hello + challenge + request,
               AllOf(Not(HasSubstr(acceptor.secret)), Not(HasSubstr(caller.secret))));
 

@@ -96,11 +96,16 @@ struct Placement {
   const char* name;
   Transport transport;
   bool hostsDiffer;
+  const char* certificates = nullptr;  // the folder, for TLS
 
   Options optionsOf(int rank) const {
     Options options;
     options.transport = transport;
     if (hostsDiffer) options.hostId = std::to_string(rank);
+    if (certificates != nullptr) {
+      options.tlsCertificate = std::string(certificates) + "rank.pem";
+      options.tlsAuthority = std::string(certificates) + "authority.crt";
+    }
     return options;
   }
 };
@@ -108,6 +113,9 @@ struct Placement {
 inline constexpr Placement kShm{"Shm", Transport::kAuto, false};
 inline constexpr Placement kForcedTcp{"ForcedTcp", Transport::kTcp, false};
 inline constexpr Placement kTwoHosts{"TwoHosts", Transport::kAuto, true};
+#ifdef WIGWAG_CERTIFICATES
+inline constexpr Placement kTls{"Tls", Transport::kAuto, true, WIGWAG_CERTIFICATES};
+#endif
 
 inline std::string nameOfPlacement(const testing::TestParamInfo<Placement>& info) {
   return info.param.name;

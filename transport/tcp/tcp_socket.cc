@@ -7,9 +7,11 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
-#include <cstring>
 #include <string_view>
+
+#include "core/socket.h"
 
 namespace wigwag::detail {
 namespace {
@@ -38,7 +40,17 @@ void tuneConnection(const FileDescriptor& socket) noexcept {
   set(socket, IPPROTO_TCP, TCP_KEEPCNT, 10);
 }
 
-void tuneForData(const FileDescriptor& socket) noexcept { tuneConnection(socket); }
+void tuneForData(const FileDescriptor& socket) noexcept {
+  // Loopback has no congestion, but a default such as BBR would still pace the sender with timers.
+  constexpr std::string_view kUnpaced = "reno";  // the one that every user may choose
+  if (remoteAddress(socket).isLoopback()) {
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
+  }
+}
+
+void limitUnsent(const FileDescriptor& socket, std::size_t bytes) noexcept {
+  set(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, static_cast<int>(bytes));
+}
 
 std::optional<std::chrono::milliseconds> acknowledgementOwed(
     const FileDescriptor& socket) noexcept {
@@ -59,12 +71,20 @@ int unacknowledgedBytes(const FileDescriptor& socket) noexcept {
   return bytes;
 }
 
-void awaitAcknowledgement(const FileDescriptor& socket, Deadline deadline) noexcept {
+void finishSending(std::span<const FileDescriptor* const> sockets, Deadline deadline) noexcept {
+  for (const FileDescriptor* socket : sockets) shutdown(socket->get(), SHUT_WR);
+  const auto isUnderWay = [](const FileDescriptor* socket) {
+    return unacknowledgedBytes(*socket) > 1 && acknowledgementOwed(*socket) < kCutAfter;
+  };
   std::array<char, 16384> dropped{};
-  while (unacknowledgedBytes(socket) > 1 && Clock::now() < deadline) {
+  while (std::ranges::any_of(sockets, isUnderWay) && Clock::now() < deadline) {
     // Reading lets a peer that is closing too get rid of its own data. No event tells of an
     // acknowledgement, hence the short sleeps.
-    if (recv(socket.get(), dropped.data(), dropped.size(), MSG_DONTWAIT) <= 0) poll(nullptr, 0, 1);
+    bool isIdle = true;
+    for (const FileDescriptor* socket : sockets) {
+      if (recv(socket->get(), dropped.data(), dropped.size(), MSG_DONTWAIT) > 0) isIdle = false;
+    }
+    if (isIdle) poll(nullptr, 0, 1);
   }
 }
 
