@@ -15,6 +15,11 @@ target_precompile_headers(precompiled_gtest PRIVATE
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=mold WIGWAG_HAS_MOLD)
 
+set(sanitized 0)
+if(WIGWAG_SANITIZE)
+  set(sanitized 1)
+endif()
+
 # wigwag_add_test(NAME SOURCES file... USES part... [LABELS label...] [TIMEOUT seconds])
 #
 # One GoogleTest program, and one CTest test. Test code is not optimised, which keeps builds short.
@@ -27,7 +32,7 @@ function(wigwag_add_test name)
   list(TRANSFORM test_USES PREPEND wigwag_)
   add_executable(${name}_test ${test_SOURCES})
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-  target_compile_definitions(${name}_test PRIVATE WIGWAG_SANITIZED=$<BOOL:${WIGWAG_SANITIZE}>)
+  target_compile_definitions(${name}_test PRIVATE WIGWAG_SANITIZED=${sanitized})
   target_link_libraries(${name}_test PRIVATE ${test_USES} GTest::gmock GTest::gtest_main)
   target_precompile_headers(${name}_test REUSE_FROM precompiled_gtest)
   target_link_options(${name}_test PRIVATE $<$<BOOL:${WIGWAG_HAS_MOLD}>:-fuse-ld=mold>)
