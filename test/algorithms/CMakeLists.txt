@@ -2,7 +2,6 @@ wigwag_add_test(algorithms USES analysis SOURCES
   cost_test.cc
   schedules_test.cc
   verifier_test.cc)
-target_compile_definitions(algorithms_test PRIVATE WIGWAG_SANITIZED=$<BOOL:${WIGWAG_SANITIZE}>)
 
 find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 if(WIGWAG_TOOLS AND CLI11_INCLUDE_DIR AND NOT WIGWAG_SANITIZE)
