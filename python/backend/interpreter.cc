@@ -10,7 +10,7 @@ namespace wigwag::python {
 void checkSignals() {
   if (gettid() != getpid() || Py_IsInitialized() == 0) return;
   const pybind11::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw pybind11::error_already_set();
+  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
 
 void withoutGil(const std::function<void()>& action) {

@@ -38,6 +38,7 @@ void bindBackend(py::module_& module) {
   module.def("create_backend", &Backend::create, releasingGil);
   module.def("prepare_for_exit", &prepareForExit, releasingGil);
   module.def("watch_for_ctrl_c", &watchForCtrlC);
+  module.def("note_signals_handled", &noteSignalsHandled);
 }
 
 }  // namespace

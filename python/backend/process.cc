@@ -20,23 +20,16 @@ constexpr std::chrono::milliseconds kLookInterval{10};
 
 sem_t interrupts;
 void (*pythonsHandler)(int) = nullptr;
+int witnessSignal = 0;
 std::atomic<bool> mainThreadLooked = false;
 
 void onInterrupt(int signal) {
   const int savedErrno = errno;
+  mainThreadLooked = false;
+  PyErr_SetInterruptEx(witnessSignal);
   pythonsHandler(signal);
   sem_post(&interrupts);
   errno = savedErrno;
-}
-
-// Python runs pending calls where it runs signal handlers.
-bool askMainThreadToLook() {
-  mainThreadLooked = false;
-  const auto look = [](void* /*unused*/) {
-    mainThreadLooked = true;
-    return 0;
-  };
-  return Py_IsInitialized() != 0 && Py_AddPendingCall(look, nullptr) == 0;
 }
 
 bool mayBeWaitedFor(Group& group) {
@@ -68,7 +61,7 @@ void releaseMainThread() {
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   for (;;) {
-    if (sem_wait(&interrupts) == 0 && askMainThreadToLook()) releaseMainThread();
+    if (sem_wait(&interrupts) == 0) releaseMainThread();
   }
 }
 
@@ -83,7 +76,9 @@ void prepareForExit(const std::optional<std::string>& failure) {
   }
 }
 
-void watchForCtrlC() {
+void noteSignalsHandled() noexcept { mainThreadLooked = true; }
+
+void watchForCtrlC(int witness) {
   static pid_t watched = 0;  // a forked child has the handler, but not the thread
   struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
@@ -93,6 +88,7 @@ void watchForCtrlC() {
   sem_init(&interrupts, 0, 0);
   std::thread(serveInterrupts).detach();
   if (action.sa_handler == onInterrupt) return;
+  witnessSignal = witness;
   pythonsHandler = std::exchange(action.sa_handler, onInterrupt);
   sigaction(SIGINT, &action, nullptr);
 }

@@ -12,7 +12,10 @@ void prepareForExit(const std::optional<std::string>& failure);
 // Python handles Ctrl-C only when its main thread looks, and the waits inside torch (for a future,
 // as DDP does, or for a stream) never look. After this call, a Ctrl-C that stays unhandled for half
 // a second aborts the groups that such a wait may be for. Setting any other handler undoes it.
-// Needs the GIL.
-void watchForCtrlC();
+//
+// Python does not tell whether a signal is still pending. So each Ctrl-C also makes `witness`
+// pending, a signal whose Python handler must call `noteSignalsHandled`. Needs the GIL.
+void watchForCtrlC(int witness);
+void noteSignalsHandled() noexcept;
 
 }  // namespace wigwag::python

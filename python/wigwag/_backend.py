@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -37,8 +36,7 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
     from wigwag import _C
 
     _skip_flight_recorder()
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        _C.watch_for_ctrl_c()
+    _extension.watch_for_ctrl_c()
     if _survivors is not None:
         if _survivors_await_group:
             return _survivors

@@ -3,11 +3,15 @@
 import atexit
 import functools
 import importlib
+import signal
 import sys
+import threading
 
 import torch
 
 from wigwag import _build_info
+
+_WITNESS = signal.SIGRTMAX - 3  # never sent; see backend/process.h
 
 
 def _minor_version(version: str) -> list[str]:
@@ -32,3 +36,22 @@ def _prepare_for_exit() -> None:
 
     uncaught = getattr(sys, "last_value", None)
     _C.prepare_for_exit(None if uncaught is None else f"it is exiting on {uncaught!r}")
+
+
+def watch_for_ctrl_c() -> None:
+    """Lets Ctrl-C end torch's own waits too, unless the program handles the signal itself."""
+    from wigwag import _C
+
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        and signal.getsignal(_WITNESS) in (signal.SIG_DFL, _on_witness)
+    ):
+        signal.signal(_WITNESS, _on_witness)
+        _C.watch_for_ctrl_c(_WITNESS)
+
+
+def _on_witness(number: int, frame: object) -> None:
+    from wigwag import _C
+
+    _C.note_signals_handled()
