@@ -109,10 +109,11 @@ def test_tensors_are_let_go_after_the_wait(me: Rank) -> None:
 
 
 def test_collectives_are_counted(me: Rank) -> None:
-    before = me.group._get_sequence_number_for_group()
+    backend = me.group._get_backend(me.device)  # older groups ask only the built-in backends
+    before = backend._get_sequence_number_for_group()
     dist.all_reduce(me.mine(5))
     dist.barrier()
-    assert me.group._get_sequence_number_for_group() == before + 2
+    assert backend._get_sequence_number_for_group() == before + 2
     assert "barrier" in wigwag.recent_calls().splitlines()[-1]
 
 
