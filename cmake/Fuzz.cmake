@@ -1,5 +1,3 @@
-include_guard(GLOBAL)
-
 # wigwag_add_fuzzer(NAME SOURCES file...)
 #
 # A libFuzzer program under ASan and UBSan, made by Clang whatever compiles the rest. SOURCES are
@@ -24,13 +22,30 @@ function(wigwag_add_fuzzer name)
     return()
   endif()
 
-  list(TRANSFORM fuzzer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
+  # One batch for each folder, which takes a fraction of the time.
   set(program ${CMAKE_CURRENT_BINARY_DIR}/${name}_fuzzer)
+  list(TRANSFORM fuzzer_SOURCES REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+  list(REMOVE_DUPLICATES folders)
+  set(batches "")
+  foreach(folder ${folders})
+    set(lines ${fuzzer_SOURCES})
+    list(FILTER lines INCLUDE REGEX "^${folder}/")
+    list(TRANSFORM lines REPLACE "^.+$" "#include \"\\0\"\n")
+    file(WRITE ${program}_${folder}.cc ${lines})
+    list(APPEND batches ${program}_${folder}.cc)
+  endforeach()
+
+  # It is never built: it puts the fuzzer's own source where the linter looks for flags.
+  list(FILTER fuzzer_SOURCES INCLUDE REGEX "^test/")
+  list(TRANSFORM fuzzer_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
+  add_library(${name}_fuzzer_source OBJECT EXCLUDE_FROM_ALL ${fuzzer_SOURCES})
+  target_link_libraries(${name}_fuzzer_source PRIVATE wigwag_core)
+
   add_test(NAME ${name}_fuzzer_build COMMAND_EXPAND_LISTS COMMAND ${WIGWAG_FUZZ_COMPILER}
     -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
     -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
     "-I$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
-    ${fuzzer_SOURCES} $<TARGET_LINKER_FILE:fmt::fmt> -Wl,-rpath,$<TARGET_FILE_DIR:fmt::fmt>
+    ${batches} $<TARGET_LINKER_FILE:fmt::fmt> -Wl,-rpath,$<TARGET_FILE_DIR:fmt::fmt>
     -o ${program})
   add_test(NAME ${name}_fuzzer COMMAND ${program} -max_total_time=5 -malloc_limit_mb=64 -verbosity=0)
   set_tests_properties(${name}_fuzzer_build PROPERTIES LABELS fuzz FIXTURES_SETUP ${name}_fuzzer)

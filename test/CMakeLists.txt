@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
 
 # Parsing GoogleTest takes most of the time that a test file takes to compile, so it is done once.
 # ccache handles precompiled headers only when told to.

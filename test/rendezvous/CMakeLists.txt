@@ -9,7 +9,6 @@ wigwag_add_test(rendezvous USES rendezvous_fixtures SOURCES
   stores_test.cc
   tcp_store_test.cc)
 
-include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
 wigwag_add_fuzzer(store SOURCES
   core/file_descriptor.cc
   core/proof.cc
