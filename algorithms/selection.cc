@@ -13,8 +13,10 @@
 namespace wigwag::detail {
 namespace {
 
-// Within this, the closed forms cannot tell two schedules apart, and the earlier one stays.
-constexpr double kClearlyCheaper = 0.98;
+// A schedule displaces an earlier one only below this fraction of its cost. With much data the
+// margin is wider: the closed forms leave out what congestion control takes from flows that meet on
+// one link, and the earlier schedules have fewer of those.
+constexpr double clearlyCheaper(double bytes) { return bytes < (1 << 20) ? 0.98 : 0.95; }
 
 std::vector<Recipe> candidatesFor(Collective collective, const Topology& topology,
                                   const HostShape& shape) {
@@ -68,7 +70,7 @@ Selector::Selector(const Topology& topology) {
       for (std::size_t size = 0; size < kSizes; ++size) {
         const double bytes = sized ? static_cast<double>(std::size_t{1} << size) : 0;
         const double seconds = estimateSeconds(method, recipe.hierarchical, shape, bytes, {});
-        if (seconds < kClearlyCheaper * least[size]) {
+        if (seconds < clearlyCheaper(bytes) * least[size]) {
           least[size] = seconds;
           choices_[index][size] = recipe;
         }

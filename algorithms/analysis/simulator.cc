@@ -279,6 +279,17 @@ double Simulator::seconds(double bytes, const NetworkModel& network, int calls) 
   return Run(*this, bytes, network, calls).finish() / calls;
 }
 
+double Simulator::messages(double bytes) const {
+  double perSlice = 0;
+  for (const std::vector<Round>& rounds : busyRounds_) {
+    for (const Round& round : rounds) {
+      perSlice += static_cast<double>(std::ranges::count_if(
+          round.transfers, [](const Transfer& transfer) { return transfer.chunksOut > 0; }));
+    }
+  }
+  return perSlice * ModelSlices(bytes, chunks_, rounds_, scratchSlots_).count;
+}
+
 std::vector<Simulator::Round> Simulator::busyRoundsOf(const Schedule& schedule,
                                                       std::vector<int>& indexOfPeer) {
   std::vector<Round> rounds;

@@ -15,6 +15,9 @@ class Simulator {
   // whole of the larger buffer at the root, in equal chunks.
   double seconds(double bytes, const NetworkModel& network, int calls = 1) const;
 
+  // At most how many messages a call takes, which is what simulating it costs.
+  double messages(double bytes) const;
+
  private:
   class Run;
 

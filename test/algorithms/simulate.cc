@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <map>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,10 @@
 
 namespace wigwag::detail {
 namespace {
+
+// Beyond these, an answer takes minutes and gigabytes.
+constexpr int kMostRanks = 4096;
+constexpr double kMostMessages = 2e7;
 
 struct Question {
   Collective collective = Collective::kAllreduce;
@@ -44,7 +49,7 @@ CLI::Option* addChoice(CLI::App& app, const std::string& flag, Enum& value, Enum
 void addFlags(CLI::App& app, Question& question) {
   app.option_defaults()->always_capture_default();
   addChoice(app, "collective", question.collective, Collective::kBarrier)->required();
-  app.add_option("--hosts", question.hosts)->check(CLI::Range(1, 1 << 14));
+  app.add_option("--hosts", question.hosts)->check(CLI::Range(1, kMostRanks));
   app.add_option("--per-host", question.perHost, "Ranks on each host")->check(CLI::Range(1, 256));
   app.add_option("--sizes", question.sizes, "Bytes in the larger buffer, such as 8,16K,64M")
       ->delimiter(',')
@@ -64,6 +69,10 @@ void addFlags(CLI::App& app, Question& question) {
 }
 
 void answer(const Question& question) {
+  if (question.hosts * question.perHost > kMostRanks) {
+    throw std::runtime_error(
+        fmt::format("--hosts times --per-host must not exceed {}", kMostRanks));
+  }
   Topology topology = inBlocks(question.hosts * question.perHost, question.perHost);
   topology.forced = question.algorithm;
   topology.reproducible = question.reproducible;
@@ -87,9 +96,13 @@ void answer(const Question& question) {
           simulators.try_emplace(recipe, topology, collective, recipe).first->second;
       const double estimate =
           estimateSeconds(methodOf(collective, recipe), recipe.hierarchical, shape, bytes, network);
-      fmt::print("{:>12.0f} {:>14.1f} {:>14.1f}  {}{}\n", bytes,
-                 simulator.seconds(bytes, network, question.calls) * 1e6, estimate * 1e6,
+      const std::string simulated =
+          simulator.messages(bytes) * question.calls > kMostMessages
+              ? "skipped"
+              : fmt::format("{:.1f}", simulator.seconds(bytes, network, question.calls) * 1e6);
+      fmt::print("{:>12.0f} {:>14} {:>14.1f}  {}{}\n", bytes, simulated, estimate * 1e6,
                  describe(recipe), question.all && recipe == chosen ? " *" : "");
+      std::fflush(stdout);
     }
   }
 }
