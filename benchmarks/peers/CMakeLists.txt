@@ -43,6 +43,14 @@ foreach(family openmpi mpich mpi)
     target_include_directories(wigwag_peer_${family} SYSTEM PRIVATE ${${family}_INCLUDE_DIRS})
     target_compile_definitions(wigwag_peer_${family} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
     list(APPEND peers ${family})
+
+    # The scoreboard and the tests need the launcher that goes with the plug-in. Debian gives each
+    # a suffix, so that both can be installed.
+    find_program(${family}_LAUNCHER NAMES mpiexec.${family} mpiexec
+      PATHS ${${family}_PREFIX}/bin NO_DEFAULT_PATH)
+    if(${family}_LAUNCHER)
+      file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${family}.launcher ${${family}_LAUNCHER})
+    endif()
   endif()
 endforeach()
 

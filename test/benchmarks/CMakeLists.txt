@@ -6,17 +6,6 @@ wigwag_add_test(benchmarks SOURCES trial_test.cc program_test.cc USES bench)
 wigwag_add_peer(faulty faulty_peer.cc)
 add_dependencies(benchmarks_test wigwag-bench wigwag_peer_faulty example_allreduce example_threads)
 
-# Each MPI's plug-in needs that MPI's launcher. Debian gives them a suffix, so both can be installed.
-foreach(family openmpi mpich)
-  set(${family}_run "")
-  if(TARGET wigwag_peer_${family})
-    find_program(${family}_LAUNCHER NAMES mpiexec.${family} mpiexec
-      PATHS ${${family}_PREFIX}/bin NO_DEFAULT_PATH)
-    if(${family}_LAUNCHER)
-      set(${family}_run ${${family}_LAUNCHER})
-    endif()
-  endif()
-endforeach()
 set(default_run "")
 if(TARGET example_from_mpi AND MPIEXEC_EXECUTABLE)
   set(default_run ${MPIEXEC_EXECUTABLE})
@@ -27,10 +16,18 @@ target_compile_definitions(benchmarks_test PRIVATE
   WIGWAG_BENCH="$<TARGET_FILE:wigwag-bench>"
   WIGWAG_FAULTY_PEER="$<TARGET_FILE:wigwag_peer_faulty>"
   WIGWAG_EXAMPLES="$<TARGET_FILE_DIR:example_allreduce>"
-  WIGWAG_OPENMPI_RUN="${openmpi_run}"
-  WIGWAG_MPICH_RUN="${mpich_run}"
+  WIGWAG_OPENMPI_RUN="$<$<BOOL:${openmpi_LAUNCHER}>:${openmpi_LAUNCHER}>"
+  WIGWAG_MPICH_RUN="$<$<BOOL:${mpich_LAUNCHER}>:${mpich_LAUNCHER}>"
   WIGWAG_DEFAULT_MPI_RUN="${default_run}"
   WIGWAG_HAS_GLOO_PEER=$<TARGET_EXISTS:wigwag_peer_gloo>)
+
+find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND AND NOT WIGWAG_SANITIZE)
+  add_test(NAME scoreboard COMMAND Python3::Interpreter
+    ${CMAKE_CURRENT_SOURCE_DIR}/scoreboard_test.py $<TARGET_FILE:wigwag-bench>)
+  set_tests_properties(scoreboard PROPERTIES
+    TIMEOUT 600 ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/benchmarks)
+endif()
 
 # These exit with a failure if a result is wrong.
 if(TARGET wigwag::cuda)

@@ -186,7 +186,7 @@ class ForeignLibrary : public testing::Test {
 
   static std::string twoRanksUnder(const std::string& launcher) {
     return "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_btl=^tcp "
-           "OMPI_MCA_rmaps_base_oversubscribe=1 "
+           "OMPI_MCA_pml=ob1 UCX_TLS=self,sm FI_TCP_IFACE=lo OMPI_MCA_rmaps_base_oversubscribe=1 "
            "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe '" +
            launcher + "' -n 2 ";
   }

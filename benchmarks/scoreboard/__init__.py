@@ -1,0 +1,1 @@
+"""Runs wigwag-bench against every installed peer, and writes JSON, tables and a plot."""

@@ -1,0 +1,81 @@
+"""One contest's figures, gathered from the reports of its runs, and their table."""
+
+from dataclasses import dataclass, field
+from statistics import geometric_mean, median
+from typing import Any
+
+Report = dict[str, Any]  # what wigwag-bench --json writes
+
+
+@dataclass
+class Rival:
+    name: str
+    is_mpi: bool = False
+    microseconds: list[float] = field(default_factory=list)
+    speedups: list[float] = field(default_factory=list)  # its time over Wigwag's in the same run
+
+
+@dataclass
+class Standings:
+    title: str
+    sizes: list[int]
+    microseconds: list[float]  # Wigwag's
+    rivals: list[Rival]
+
+
+def standings_of(title: str, reports: list[Report]) -> Standings:
+    """Wigwag's time is its median over the runs, and a rival's comes from the first that it is in.
+
+    A report's further sweeps, which differ in their type, are rivals of its first.
+    """
+    times = []
+    rivals: dict[str, Rival] = {}
+    for report in reports:
+        first, *others = report["sweeps"]
+        own = [row["wigwag"]["time_us"] for row in first["rows"]]
+        times.append(own)
+        entries = [(f"Wigwag, {sweep['type']}", "wigwag", sweep) for sweep in others]
+        for peer in first["speedup"]:
+            name = "bare loop" if peer == "bare" else report["versions"][peer]
+            entries.append((name, peer, first))
+        for name, key, sweep in entries:
+            theirs = [row[key]["time_us"] for row in sweep["rows"]]
+            if len(theirs) == len(own):  # tiny sizes round to fewer rows of a wider type
+                speedups = [a / b for a, b in zip(theirs, own, strict=True)]
+                rivals.setdefault(name, Rival(name, key == "mpi", theirs, speedups))
+    sizes = [row["bytes"] for row in reports[0]["sweeps"][0]["rows"]]
+    medians = [median(column) for column in zip(*times, strict=True)]
+    return Standings(title, sizes, medians, sorted(rivals.values(), key=lambda r: not r.is_mpi))
+
+
+def name_of_size(size: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.4g} {unit}"
+    return f"{size} B"
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
+
+
+def _speedup(speedup: float) -> str:
+    return f"**{speedup:.2f}x**" if speedup < 1 else f"{speedup:.2f}x"
+
+
+def table_of(standings: Standings) -> str:
+    """In Markdown. Wigwag's losses are bold."""
+    rows = [
+        ["", *map(name_of_size, standings.sizes), "Geometric mean"],
+        ["---", *["--:"] * (len(standings.sizes) + 1)],
+        ["Wigwag", *map(_time, standings.microseconds), ""],
+    ]
+    for rival in standings.rivals:
+        pairs = zip(rival.microseconds, rival.speedups, strict=True)
+        cells = [f"{_time(time)} ({_speedup(speedup)})" for time, speedup in pairs]
+        rows.append([rival.name, *cells, _speedup(geometric_mean(rival.speedups))])
+    mpis = [rival.speedups for rival in standings.rivals if rival.is_mpi]
+    if len(mpis) > 1:
+        least = [min(column) for column in zip(*mpis, strict=True)]
+        rows.append(["The faster MPI", *map(_speedup, [*least, geometric_mean(least)])])
+    return f"## {standings.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
