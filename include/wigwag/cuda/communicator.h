@@ -8,15 +8,22 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
+#include <type_traits>
+#include <vector>
 
 namespace wigwag {
 
 namespace detail {
 class CudaGroup;
-}
+
+template <class List>
+concept CudaPointerList =
+    std::is_base_of_v<CudaPointerBase, typename std::remove_reference_t<List>::value_type>;
+}  // namespace detail
 
 /// One message of `CudaCommunicator::sendReceive`.
 struct CudaSend {
@@ -43,6 +50,10 @@ class WIGWAG_API CudaCommunicator {
   /// A collective over `world`, which need not outlive the result. Uses the current device.
   explicit CudaCommunicator(Communicator& world);
 
+  /// The same for a rank with host buffers, which needs no GPU. Its calls ignore their stream,
+  /// block until they are done, and throw their own error.
+  static CudaCommunicator onHost(Communicator& world);
+
   CudaCommunicator(CudaCommunicator&&) noexcept;
   CudaCommunicator& operator=(CudaCommunicator&&) noexcept;
 
@@ -51,6 +62,7 @@ class WIGWAG_API CudaCommunicator {
 
   int rank() const;
   int size() const;
+  /// -1 for a rank with host buffers.
   int getDeviceID() const;
 
   // In place, on the buffer's own stream.
@@ -65,6 +77,21 @@ class WIGWAG_API CudaCommunicator {
   void broadcast(CudaDevicePointer<T>& data, int root) {
     broadcast(data.view(), root, data.getStream());
     track(data);
+  }
+
+  // The same on a vector, array or span of up to 32 like buffers, each in the order of its own
+  // stream. They may lie on several GPUs, but at least one is on this rank's.
+
+  /// Reduces over the buffers and over the ranks; all get the result.
+  template <detail::CudaPointerList Buffers>
+  void allreduce(Buffers&& buffers, const Reduction& op = {}) {
+    allreduceList(listOf(buffers), op);
+  }
+
+  /// All get the elements of the root's buffer number `source`.
+  template <detail::CudaPointerList Buffers>
+  void broadcast(Buffers&& buffers, int root, std::size_t source = 0) {
+    broadcastList(listOf(buffers), root, source);
   }
 
   // On any memory that this device can reach, and any of its streams.
@@ -101,14 +128,16 @@ class WIGWAG_API CudaCommunicator {
   /// Holds the stream until every rank's stream has come this far.
   void barrier(cudaStream_t stream);
 
-  // Messages, apart from the order of the collectives. They have no tags: those from one rank to
-  // another match in order, and both sides pass the same number of bytes.
+  // Messages. Only their two ranks call, and they take their place in each one's order of calls.
+  // They have no tags: those from one rank to another match in order, and both sides pass the same
+  // number of bytes.
 
   /// May hold the stream until the receiver's stream has come to the matching receive.
   void send(ConstBuffer data, int destination, cudaStream_t stream);
   void receive(Buffer data, int source, cudaStream_t stream);
 
-  /// Messages that move on together, so ranks that send to each other cannot deadlock.
+  /// Messages that move on together, so ranks that send to each other cannot deadlock. Each peer
+  /// passes its side of them in one call too.
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    cudaStream_t stream);
 
@@ -127,7 +156,29 @@ class WIGWAG_API CudaCommunicator {
   void setTimeout(std::chrono::milliseconds timeout);
 
  private:
+  friend class detail::CudaGroup;
+
+  struct List {
+    std::vector<detail::CudaPointerBase*> owners;
+    std::vector<Buffer> views;
+  };
+
+  template <class Buffers>
+  static List listOf(Buffers& buffers) {
+    List list;
+    for (auto& buffer : buffers) {
+      list.owners.push_back(&buffer);
+      list.views.push_back(buffer.view());
+    }
+    return list;
+  }
+
+  explicit CudaCommunicator(std::shared_ptr<detail::CudaGroup> group) noexcept;
   void track(detail::CudaPointerBase& buffer);
+  void allreduceList(const List& list, const Reduction& op);
+  void broadcastList(const List& list, int root, std::size_t source);
+  void runOnList(std::string_view what, const List& list,
+                 const std::function<void(std::size_t, cudaStream_t)>& run);
 
   std::shared_ptr<detail::CudaGroup> group_;
 };

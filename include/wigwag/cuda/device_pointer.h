@@ -39,6 +39,7 @@ class WIGWAG_API CudaPointerBase {
  private:
   friend class wigwag::CudaCommunicator;
   void markEnqueued();
+  void follow(CudaPointerBase& other);
 
   CudaDeviceBuffer ownedMemory_;
   void* data_;

@@ -6,9 +6,8 @@
 
 namespace wigwag {
 
-// Freeing CUDA memory waits for every kernel of the process, which would deadlock ranks that are
-// threads. While such ranks exist, these owners keep their memory for reuse, and free it
-// afterwards.
+// Freeing CUDA memory waits for every kernel of the process, which could deadlock a collective. So
+// while one is in flight, these owners leave their memory to a later allocation or release to free.
 
 /// Owns zeroed, page-locked host memory that every device can read and write.
 class WIGWAG_API CudaPinnedBuffer {
@@ -26,6 +25,7 @@ class WIGWAG_API CudaPinnedBuffer {
  private:
   void* data_ = nullptr;
   std::size_t bytes_ = 0;
+  int device_ = -1;
 };
 
 /// Owns uninitialised memory of the device that was current when it was made.

@@ -1,0 +1,95 @@
+#include <fmt/core.h>
+#include <wigwag/cuda/device_pointer.h>
+
+#include "gloo_cuda/cuda_group.h"
+#include "gloo_cuda/polling.h"
+#include "gloo_cuda/runtime/platform.h"
+
+namespace wigwag::detail {
+namespace {
+
+std::size_t bytesOf(std::size_t count, std::size_t elementSize) {
+  std::size_t bytes = 0;
+  if (__builtin_mul_overflow(count, elementSize, &bytes)) {
+    throw ArgumentError(
+        fmt::format("CudaDevicePointer: {} elements are more than memory can hold", count));
+  }
+  return bytes;
+}
+
+int deviceHolding(const void* pointer, std::size_t bytes) {
+  if (pointer == nullptr && bytes == 0) return gpu::currentDevice();
+  if (pointer == nullptr) throw ArgumentError("CudaDevicePointer: the pointer is null");
+  const auto holderOf = [](const void* address) {
+    cudaPointerAttributes attributes{};
+    gpu::require(cudaPointerGetAttributes(&attributes, address), "look an address up");
+    const bool isOnGpu =
+        attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
+    return isOnGpu ? attributes.device : -1;
+  };
+  const int device = holderOf(pointer);
+  if (device < 0) {
+    throw ArgumentError(fmt::format(
+        "CudaDevicePointer: {} is in host memory, not on a GPU. Communicator takes host buffers.",
+        pointer));
+  }
+  if (bytes > 0 && holderOf(static_cast<const std::byte*>(pointer) + bytes - 1) != device) {
+    throw ArgumentError(
+        fmt::format("CudaDevicePointer: {} bytes at {} run past the GPU's memory", bytes, pointer));
+  }
+  return device;
+}
+
+}  // namespace
+
+CudaPointerBase::CudaPointerBase(void* pointer, std::size_t count, std::size_t elementSize,
+                                 cudaStream_t stream)
+    : data_(pointer),
+      event_(deviceHolding(pointer, bytesOf(count, elementSize))),
+      stream_(stream != kStreamNotSet ? stream : *ownedStream_.emplace(getDeviceID())) {}
+
+CudaPointerBase::CudaPointerBase(std::size_t count, std::size_t elementSize, cudaStream_t stream)
+    : ownedMemory_(bytesOf(count, elementSize)),
+      data_(ownedMemory_.data()),
+      stream_(stream != kStreamNotSet ? stream : *ownedStream_.emplace(getDeviceID())) {}
+
+void CudaPointerBase::copy(void* destination, const void* source, std::size_t bytes) {
+  if (bytes == 0) return;
+  if (destination == nullptr || source == nullptr) {
+    throw ArgumentError("CudaDevicePointer: cannot copy to or from a null pointer");
+  }
+  const CudaDeviceGuard onDevice(getDeviceID());
+  gpu::require(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_),
+               "copy a buffer");
+  markEnqueued();
+}
+
+void CudaPointerBase::markEnqueued() {
+  const CudaDeviceGuard onDevice(getDeviceID());
+  cudaStreamCaptureStatus status{};
+  gpu::require(cudaStreamIsCapturing(stream_, &status), "query a stream");
+  captured_ = status != cudaStreamCaptureStatusNone;
+  if (!captured_) event_.record(stream_);
+}
+
+void CudaPointerBase::follow(CudaPointerBase& other) {
+  other.event_.record(other.stream_);
+  const CudaDeviceGuard onDevice(getDeviceID());
+  other.event_.block(stream_);
+}
+
+void CudaPointerBase::waitAsync() {
+  if (captured_) {
+    markEnqueued();
+    if (std::exchange(captured_, true)) {
+      throw ArgumentError("waitAsync: the buffer's stream is still being captured");
+    }
+  }
+  gpu::pollUntil([this] { return event_.isDone(); },
+                 [this] {
+                   if (status_) status_->checkForInterrupt();
+                 });
+  if (status_) status_->check();
+}
+
+}  // namespace wigwag::detail

@@ -1,0 +1,216 @@
+#include "gloo_cuda/devices/cuda_device.h"
+
+#include <cuda.h>
+#include <fmt/core.h>
+#include <wigwag/cuda/memory.h>
+#include <wigwag/cuda/runtime.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "core/hash.h"
+#include "core/system.h"
+#include "core/wire.h"
+#include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/runtime/platform.h"
+
+namespace wigwag::detail::gpu {
+namespace {
+
+int numberIn(const char* variable, int usual) {
+  const char* const text = std::getenv(variable);
+  return text != nullptr && std::atoi(text) > 0 ? std::atoi(text) : usual;
+}
+
+DeviceFacts factsOf(int ordinal) {
+  static const std::uint64_t process = randomId();
+  cudaDeviceProp properties{};
+  require(cudaGetDeviceProperties(&properties, ordinal), "query the GPU");
+  DeviceFacts facts;
+  std::ranges::copy(properties.uuid.bytes, facts.gpu.begin());
+  facts.context = mix(process, static_cast<std::uint64_t>(ordinal));
+  facts.multiprocessors = properties.multiProcessorCount;
+  facts.queues =
+      numberIn("CUDA_LAUNCH_BLOCKING", 0) > 0 ? 1 : numberIn("CUDA_DEVICE_MAX_CONNECTIONS", 8);
+  facts.gpusInProcess = cudaDeviceCount();
+  facts.canRunNccl = true;
+  return facts;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal), facts_(factsOf(ordinal)), mark_(ordinal) {
+    const CudaDeviceGuard onDevice(ordinal_);
+    for (const void* kernel : {callKernel(), uploadKernel(), flagKernel()}) loadKernel(kernel);
+  }
+
+  const DeviceFacts& facts() const override { return facts_; }
+
+  Memory allocate(std::size_t bytes) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    Memory memory = own(Allocation::kOnDevice, allocateOnDevice(bytes));
+    const CudaStream stream;
+    require(cudaMemsetAsync(memory.get(), 0, bytes, *stream), "clear GPU memory");
+    stream.synchronize();
+    return memory;
+  }
+
+  Memory pin(Memory host, std::size_t bytes) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    registerPinned(host.get(), bytes);
+    const Memory registration = own(Allocation::kRegistered, host.get(), host);
+    return {registration, deviceView(host.get())};
+  }
+
+  std::string exportMemory(const Memory& memory) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    cudaIpcMemHandle_t handle{};
+    require(cudaIpcGetMemHandle(&handle, memory.get()), "share GPU memory between processes");
+    return WireWriter().put(handle).bytes();
+  }
+
+  Memory importMemory(const std::string& handle) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    return own(Allocation::kShared, openShared(WireReader(handle).get<cudaIpcMemHandle_t>()));
+  }
+
+  Reach reach(const void* address) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    cudaPointerAttributes attributes{};
+    require(cudaPointerGetAttributes(&attributes, address), "look an address up");
+    if (attributes.type == cudaMemoryTypeUnregistered) return Reach::kNone;
+    if (attributes.type == cudaMemoryTypeDevice) {
+      return attributes.device == ordinal_ ? Reach::kDirect : Reach::kByCopy;
+    }
+    return attributes.type == cudaMemoryTypeManaged || attributes.devicePointer == address
+               ? Reach::kDirect
+               : Reach::kByCopy;
+  }
+
+  StreamState inspect(Stream stream) override {
+    if (stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
+    const CudaDeviceGuard onDevice(ordinal_);
+    cudaStreamCaptureStatus status{};
+    unsigned long long number = 0;
+    require(cudaStreamGetCaptureInfo(stream, &status, &number), "query a stream");
+    if (status == cudaStreamCaptureStatusInvalidated) {
+      throw ArgumentError("the stream's capture has failed already");
+    }
+    if (status == cudaStreamCaptureStatusActive) return {.capture = number + 1};
+    require(cudaStreamGetId(stream, &number), "query a stream");
+    requireOwn(stream);
+    return {.id = number + 1, .isShared = stream == nullptr || stream == cudaStreamLegacy};
+  }
+
+  void launch(const Launch& launch, int blocks, Stream stream) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    launchKernel(callKernel(), &launch, blocks, kBlockThreads, stream);
+  }
+
+  void upload(Word* to, std::span<const Word> words, Stream stream) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    for (std::size_t done = 0; done < words.size(); done += Upload::kMaxWords) {
+      const std::size_t count = std::min(words.size() - done, Upload::kMaxWords);
+      Upload part{to + done, {}};
+      std::ranges::copy(words.subspan(done, count), part.words);
+      launchKernel(uploadKernel(), &part, 1, static_cast<int>(count), stream);
+    }
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    if (bytes == 0 || to == from) return;
+    const CudaDeviceGuard onDevice(ordinal_);
+    require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy a buffer");
+  }
+
+  void awaitZero(const Word* word, Stream stream) override {
+    awaitValue(word, 0, CU_STREAM_WAIT_VALUE_EQ, stream);
+  }
+
+  void awaitAtLeast(const Word* word, Word value, Stream stream) override {
+    awaitValue(word, value, CU_STREAM_WAIT_VALUE_GEQ, stream);
+  }
+
+  void markCapture(Stream stream) override { mark_.record(stream); }
+  void awaitCaptureMark(Stream stream) override { mark_.block(stream); }
+
+  void attachToCapture(Stream stream, std::function<void()> onRelease) override {
+    using Callback = std::function<void()>;
+    const CudaDeviceGuard onDevice(ordinal_);
+    const std::shared_ptr<void> unlessAttached(nullptr, [&](void*) {
+      if (onRelease) onRelease();
+    });
+    cudaStreamCaptureStatus status{};
+    cudaGraph_t graph = nullptr;
+    require(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "query a capture");
+    auto callback = std::make_unique<Callback>();
+    const cudaHostFn_t destroy = [](void* held) {
+      (*std::unique_ptr<Callback>(static_cast<Callback*>(held)))();
+    };
+    cudaUserObject_t object = nullptr;
+    require(cudaUserObjectCreate(&object, callback.get(), destroy, 1,
+                                 cudaUserObjectNoDestructorSync),
+            "attach the communicator to a graph");
+    callback.release()->swap(onRelease);
+    const cudaError_t retained = cudaGraphRetainUserObject(graph, object);
+    cudaUserObjectRelease(object);
+    require(retained, "attach the communicator to a graph");
+  }
+
+  bool isIdle(Stream stream) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    const cudaError_t status = cudaStreamQuery(stream);
+    if (status != cudaErrorNotReady) require(status, "wait for a stream");
+    return status == cudaSuccess;
+  }
+
+  bool isLost() noexcept override {
+    try {
+      const CudaDeviceGuard onDevice(ordinal_);
+      const CudaStream idle;
+      idle.synchronize();
+      return false;
+    } catch (const Error&) {
+      return true;
+    }
+  }
+
+ private:
+  Memory own(Allocation kind, void* address, std::shared_ptr<void> kept = {}) const {
+    return {static_cast<std::byte*>(address),
+            [kind, device = ordinal_, kept = std::move(kept)](std::byte* data) {
+              release(kind, data, device, kept);
+            }};
+  }
+
+  // Older toolkits cannot tell, and there the launch fails.
+  void requireOwn([[maybe_unused]] Stream stream) const {
+#if CUDART_VERSION >= 12080
+    int owner = ordinal_;
+    if (facts_.gpusInProcess > 1) require(cudaStreamGetDevice(stream, &owner), "query a stream");
+    if (owner == ordinal_) return;
+    throw ArgumentError(
+        fmt::format("the stream belongs to GPU {}, but this rank uses GPU {}", owner, ordinal_));
+#endif
+  }
+
+  void awaitValue(const Word* word, Word value, unsigned test, Stream stream) const {
+    static const auto wait =
+        reinterpret_cast<decltype(&cuStreamWaitValue64)>(driverFunction("cuStreamWaitValue64_v2"));
+    const CudaDeviceGuard onDevice(ordinal_);
+    const CUresult result = wait(stream, reinterpret_cast<CUdeviceptr>(word), value, test);
+    // The two interfaces number their errors alike.
+    require(static_cast<cudaError_t>(result), "make a stream wait for a flag");
+  }
+
+  int ordinal_;
+  DeviceFacts facts_;
+  CudaEvent mark_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> makeCudaDevice(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "gloo_cuda/devices/device.h"
+
+namespace wigwag::detail::gpu {
+
+// GPU number `ordinal`, with its kernels loaded. No call on it changes the current device.
+std::unique_ptr<Device> makeCudaDevice(int ordinal);
+
+}  // namespace wigwag::detail::gpu

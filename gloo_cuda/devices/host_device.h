@@ -1,0 +1,40 @@
+#pragma once
+
+#include "gloo_cuda/devices/device.h"
+
+namespace wigwag::detail::gpu {
+
+// For a rank with host buffers among ranks with GPU buffers. It has no streams: each call does its
+// work at once, on the caller's thread.
+class HostDevice : public Device {
+ public:
+  HostDevice();
+
+  const DeviceFacts& facts() const override { return facts_; }
+
+  Memory allocate(std::size_t bytes) override;
+  Memory pin(Memory host, std::size_t /*bytes*/) override { return host; }
+  std::string exportMemory(const Memory& memory) override;
+  Memory importMemory(const std::string& handle) override;
+  Reach reach(const void* /*address*/) override { return Reach::kDirect; }
+
+  StreamState inspect(Stream /*stream*/) override { return {.id = 1}; }
+  void launch(const Launch& launch, int blocks, Stream stream) override;
+  void upload(Word* to, std::span<const Word> words, Stream stream) override;
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
+  void awaitZero(const Word* word, Stream stream) override;
+  void awaitAtLeast(const Word* word, Word value, Stream stream) override;
+
+  // No stream is ever being captured.
+  void markCapture(Stream /*stream*/) override {}
+  void awaitCaptureMark(Stream /*stream*/) override {}
+  void attachToCapture(Stream /*stream*/, std::function<void()> onRelease) override { onRelease(); }
+
+  bool isIdle(Stream /*stream*/) override { return true; }
+  bool isLost() noexcept override { return false; }
+
+ private:
+  DeviceFacts facts_;
+};
+
+}  // namespace wigwag::detail::gpu

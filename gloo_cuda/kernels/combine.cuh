@@ -1,0 +1,216 @@
+#pragma once
+
+// The reduction loops: a fast one for the sums that training spends its time in, and a compact one
+// for everything else. Both take the sources in order, and round once.
+
+#include <cstddef>
+#include <cstring>
+
+#include "gloo_cuda/kernels/formats.cuh"
+#include "gloo_cuda/kernels/packs.cuh"
+#include "gloo_cuda/protocol/layout.h"
+
+namespace wigwag::detail::gpu {
+
+// The buffers of one pass, in shared memory.
+struct Combination {
+  const std::byte* sources[kMaxSources];
+  std::byte* targets[kMaxSources];
+};
+
+struct Arithmetic {
+  int sources;
+  int targets;
+  DataType type;
+  ReduceOp op;    // one that `fold` knows
+  int divisor;    // 1 for none
+  double factor;  // likewise
+};
+
+template <class Format>
+inline constexpr int kPerPack = kPackBytes / sizeof(typename Format::Stored);
+
+template <class Format>
+__device__ __forceinline__ void widenPack(Pack pack, typename Format::Value* values) {
+  typename Format::Stored stored[kPerPack<Format>];
+  memcpy(stored, &pack, kPackBytes);
+#pragma unroll
+  for (int i = 0; i < kPerPack<Format>; ++i) values[i] = Format::widen(stored[i]);
+}
+
+template <class Format>
+__device__ __forceinline__ Pack narrowPack(const typename Format::Value* values) {
+  typename Format::Stored stored[kPerPack<Format>];
+#pragma unroll
+  for (int i = 0; i < kPerPack<Format>; ++i) stored[i] = Format::narrow(values[i]);
+  Pack pack;
+  memcpy(&pack, stored, kPackBytes);
+  return pack;
+}
+
+// For aligned buffers of whole packs. Two sources' loads are in flight at a time.
+template <class Format>
+__device__ __forceinline__ void sumPacks(const Combination& buffers, const Arithmetic& how,
+                                         std::size_t bytes) {
+  constexpr int kPacks = 4;
+  constexpr int kCount = kPerPack<Format>;
+  const std::size_t stride = threadsInGrid() * kPackBytes;
+  const auto factor = static_cast<float>(how.factor);
+#pragma unroll 1
+  for (std::size_t at = threadInGrid() * kPackBytes; at < bytes; at += kPacks * stride) {
+    const auto load = [&](int source, Pack(&packs)[kPacks]) {
+      const std::byte* const from = buffers.sources[source] + at;
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        if (at + i * stride < bytes) packs[i] = loadAligned(from + i * stride);
+      }
+    };
+    Pack first[kPacks] = {};
+    Pack next[kPacks] = {};
+    load(0, first);
+    if (how.sources > 1) load(1, next);
+    float sums[kPacks][kCount];
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) widenPack<Format>(first[i], sums[i]);
+#pragma unroll 1
+    for (int source = 1; source < how.sources; ++source) {
+      if (source + 1 < how.sources) load(source + 1, first);
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        float values[kCount];
+        widenPack<Format>(next[i], values);
+        fold(sums[i], values, ReduceOp::kSum, false);
+        next[i] = first[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+#pragma unroll
+      for (float& sum : sums[i]) sum *= factor;
+      first[i] = narrowPack<Format>(sums[i]);
+    }
+#pragma unroll 1
+    for (int target = 0; target < how.targets; ++target) {
+      std::byte* const to = buffers.targets[target] + at;
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        if (at + i * stride < bytes) storeAligned(to + i * stride, first[i]);
+      }
+    }
+  }
+}
+
+// The values of one pack of any type, in registers, so that all types share one loop.
+class Lanes {
+ public:
+  Lanes() = default;
+
+  __device__ __forceinline__ Lanes(DataType type, Pack pack) {
+    withFormat(type, [&]<class Format>(Format) {
+      typename Format::Value values[kPerPack<Format>];
+      widenPack<Format>(pack, values);
+      memcpy(words_, values, sizeof values);
+    });
+  }
+
+  __device__ __forceinline__ void absorb(const Lanes& next, const Arithmetic& how) {
+    change(how.type, [&]<class T, int kCount>(T(&values)[kCount]) {
+      T others[kCount];
+      memcpy(others, next.words_, sizeof others);
+      fold(values, others, how.op, how.type >= DataType::kComplex64);
+    });
+  }
+
+  __device__ __forceinline__ Pack finish(const Arithmetic& how) {
+    if (how.divisor != 1 || how.factor != 1) {
+      change(how.type, [&]<class T, int kCount>(T(&values)[kCount]) { scale(values, how); });
+    }
+    Pack pack;
+    withFormat(how.type, [&]<class Format>(Format) {
+      typename Format::Value values[kPerPack<Format>];
+      memcpy(values, words_, sizeof values);
+      pack = narrowPack<Format>(values);
+    });
+    return pack;
+  }
+
+ private:
+  template <class Change>
+  __device__ __forceinline__ void change(DataType type, Change apply) {
+    withValueType(type, [&]<class T>(T) {
+      T values[std::is_same_v<T, int> || std::is_same_v<T, float> ? kPackBytes
+                                                                  : kPackBytes / sizeof(T)];
+      memcpy(values, words_, sizeof values);
+      apply(values);
+      memcpy(words_, values, sizeof values);
+    });
+  }
+
+  // A division is long, so there is one, and the values take turns in front of it.
+  template <class T, int kCount>
+  __device__ __forceinline__ static void scale(T (&values)[kCount], const Arithmetic& how) {
+#pragma unroll 1
+    for (int turn = 0; turn < kCount; ++turn) {
+      T value = values[0];
+      if constexpr (std::is_same_v<T, int>) value = wrapped(value, how.type);
+      if constexpr (std::is_floating_point_v<T>) value *= static_cast<T>(how.factor);
+#pragma unroll
+      for (int i = 1; i < kCount; ++i) values[i - 1] = values[i];
+      values[kCount - 1] = value / static_cast<T>(how.divisor);
+    }
+  }
+
+  __device__ __forceinline__ static int wrapped(int sum, DataType type) {
+    if (type == DataType::kInt8) return static_cast<std::int8_t>(sum);
+    if (type == DataType::kUInt8) return static_cast<std::uint8_t>(sum);
+    if (type == DataType::kInt16) return static_cast<std::int16_t>(sum);
+    return type == DataType::kUInt16 ? static_cast<std::uint16_t>(sum) : sum;
+  }
+
+  unsigned words_[kPackBytes] = {};
+};
+
+// From `at` on, in steps of a pack for each thread. A source is loaded a turn before it is used.
+__device__ __forceinline__ void combineAnyPacks(const Combination& buffers, const Arithmetic& how,
+                                                std::size_t at, std::size_t bytes) {
+#pragma unroll 1
+  for (; at < bytes; at += threadsInGrid() * kPackBytes) {
+    Lanes result;
+    Pack ahead{};
+#pragma unroll 1
+    for (int source = 0; source <= how.sources; ++source) {
+      const Pack pack = ahead;
+      if (source < how.sources) ahead = loadPack(buffers.sources[source], at, bytes);
+      if (source == 0) continue;
+      const Lanes next(how.type, pack);
+      source == 1 ? void(result = next) : result.absorb(next, how);
+    }
+    const Pack pack = result.finish(how);
+#pragma unroll 1
+    for (int target = 0; target < how.targets; ++target) {
+      storePack(buffers.targets[target], at, bytes, pack);
+    }
+  }
+}
+
+inline __device__ __noinline__ void combinePacks(const Combination& buffers, Arithmetic how,
+                                                 std::size_t bytes) {
+  unsigned misalignment = 0;
+#pragma unroll 1
+  for (int i = 0; i < how.sources; ++i) misalignment |= misalignmentOf(buffers.sources[i]);
+#pragma unroll 1
+  for (int i = 0; i < how.targets; ++i) misalignment |= misalignmentOf(buffers.targets[i]);
+
+  std::size_t at = threadInGrid() * kPackBytes;
+  if (misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1 &&
+      how.type >= DataType::kFloat16 && how.type <= DataType::kFloat32) {
+    const std::size_t whole = bytes - bytes % kPackBytes;
+    if (how.type == DataType::kFloat32) sumPacks<Native<float>>(buffers, how, whole);
+    if (how.type == DataType::kBFloat16) sumPacks<BrainFloat>(buffers, how, whole);
+    if (how.type == DataType::kFloat16) sumPacks<Half>(buffers, how, whole);
+    at = startOfTail(bytes);
+  }
+  combineAnyPacks(buffers, how, at, bytes);
+}
+
+}  // namespace wigwag::detail::gpu

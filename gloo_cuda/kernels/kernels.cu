@@ -1,0 +1,133 @@
+#include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/kernels/combine.cuh"
+#include "gloo_cuda/kernels/packs.cuh"
+#include "gloo_cuda/kernels/words.cuh"
+#include "gloo_cuda/protocol/run.h"
+
+namespace wigwag::detail::gpu {
+namespace {
+
+// The `Block` of protocol/moves.h and protocol/run.h.
+class CudaBlock {
+ public:
+  __device__ CudaBlock(const Launch& launch, Combination& buffers)
+      : launch_(launch), buffers_(buffers) {}
+
+  __device__ static int thread() { return threadIdx.x; }
+  __device__ static int threads() { return kBlockThreads; }
+  __device__ static int index() { return blockIdx.x; }
+  __device__ static int count() { return gridDim.x; }
+
+  __device__ static void sync() { __syncthreads(); }
+  __device__ static bool syncAny(bool condition) { return __syncthreads_or(condition) != 0; }
+
+  __device__ static Word load(const Word& word) { return loadAcquire(word); }
+  __device__ static Word peek(const Word& word) { return loadRelaxed(word); }
+  __device__ static void store(Word& word, Word value) { storeRelaxed(word, value); }
+  __device__ static Word add(Word& word, Word value) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(&word), value);
+  }
+
+  __device__ void release() const { launch_.at.isOneContext ? releaseToDevice() : releaseToSystem(); }
+  __device__ static void fenceForDevice() { __threadfence(); }
+  __device__ static void fenceForHost() { __threadfence_system(); }
+
+  __device__ static Word now() { return nanosecondsNow(); }
+  __device__ static void pause() {}
+
+  __device__ const std::byte** sources() const { return buffers_.sources; }
+  __device__ std::byte** targets() const { return buffers_.targets; }
+
+  __device__ static void copy(std::byte* to, const std::byte* from, std::size_t bytes,
+                              unsigned skew) {
+    if (bytes == 0 || to == from) return;
+    const unsigned all = threadsInGrid();
+    copyPacks(to, from, bytes, skew == 0 ? threadInGrid() : (threadInGrid() + all - skew % all) % all);
+  }
+
+  __device__ void scale(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (thread() == 0) {
+      buffers_.sources[0] = from;
+      buffers_.targets[0] = to;
+    }
+    apply({1, 1, launch_.plan.signature.type, ReduceOp::kSum, 1, launch_.plan.factor}, bytes);
+  }
+
+  __device__ void combine(int sources, int targets, std::size_t bytes) const {
+    const Signature& signature = launch_.plan.signature;
+    Arithmetic how{sources, targets, signature.type, signature.op, 1, 1};
+    if (how.op == ReduceOp::kAverage) {
+      // The reciprocal of a power of two is exact, and multiplying is much faster.
+      const int divisor = launch_.plan.contributions;
+      if (isFloating(how.type) && __popc(divisor) == 1) {
+        how.factor = __int_as_float(0x3f800000 - ((__ffs(divisor) - 1) << 23));
+      } else {
+        how.divisor = divisor;
+      }
+    }
+    if (how.op == ReduceOp::kAverage || how.op == ReduceOp::kPremultipliedSum) {
+      how.op = ReduceOp::kSum;
+    }
+    if (how.type == DataType::kBool && how.op == ReduceOp::kSum) how.op = ReduceOp::kBitOr;
+    apply(how, bytes);
+  }
+
+  __device__ static void spoil(std::byte* to, std::size_t bytes) {
+#pragma unroll 1
+    for (std::size_t offset = thread() * kPackBytes; offset < bytes;
+         offset += threads() * kPackBytes) {
+      storePack(to, offset, bytes, {~0U, ~0U, ~0U, ~0U});
+    }
+  }
+
+ private:
+  __device__ void apply(Arithmetic how, std::size_t bytes) const {
+    sync();
+    combinePacks(buffers_, how, bytes);
+    sync();
+  }
+
+  const Launch& launch_;
+  Combination& buffers_;
+};
+
+__global__ void __launch_bounds__(kBlockThreads, 2) wigwagCall(const __grid_constant__ Launch launch) {
+  __shared__ Combination buffers;
+  CudaBlock block(launch, buffers);
+  runLaunch(block, launch);
+}
+
+__global__ void wigwagUpload(const __grid_constant__ Upload upload) {
+  upload.to[threadIdx.x] = upload.words[threadIdx.x];
+}
+
+__device__ void awaitFlag(const FlagStep& step, Word value) {
+  const Word began = nanosecondsNow();
+  bool givesUp = false;
+  for (unsigned polls = 1; loadAcquire(*step.flag) < value; ++polls) {
+    if (givesUp) {
+      if (step.failed != nullptr) storeRelaxed(*step.failed, 1);
+      return;
+    }
+    if (polls % 16 != 0) continue;
+    const Word now = nanosecondsNow();
+    givesUp = (now > began && now - began > step.timeoutNanoseconds) ||
+              (step.abort != nullptr && loadAcquire(*step.abort) != 0);
+  }
+}
+
+__global__ void wigwagFlag(const FlagStep step) {
+  const Word value = step.sequence != nullptr ? *step.sequence : step.value;
+  if (step.kind == FlagStep::Kind::kWait) return awaitFlag(step, value);
+  // Pairs with an acquiring load by the host, or in awaitFlag.
+  if (step.kind == FlagStep::Kind::kWrite) releaseToSystem();
+  storeRelaxed(*step.flag, step.kind == FlagStep::Kind::kWrite ? value : value + 1);
+}
+
+}  // namespace
+
+const void* callKernel() { return reinterpret_cast<const void*>(&wigwagCall); }
+const void* uploadKernel() { return reinterpret_cast<const void*>(&wigwagUpload); }
+const void* flagKernel() { return reinterpret_cast<const void*>(&wigwagFlag); }
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,123 @@
+#pragma once
+
+// Data moves in packs of 16 bytes, which the kernel's threads take in turn.
+// Each thread has several loads in flight, which is what fills a bus with a microsecond of latency.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "gloo_cuda/protocol/plan.h"
+
+namespace wigwag::detail::gpu {
+
+using Pack = uint4;
+static_assert(sizeof(Pack) == kPackBytes);
+
+__device__ __forceinline__ unsigned misalignmentOf(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % kPackBytes;
+}
+
+// Volatile, so that no cache keeps what a peer wrote to a slot two rounds ago.
+__device__ __forceinline__ Pack loadAligned(const std::byte* from) {
+  Pack pack;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+               : "l"(from));
+  return pack;
+}
+
+__device__ __forceinline__ void storeAligned(std::byte* to, Pack pack) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pack.x), "r"(pack.y),
+               "r"(pack.z), "r"(pack.w)
+               : "memory");
+}
+
+// These two take a pack that is cut short or misaligned, in the widest units that fit.
+template <class Unit>
+__device__ __forceinline__ Pack loadUnits(const std::byte* from, unsigned bytes) {
+  Unit units[kPackBytes / sizeof(Unit)] = {};
+#pragma unroll
+  for (unsigned i = 0; i < kPackBytes / sizeof(Unit); ++i) {
+    if (i * sizeof(Unit) < bytes) units[i] = reinterpret_cast<const volatile Unit*>(from)[i];
+  }
+  Pack pack;
+  memcpy(&pack, units, kPackBytes);
+  return pack;
+}
+
+template <class Unit>
+__device__ __forceinline__ void storeUnits(std::byte* to, Pack pack, unsigned bytes) {
+  Unit units[kPackBytes / sizeof(Unit)];
+  memcpy(units, &pack, kPackBytes);
+#pragma unroll
+  for (unsigned i = 0; i < kPackBytes / sizeof(Unit); ++i) {
+    if (i * sizeof(Unit) < bytes) reinterpret_cast<Unit*>(to)[i] = units[i];
+  }
+}
+
+__device__ __forceinline__ Pack loadRagged(const std::byte* from, unsigned bytes) {
+  const unsigned grain = misalignmentOf(from) | bytes;
+  if (grain % 4 == 0) return loadUnits<std::uint32_t>(from, bytes);
+  return grain % 2 == 0 ? loadUnits<std::uint16_t>(from, bytes)
+                        : loadUnits<std::uint8_t>(from, bytes);
+}
+
+__device__ __forceinline__ void storeRagged(std::byte* to, Pack pack, unsigned bytes) {
+  const unsigned grain = misalignmentOf(to) | bytes;
+  if (grain % 4 == 0) return storeUnits<std::uint32_t>(to, pack, bytes);
+  grain % 2 == 0 ? storeUnits<std::uint16_t>(to, pack, bytes)
+                 : storeUnits<std::uint8_t>(to, pack, bytes);
+}
+
+// The pack at `offset` of a buffer of `bytes`, if there is one.
+__device__ __forceinline__ Pack loadPack(const std::byte* base, std::size_t offset,
+                                         std::size_t bytes) {
+  if (offset + kPackBytes <= bytes && misalignmentOf(base) == 0) return loadAligned(base + offset);
+  return offset < bytes ? loadRagged(base + offset, min(bytes - offset, kPackBytes)) : Pack{};
+}
+
+__device__ __forceinline__ void storePack(std::byte* base, std::size_t offset, std::size_t bytes,
+                                          Pack pack) {
+  if (offset + kPackBytes <= bytes && misalignmentOf(base) == 0) {
+    storeAligned(base + offset, pack);
+  } else if (offset < bytes) {
+    storeRagged(base + offset, pack, min(bytes - offset, kPackBytes));
+  }
+}
+
+__device__ __forceinline__ unsigned threadsInGrid() { return gridDim.x * blockDim.x; }
+__device__ __forceinline__ unsigned threadInGrid() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// The short pack after the whole ones falls to the last thread, which has the least to do. For the
+// others this gives the end.
+__device__ __forceinline__ std::size_t startOfTail(std::size_t bytes) {
+  return threadInGrid() + 1 == threadsInGrid() ? bytes - bytes % kPackBytes : bytes;
+}
+
+inline __device__ __noinline__ void copyPacks(std::byte* to, const std::byte* from,
+                                              std::size_t bytes, unsigned thread) {
+  constexpr int kInFlight = 4;
+  const std::size_t stride = threadsInGrid() * kPackBytes;
+  std::size_t offset = thread * kPackBytes;
+  Pack packs[kInFlight];
+  if ((misalignmentOf(to) | misalignmentOf(from)) == 0) {
+    const std::size_t whole = bytes - bytes % kPackBytes;
+#pragma unroll 1
+    for (std::size_t next = offset; next < whole; next += kInFlight * stride) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (next + i * stride < whole) packs[i] = loadAligned(from + next + i * stride);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (next + i * stride < whole) storeAligned(to + next + i * stride, packs[i]);
+      }
+    }
+    offset = startOfTail(bytes);
+  }
+#pragma unroll 1
+  for (; offset < bytes; offset += stride) storePack(to, offset, bytes, loadPack(from, offset, bytes));
+}
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,153 @@
+#include "gloo_cuda/launcher.h"
+
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "gloo_cuda/knob.h"
+#include "gloo_cuda/polling.h"
+#include "gloo_cuda/tracing.h"
+
+namespace wigwag::detail::gpu {
+namespace {
+
+// What one block has in flight at a time.
+const std::size_t kBlockBytes = knob("K_BLOCKBYTES", 16 << 10);
+
+// Enough to fill PCIe. Blocks that spin must all be on the GPU at once, with those of other ranks
+// and groups and the program's own, so they are few.
+const int kMostBusBlocks = knob("K_BUS", 32);
+
+const int kBlocksPerMultiprocessor = knob("K_PERSM", 2);
+
+// From here on, all of the GPU for the work is worth two more launches for the meetings.
+const std::size_t kLeastWideCall = knob("K_WIDE", 2 << 20);
+
+// The bytes that the busiest phase of `plan` reads from or writes to one buffer.
+std::size_t phaseBytes(const Plan& plan, int size) {
+  if (plan.scheme == Scheme::kLocal) return plan.partBytes;
+  if (plan.isMessage()) return std::min(plan.window, std::max(plan.sendBytes, plan.receiveBytes));
+  const bool hasParts = plan.scatters() || plan.gathers() || plan.scheme == Scheme::kTwoShot;
+  return std::min(plan.window, plan.partBytes) * (hasParts ? size : 1);
+}
+
+}  // namespace
+
+Launcher::Launcher(Device& device, const Workspace& workspace, const Route& route,
+                   std::function<void()> interruptCheck)
+    : device_(device),
+      workspace_(workspace),
+      route_(route),
+      interruptCheck_(std::move(interruptCheck)) {}
+
+// On a stream that the ranks share, one's kernel would wait for another's that is behind it.
+bool Launcher::waitsOnHost(const StreamState& state) const {
+  return route_.waiting == Route::Waiting::kOnHost || (state.isShared && route_.ranksInContext > 1);
+}
+
+StreamState Launcher::admit(Stream stream) const {
+  const StreamState state = device_.inspect(stream);
+  if (state.capture != 0 && waitsOnHost(state)) {
+    throw ArgumentError(
+        "the call cannot be captured, because the ranks of this process have too few hardware "
+        "queues and must meet on the host. Unset CUDA_LAUNCH_BLOCKING, and set "
+        "CUDA_DEVICE_MAX_CONNECTIONS to twice their number.");
+  }
+  return state;
+}
+
+// A ticket orders two streams at no cost to the calls that stay on one, and the earlier stream may
+// have been destroyed by now.
+void Launcher::begin(Stream stream, const StreamState& state) {
+  stream_ = stream;
+  state_ = state;
+  if (state.capture != 0) {
+    if (std::exchange(capture_, state.capture) == state.capture) device_.awaitCaptureMark(stream);
+  } else if (std::exchange(lastEagerStream_, state.id) != state.id && !isIdle()) {
+    device_.awaitAtLeast(&workspace_.onDevice().control().ticket, tickets_, stream);
+  }
+}
+
+void Launcher::end() {
+  if (state_.capture != 0) device_.markCapture(stream_);
+}
+
+bool Launcher::isIdle() const { return loadWord(workspace_.control().ticket) >= tickets_; }
+
+void Launcher::setTable(std::span<const Word> words) {
+  device_.upload(workspace_.onDevice().table, words, stream_);
+}
+
+void Launcher::copy(void* to, const void* from, std::size_t bytes) {
+  device_.copy(to, from, bytes, stream_);
+}
+
+void Launcher::run(const Plan& plan) {
+  Launch launch{.plan = plan, .at = workspace_.onDevice()};
+  if (state_.capture == 0) launch.plan.ticket = tickets_ + 1;
+  if (route_.waiting == Route::Waiting::kInKernel && !waitsOnHost(state_)) {
+    runSpinning(launch);
+  } else {
+    runInPhases(launch);
+  }
+  if (state_.capture == 0) tickets_.store(launch.plan.ticket, std::memory_order_release);
+}
+
+void Launcher::runSpinning(Launch& launch) {
+  const Plan& plan = launch.plan;
+  if (plan.scheme != Scheme::kZeroCopy || phaseBytes(plan, launch.at.size) < kLeastWideCall) {
+    return device_.launch(launch, blocksFor(plan, plan.meetings > 0), stream_);
+  }
+  launch.kind = Launch::Kind::kOpening;
+  device_.launch(launch, 1, stream_);
+  launch.kind = Launch::Kind::kPhase;
+  launch.phase = 1;
+  device_.launch(launch, blocksFor(plan, /*spins=*/false), stream_);
+  launch.phase = 2;
+  device_.launch(launch, 1, stream_);
+}
+
+void Launcher::runInPhases(Launch& launch) {
+  const Plan& plan = launch.plan;
+  launch.kind = Launch::Kind::kGated;
+  for (launch.phase = 0; launch.phase <= plan.meetings; ++launch.phase) {
+    const TraceRange range("chunk");
+    const bool onlyMeets = plan.scheme == Scheme::kZeroCopy && launch.phase != 1;
+    device_.launch(launch, onlyMeets ? 1 : blocksFor(plan, /*spins=*/false), stream_);
+    for (int end = 0; end < kEnds && launch.phase < plan.meetings; ++end) {
+      if (!meetsAt(plan, end, launch.phase)) continue;
+      if (waitsOnHost(state_)) {
+        waitOnHost(launch, workspace_.control().gates[end]);
+      } else {
+        device_.awaitZero(&launch.at.control().gates[end], stream_);
+      }
+    }
+  }
+}
+
+// A peer whose kernel spins opens no gates, so this rank sends a kernel to look for itself.
+void Launcher::waitOnHost(Launch launch, const Word& gate) {
+  launch.kind = Launch::Kind::kProbe;
+  pollUntil([&] { return device_.isIdle(stream_); }, interruptCheck_);
+  pollUntil(
+      [&] {
+        if (loadWord(gate) == 0) return true;
+        if (device_.isIdle(stream_)) device_.launch(launch, 1, stream_);
+        return false;
+      },
+      interruptCheck_);
+}
+
+int Launcher::blocksFor(const Plan& plan, bool spins) const {
+  const int multiprocessors = device_.facts().multiprocessors;
+  int most = kBlocksPerMultiprocessor * multiprocessors;
+  if (route_.path != Route::Path::kDirect && plan.scheme != Scheme::kLocal) {
+    most = std::min(most, kMostBusBlocks);
+  }
+  if (spins) most = std::min(kMostBusBlocks, std::max(1, multiprocessors / route_.ranksInContext));
+  const std::size_t wanted = divideUp(phaseBytes(plan, workspace_.onDevice().size), kBlockBytes);
+  return static_cast<int>(std::clamp<std::size_t>(wanted, 1, most));
+}
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <span>
+
+#include "gloo_cuda/devices/device.h"
+#include "gloo_cuda/route.h"
+#include "gloo_cuda/workspace.h"
+
+namespace wigwag::detail::gpu {
+
+// Puts one rank's plans on streams, so that they run one after the other. One thread at a time.
+class Launcher {
+ public:
+  Launcher(Device& device, const Workspace& workspace, const Route& route,
+           std::function<void()> interruptCheck);
+
+  // Throws ArgumentError if a call cannot go on `stream`. Enqueues nothing.
+  StreamState admit(Stream stream) const;
+
+  // Everything between these two is one call, and follows the call before it. Its last piece of
+  // work that touches the workspace must be a plan.
+  void begin(Stream stream, const StreamState& state);
+  void end();
+
+  void run(const Plan& plan);
+  void setTable(std::span<const Word> words);
+  void copy(void* to, const void* from, std::size_t bytes);
+
+  Stream stream() const { return stream_; }
+  bool isNewCapture(const StreamState& state) const {
+    return state.capture != 0 && state.capture != capture_;
+  }
+
+  // Whether all plans have ended, those in graphs aside. Any thread may ask.
+  bool isIdle() const;
+
+ private:
+  bool waitsOnHost(const StreamState& state) const;
+  void runSpinning(Launch& launch);
+  void runInPhases(Launch& launch);
+  void waitOnHost(Launch launch, const Word& gate);
+  int blocksFor(const Plan& plan, bool spins) const;
+
+  Device& device_;
+  const Workspace& workspace_;
+  const Route route_;
+  const std::function<void()> interruptCheck_;
+
+  Stream stream_ = nullptr;
+  StreamState state_;
+  std::atomic<Word> tickets_ = 0;
+  std::uint64_t lastEagerStream_ = 0;
+  std::uint64_t capture_ = 0;
+};
+
+}  // namespace wigwag::detail::gpu

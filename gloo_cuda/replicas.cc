@@ -1,0 +1,64 @@
+#include "gloo_cuda/replicas.h"
+
+#include <fmt/core.h>
+#include <wigwag/error.h>
+
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "gloo_cuda/planner.h"
+
+namespace wigwag::detail::gpu {
+
+Replicas::Replicas(std::span<const Buffer> buffers, Device& device, Launcher& launcher,
+                   std::span<std::byte> scratch)
+    : buffers_(buffers), launcher_(launcher), scratch_(scratch) {
+  if (buffers.size() > kMaxSources) {
+    throw ArgumentError(
+        fmt::format("the list has {} buffers, but may have {}", buffers.size(), kMaxSources));
+  }
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].count() != buffers[0].count()) {
+      throw ArgumentError(fmt::format("buffer {} of the list has {} elements, but the first has {}",
+                                      i, buffers[i].count(), buffers[0].count()));
+    }
+    if (buffers[i].count() == 0) continue;
+    const Device::Reach reach = device.reach(buffers[i].data());
+    if (reach == Device::Reach::kDirect) continue;
+    if (reach == Device::Reach::kNone || scratch.empty()) {
+      throw ArgumentError(fmt::format("buffer {} of the list is not in GPU memory", i));
+    }
+    foreign_ |= Word{1} << i;
+  }
+}
+
+// A buffer on another GPU comes over a window at a time, which needs no peer access.
+void Replicas::fold(const Plan& plan) const {
+  const std::size_t window =
+      foreign_ == 0 ? plan.partBytes
+                    : scratch_.size() / std::popcount(foreign_) / kPackBytes * kPackBytes;
+  std::array<Word, kMaxSources> sources{};
+  for (std::size_t start = 0; start < plan.partBytes; start += window) {
+    const std::size_t bytes = overlapOf(plan.partBytes, start, window);
+    std::byte* landing = scratch_.data();
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      std::byte* source = static_cast<std::byte*>(buffers_[i].data()) + start;
+      if ((foreign_ >> i & 1) != 0) {
+        launcher_.copy(landing, source, bytes);
+        source = std::exchange(landing, landing + window);
+      }
+      if (plan.premultiplies()) launcher_.run(Planner::local(plan, source, source, bytes));
+      sources[i] = reinterpret_cast<Word>(source);
+    }
+    launcher_.setTable(std::span(sources).first(buffers_.size()));
+    launcher_.run(
+        Planner::fold(plan, static_cast<int>(buffers_.size()), 1, plan.output + start, bytes));
+  }
+}
+
+void Replicas::spreadFrom(const std::byte* result) const {
+  for (const Buffer buffer : buffers_) launcher_.copy(buffer.data(), result, buffer.bytes());
+}
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+namespace wigwag::detail::gpu {
+
+// Freeing CUDA memory waits for all kernels of the process, and keeps other threads from launching
+// meanwhile. If one of those kernels waits for a rank that has yet to launch, nothing moves again.
+// So memory is freed only while no communicator has a call in flight, and is kept until then.
+class Reclaimer {
+ public:
+  // Until the result is destroyed, memory is freed only with `launches` locked and `isQuiet` true.
+  [[nodiscard]] static std::shared_ptr<void> enrol(std::mutex& launches,
+                                                   std::function<bool()> isQuiet);
+
+  // Runs `release` now if it may, or else in a later sweep.
+  static void free(std::function<void()> release);
+
+  // Leaves `object` for a sweep to drop, once `isReady` holds. Neither calls CUDA nor blocks.
+  static void adopt(std::shared_ptr<void> object, std::function<bool()> isReady = {});
+
+  static void sweep();
+};
+
+}  // namespace wigwag::detail::gpu

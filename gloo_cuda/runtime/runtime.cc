@@ -1,0 +1,114 @@
+#include <fmt/core.h>
+#include <wigwag/cuda/runtime.h>
+
+#include <atomic>
+#include <utility>
+
+#include "gloo_cuda/runtime/platform.h"
+
+namespace wigwag {
+namespace {
+
+using detail::gpu::currentDevice;
+using detail::gpu::require;
+
+std::mutex ownMutex;
+std::atomic<std::mutex*> sharedMutex{&ownMutex};
+
+}  // namespace
+
+int cudaDeviceCount() noexcept {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+CudaDeviceGuard::CudaDeviceGuard(int device) {
+  const int current = currentDevice();
+  if (device == current) return;
+  if (const int count = cudaDeviceCount(); device < 0 || device >= count) {
+    throw ArgumentError(fmt::format("there is no GPU {}: this process sees {}", device, count));
+  }
+  require(cudaSetDevice(device), "change the current GPU");
+  previous_ = current;
+}
+
+CudaDeviceGuard::CudaDeviceGuard(CudaDeviceGuard&& other) noexcept
+    : previous_(std::exchange(other.previous_, -1)) {}
+
+CudaDeviceGuard::~CudaDeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+CudaStream::CudaStream() : CudaStream(currentDevice()) {}
+
+CudaStream::CudaStream(int device) : device_(device) {
+  const CudaDeviceGuard onDevice(device);
+  require(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+}
+
+CudaStream::CudaStream(CudaStream&& other) noexcept
+    : stream_(std::exchange(other.stream_, nullptr)), device_(std::exchange(other.device_, -1)) {}
+
+CudaStream& CudaStream::operator=(CudaStream&& other) noexcept {
+  CudaStream taken(std::move(other));
+  std::swap(stream_, taken.stream_);
+  std::swap(device_, taken.device_);
+  return *this;
+}
+
+CudaStream::~CudaStream() {
+  if (stream_ != nullptr) cudaStreamDestroy(stream_);
+}
+
+void CudaStream::synchronize() const {
+  if (stream_ != nullptr) require(cudaStreamSynchronize(stream_), "wait for a stream");
+}
+
+CudaEvent::CudaEvent() : CudaEvent(currentDevice()) {}
+
+CudaEvent::CudaEvent(int device) : device_(device) {
+  const CudaDeviceGuard onDevice(device);
+  require(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+}
+
+CudaEvent::CudaEvent(CudaEvent&& other) noexcept
+    : event_(std::exchange(other.event_, nullptr)), device_(std::exchange(other.device_, -1)) {}
+
+CudaEvent& CudaEvent::operator=(CudaEvent&& other) noexcept {
+  CudaEvent taken(std::move(other));
+  std::swap(event_, taken.event_);
+  std::swap(device_, taken.device_);
+  return *this;
+}
+
+CudaEvent::~CudaEvent() {
+  if (event_ != nullptr) cudaEventDestroy(event_);
+}
+
+void CudaEvent::record(cudaStream_t stream) {
+  const CudaDeviceGuard onDevice(device_);  // which default stream is meant
+  require(cudaEventRecord(event_, stream), "record an event");
+}
+
+void CudaEvent::block(cudaStream_t stream) const {
+  require(cudaStreamWaitEvent(stream, event_), "make a stream wait for an event");
+}
+
+bool CudaEvent::isDone() const {
+  const cudaError_t status = cudaEventQuery(event_);
+  if (status == cudaErrorNotReady) return false;
+  require(status, "query an event");
+  return true;
+}
+
+void CudaEvent::synchronize() const { require(cudaEventSynchronize(event_), "wait for an event"); }
+
+std::mutex& CudaShared::getMutex() noexcept { return *sharedMutex.load(); }
+
+void CudaShared::SetMutex(std::mutex* mutex) noexcept {
+  sharedMutex.store(mutex != nullptr ? mutex : &ownMutex);
+}
+
+}  // namespace wigwag
