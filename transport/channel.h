@@ -35,6 +35,7 @@ enum class FrameType : std::uint8_t {
   kWantStripes,
   kHasStripe,  // with its index
   kCallBack,   // passed from rank to rank, to one that cannot be dialled
+  kRdma,       // from one side's negotiation of an RDMA link to the other's
   kGoodbye,
   kGiveUp,  // the sender lives, but counts the receiver as lost; with the reason
 };

@@ -41,6 +41,14 @@ class Link {
   // Moves bytes that have arrived into `target`, and returns how many.
   virtual std::size_t receive(std::span<std::byte> target) = 0;
 
+  // A link that does not copy may go on using large memory that `send` or `receive` was shown and
+  // has not yet reported. The caller shows that memory again in its next call, or takes it back
+  // with one of these. Then the bytes of the source must be offered from some other place, and
+  // those that were on their way to the target read as zeros. They may wait for a device, but never
+  // for the peer's process.
+  virtual void releaseSource() noexcept {}
+  virtual void releaseTarget() noexcept {}
+
   // What to poll in order to sleep until bytes arrive or, if `forRoom`, until `send` can take more.
   // Nothing if that is so already. Any call may follow, also before the sleeper has woken.
   virtual std::optional<pollfd> armForSleep(bool forRoom) = 0;

@@ -34,11 +34,6 @@ std::chrono::milliseconds patienceFor(const Options& options) {
 }
 
 void checkForcedTransport(const Endpoint& self, std::span<const Endpoint> members) {
-  if (self.transport == Transport::kVerbs) {
-    throw SetupError(
-        "WIGWAG_TRANSPORT is verbs, but this version has no verbs transport. Use auto, shm or "
-        "tcp.");
-  }
   if (self.transport != Transport::kShm) return;
   for (std::size_t rank = 0; rank < members.size(); ++rank) {
     if (transportBetween(self, members[rank]) == Transport::kShm) continue;
@@ -56,6 +51,7 @@ class Mesh::State final : public PeerHome {
  public:
   State(const Options& options, MeshObserver& observer)
       : observer_(observer),
+        rdma_(options),
         self_(Endpoint::ofThisRank(options)),
         tls_(Tls::load(options)),
         context_{poller_, self_, patienceFor(options), options.log, tls_.get()},
@@ -70,6 +66,7 @@ class Mesh::State final : public PeerHome {
 
   std::mutex& mutex() override { return mutex_; }
   const DialContext& dialContext() override { return context_; }
+  Rdma& rdma() override { return rdma_; }
   Acceptor& acceptor() { return acceptor_; }
   bool isInherited() const { return generation_ != forkGeneration(); }
 
@@ -248,6 +245,7 @@ class Mesh::State final : public PeerHome {
   std::mutex shutDownMutex_;
   std::mutex mutex_;
 
+  Rdma rdma_;
   Poller poller_;
   Endpoint self_;
   const std::unique_ptr<Tls> tls_;
@@ -296,7 +294,10 @@ Peer& Mesh::peer(const Endpoint& endpoint) {
   return state_->peerFor(endpoint);
 }
 
+Rdma& Mesh::rdma() noexcept { return state_->rdma(); }
+
 Transport Mesh::transportTo(const Endpoint& other) const {
+  if (state_->rdma().statusOf(other.id).isUsed) return Transport::kVerbs;
   return transportBetween(state_->dialContext().self, other);
 }
 

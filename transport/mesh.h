@@ -18,6 +18,8 @@
 
 namespace wigwag::detail {
 
+class Rdma;
+
 // Why a peer is out of reach for good.
 struct Loss {
   enum class Kind : std::uint8_t {
@@ -97,7 +99,10 @@ class Mesh {
   // The peer with this identity. Learns any new addresses, and connects nothing.
   Peer& peer(const Endpoint& endpoint);
 
-  // kShm or kTcp: what the data link to `other` is, or would be. Both sides get the same answer.
+  // Its links are RDMA links to those peers with which a group's set-up has settled on that.
+  Rdma& rdma() noexcept;
+
+  // What the data link to `other` is, or would be. Both sides get the same answer.
   Transport transportTo(const Endpoint& other) const;
 
   // Lets ranks with this hostKey fetch `file` under `key`, until it is withdrawn.

@@ -189,6 +189,7 @@ void MeshPeer::advanceLink(bool isTick) {
   const DialContext& context = home_.dialContext();
   if (!linkDial_) {
     if (!isConnected_) return;
+    if (home_.rdma().statusOf(identity_.id).isUsed) return negotiateRdma();
     if (!dialledAt_) {
       if (!std::exchange(askedForLink_, true)) control_->send(FrameType::kWantLink);
       return;
@@ -207,6 +208,26 @@ void MeshPeer::advanceLink(bool isTick) {
   } else if (linkDial_->isHopeless() && !deferredLoss_) {
     lose({Loss::Kind::kUnreachable, linkDial_->report()});
   }
+}
+
+void MeshPeer::negotiateRdma() {
+  if (rdma_) return;
+  const auto onRefusal = [this](const std::string& why) {
+    const DialContext& context = home_.dialContext();
+    if (context.self.transport == Transport::kVerbs) {
+      return lose({Loss::Kind::kUnreachable, "WIGWAG_TRANSPORT is verbs, but " + why});
+    }
+    log(context.log, LogLevel::kInfo, "no RDMA to {}, pid {}: {}", identity_.hostName,
+        identity_.pid, why);
+    home_.wake();
+  };
+  rdma_ = home_.rdma().negotiate(
+      identity_.id, home_.dialContext().poller,
+      {[this](std::string_view message) { tell(FrameType::kRdma, message); },
+       [this](std::unique_ptr<Link> link, const std::string& /*rails*/) {
+         adoptLink(std::move(link));
+       },
+       onRefusal, [this](const std::function<void()>& step) { guarded(step); }});
 }
 
 void MeshPeer::adoptControl(std::unique_ptr<Channel> channel) {
@@ -236,6 +257,10 @@ void MeshPeer::adoptLink(std::unique_ptr<Link> link) {
   link_.store(ownedLink_.get(), std::memory_order_release);
   home_.notify([this](MeshObserver& observer) { observer.onConnected(*this); });
   const DialContext& context = home_.dialContext();
+  if (const Rdma::Status rdma = home_.rdma().statusOf(identity_.id); rdma.isUsed) {
+    return log(context.log, LogLevel::kDebug, "verbs link to {}, pid {}: {}", identity_.hostName,
+               identity_.pid, rdma.detail);
+  }
   log(context.log, LogLevel::kDebug, "{} link to {}, pid {}",
       transportBetween(context.self, identity_) == Transport::kShm ? "shm" : "tcp",
       identity_.hostName, identity_.pid);
@@ -270,6 +295,9 @@ void MeshPeer::handle(Frame frame) {
     case FrameType::kHasStripe:
       striping_.hear(frame);
       return home_.wake();
+    case FrameType::kRdma:
+      negotiateRdma();
+      return rdma_->onMessage(frame.payload);
     case FrameType::kCallBack:
       return home_.relay(WireReader(frame.payload).get<CallBack>());
     case FrameType::kGoodbye:
@@ -285,6 +313,7 @@ void MeshPeer::handle(Frame frame) {
 // way on the other connection, and the loss waits for it, so that the data is not thrown away.
 void MeshPeer::endControl(Loss loss) {
   isConnected_ = false;
+  if (rdma_) rdma_->onPeerLost();
   control_.reset();
   if (!linkDial_ || !linkDial_->hasAsked()) return lose(std::move(loss));
   deferredUntil_ = Clock::now() + (loss.kind == Loss::Kind::kClosed ? 10s : 300ms);
@@ -317,6 +346,7 @@ void MeshPeer::lose(Loss loss) {
   stopDialling();
   deferredLoss_.reset();
   unsent_.clear();
+  if (rdma_) rdma_->onPeerLost();
   // The connection stays open: if the network heals, its end would pass for proof of our death.
   if (control_) {
     control_->mute();
@@ -340,6 +370,7 @@ void MeshPeer::hangUp() noexcept {
   saidGoodbye_ = true;
   isConnected_ = false;
   stopDialling();
+  if (rdma_) rdma_->onPeerLost();
   control_.reset();
 }
 

@@ -13,6 +13,7 @@
 #include "transport/mesh.h"
 #include "transport/poller.h"
 #include "transport/tcp/striping.h"
+#include "transport/verbs/rdma.h"
 
 namespace wigwag::detail {
 
@@ -32,6 +33,7 @@ class PeerHome {
   // Guards the mesh and all its peers. The other calls are made with it held.
   virtual std::mutex& mutex() = 0;
   virtual const DialContext& dialContext() = 0;
+  virtual Rdma& rdma() = 0;
   // Has the mesh's thread call `MeshPeer::advance` soon.
   virtual void wake() noexcept = 0;
   // Has the mesh's thread make this call once it has let go of the mutex.
@@ -95,6 +97,7 @@ class MeshPeer final : public Peer {
   void tell(FrameType type, std::string_view payload);
   void advanceControl(bool isTick);
   void advanceLink(bool isTick);
+  void negotiateRdma();
   void adoptControl(std::unique_ptr<Channel> channel);
   void adoptTcpLink(Channel& channel);
   void adoptLink(std::unique_ptr<Link> link);
@@ -124,6 +127,7 @@ class MeshPeer final : public Peer {
   std::unique_ptr<Dial> linkDial_;
   bool askedForLink_ = false;
   Striping striping_;
+  std::unique_ptr<verbs::Negotiation> rdma_;
   std::unique_ptr<Link> ownedLink_;
 
   std::optional<Loss> deferredLoss_;

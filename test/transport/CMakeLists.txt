@@ -25,4 +25,7 @@ wigwag_add_fuzzer(mesh SOURCES test/transport/mesh_fuzzer.cc
   transport/dial.cc transport/endpoint.cc transport/handshake.cc transport/mesh_peer.cc
   transport/poller.cc transport/shm/shm_link.cc transport/tcp/listeners.cc
   transport/tcp/striped_link.cc transport/tcp/striping.cc transport/tcp/tcp_link.cc
-  transport/tcp/tcp_socket.cc)
+  transport/tcp/tcp_socket.cc transport/verbs/device_absent.cc transport/verbs/direct.cc
+  transport/verbs/negotiation.cc transport/verbs/pins.cc transport/verbs/ports.cc
+  transport/verbs/rdma.cc transport/verbs/ring_pool.cc transport/verbs/verbs_link.cc
+  transport/verbs/wire.cc)

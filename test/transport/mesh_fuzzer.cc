@@ -73,6 +73,7 @@ class BareHome final : public PeerHome {
  public:
   std::mutex& mutex() override { return mutex_; }
   const DialContext& dialContext() override { return context_; }
+  Rdma& rdma() override { return rdma_; }
   void wake() noexcept override {}
   void notify(std::function<void(MeshObserver&)> /*call*/) override {}
   void relay(const CallBack& /*request*/) override {}
@@ -80,6 +81,7 @@ class BareHome final : public PeerHome {
 
  private:
   std::mutex mutex_;
+  Rdma rdma_{Options()};
   Poller poller_;
   Endpoint self_ = fixedEndpoint();
   DialContext context_{poller_, self_, {}, LogLevel::kOff};

@@ -113,8 +113,6 @@ TEST(Mesh, RefusesATransportThatCannotBeHad) {
   TestMesh far(Placement{"", Transport::kShm, true}.optionsOf(1));
   const std::vector members{near->self(), far->self()};
   EXPECT_THAT([&] { near->admit(members); }, ThrowsMessage<SetupError>(HasSubstr("rank 1")));
-  TestMesh verbs(Placement{"", Transport::kVerbs, false}.optionsOf(0));
-  EXPECT_THAT([&] { verbs->admit(members); }, ThrowsMessage<SetupError>(HasSubstr("no verbs")));
 }
 
 TEST(Mesh, SaysWhenItsPortsAreTaken) {

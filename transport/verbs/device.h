@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transport/link.h"
+#include "transport/verbs/ports.h"
+
+// Owners of the handles of libibverbs. Only their implementation needs its headers.
+namespace wigwag::detail::verbs {
+
+// Memory that a device may reach, for as long as this lives.
+class Region {
+ public:
+  virtual ~Region() = default;
+
+  virtual std::uint32_t localKey() const noexcept = 0;
+  virtual std::uint32_t remoteKey() const noexcept = 0;
+};
+
+struct RemoteMemory {
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+};
+
+struct Write {
+  Bytes source;
+  std::uint32_t localKey = 0;
+  RemoteMemory target;
+  // If set, the write uses up one of the peer's receives, which completes with this value.
+  std::optional<std::uint32_t> immediate;
+  // If set, the write completes with this tag once the peer's device has it.
+  std::optional<std::uint64_t> tag;
+};
+
+struct QueueAddress {
+  std::uint32_t number = 0;
+  std::uint32_t firstPacket = 0;
+};
+
+// One end of a reliable connection. Once it is destroyed, none of its writes, in either direction,
+// touches this host's memory.
+class QueuePair {
+ public:
+  virtual ~QueuePair() = default;
+
+  virtual QueueAddress address() const noexcept = 0;
+  // Throws Error.
+  virtual void connect(const Route& route, QueueAddress peer) = 0;
+
+  // These return whether the device took the request.
+  [[nodiscard]] virtual bool write(const Write& write) noexcept = 0;
+  [[nodiscard]] virtual bool postReceives(std::size_t count, std::uint64_t tag) noexcept = 0;
+};
+
+struct WorkDone {
+  std::uint64_t tag = 0;
+  std::uint32_t immediate = 0;
+  const char* error = nullptr;
+};
+
+// It must outlive its queue pairs.
+class CompletionQueue {
+ public:
+  static constexpr std::size_t kBatch = 16;
+
+  virtual ~CompletionQueue() = default;
+
+  // Throws Error.
+  virtual std::unique_ptr<QueuePair> makeQueuePair(std::size_t writes, std::size_t receives) = 0;
+
+  // Up to kBatch completions. The view holds until the next call.
+  virtual std::span<const WorkDone> poll() noexcept = 0;
+
+  // Turns readable with the first completion after `arm`, and stays so until `clearEvents`.
+  virtual int descriptor() const noexcept = 0;
+  virtual void arm() noexcept = 0;
+  virtual void clearEvents() noexcept = 0;
+};
+
+// One open port. What it makes keeps it open.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const Port& port() const noexcept = 0;
+
+  // Null, with the reason in errno, if the memory cannot be pinned.
+  virtual std::unique_ptr<Region> pin(Bytes bytes, bool isWritable) = 0;
+
+  // Throws Error.
+  virtual std::unique_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) = 0;
+};
+
+using Devices = std::vector<std::shared_ptr<Device>>;
+
+// Every port of this host. Throws SetupError if libibverbs is missing.
+std::vector<Port> listPorts();
+
+// Throws Error.
+std::shared_ptr<Device> openDevice(const Port& port);
+
+}  // namespace wigwag::detail::verbs

@@ -1,0 +1,18 @@
+// For a build without the headers of libibverbs.
+
+#include "transport/verbs/device.h"
+
+namespace wigwag::detail::verbs {
+namespace {
+
+[[noreturn]] void throwAbsent() {
+  throw SetupError("this build of Wigwag was made without the headers of libibverbs");
+}
+
+}  // namespace
+
+std::vector<Port> listPorts() { throwAbsent(); }
+
+std::shared_ptr<Device> openDevice(const Port& /*port*/) { throwAbsent(); }
+
+}  // namespace wigwag::detail::verbs

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "transport/verbs/device.h"
+
+namespace wigwag::detail::verbs {
+
+// Bytes that all of a rank's devices may reach.
+class Pin {
+ public:
+  // Throws ResourceError, with the limit and the need, or ArgumentError if the memory is unfit.
+  Pin(const Devices& devices, Bytes bytes, bool isWritable);
+
+  const Region& on(std::size_t device) const { return *regions_[device]; }
+  bool covers(Bytes bytes, bool forWriting) const;
+
+ private:
+  Bytes bytes_;
+  bool isWritable_;
+  std::vector<std::unique_ptr<Region>> regions_;
+};
+
+// The callers' memory that a rank has pinned. An address is found here only while its owner holds
+// the registration, so memory that was freed is never mistaken for what took its place.
+// Thread-safe.
+class Pins : public std::enable_shared_from_this<Pins> {
+ public:
+  // Keeps `bytes` registered while the result lives. They are pinned as soon as RDMA is in use.
+  // Throws as Pin does.
+  std::shared_ptr<void> add(Bytes bytes);
+
+  // Starts to pin, and adds `allowance` to the bytes that `pinBriefly` may hold at one time.
+  void enable(const Devices& devices, std::size_t allowance);
+
+  // Null unless all of `bytes` lie in one registration.
+  std::shared_ptr<const Pin> find(Bytes bytes, bool forWriting) const;
+
+  // For one transfer. Null if the allowance or the system does not permit it.
+  std::shared_ptr<const Pin> pinBriefly(Bytes bytes, bool forWriting) noexcept;
+
+ private:
+  struct Entry {
+    Bytes bytes;
+    std::shared_ptr<const Pin> pin;
+  };
+  class Ticket;
+  class BriefPin;
+
+  mutable std::mutex mutex_;
+  Devices devices_;  // set once
+  std::list<Entry> entries_;
+  std::atomic<std::ptrdiff_t> allowance_{0};
+};
+
+}  // namespace wigwag::detail::verbs
