@@ -22,6 +22,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   monitor.cc
   multi_buffer.cc
   multiplexer.cc
+  rdma_setup.cc
   recovery.cc
   request.cc
   roster.cc

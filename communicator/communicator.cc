@@ -5,11 +5,13 @@
 #include <array>
 #include <utility>
 
+#include "communicator/call.h"
 #include "communicator/group.h"
 #include "communicator/mailbox.h"
 #include "communicator/setup.h"
 #include "rendezvous/launcher.h"
 #include "rendezvous/meeting.h"
+#include "transport/verbs/rdma.h"
 
 namespace wigwag {
 
@@ -101,6 +103,15 @@ std::optional<Communicator> Communicator::split(int colour, int key) {
 
 Communicator Communicator::subgroup(std::span<const int> ranks) {
   return Group::of(*this).subgroup(ranks);
+}
+
+Registration Communicator::registerBuffer(ConstBuffer data) {
+  detail::Rdma& rdma = Group::of(*this).rdma();
+  detail::checkBuffer("registerBuffer", rank(), "buffer", data);
+  Registration registration;
+  registration.ticket_ =
+      rdma.pins().add({static_cast<const std::byte*>(data.data()), data.bytes()});
+  return registration;
 }
 
 Communicator Communicator::shrink() { return Group::of(*this).shrink(); }

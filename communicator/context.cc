@@ -89,7 +89,7 @@ void Context::shutDown() noexcept {
 bool Context::serves(const Options& options) const {
   const auto shared = [](const Options& all) {
     return std::tie(all.transport, all.memoryLimit, all.networkInterface, all.ports, all.advertise,
-                    all.hostId, all.tlsCertificate, all.tlsKey, all.tlsAuthority);
+                    all.hostId, all.tlsCertificate, all.tlsKey, all.tlsAuthority, all.rdmaDevices);
   };
   return generation_ == forkGeneration() && shared(options) == shared(options_);
 }

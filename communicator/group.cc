@@ -98,6 +98,8 @@ void Group::drain() noexcept {
   } while (calls_->hasWork());
 }
 
+Rdma& Group::rdma() const noexcept { return membership_->context()->mesh().rdma(); }
+
 MemoryBudget& Group::budget() const noexcept { return membership_->context()->budget(); }
 
 Options Group::currentOptions() const {

@@ -53,6 +53,7 @@ class Group {
 
   Monitor& monitor() const noexcept { return *monitor_; }
   MemoryBudget& budget() const noexcept;
+  Rdma& rdma() const noexcept;
   CallQueue& calls() const noexcept { return *calls_; }
   Mailbox& mailbox() const noexcept { return *mailbox_; }
   bool isInherited() const noexcept { return generation_ != forkGeneration(); }

@@ -30,13 +30,17 @@ void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
   for (auto entry = streams_.lower_bound(first); entry != streams_.end() && entry->first < end;) {
     Stream* stream = &entry->second;
     if (outgoing_ && outgoing_->stream == stream) {
+      link_->releaseSource();
       // The peer has been promised these bytes, and might use them, so they must be the true ones.
       pieces_.clear();
       stream->out.gather(pieces_, outgoing_->bytesLeft);
       for (const Bytes piece : pieces_) orphan_.insert(orphan_.end(), piece.begin(), piece.end());
       outgoing_->stream = nullptr;
     }
-    if (incoming_.stream == stream) incoming_.stream = nullptr;
+    if (incoming_.stream == stream) {
+      link_->releaseTarget();
+      incoming_.stream = nullptr;
+    }
     std::erase(active_, stream);
     entry = streams_.erase(entry);
   }

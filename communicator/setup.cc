@@ -10,8 +10,10 @@
 
 #include "communicator/arena.h"
 #include "communicator/card.h"
+#include "communicator/rdma_setup.h"
 #include "core/log.h"
 #include "core/names.h"
+#include "core/wire.h"
 
 namespace wigwag::detail {
 namespace {
@@ -167,6 +169,7 @@ Agreement agreeOnGroup(const Founding& founding, const Options& options) {
 
   Mesh& mesh = context->mesh();
   std::optional<SharedBlock> arena;
+  RdmaSetup rdma(*context, options);
   const std::vector<std::string> addresses = allOrNone(exchange, rank, [&] {
     mesh.admit(members);
     if (!agreement.membership)
@@ -175,14 +178,18 @@ Agreement agreeOnGroup(const Founding& founding, const Options& options) {
       arena.emplace(mesh, *agreement.membership->monitor(), agreement.topology, seed,
                     Arena::bytesFor(founding.size, Workspace{agreement.grant.bytes()}.slotBytes()));
     }
-    return mesh.self().serialise();
+    return WireWriter().putString(mesh.self().serialise()).putString(rdma.prepare(members)).bytes();
   });
 
   allOrNone(exchange, rank, [&] {
     const Roster& roster = agreement.membership->monitor()->roster();
     for (int other = 0; other < founding.size; ++other) {
-      if (other != rank) mesh.peer(Endpoint::parse(addresses[static_cast<std::size_t>(other)]));
+      WireReader reader(addresses[static_cast<std::size_t>(other)]);
+      const Endpoint endpoint = Endpoint::parse(reader.getString());
+      if (other != rank) mesh.peer(endpoint);
+      rdma.hear(other, reader.getString());
     }
+    rdma.settle();
     for (const int other : roster.neighbours()) roster.peer(other).connectControl();
     if (arena) agreement.arena = arena->map(whileWaiting);
     connectNeighbours(*agreement.membership, whileWaiting);

@@ -29,6 +29,19 @@ inline constexpr int kAnySource = -1;
 /// As the colour of a split: this rank joins no group.
 inline constexpr int kNoColour = -1;
 
+/// Keeps a buffer registered with this rank's RDMA devices. Destroy it before the buffer is freed.
+/// It may outlive its communicator.
+class [[nodiscard]] Registration {
+ public:
+  Registration() = default;
+  Registration(Registration&&) noexcept = default;
+  Registration& operator=(Registration&&) noexcept = default;
+
+ private:
+  friend class Communicator;
+  std::shared_ptr<void> ticket_;
+};
+
 /// One rank's handle on a group of ranks, for collectives and messages on host buffers.
 ///
 /// All ranks make the same collective calls in the same order. Each call has an `Async` twin, which
@@ -154,6 +167,11 @@ class WIGWAG_API Communicator {
 
   /// The group of `ranks`, ranked as listed. Only they call it, all with the same list.
   Communicator subgroup(std::span<const int> ranks);
+
+  /// Pins `data`, so that RDMA moves large parts of it with no copy, in all of this rank's groups.
+  /// No other rank takes part, and it costs nothing where RDMA is not in use. Throws
+  /// `ResourceError` if the limit on locked memory is too low; the communicator stays usable.
+  Registration registerBuffer(ConstBuffer data);
 
   // Failure.
 
