@@ -23,7 +23,7 @@ wigwag_add_fuzzer(mesh SOURCES test/transport/mesh_fuzzer.cc
   core/socket_address.cc core/system.cc
   transport/acceptor.cc transport/addresses.cc transport/channel.cc transport/conduit.cc
   transport/dial.cc transport/endpoint.cc transport/handshake.cc transport/mesh_peer.cc
-  transport/poller.cc transport/shm/shm_link.cc transport/tcp/listeners.cc
+  transport/poller.cc transport/shm/shm_link.cc transport/tcp/listeners.cc transport/tcp/shares.cc
   transport/tcp/striped_link.cc transport/tcp/striping.cc transport/tcp/tcp_link.cc
   transport/tcp/tcp_socket.cc transport/verbs/device_absent.cc transport/verbs/direct.cc
   transport/verbs/negotiation.cc transport/verbs/pins.cc transport/verbs/ports.cc

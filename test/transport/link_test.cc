@@ -107,6 +107,55 @@ TEST(Stripes, OneThatIsResetEndsTheLink) {
   EXPECT_THROW(receiveAll(*pair.b, 1), LinkClosed);
 }
 
+// Two routes of two stripes each, and a sender that always has more.
+class TwoRoutes {
+ public:
+  // The mean rate over this many samples, as a part of the two capacities. `busyAt` is how busy a
+  // route looks that is not the bottleneck.
+  double run(
+      int samples, std::array<double, 2> capacities,
+      double (*busyAt)(double load) = [](double load) { return load; }) {
+    double sum = 0;
+    for (int sample = 0; sample < samples; ++sample) {
+      const double pace = std::min(capacities[0] / shares_.of(0), capacities[1] / shares_.of(1));
+      for (std::size_t stripe = 0; stripe < 4; ++stripe) {
+        const double rate = pace * shares_.of(stripe % 2);
+        const double load = rate / capacities[stripe % 2];
+        const double busy = load > 0.999 ? 1 : busyAt(load);
+        totals_[stripe].bytes += static_cast<std::uint64_t>(rate / 2 / 10);
+        totals_[stripe].busy += std::chrono::microseconds(static_cast<long>(busy * 100'000));
+        sum += rate / 2;
+      }
+      shares_.update(totals_, {0, 1, 0, 1});
+    }
+    return sum / samples / (capacities[0] + capacities[1]);
+  }
+
+ private:
+  Shares shares_;
+  std::array<Workload, Shares::kCount> totals_{};
+};
+
+TEST(Shares, FollowTheCapacitiesOfTheRoutes) {
+  for (const double slower : {1e9, 6e8, 2e8, 5e7}) {
+    EXPECT_GT(TwoRoutes().run(100, {1e9, slower}), 0.9) << slower;
+    EXPECT_GT(TwoRoutes().run(100, {slower, 1e9}), 0.9) << slower;
+  }
+}
+
+TEST(Shares, RecoverWithARouteThoughItLooksBusyAllAlong) {
+  const auto always = [](double) { return 1.0; };
+  TwoRoutes routes;
+  routes.run(20, {1e9, 1e8});
+  routes.run(70, {1e9, 1e9}, always);
+  EXPECT_GT(routes.run(20, {1e9, 1e9}, always), 0.99);
+}
+
+// Behind a token bucket, a route that is loaded almost to the full has no queue.
+TEST(Shares, AreNotMisledByARouteThatLooksIdle) {
+  EXPECT_GT(TwoRoutes().run(100, {1e9, 0.98e9}, [](double load) { return load / 4; }), 0.93);
+}
+
 bool isRinging(const Doorbell& bell) {
   pollfd wanted{bell.descriptor(), POLLIN, 0};
   return poll(&wanted, 1, 0) == 1;

@@ -6,6 +6,7 @@
 #include <bit>
 #include <utility>
 
+#include "core/socket.h"
 #include "transport/tcp/tcp_socket.h"
 
 namespace wigwag::detail {
@@ -13,12 +14,21 @@ namespace {
 
 constexpr std::size_t kBulkBytes = std::size_t{64} << 10;
 constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
+// A stripe has room only when it is about to run dry, and then for a whole chunk. So a short
+// message never waits behind megabytes.
+constexpr std::size_t kMostUnsent = 2 * kChunkBytes;
+constexpr unsigned kChunksBetweenReviews = 16;
 // With one stripe, chunks end only so that further stripes can come into use.
 constexpr std::size_t kLoneChunkBytes = std::size_t{1} << 20;
 // So that the short messages between large ones, such as credits, do not narrow the link.
 constexpr unsigned kWideChunksAfterBulk = 8;
 
 constexpr bool has(unsigned set, unsigned index) { return (set >> index & 1U) != 0; }
+
+bool isSameRoute(const TcpLink& one, const TcpLink& other) {
+  return localAddress(one.socket()).host() == localAddress(other.socket()).host() &&
+         remoteAddress(one.socket()).host() == remoteAddress(other.socket()).host();
+}
 
 unsigned bitOf(std::uint64_t index) {
   if (index >= StripedLink::kMaxStripes) throw Error("it speaks another protocol");
@@ -29,6 +39,7 @@ unsigned bitOf(std::uint64_t index) {
 
 StripedLink::StripedLink(std::unique_ptr<TcpLink> first, std::function<void()> onBulk)
     : onBulk_(std::move(onBulk)) {
+  limitUnsent(first->socket(), kMostUnsent);
   stripes_[0].link = std::move(first);
 }
 
@@ -38,9 +49,12 @@ void StripedLink::attach(std::uint64_t index, std::unique_ptr<TcpLink> link) {
     epoll_ = FileDescriptor::open("cannot open an epoll descriptor",
                                   [] { return epoll_create1(EPOLL_CLOEXEC); });
   }
-  // A stripe has room only when it is about to run dry, and then for a whole chunk.
-  limitUnsent(stripes_[0].link->socket(), 2 * kChunkBytes);
-  limitUnsent(link->socket(), 2 * kChunkBytes);
+  limitUnsent(link->socket(), kMostUnsent);
+  stripes_[index].route = index;
+  for (unsigned other = 0; other < kMaxStripes; ++other) {
+    if (has(attached_, other) && isSameRoute(*link, *stripes_[other].link))
+      stripes_[index].route = stripes_[other].route;
+  }
   stripes_[index].link = std::move(link);
   // Pairs with the loads on the user's thread, which touches no stripe that is not in this set.
   attached_ |= bitOf(index);
@@ -75,7 +89,10 @@ bool StripedLink::beginSending(std::size_t offered) {
     --wideChunksLeft_;
   }
   const Set next = wideChunksLeft_ > 0 ? attached_ & enabled_ : 1;
-  const std::size_t limit = next == 1 ? kLoneChunkBytes : kChunkBytes;
+  if (next != 1 && out_.nextNumber % kChunksBetweenReviews == 0) reviewShares();
+  const std::size_t limit =
+      next == 1 ? kLoneChunkBytes
+                : static_cast<std::size_t>(shares_.of(stripes_[*stripe].route) * kChunkBytes);
   const std::size_t bytes = offered / ((offered + limit - 1) / limit);  // equal, with no sliver
   outHeader_ = {out_.nextNumber, static_cast<std::uint32_t>(bytes), next};
   unsentHeader_ = std::as_bytes(std::span(&outHeader_, 1));
@@ -96,6 +113,17 @@ std::optional<unsigned> StripedLink::stripeWithRoom() const {
     if (polled[index].revents != 0) return index;
   }
   return std::nullopt;
+}
+
+void StripedLink::reviewShares() {
+  std::array<Workload, kMaxStripes> totals{};
+  std::array<std::size_t, kMaxStripes> routes{};
+  for (unsigned index = 0; index < kMaxStripes; ++index) {
+    if (!has(attached_, index)) continue;
+    totals[index] = workloadOf(stripes_[index].link->socket());
+    routes[index] = stripes_[index].route;
+  }
+  shares_.update(totals, routes);
 }
 
 void StripedLink::Stripe::readHeader() {

@@ -9,18 +9,19 @@
 
 #include "transport/link.h"
 #include "transport/piece_cursor.h"
+#include "transport/tcp/shares.h"
 #include "transport/tcp/tcp_link.h"
 
 namespace wigwag::detail {
 
 // A link that begins with one TCP connection, its first stripe, and can gain more while in use.
 //
-// The bytes go in numbered chunks, each on whichever stripe has room, so a faster path takes more
-// of them. A chunk's header names the stripes that the next may come on. While the traffic is small
-// that is the first alone, and a message costs the same system calls as on a plain TcpLink.
+// The bytes go in numbered chunks, on the stripes in turn, and a slower stripe gets shorter ones. A
+// chunk's header names the stripes that the next may come on. While the traffic is small that is
+// the first alone, and a message costs the same system calls as on a plain TcpLink.
 class StripedLink final : public Link {
  public:
-  static constexpr unsigned kMaxStripes = 8;
+  static constexpr unsigned kMaxStripes = Shares::kCount;
 
   // `onBulk` is called once, from the first `send` that more stripes would help.
   StripedLink(std::unique_ptr<TcpLink> first, std::function<void()> onBulk);
@@ -50,7 +51,8 @@ class StripedLink final : public Link {
 
   struct Stripe {
     std::unique_ptr<TcpLink> link;
-    Header header;  // of the chunk at its front
+    std::size_t route = 0;  // the index of the earliest stripe that has the same two addresses
+    Header header;          // of the chunk at its front
     std::size_t headerBytes = 0;
     bool hasEnded = false;
     short watched = 0;
@@ -72,6 +74,7 @@ class StripedLink final : public Link {
 
   bool beginSending(std::size_t offered);
   std::optional<unsigned> stripeWithRoom() const;
+  void reviewShares();
   bool beginReceiving();
   // The stripes on which bytes would help. Empty if it is not worth waiting for any.
   Set awaited() const;
@@ -88,6 +91,7 @@ class StripedLink final : public Link {
   Header outHeader_;
   Bytes unsentHeader_;
   unsigned wideChunksLeft_ = 0;
+  Shares shares_;
   std::vector<Bytes> batch_;
 };
 

@@ -65,6 +65,12 @@ std::optional<std::chrono::milliseconds> acknowledgementOwed(
   return std::chrono::milliseconds(info.tcpi_last_ack_recv);
 }
 
+Workload workloadOf(const FileDescriptor& socket) noexcept {
+  const tcp_info info = infoOf(socket);
+  return {info.tcpi_bytes_acked,
+          std::chrono::microseconds(info.tcpi_busy_time - info.tcpi_rwnd_limited)};
+}
+
 int unacknowledgedBytes(const FileDescriptor& socket) noexcept {
   int bytes = 0;
   if (infoOf(socket).tcpi_state != kClosedState) ioctl(socket.get(), SIOCOUTQ, &bytes);

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
 
@@ -27,6 +28,14 @@ void limitUnsent(const FileDescriptor& socket, std::size_t bytes) noexcept;
 // If the other host's kernel owes an acknowledgement, how long ago it gave the last one. A kernel
 // that has closed its window, because its process does not read, owes none.
 std::optional<std::chrono::milliseconds> acknowledgementOwed(const FileDescriptor& socket) noexcept;
+
+// What a connection has delivered, and for how long it has had bytes that only the network held up.
+struct Workload {
+  std::uint64_t bytes = 0;
+  std::chrono::microseconds busy{};
+};
+
+Workload workloadOf(const FileDescriptor& socket) noexcept;
 
 // Bytes written that the other kernel has not acknowledged. The end of the stream counts as one.
 int unacknowledgedBytes(const FileDescriptor& socket) noexcept;
