@@ -1,6 +1,8 @@
 wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
+  address.cc
   arena.cc
   arena_operation.cc
+  arrays.cc
   call.cc
   call_history.cc
   call_queue.cc

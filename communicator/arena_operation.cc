@@ -7,19 +7,15 @@
 namespace wigwag::detail {
 namespace {
 
-std::size_t knob(const char* name, std::size_t usual) {
-  const char* v = getenv(name);
-  return v ? strtoull(v, nullptr, 0) : usual;
-}
 // One shot saves a step, but each rank reads every other's whole buffer.
-const std::size_t kOneShotReadLimit = knob("K_ONE", 16 << 10);
+constexpr std::size_t kOneShotReadLimit = std::size_t{16} << 10;
 
 // A step that fills more than this pushes its own data out of the cache before it is read.
-const std::size_t kLongestStep = knob("K_STEP", 256 << 10);
+constexpr std::size_t kLongestStep = std::size_t{256} << 10;
 
 // A broadcast's reader works while its root fills the next piece, so it pays to have several.
-const std::size_t kShortestBroadcastPiece = knob("K_BMIN", 8 << 10);
-const std::size_t kBroadcastPieces = knob("K_BN", 8);
+constexpr std::size_t kShortestBroadcastPiece = std::size_t{8} << 10;
+constexpr std::size_t kBroadcastPieces = 8;
 
 }  // namespace
 
@@ -27,8 +23,7 @@ ArenaOperation::ArenaOperation(Arena arena, Monitor& monitor)
     : arena_(std::move(arena)),
       monitor_(monitor),
       rank_(monitor.roster().rank),
-      size_(monitor.roster().size()),
-      sources_(static_cast<std::size_t>(size_)) {}
+      size_(monitor.roster().size()) {}
 
 void ArenaOperation::start(const Call& call, std::uint64_t sequence) {
   call_ = &call;
@@ -89,28 +84,26 @@ bool ArenaOperation::getsResult() const {
 
 void ArenaOperation::stage(std::byte* target, Extent ofInput) const {
   if (call_->reducer.needsPreparing()) {
-    call_->reducer.prepare(target, call_->input + ofInput.offset,
-                           ofInput.bytes / call_->elementSize);
+    prepareAt(call_->reducer, target, call_->inputAt(ofInput.offset), ofInput.bytes);
   } else {
-    copyBytes(target, call_->input + ofInput.offset, ofInput.bytes);
+    copyAt(target, call_->inputAt(ofInput.offset), ofInput.bytes);
   }
 }
 
-void ArenaOperation::combine(std::byte* target, std::size_t offsetInSlot, std::size_t bytes,
-                             const std::byte* own) {
+void ArenaOperation::combine(Address target, std::size_t offsetInSlot, std::size_t bytes,
+                             ConstAddress own) {
   if (bytes == 0) return;
-  for (int rank = 0; rank < size_; ++rank) {
-    sources_[static_cast<std::size_t>(rank)] =
-        rank == rank_ ? own : arena_.inbox(rank, filled_) + offsetInSlot;
-  }
-  call_->reducer.combine(target, sources_, bytes / call_->elementSize, /*finishes=*/true);
+  combiner_.begin();
+  for (int rank = 0; rank < size_; ++rank)
+    combiner_.add(rank == rank_ ? own : arena_.inbox(rank, filled_) + offsetInSlot);
+  combiner_.combine(call_->reducer, target, bytes, /*finishes=*/true);
 }
 
-// The caller's input is nearer than its copy in the slot, but only the copy is scaled.
-const std::byte* ArenaOperation::ownSource(std::size_t offsetInInput,
-                                           std::size_t offsetInSlot) const {
-  return call_->reducer.needsPreparing() ? arena_.inbox(rank_, filled_) + offsetInSlot
-                                         : call_->input + offsetInInput;
+// The caller's input is nearer than its copy in the slot, but only the copy is scaled and packed.
+ConstAddress ArenaOperation::ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const {
+  return call_->reducer.needsPreparing() || call_->array != nullptr
+             ? arena_.inbox(rank_, filled_) + offsetInSlot
+             : call_->inputAt(offsetInInput);
 }
 
 // Where `rank`'s data goes in the output.
@@ -150,9 +143,9 @@ void ArenaOperation::collectSpread() {
     const int rank = rankAfter(distance);
     const Extent piece = spreadBy(rank).piece(step_, piece_);
     if (piece.bytes == 0) continue;
-    copyBytes(call_->output + piece.offset,
-              distance == 0 ? call_->input + step_ * piece_ : arena_.inbox(rank, filled_),
-              piece.bytes);
+    copyAt(call_->outputAt(piece.offset),
+           distance == 0 ? call_->inputAt(step_ * piece_) : arena_.inbox(rank, filled_),
+           piece.bytes);
   }
 }
 
@@ -253,7 +246,7 @@ void ArenaOperation::startReduction() {
 void ArenaOperation::postOneShot() { stage(arena_.outbox(filled_), {0, bytes_}); }
 
 void ArenaOperation::collectOneShot() {
-  if (getsResult()) combine(call_->output, 0, bytes_, ownSource(0, 0));
+  if (getsResult()) combine(call_->outputAt(0), 0, bytes_, ownSource(0, 0));
 }
 
 // Each rank reduces one share of each stretch of the buffer. Part r of a slot holds the input for
@@ -274,22 +267,22 @@ void ArenaOperation::postTwoShot() {
 void ArenaOperation::collectTwoShot() {
   const Extent share = shareOf(rank_, step_);
   std::byte* shown = arena_.outbox(filled_) + partOffset(rank_);
-  const std::byte* own = call_->input + share.offset;
+  ConstAddress own = call_->inputAt(share.offset);
   if (call_->reducer.needsPreparing()) {
     stage(shown, share);
     own = shown;
   }
   // The slot's lines are still in the readers' caches. Ordinary stores would fetch each one back,
   // at half the speed of a long memcpy, which overwrites them unread.
-  std::byte* result = getsResult() ? call_->output + share.offset : shown;
+  const Address result = getsResult() ? call_->outputAt(share.offset) : shown;
   combine(result, partOffset(rank_), share.bytes, own);
-  if (call_->signature.collective == Collective::kAllreduce) copyBytes(shown, result, share.bytes);
+  if (call_->signature.collective == Collective::kAllreduce) copyAt(shown, result, share.bytes);
   if (step_ == 0 || !getsResult()) return;
   for (int distance = 1; distance < size_; ++distance) {
     const int rank = rankAfter(distance);
     const Extent theirs = shareOf(rank, step_ - 1);
-    copyBytes(call_->output + theirs.offset, arena_.inbox(rank, filled_) + partOffset(rank),
-              theirs.bytes);
+    copyAt(call_->outputAt(theirs.offset), arena_.inbox(rank, filled_) + partOffset(rank),
+           theirs.bytes);
   }
 }
 

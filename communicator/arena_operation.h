@@ -59,9 +59,8 @@ class ArenaOperation final : public Operation {
   Extent shareOf(int rank, std::size_t step) const;
 
   void stage(std::byte* target, Extent ofInput) const;
-  void combine(std::byte* target, std::size_t offsetInSlot, std::size_t bytes,
-               const std::byte* own);
-  const std::byte* ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const;
+  void combine(Address target, std::size_t offsetInSlot, std::size_t bytes, ConstAddress own);
+  ConstAddress ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const;
   std::size_t partOffset(int rank) const { return static_cast<std::size_t>(rank) * piece_; }
   int rankAfter(int distance) const { return (rank_ + distance) % size_; }
   bool getsResult() const;
@@ -84,7 +83,7 @@ class ArenaOperation final : public Operation {
   std::size_t steps_ = 0;
   bool isPublished_ = false;
   bool hasFault_ = false;
-  std::vector<const void*> sources_;
+  Combiner combiner_;
 };
 
 }  // namespace wigwag::detail

@@ -168,6 +168,10 @@ void checkBuffer(std::string_view where, int rank, std::string_view role, ConstB
   const char* fault = nullptr;
   std::size_t bytes = 0;
   if (buffer.data() == nullptr && buffer.count() > 0) fault = "is a null pointer";
+  if (buffer.elementSize() == 0 ||
+      (buffer.type() != DataType::kOpaque && buffer.elementSize() != sizeOf(buffer.type()))) {
+    fault = "has an element size that its type cannot have";
+  }
   if (buffer.type() > DataType::kOpaque) fault = "has no valid type";
   if (__builtin_mul_overflow(buffer.count(), buffer.elementSize(), &bytes) || bytes > kMostBytes) {
     fault = "is larger than memory can be";

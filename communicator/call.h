@@ -6,12 +6,13 @@
 #include <cstddef>
 #include <span>
 
+#include "communicator/address.h"
 #include "communicator/signature.h"
 #include "core/reducer.h"
 
 namespace wigwag::detail {
 
-// One collective, with its arguments checked. It borrows its counts, buffer list and reduction.
+// One collective, with its arguments checked. It borrows its counts, lists, array and reduction.
 //
 // `signature.count` is the elements in the whole of the larger buffer, or 0 for alltoallv. A buffer
 // that this rank does not have is null.
@@ -20,8 +21,9 @@ struct Call {
   std::size_t elementSize = 1;
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  Counts counts;        // uneven parts; for alltoallv, those of the input
-  Counts outputCounts;  // alltoallv
+  const StridedArray* array = nullptr;  // if set, it stands for both of those
+  Counts counts;                        // uneven parts; for alltoallv, those of the input
+  Counts outputCounts;                  // alltoallv
   Reducer reducer;
 
   // For an allreduce of several buffers: a batch, by the signature's form, or else replicas.
@@ -31,6 +33,8 @@ struct Call {
   // If the call is one piece of a larger one: the signature that the ranks compare and report.
   const Signature* presented = nullptr;
 
+  ConstAddress inputAt(std::size_t offset) const { return {input, array, offset}; }
+  Address outputAt(std::size_t offset) const { return {output, array, offset}; }
   const Signature& shownSignature() const { return presented != nullptr ? *presented : signature; }
 };
 

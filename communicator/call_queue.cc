@@ -12,12 +12,14 @@ CallQueue::Entry::Entry(const Call& borrowed, std::weak_ptr<Task> task)
       counts(borrowed.counts.begin(), borrowed.counts.end()),
       outputCounts(borrowed.outputCounts.begin(), borrowed.outputCounts.end()),
       buffers(borrowed.buffers.begin(), borrowed.buffers.end()),
+      array(borrowed.array != nullptr ? std::make_unique<StridedArray>(*borrowed.array) : nullptr),
       reduction(borrowed.reduction != nullptr ? *borrowed.reduction : Reduction()),
       presented(borrowed.shownSignature()),
       completion(std::move(task)) {
   call.counts = counts;
   call.outputCounts = outputCounts;
   call.buffers = buffers;
+  call.array = array.get();
   call.reduction = &reduction;
   call.presented = &presented;
 }

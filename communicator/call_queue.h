@@ -41,6 +41,7 @@ class CallQueue final : public Task {
     std::vector<std::size_t> counts;
     std::vector<std::size_t> outputCounts;
     std::vector<Buffer> buffers;
+    std::unique_ptr<const StridedArray> array;
     Reduction reduction;
     Signature presented;
     Completion completion;

@@ -25,11 +25,6 @@ Communicator::Exchange exchangeThrough(std::shared_ptr<Store> store, int rank, i
   return detail::meetThrough(std::move(store), rank, size, options);
 }
 
-Request started(detail::Mailbox& mailbox, std::shared_ptr<detail::Completion> completion) {
-  mailbox.start();
-  return Request(std::move(completion));
-}
-
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Store> store, int rank, int size, const Options& options)
@@ -77,7 +72,7 @@ void Communicator::send(ConstBuffer data, int destination, std::int64_t tag) {
 
 Request Communicator::sendAsync(ConstBuffer data, int destination, std::int64_t tag) {
   detail::Mailbox& mailbox = Group::of(*this).mailbox();
-  return started(mailbox, mailbox.send(data, destination, {tag}));
+  return mailbox.start(mailbox.send(data, destination, {tag}));
 }
 
 Received Communicator::receive(Buffer data, int source, std::int64_t tag) {
@@ -94,7 +89,7 @@ Request Communicator::receiveAsync(Buffer data, int source, std::int64_t tag) {
 
 Request Communicator::receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag) {
   detail::Mailbox& mailbox = Group::of(*this).mailbox();
-  return started(mailbox, mailbox.receive(data, sources, {tag}));
+  return mailbox.start(mailbox.receive(data, sources, {tag}));
 }
 
 std::optional<Communicator> Communicator::split(int colour, int key) {

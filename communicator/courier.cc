@@ -32,7 +32,7 @@ void Courier::send(std::shared_ptr<Errand> errand) {
 void Courier::fetch(const Letter& letter, std::shared_ptr<Errand> errand) {
   Parcel& parcel = incomingPayloads_.emplace_back();
   parcel.transfer.header.bytes = letter.bytes;
-  parcel.transfer.target = static_cast<std::byte*>(errand->incoming.data());
+  parcel.transfer.target = errand->target();
   parcel.errand = std::move(errand);
   ++errandCount_;
   payloads_->receive(parcel.transfer);
@@ -56,7 +56,7 @@ void Courier::sendNote(const Note& note) {
 void Courier::sendPayload(Lane& lane, std::deque<Parcel>& parcels, std::shared_ptr<Errand> errand) {
   Parcel& parcel = parcels.emplace_back();
   parcel.transfer.header.bytes = errand->outgoing.bytes();
-  parcel.transfer.source = static_cast<const std::byte*>(errand->outgoing.data());
+  parcel.transfer.source = errand->source();
   parcel.errand = std::move(errand);
   lane.send(parcel.transfer);
 }

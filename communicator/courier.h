@@ -26,11 +26,17 @@ struct Tag {
 struct Errand {
   explicit Errand(std::weak_ptr<Task> task) : completion(std::move(task)) {}
 
+  ConstAddress source() const {
+    return {static_cast<const std::byte*>(outgoing.data()), array.get()};
+  }
+  Address target() const { return {static_cast<std::byte*>(incoming.data()), array.get()}; }
+
   Completion completion;
   Tag tag;
   ConstBuffer outgoing;
   Buffer incoming;
-  std::vector<int> peers;  // the destination, or the sources
+  std::unique_ptr<const StridedArray> array;  // if set, it stands for the buffer
+  std::vector<int> peers;                     // the destination, or the sources
   bool sends = false;
   Clock::time_point since = Clock::now();
   Received received;

@@ -155,9 +155,8 @@ void Executor::postRound(std::size_t slice, std::size_t round) {
 // The input may not be written, so its scaled copy lies in scratch, after the schedule's own slots.
 void Executor::prepareInput(std::size_t slice) {
   for (int chunk = 0; chunk < plan_->schedule.chunks; ++chunk) {
-    call_->reducer.prepare(inScratch(plan_->schedule.scratchSlots + chunk, slice),
-                           inCallersInput(chunk, slice),
-                           bytesOf({Space::kInput, chunk}, slice) / call_->elementSize);
+    prepareAt(call_->reducer, inScratch(plan_->schedule.scratchSlots + chunk, slice),
+              inCallersInput(chunk, slice), bytesOf({Space::kInput, chunk}, slice));
   }
 }
 
@@ -165,13 +164,11 @@ void Executor::runLocally(const Step& step, std::size_t slice) {
   const std::size_t bytes = bytesOf(step.target, slice);
   if (bytes == 0) return;
   if (step.kind == StepKind::kCopy) {
-    return copyBytes(writable(step.target, slice), readable(step.source, slice), bytes);
+    return copyAt(writable(step.target, slice), readable(step.source, slice), bytes);
   }
-  operands_.clear();
-  for (const Place place : plan_->schedule.operandsOf(step))
-    operands_.push_back(readable(place, slice));
-  call_->reducer.combine(writable(step.target, slice), operands_, bytes / call_->elementSize,
-                         step.finishes);
+  combiner_.begin();
+  for (const Place place : plan_->schedule.operandsOf(step)) combiner_.add(readable(place, slice));
+  combiner_.combine(call_->reducer, writable(step.target, slice), bytes, step.finishes);
 }
 
 void Executor::postTransfer(const Step& step, std::size_t slice) {
@@ -234,24 +231,24 @@ std::size_t Executor::bytesOf(Place place, std::size_t slice) const {
   return (hasOwnLayout ? outputLayout_ : layout_)[place.chunk].piece(slice, segment_).bytes;
 }
 
-const std::byte* Executor::readable(Place place, std::size_t slice) const {
+ConstAddress Executor::readable(Place place, std::size_t slice) const {
   if (place.space != Space::kInput) return writable(place, slice);
   if (call_->reducer.needsPreparing())
     return inScratch(plan_->schedule.scratchSlots + place.chunk, slice);
   return inCallersInput(place.chunk, slice);
 }
 
-std::byte* Executor::writable(Place place, std::size_t slice) const {
+Address Executor::writable(Place place, std::size_t slice) const {
   if (place.space == Space::kScratch) return inScratch(place.slot, slice);
   Extent chunk = (call_->outputCounts.empty() ? layout_ : outputLayout_)[place.chunk];
   if (hasOnlyOwnOutput(call_->signature.collective)) chunk.offset = 0;
-  return call_->output + chunk.piece(slice, segment_).offset;
+  return call_->outputAt(chunk.piece(slice, segment_).offset);
 }
 
-const std::byte* Executor::inCallersInput(int chunk, std::size_t slice) const {
+ConstAddress Executor::inCallersInput(int chunk, std::size_t slice) const {
   Extent extent = layout_[chunk];
   if (hasOnlyOwnInput(call_->signature.collective)) extent.offset = 0;
-  return call_->input + extent.piece(slice, segment_).offset;
+  return call_->inputAt(extent.piece(slice, segment_).offset);
 }
 
 std::byte* Executor::inScratch(int slot, std::size_t slice) const {

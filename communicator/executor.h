@@ -50,9 +50,9 @@ class Executor final : public Operation {
   void report(int peer, const LaneState& state);
 
   std::size_t bytesOf(Place place, std::size_t slice) const;
-  const std::byte* readable(Place place, std::size_t slice) const;
-  std::byte* writable(Place place, std::size_t slice) const;
-  const std::byte* inCallersInput(int chunk, std::size_t slice) const;
+  ConstAddress readable(Place place, std::size_t slice) const;
+  Address writable(Place place, std::size_t slice) const;
+  ConstAddress inCallersInput(int chunk, std::size_t slice) const;
   std::byte* inScratch(int slot, std::size_t slice) const;
 
   Context& context_;
@@ -81,7 +81,7 @@ class Executor final : public Operation {
   bool hasFault_ = false;
 
   std::vector<Transfer> transfers_;  // of this tick
-  std::vector<const void*> operands_;
+  Combiner combiner_;
   std::vector<int> busyPeers_;
   std::vector<std::unique_ptr<Lane>> lanes_;  // by rank; after the transfers that they point to
 };

@@ -39,7 +39,8 @@ void Mailbox::checkPeer(std::string_view where, int peer) const {
                                   roster.rank, peer, roster.size() - 1));
 }
 
-std::shared_ptr<Completion> Mailbox::send(ConstBuffer data, int destination, Tag tag) {
+std::shared_ptr<Completion> Mailbox::send(ConstBuffer data, int destination, Tag tag,
+                                          const StridedArray* array) {
   checkBuffer("send", monitor().roster().rank, "buffer", data);
   checkPeer("send", destination);
   auto errand = std::make_shared<Errand>(weak_from_this());
@@ -47,10 +48,11 @@ std::shared_ptr<Completion> Mailbox::send(ConstBuffer data, int destination, Tag
   errand->outgoing = data;
   errand->peers = {destination};
   errand->sends = true;
-  return post(std::move(errand));
+  return post(std::move(errand), array);
 }
 
-std::shared_ptr<Completion> Mailbox::receive(Buffer data, std::span<const int> sources, Tag tag) {
+std::shared_ptr<Completion> Mailbox::receive(Buffer data, std::span<const int> sources, Tag tag,
+                                             const StridedArray* array) {
   const Roster& roster = monitor().roster();
   checkBuffer("receive", roster.rank, "buffer", data);
   if (sources.empty()) {
@@ -70,15 +72,23 @@ std::shared_ptr<Completion> Mailbox::receive(Buffer data, std::span<const int> s
     std::ranges::sort(peers);
     peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
   }
-  return post(std::move(errand));
+  return post(std::move(errand), array);
 }
 
-std::shared_ptr<Completion> Mailbox::post(std::shared_ptr<Errand> errand) {
+std::shared_ptr<Completion> Mailbox::post(std::shared_ptr<Errand> errand,
+                                          const StridedArray* array) {
   monitor().check(nameOf(*errand));
+  if (array != nullptr && !array->isContiguous())
+    errand->array = std::make_unique<StridedArray>(*array);
   const std::lock_guard lock(mutex_);
   posted_.push_back(errand);
   ++open_;
   return {errand, &errand->completion};
+}
+
+Request Mailbox::start(std::shared_ptr<Completion> completion) {
+  handOver();
+  return Request(std::move(completion));
 }
 
 Progress Mailbox::advance() {
@@ -148,9 +158,9 @@ void Mailbox::sendToSelf(const std::shared_ptr<Errand>& errand) {
                 lettersToSelf_++,        false,       {}};
   const std::size_t cost = Courier::costOf(data.bytes());
   if (data.bytes() <= Courier::kLargestEnclosed && enclosedForSelf_ + cost <= Courier::kAllowance) {
-    const auto* bytes = static_cast<const std::byte*>(data.data());
     letter.isEnclosed = true;
-    letter.payload.assign(bytes, bytes + data.bytes());
+    letter.payload.resize(data.bytes());
+    copyAt(letter.payload.data(), errand->source(), data.bytes());
     enclosedForSelf_ += cost;
     end(errand, nullptr);
   } else {
@@ -186,12 +196,16 @@ void Mailbox::deliver(Letter& letter, const std::shared_ptr<Errand>& errand) {
   errand->received = {letter.source, count};
   Route& route = routeTo(letter.source);
   if (letter.isEnclosed) {
-    copyBytes(buffer.data(), letter.payload.data(), letter.bytes);
+    copyAt(errand->target(), letter.payload.data(), letter.bytes);
     if (letter.source == roster.rank) enclosedForSelf_ -= Courier::costOf(letter.bytes);
     if (route.courier) route.courier->refund(letter);
   } else if (letter.source == roster.rank) {
     std::shared_ptr<Errand> sender = std::move(waitingForSelf_.extract(letter.number).mapped());
-    if (letter.bytes > 0) std::memmove(buffer.data(), sender->outgoing.data(), letter.bytes);
+    if (errand->array || sender->array) {
+      copyStrided(errand->target(), sender->source(), letter.bytes);
+    } else if (letter.bytes > 0) {
+      std::memmove(buffer.data(), sender->outgoing.data(), letter.bytes);
+    }
     end(std::move(sender), nullptr);
   } else {
     news_.moved = true;

@@ -22,10 +22,12 @@ class Mailbox final : public Task {
   Mailbox(Context& context, std::shared_ptr<Monitor> monitor, std::function<void()> interruptCheck);
 
   // These throw ArgumentError, or the group's error. The errand moves once `start` is called or
-  // somebody waits for it.
-  std::shared_ptr<Completion> send(ConstBuffer data, int destination, Tag tag);
-  std::shared_ptr<Completion> receive(Buffer data, std::span<const int> sources, Tag tag);
-  void start() { handOver(); }
+  // somebody waits for it. An `array` stands for `data`, and is copied.
+  std::shared_ptr<Completion> send(ConstBuffer data, int destination, Tag tag,
+                                   const StridedArray* array = nullptr);
+  std::shared_ptr<Completion> receive(Buffer data, std::span<const int> sources, Tag tag,
+                                      const StridedArray* array = nullptr);
+  Request start(std::shared_ptr<Completion> completion);
 
   void withdraw(Completion& completion) override;
 
@@ -56,7 +58,7 @@ class Mailbox final : public Task {
   void arm(SleepPlan& plan) override;
   void disarm() override;
 
-  std::shared_ptr<Completion> post(std::shared_ptr<Errand> errand);
+  std::shared_ptr<Completion> post(std::shared_ptr<Errand> errand, const StridedArray* array);
   void withdrawIf(const std::function<bool(const Errand&)>& isUnwanted);
   void checkPeer(std::string_view where, int peer) const;
 

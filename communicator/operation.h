@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <vector>
 
 #include "communicator/call.h"
@@ -33,10 +32,5 @@ class Operation {
   // Lets go of the call's buffers. No call is started after this.
   virtual void cancel() noexcept = 0;
 };
-
-// memcpy, for buffers that may be empty and null, or the same memory.
-inline void copyBytes(void* target, const void* source, std::size_t bytes) {
-  if (bytes > 0 && target != source) std::memcpy(target, source, bytes);
-}
 
 }  // namespace wigwag::detail

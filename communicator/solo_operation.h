@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -17,14 +18,21 @@ class SoloOperation final : public Operation {
     const std::size_t count =
         call.outputCounts.empty() ? call.signature.count : call.outputCounts[0];
     if (count == 0) return Progress::kDone;
+    const std::size_t bytes = count * call.elementSize;
     if (call.reducer.needsPreparing()) {
-      call.reducer.prepare(call.output, call.input, count);
+      std::array<std::byte, 4096> block;
+      for (std::size_t done = 0; done < bytes; done += block.size()) {
+        const std::size_t length = std::min(block.size(), bytes - done);
+        prepareAt(call.reducer, block.data(), call.inputAt(done), length);
+        copyAt(call.outputAt(done), block.data(), length);
+      }
     } else if (reduces(call.signature.collective)) {
       // An average over replicas still has to divide.
-      call.reducer.combine(call.output, std::array<const void*, 1>{call.input}, count,
-                           /*finishes=*/true);
+      combiner_.begin();
+      combiner_.add(call.inputAt(0));
+      combiner_.combine(call.reducer, call.outputAt(0), bytes, /*finishes=*/true);
     } else {
-      copyBytes(call.output, call.input, count * call.elementSize);
+      copyAt(call.outputAt(0), call.inputAt(0), bytes);
     }
     return Progress::kDone;
   }
@@ -37,6 +45,7 @@ class SoloOperation final : public Operation {
 
  private:
   const Call* call_ = nullptr;
+  Combiner combiner_;
 };
 
 }  // namespace wigwag::detail

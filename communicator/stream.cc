@@ -11,10 +11,22 @@ namespace {
 constexpr std::size_t kHeaderBytes = sizeof(MessageHeader);
 constexpr std::size_t kMostPieces = 64;
 constexpr std::size_t kEarlyBytesKept = 8192;
+constexpr std::size_t kMostPacked = std::size_t{64} << 10;
+
+// Whether what arrives can go into the target as it is.
+bool isPlain(const Transfer& receive) {
+  return receive.reducer == nullptr && !receive.target.isStrided();
+}
 
 }  // namespace
 
-std::size_t OutStream::gather(std::vector<Bytes>& pieces, std::size_t limit) const {
+void OutStream::post(Transfer& transfer) {
+  // Here, as `gather` may run on a thread that serves another group, and must not throw.
+  if (transfer.source.isStrided()) packed_.reserve(kMostPacked);
+  queue_.push(transfer);
+}
+
+std::size_t OutStream::gather(std::vector<Bytes>& pieces, std::size_t limit) {
   std::size_t total = 0;
   const auto add = [&](Bytes piece) {
     piece = piece.first(std::min(piece.size(), limit - total));
@@ -24,11 +36,26 @@ std::size_t OutStream::gather(std::vector<Bytes>& pieces, std::size_t limit) con
   for (const Transfer* transfer = queue_.front();
        transfer != nullptr && total < limit && pieces.size() + 2 <= kMostPieces;
        transfer = transfer->next) {
+    if (transfer->source.isStrided() && transfer != queue_.front()) break;
     const std::size_t ofHeader = std::min(transfer->moved, kHeaderBytes);
     add(std::as_bytes(std::span(&transfer->header, 1)).subspan(ofHeader));
-    add(Bytes(transfer->source, transfer->header.bytes).subspan(transfer->moved - ofHeader));
+    const std::size_t ofPayload = transfer->moved - ofHeader;
+    if (transfer->source.isStrided()) {
+      add(packNext(*transfer, ofPayload));
+      break;
+    }
+    add(Bytes(transfer->source.pointer(), transfer->header.bytes).subspan(ofPayload));
   }
   return total;
+}
+
+Bytes OutStream::packNext(const Transfer& transfer, std::size_t offset) {
+  if (offset == packedEnd_) {
+    packed_.resize(std::min<std::size_t>(kMostPacked, transfer.header.bytes - offset));
+    copyAt(packed_.data(), transfer.source + offset, packed_.size());
+    packedEnd_ += packed_.size();
+  }
+  return Bytes(packed_).last(packedEnd_ - offset);
 }
 
 void OutStream::markSent(std::size_t bytes) {
@@ -38,7 +65,9 @@ void OutStream::markSent(std::size_t bytes) {
     const std::size_t part = std::min(bytes, transfer.total() - transfer.moved);
     transfer.moved += part;
     bytes -= part;
-    if (transfer.moved == transfer.total()) queue_.pop();
+    if (transfer.moved < transfer.total()) continue;
+    queue_.pop();
+    packedEnd_ = 0;
   }
 }
 
@@ -72,11 +101,10 @@ void InStream::accept(Bytes bytes) {
 
 std::span<std::byte> InStream::directTarget() const {
   const Transfer* transfer = queue_.front();
-  if (transfer == nullptr || transfer->reducer != nullptr || transfer->moved < kHeaderBytes ||
-      error_) {
+  if (transfer == nullptr || !isPlain(*transfer) || transfer->moved < kHeaderBytes || error_) {
     return {};
   }
-  return std::span(transfer->target, transfer->header.bytes)
+  return std::span(transfer->target.pointer(), transfer->header.bytes)
       .subspan(transfer->moved - kHeaderBytes);
 }
 
@@ -90,7 +118,7 @@ void InStream::markPlaced(std::size_t bytes) {
 std::size_t InStream::wanted() const {
   const Transfer* transfer = queue_.front();
   if (transfer == nullptr) return kStreamWindow;
-  const bool goesDirect = transfer->reducer == nullptr && transfer->moved < kHeaderBytes;
+  const bool goesDirect = isPlain(*transfer) && transfer->moved < kHeaderBytes;
   return (goesDirect ? kHeaderBytes : transfer->total()) - transfer->moved;
 }
 
@@ -118,7 +146,7 @@ std::size_t InStream::deliver(Bytes bytes) noexcept {
       } else if (transfer.reducer != nullptr) {
         reduce(transfer, part);
       } else {
-        std::memcpy(transfer.target + (transfer.moved - kHeaderBytes), part.data(), part.size());
+        copyAt(transfer.target + (transfer.moved - kHeaderBytes), part.data(), part.size());
       }
       markPlaced(part.size());
       bytes = bytes.subspan(part.size());
@@ -132,8 +160,11 @@ std::size_t InStream::deliver(Bytes bytes) noexcept {
 void InStream::reduce(Transfer& transfer, Bytes bytes) {
   const std::size_t elementSize = transfer.reducer->elementSize();
   const auto combine = [&](std::size_t offset, const std::byte* arrived, std::size_t count) {
-    const std::array<const void*, 2> sources = {transfer.source + offset, arrived};
-    transfer.reducer->combine(transfer.target + offset, sources, count, transfer.finishes);
+    combiner_.begin();
+    combiner_.add(transfer.source + offset);
+    combiner_.add(arrived);
+    combiner_.combine(*transfer.reducer, transfer.target + offset, count * elementSize,
+                      transfer.finishes);
   };
   std::size_t offset = transfer.moved - kHeaderBytes;
   if (const std::size_t begun = offset % elementSize; begun != 0) {

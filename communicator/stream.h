@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "communicator/address.h"
 #include "core/reducer.h"
 #include "transport/link.h"
 
@@ -29,8 +30,8 @@ struct MessageHeader {
 // One message, to send or to receive. It must stay where it is until its lane has finished it.
 struct Transfer {
   MessageHeader header;
-  const std::byte* source = nullptr;  // what is sent, or what an arrival is reduced with
-  std::byte* target = nullptr;
+  ConstAddress source;  // what is sent, or what an arrival is reduced with
+  Address target;
   const Reducer* reducer = nullptr;  // null for a plain receive
   bool finishes = false;
 
@@ -71,19 +72,24 @@ inline constexpr std::size_t kStreamWindow = std::size_t{576} << 10;
 // The sending half of an ordered stream of messages.
 class OutStream {
  public:
-  void post(Transfer& transfer) { queue_.push(transfer); }
+  void post(Transfer& transfer);
   std::size_t pending() const { return queue_.size(); }
   std::uint64_t moved() const { return sent_; }
 
   void addCredit(std::size_t bytes) { limit_ += bytes; }
   std::size_t credit() const { return limit_ - sent_; }
 
-  // Appends the next bytes to `pieces`, at most `limit` of them, and returns how many.
-  std::size_t gather(std::vector<Bytes>& pieces, std::size_t limit) const;
+  // Appends the next bytes to `pieces`, at most `limit` of them, and returns how many. They
+  // stay where they are until they are marked as sent.
+  std::size_t gather(std::vector<Bytes>& pieces, std::size_t limit);
   void markSent(std::size_t bytes);
 
  private:
+  Bytes packNext(const Transfer& transfer, std::size_t offset);
+
   TransferQueue queue_;
+  std::vector<std::byte> packed_;  // bytes of the front transfer, if that is strided,
+  std::size_t packedEnd_ = 0;      // that end here in its payload
   std::uint64_t sent_ = 0;
   std::uint64_t limit_ = kStreamWindow;
 };
@@ -123,6 +129,7 @@ class InStream {
   std::size_t earlyTaken_ = 0;
   // The start of a header, or of an element, that the link cut in two.
   std::array<std::byte, Reduction::kMaxElementSize> partial_{};
+  Combiner combiner_;
   std::optional<MessageHeader> unexpected_;
   std::exception_ptr error_;
 };

@@ -21,4 +21,5 @@ wigwag_add_part(core SOURCES
   shared_memory.cc
   socket.cc
   socket_address.cc
+  strided_array.cc
   system.cc)

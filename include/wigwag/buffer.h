@@ -19,8 +19,12 @@ class BasicBuffer {
   BasicBuffer(Void* data, std::size_t count, DataType type) noexcept
       : data_(data), count_(count), elementSize_(sizeOf(type)), type_(type) {}
 
+  /// The same, with the size of an element, which `DataType::kOpaque` does not tell.
+  BasicBuffer(Void* data, std::size_t count, DataType type, std::size_t elementSize) noexcept
+      : data_(data), count_(count), elementSize_(elementSize), type_(type) {}
+
   template <class T, std::size_t kExtent>
-  requires std::is_trivially_copyable_v<T> && std::is_convertible_v<T*, Void*>
+    requires std::is_trivially_copyable_v<T> && std::is_convertible_v<T*, Void*>
   BasicBuffer(std::span<T, kExtent> elements) noexcept
       : data_(elements.data()),
         count_(elements.size()),
@@ -29,7 +33,7 @@ class BasicBuffer {
 
   /// A writable buffer is also a readable one.
   template <class Other>
-  requires(std::is_const_v<Void> && !std::is_const_v<Other>)
+    requires(std::is_const_v<Void> && !std::is_const_v<Other>)
   BasicBuffer(const BasicBuffer<Other>& other) noexcept
       : data_(other.data()),
         count_(other.count()),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <wigwag/array.h>
 #include <wigwag/buffer.h>
 #include <wigwag/export.h>
 #include <wigwag/options.h>
@@ -89,7 +90,7 @@ class WIGWAG_API Communicator {
   void allreduceReplicas(std::span<const Buffer> replicas, const Reduction& op = {});
   Request allreduceReplicasAsync(std::span<const Buffer> replicas, const Reduction& op = {});
 
-  /// Allreduces each buffer by itself, but fuses the small ones into one operation.
+  /// Allreduces each of some buffers of one type by itself, but fuses the small ones.
   void allreduceBatch(std::span<const Buffer> batch, const Reduction& op = {});
   Request allreduceBatchAsync(std::span<const Buffer> batch, const Reduction& op = {});
 
@@ -159,6 +160,19 @@ class WIGWAG_API Communicator {
   Received receive(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
   Request receiveAsync(Buffer data, int source, std::int64_t tag = 0);
   Request receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
+
+  // Strided arrays. Other ranks may meet these with the plain calls. An array is packed a small
+  // piece at a time, and nothing between its elements is touched. One that is to be written must
+  // not overlap itself. The descriptor is copied.
+
+  void allreduceArray(const ArrayDescriptor& data, const Reduction& op = {});
+  void broadcastArray(const ArrayDescriptor& data, int root);
+  void sendArray(const ConstArrayDescriptor& data, int destination, std::int64_t tag = 0);
+  Received receiveArray(const ArrayDescriptor& data, int source, std::int64_t tag = 0);
+  Request allreduceArrayAsync(const ArrayDescriptor& data, const Reduction& op = {});
+  Request broadcastArrayAsync(const ArrayDescriptor& data, int root);
+  Request sendArrayAsync(const ConstArrayDescriptor& data, int destination, std::int64_t tag = 0);
+  Request receiveArrayAsync(const ArrayDescriptor& data, int source, std::int64_t tag = 0);
 
   // Groups. They share this rank's connections, threads and memory limit, and may outlive it.
 

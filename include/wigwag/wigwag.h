@@ -2,6 +2,7 @@
 
 // Everything that a program with host buffers needs. It pulls in no CUDA or MPI header.
 
+#include <wigwag/array.h>
 #include <wigwag/buffer.h>
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>

@@ -1,5 +1,5 @@
 wigwag_add_test(communicator USES test_support
-  SOURCES chaos_test.cc deaths_test.cc failures_test.cc groups_test.cc messages_test.cc)
+  SOURCES arrays_test.cc chaos_test.cc deaths_test.cc failures_test.cc groups_test.cc messages_test.cc)
 
 if(WIGWAG_TOOLS)
   add_test(NAME example_survive COMMAND example_survive)
