@@ -8,25 +8,27 @@
 
 namespace wigwag::detail {
 
-// How the WIGWAG_* variables spell the values of an enumeration, in their order.
+// How the WIGWAG_* variables spell the values of an enumeration, in their order. GCC would export
+// them along with the enumerations.
 template <class Enum>
 inline constexpr std::nullptr_t kSpellings = nullptr;
 
 template <>
-inline constexpr auto kSpellings<Transport> =
+[[gnu::visibility("hidden")]] inline constexpr auto kSpellings<Transport> =
     std::to_array<std::string_view>({"auto", "shm", "tcp", "verbs"});
 
 template <>
-inline constexpr auto kSpellings<CudaPath> =
+[[gnu::visibility("hidden")]] inline constexpr auto kSpellings<CudaPath> =
     std::to_array<std::string_view>({"auto", "direct", "nccl", "host"});
 
 template <>
-inline constexpr auto kSpellings<Algorithm> = std::to_array<std::string_view>(
-    {"auto", "ring", "recursive_doubling", "halving_doubling", "bcube", "binomial_tree",
-     "pipelined_tree", "bruck", "pairwise", "dissemination", "direct", "hierarchical"});
+[[gnu::visibility("hidden")]] inline constexpr auto kSpellings<Algorithm> =
+    std::to_array<std::string_view>({"auto", "ring", "recursive_doubling", "halving_doubling",
+                                     "bcube", "binomial_tree", "pipelined_tree", "bruck",
+                                     "pairwise", "dissemination", "direct", "hierarchical"});
 
 template <>
-inline constexpr auto kSpellings<LogLevel> =
+[[gnu::visibility("hidden")]] inline constexpr auto kSpellings<LogLevel> =
     std::to_array<std::string_view>({"off", "error", "info", "debug"});
 
 }  // namespace wigwag::detail

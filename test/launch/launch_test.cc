@@ -148,7 +148,7 @@ TEST_F(Doctor, ShowsTheTransportBetweenEachPairAndWhy) {
     start({WIGWAG_DOCTOR}, byHand(rank, 3) + Words{rank == 2 ? "WIGWAG_HOST_ID=b" : "UNUSED="});
   }
   EXPECT_THAT(finish(), testing::AllOf(HasSubstr("ranks 0 and 1 on "), HasSubstr("rank 2 on "),
-                                       hasRow("0 and 1 +shm", "host"),
+                                       hasRow("0 and 1 +shm", "same host"),
                                        hasRow("0 and 2 +(tcp|verbs)", "WIGWAG_HOST_ID"),
                                        hasRow("1 and 2 +(tcp|verbs)", "WIGWAG_HOST_ID")));
 }

@@ -12,6 +12,7 @@ declare -A may_include=(
   [algorithms]="core"
   [communicator]="core rendezvous transport algorithms"
   [gloo_cuda]="core rendezvous transport algorithms communicator"
+  [tools]="core rendezvous transport algorithms communicator"
   [python]=""
   [benchmarks]=""
   [examples]=""
