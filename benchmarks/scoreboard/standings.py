@@ -1,8 +1,10 @@
 """One contest's figures, gathered from the reports of its runs, and their table."""
 
 from dataclasses import dataclass, field
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
+
+from scoreboard.plan import CORES
 
 Report = dict[str, Any]  # what wigwag-bench --json writes
 
@@ -24,28 +26,32 @@ class Standings:
 
 
 def standings_of(title: str, reports: list[Report]) -> Standings:
-    """Wigwag's time is its median over the runs, and a rival's comes from the first that it is in.
+    """Each contender's times come from the first run that it is in.
 
     A report's further sweeps, which differ in their type, are rivals of its first.
     """
-    times = []
     rivals: dict[str, Rival] = {}
     for report in reports:
         first, *others = report["sweeps"]
         own = [row["wigwag"]["time_us"] for row in first["rows"]]
-        times.append(own)
         entries = [(f"Wigwag, {sweep['type']}", "wigwag", sweep) for sweep in others]
         for peer in first["speedup"]:
             name = "bare loop" if peer == "bare" else report["versions"][peer]
+            if peer == "gloo" and 2 * report["ranks"] > CORES:
+                name += ", short of cores"  # each of its ranks keeps an I/O thread busy too
             entries.append((name, peer, first))
         for name, key, sweep in entries:
             theirs = [row[key]["time_us"] for row in sweep["rows"]]
             if len(theirs) == len(own):  # tiny sizes round to fewer rows of a wider type
                 speedups = [a / b for a, b in zip(theirs, own, strict=True)]
                 rivals.setdefault(name, Rival(name, key == "mpi", theirs, speedups))
-    sizes = [row["bytes"] for row in reports[0]["sweeps"][0]["rows"]]
-    medians = [median(column) for column in zip(*times, strict=True)]
-    return Standings(title, sizes, medians, sorted(rivals.values(), key=lambda r: not r.is_mpi))
+    rows = reports[0]["sweeps"][0]["rows"]
+    return Standings(
+        title,
+        [row["bytes"] for row in rows],
+        [row["wigwag"]["time_us"] for row in rows],
+        sorted(rivals.values(), key=lambda rival: not rival.is_mpi),
+    )
 
 
 def name_of_size(size: int) -> str:

@@ -37,7 +37,7 @@ class Scoreboard(unittest.TestCase):
         self.assertEqual(
             table_of(standings_of("title", reports)).splitlines()[4:],
             [
-                "| Wigwag | 2.00 | 2,000 |  |",
+                "| Wigwag | 1.00 | 1,000 |  |",
                 "| A | 8.00 (8.00x) | 500 (**0.50x**) | 2.00x |",
                 "| B | 13.5 (4.50x) | 6,000 (2.00x) | 3.00x |",
                 "| The faster MPI | 4.50x | **0.50x** | 1.50x |",
