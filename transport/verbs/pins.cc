@@ -19,17 +19,16 @@ namespace {
   const std::string what =
       fmt::format("cannot pin memory for RDMA: {}", std::generic_category().message(error));
   if (error != ENOMEM && error != EPERM && error != EAGAIN) throw ArgumentError(what);
-  rlimit limit{};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
+  const std::size_t limit = lockedMemoryLimit();
   const std::size_t need = (bytes + 1023) / 1024 * devices;
-  if (limit.rlim_cur == RLIM_INFINITY) {
+  if (limit == RLIM_INFINITY) {
     throw ResourceError(fmt::format("{}. This rank needs {} KiB, and has no limit.", what, need));
   }
   throw ResourceError(
       fmt::format("{}. The limit on locked memory is {} KiB, and this rank needs {} KiB besides "
                   "what its process has pinned already. Raise it with ulimit -l, or with --ulimit "
                   "memlock=-1 for a container.",
-                  what, limit.rlim_cur / 1024, need));
+                  what, limit / 1024, need));
 }
 
 std::shared_ptr<const Pin> pinForAnyUse(const Devices& devices, Bytes bytes) {
@@ -41,6 +40,12 @@ std::shared_ptr<const Pin> pinForAnyUse(const Devices& devices, Bytes bytes) {
 }
 
 }  // namespace
+
+std::size_t lockedMemoryLimit() noexcept {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur;
+}
 
 Pin::Pin(const Devices& devices, Bytes bytes, bool isWritable)
     : bytes_(bytes), isWritable_(isWritable) {

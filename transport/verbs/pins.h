@@ -11,6 +11,9 @@
 
 namespace wigwag::detail::verbs {
 
+// In bytes. A process with CAP_IPC_LOCK is not held to it.
+std::size_t lockedMemoryLimit() noexcept;
+
 // Bytes that all of a rank's devices may reach.
 class Pin {
  public:

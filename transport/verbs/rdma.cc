@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace wigwag::detail {
@@ -33,7 +34,9 @@ verbs::Devices openDevices(const std::string& names) {
 }  // namespace
 
 Rdma::Rdma(const Options& options)
-    : deviceNames_(options.rdmaDevices), wantsEncryption_(!options.tlsCertificate.empty()) {}
+    : deviceNames_(options.rdmaDevices),
+      log_(options.log),
+      wantsEncryption_(!options.tlsCertificate.empty()) {}
 
 std::vector<std::uint64_t> Rdma::unsettled(Peers peers) const {
   const std::lock_guard lock(mutex_);
@@ -51,7 +54,15 @@ Rdma::Need Rdma::needFor(Peers peers) {
 
 Rdma::Rings Rdma::pinRings(Peers peers, std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  return std::make_shared<RingPool>(devices_, peers.size(), bytes);
+  try {
+    return std::make_shared<RingPool>(devices_, peers.size(), bytes);
+  } catch (const ResourceError&) {
+    // The other half is for the queues, which the devices pin as links are made.
+    const std::size_t fitting = verbs::lockedMemoryLimit() / 2 / devices_.size();
+    const std::size_t least = std::max(peers.size() * RingPool::kLeastBlock, RingPool::kMostBlock);
+    if (fitting < least || fitting >= bytes) throw;
+    return std::make_shared<RingPool>(devices_, peers.size(), fitting);
+  }
 }
 
 void Rdma::settle(Peers peers, const Rings& rings, const std::string& whyNot) {
@@ -73,7 +84,7 @@ std::unique_ptr<verbs::Negotiation> Rdma::negotiate(std::uint64_t peer, Poller& 
   std::unique_lock lock(mutex_);
   const Terms& terms =
       terms_.try_emplace(peer, Terms{nullptr, {false, "no group has set up RDMA"}}).first->second;
-  verbs::Negotiation::Means means{devices_, terms.rings, pins_, terms.status.detail};
+  verbs::Negotiation::Means means{devices_, terms.rings, pins_, terms.status.detail, log_};
   lock.unlock();
 
   hooks.onLink = [this, peer, next = hooks.onLink](std::unique_ptr<Link> link,

@@ -41,7 +41,8 @@ class Rdma {
   // The memory to pin for them. Opens the devices, and throws SetupError, saying why, if none
   // serves, or ArgumentError if Options::rdmaDevices is wrong.
   Need needFor(Peers peers);
-  // Throws ResourceError, with the limit and the need, if it cannot be pinned.
+  // Makes do with less than `bytes` if the limit on locked memory leaves enough to be of use.
+  // Otherwise throws ResourceError, with the limit and the need.
   Rings pinRings(Peers peers, std::size_t bytes);
   // With null `rings`, these peers are not reached by RDMA, because of `whyNot`.
   void settle(Peers peers, const Rings& rings, const std::string& whyNot = {});
@@ -64,6 +65,7 @@ class Rdma {
   void record(std::uint64_t peer, Status status);
 
   const std::string deviceNames_;
+  const LogLevel log_;
   const bool wantsEncryption_;
   const std::shared_ptr<verbs::Pins> pins_ = std::make_shared<verbs::Pins>();
   mutable std::mutex mutex_;

@@ -13,8 +13,10 @@ namespace {
 
 class VerbsLink final : public Link {
  public:
-  VerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins)
+  VerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins,
+            std::function<void(const std::string&)> onFailure)
       : wire_(std::move(wire)),
+        onFailure_(std::move(onFailure)),
         sender_(*wire_, pins),
         receiver_(*wire_, pins),
         events_(FileDescriptor::open("cannot open an epoll descriptor",
@@ -145,12 +147,15 @@ class VerbsLink final : public Link {
     return isClosing_ || wire_->isBroken() || (front != nullptr && front->kind == Wire::Kind::kEnd);
   }
 
-  [[noreturn]] void throwClosed() const {
-    throw LinkClosed("the RDMA link has ended" +
-                     (wire_->isBroken() ? ": " + wire_->failure() : ""));
+  [[noreturn]] void throwClosed() {
+    if (!wire_->isBroken()) throw LinkClosed("the RDMA link has ended");
+    const auto tell = std::exchange(onFailure_, nullptr);
+    if (tell && !wire_->alarm().isRaised()) tell(wire_->failure());
+    throw LinkClosed("the RDMA link has ended: " + wire_->failure());
   }
 
   std::unique_ptr<Wire> wire_;
+  std::function<void(const std::string&)> onFailure_;
   DirectSender sender_;
   DirectReceiver receiver_;
   FileDescriptor events_;
@@ -162,8 +167,9 @@ class VerbsLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> makeVerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins) {
-  return std::make_unique<VerbsLink>(std::move(wire), pins);
+std::unique_ptr<Link> makeVerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins,
+                                    std::function<void(const std::string& why)> onFailure) {
+  return std::make_unique<VerbsLink>(std::move(wire), pins, std::move(onFailure));
 }
 
 }  // namespace wigwag::detail::verbs
