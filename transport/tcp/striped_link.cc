@@ -13,11 +13,12 @@ namespace wigwag::detail {
 namespace {
 
 constexpr std::size_t kBulkBytes = std::size_t{64} << 10;
-constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
+// Longer ones load connections that are paced, as by BBR, too unevenly to fill their link.
+constexpr std::size_t kChunkBytes = std::size_t{64} << 10;
 // A stripe has room only when it is about to run dry, and then for a whole chunk. So a short
 // message never waits behind megabytes.
-constexpr std::size_t kMostUnsent = 2 * kChunkBytes;
-constexpr unsigned kChunksBetweenReviews = 16;
+constexpr std::size_t kMostUnsent = 4 * kChunkBytes;
+constexpr unsigned kChunksBetweenReviews = 32;
 // With one stripe, chunks end only so that further stripes can come into use.
 constexpr std::size_t kLoneChunkBytes = std::size_t{1} << 20;
 // So that the short messages between large ones, such as credits, do not narrow the link.
