@@ -193,7 +193,8 @@ void CudaCommunicator::broadcastList(const List& list, int root, std::size_t sou
 // buffers' streams, and they for it.
 void CudaCommunicator::runOnList(std::string_view what, const List& list,
                                  const std::function<void(std::size_t, cudaStream_t)>& run) {
-  const auto own = std::ranges::find(list.owners, getDeviceID(), &detail::CudaPointerBase::getDeviceID);
+  const auto own =
+      std::ranges::find(list.owners, getDeviceID(), &detail::CudaPointerBase::getDeviceID);
   if (own == list.owners.end()) {
     throw ArgumentError(fmt::format("{} on rank {}: the list has no buffer on this rank's GPU {}",
                                     what, rank(), getDeviceID()));

@@ -138,8 +138,8 @@ void CudaGroup::connectNccl() {
   if (!isRelayed) return;
   leaders_ = ranks_.split(rank() == nccl_->members().front() ? 0 : kNoColour);
   if (!leaders_) return;
-  leadersFailure_ = host_.monitor().onFailure(
-      [this](const Failure& failure) { leaders_->abort(failure.cause); });
+  leadersFailure_ =
+      host_.monitor().onFailure([this](const Failure& failure) { leaders_->abort(failure.cause); });
 }
 
 void CudaGroup::drain() noexcept {

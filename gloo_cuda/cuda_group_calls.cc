@@ -65,6 +65,7 @@ void CudaGroup::requireUsable(const Call& call, const Plan& plan) {
   if (plan.isReduction() && call.signature.op == ReduceOp::kCustom) {
     throw ArgumentError("a custom reduction is host code, and cannot run on the GPU");
   }
+  if (ncclPath_) ncclPath_->requireAligned(plan);
   const bool hasOwnPart = (plan.isUneven ? call.counts[rank()] : plan.partBytes) > 0;
   const bool reads = plan.gives(rank()) && (plan.scatters() ? plan.partBytes > 0 : hasOwnPart);
   const bool writes = plan.takes(rank()) && (plan.gathers() ? plan.partBytes > 0 : hasOwnPart);
@@ -135,7 +136,8 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
   for (const CudaReceive& receive : receives) checkBuffer(what, rank(), "buffer", receive.data);
   const auto requireValid = [&](ConstBuffer data, int peer) {
     if (peer < 0 || peer >= size()) {
-      throw ArgumentError(fmt::format("the peer is {}, but must be from 0 to {}", peer, size() - 1));
+      throw ArgumentError(
+          fmt::format("the peer is {}, but must be from 0 to {}", peer, size() - 1));
     }
     if (data.bytes() > 0) requireReach("buffer", data.data());
   };

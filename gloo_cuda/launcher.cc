@@ -5,24 +5,28 @@
 #include <algorithm>
 #include <utility>
 
-#include "gloo_cuda/knob.h"
 #include "gloo_cuda/polling.h"
 #include "gloo_cuda/tracing.h"
 
 namespace wigwag::detail::gpu {
 namespace {
 
-// What one block has in flight at a time.
-const std::size_t kBlockBytes = knob("K_BLOCKBYTES", 16 << 10);
-
 // Enough to fill PCIe. Blocks that spin must all be on the GPU at once, with those of other ranks
 // and groups and the program's own, so they are few.
-const int kMostBusBlocks = knob("K_BUS", 32);
+constexpr int kMostBusBlocks = 32;
 
-const int kBlocksPerMultiprocessor = knob("K_PERSM", 2);
+// As many as fit, by the kernel's launch bounds.
+constexpr int kBlocksPerMultiprocessor = 2;
+
+// Up to here, one block is done before several have met.
+constexpr std::size_t kMostForOneBlock = 16 << 10;
+
+// A block's share of a phase: small while latency counts, and then enough to pay for its start.
+constexpr std::size_t kLeastShare = 8 << 10;
+constexpr std::size_t kLeastWideShare = 16 << 10;
 
 // From here on, all of the GPU for the work is worth two more launches for the meetings.
-const std::size_t kLeastWideCall = knob("K_WIDE", 2 << 20);
+constexpr std::size_t kLeastWideCall = 2 << 20;
 
 // The bytes that the busiest phase of `plan` reads from or writes to one buffer.
 std::size_t phaseBytes(const Plan& plan, int size) {
@@ -118,7 +122,7 @@ void Launcher::runInPhases(Launch& launch) {
     for (int end = 0; end < kEnds && launch.phase < plan.meetings; ++end) {
       if (!meetsAt(plan, end, launch.phase)) continue;
       if (waitsOnHost(state_)) {
-        waitOnHost(launch, workspace_.control().gates[end]);
+        waitOnHost(launch, end);
       } else {
         device_.awaitZero(&launch.at.control().gates[end], stream_);
       }
@@ -126,14 +130,19 @@ void Launcher::runInPhases(Launch& launch) {
   }
 }
 
-// A peer whose kernel spins opens no gates, so this rank sends a kernel to look for itself.
-void Launcher::waitOnHost(Launch launch, const Word& gate) {
+// The host cannot see flags that lie on the GPU, so it sends a kernel to look.
+void Launcher::waitOnHost(Launch launch, int end) {
+  const Control& control = workspace_.control();
   launch.kind = Launch::Kind::kProbe;
   pollUntil([&] { return device_.isIdle(stream_); }, interruptCheck_);
+  const Clock::time_point began = Clock::now();
   pollUntil(
       [&] {
-        if (loadWord(gate) == 0) return true;
-        if (device_.isIdle(stream_)) device_.launch(launch, 1, stream_);
+        if (!device_.isIdle(stream_)) return false;
+        if (loadWord(control.holds[end]) == 0) return true;
+        const std::chrono::nanoseconds timeout(loadWord(control.timeoutNanoseconds));
+        if (Clock::now() - began > timeout) workspace_.stop(kTimedOut);
+        device_.launch(launch, 1, stream_);
         return false;
       },
       interruptCheck_);
@@ -146,8 +155,10 @@ int Launcher::blocksFor(const Plan& plan, bool spins) const {
     most = std::min(most, kMostBusBlocks);
   }
   if (spins) most = std::min(kMostBusBlocks, std::max(1, multiprocessors / route_.ranksInContext));
-  const std::size_t wanted = divideUp(phaseBytes(plan, workspace_.onDevice().size), kBlockBytes);
-  return static_cast<int>(std::clamp<std::size_t>(wanted, 1, most));
+  const std::size_t bytes = phaseBytes(plan, workspace_.onDevice().size);
+  if (bytes <= kMostForOneBlock) return 1;
+  const std::size_t wanted = divideUp(bytes, most > kMostBusBlocks ? kLeastWideShare : kLeastShare);
+  return static_cast<int>(std::min<std::size_t>(wanted, most));
 }
 
 }  // namespace wigwag::detail::gpu

@@ -40,7 +40,7 @@ class Launcher {
   bool waitsOnHost(const StreamState& state) const;
   void runSpinning(Launch& launch);
   void runInPhases(Launch& launch);
-  void waitOnHost(Launch launch, const Word& gate);
+  void waitOnHost(Launch launch, int end);
   int blocksFor(const Plan& plan, bool spins) const;
 
   Device& device_;

@@ -39,9 +39,9 @@ std::vector<Plan> planMessages(const Planner& planner, int rank, int size,
       throw ArgumentError(
           "a message to this rank itself needs a receive of the same length in the same call");
     }
-    Plan& plan = plans.emplace_back(
-        isToSelf ? Planner::local({}, step.out.data, step.in.data, step.in.bytes)
-                 : planner.message(step.out, step.in));
+    Plan& plan =
+        plans.emplace_back(isToSelf ? Planner::local({}, step.out.data, step.in.data, step.in.bytes)
+                                    : planner.message(step.out, step.in));
     plan.spoilBytes = step.isFloating ? step.in.bytes : 0;
   }
   return plans;

@@ -3,18 +3,16 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gloo_cuda/knob.h"
-
 namespace wigwag::detail::gpu {
 namespace {
 
 // Below this, a second meeting costs more than a copy through the slots.
-const std::size_t kLeastZeroCopy = knob("K_ZC", 512 << 10);
+constexpr std::size_t kLeastZeroCopy = 512 << 10;
 
 // Through the host, writing one window overlaps reading the one before, so a call is cut into
 // several, while they are long enough to hide the meetings between them.
-const std::size_t kPipelineWindows = knob("K_WINDOWS", 16);
-const std::size_t kLeastWindow = knob("K_LEASTWIN", 512 << 10);
+constexpr std::size_t kPipelineWindows = 16;
+constexpr std::size_t kLeastWindow = 512 << 10;
 
 // Whole packs of any type and, where there is room, whole lines of the bus.
 std::size_t trimmed(std::size_t bytes) {
@@ -56,8 +54,9 @@ Plan Planner::describe(const Call& call) const {
   }
   plan.partBytes = largest * call.elementSize;
   if (isFloating(call.signature.type) && call.output != nullptr) {
-    const std::size_t outputs =
-        plan.is(Collective::kAlltoallv) ? sumOf(call.outputCounts) : plan.gathers() ? whole : own;
+    const std::size_t outputs = plan.is(Collective::kAlltoallv) ? sumOf(call.outputCounts)
+                                : plan.gathers()                ? whole
+                                                                : own;
     plan.spoilBytes = outputs * call.elementSize;
   }
   return plan;

@@ -11,9 +11,7 @@
 namespace wigwag::detail::gpu {
 
 // The host's side of the words that it shares with kernels.
-inline Word loadWord(const Word& word) {
-  return std::atomic_ref(const_cast<Word&>(word)).load();
-}
+inline Word loadWord(const Word& word) { return std::atomic_ref(const_cast<Word&>(word)).load(); }
 inline void storeWord(Word& word, Word value) { std::atomic_ref(word).store(value); }
 
 // A GPU cannot wake a thread, so the thread looks again and again. Its naps grow with the wait:

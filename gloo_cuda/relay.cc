@@ -51,7 +51,7 @@ bool Relay::serveCall() {
   plan_ = at_.control().doorbell;
   partBytes_.assign(at_.size, plan_.partBytes);
   for (int part = 0; plan_.isUneven && part < at_.size; ++part) {
-    partBytes_[part] = at_.table[part + 1] - at_.table[part];
+    partBytes_[part] = at_.relayTable[part + 1] - at_.relayTable[part];
   }
   if (plan_.isMessage()) compareLengths();
 
@@ -151,7 +151,8 @@ void Relay::collect(std::uint32_t window, const std::byte* input, std::byte* out
         return make.barrier();
     }
   }();
-  if (call.reduction != nullptr) call.reducer = Reducer(type, sizeOf(type), op, plan_.contributions);
+  if (call.reduction != nullptr)
+    call.reducer = Reducer(type, sizeOf(type), op, plan_.contributions);
   call.presented = &signature;
   Group::of(group).calls().run(call);
 }

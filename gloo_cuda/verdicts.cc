@@ -46,7 +46,8 @@ std::optional<Failure> judgeMessage(const Roster& roster, const Workspace& works
 std::optional<Failure> judgeCollective(const Monitor& monitor, const Workspace& workspace,
                                        bool isFinal) {
   const Roster& roster = monitor.roster();
-  Inquiry inquiry(roster, monitor.history(), workspace.control().report.number, Clock::time_point());
+  Inquiry inquiry(roster, monitor.history(), workspace.control().report.number,
+                  Clock::time_point());
   for (int rank = 0; rank < roster.size(); ++rank) {
     const Report* const report = mismatchOf(workspace, rank);
     if (report == nullptr || report->plan.isMessage()) continue;
@@ -72,7 +73,12 @@ std::string whatWasAwaited(const Workspace& workspace, const std::vector<int>& l
   std::ranges::transform(theirs.enqueued, words.begin(), loadWord);
   const auto last = std::bit_cast<Signature>(words);
   if (words == Signature::Words{} || last.collective > Collective::kBarrier) return call;
-  return fmt::format("{}; the last one enqueued there was {}", call, last.describe());
+  const char* const hint =
+      last == report.plan.signature && workspace.onHost().isOneContext
+          ? ". If that is this call, it is stuck behind a wait: ranks that are threads need a "
+            "stream each, CUDA_MODULE_LOADING=EAGER and enough CUDA_DEVICE_MAX_CONNECTIONS"
+          : "";
+  return fmt::format("{}; the last one enqueued there was {}{}", call, last.describe(), hint);
 }
 
 }  // namespace

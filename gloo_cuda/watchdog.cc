@@ -79,10 +79,10 @@ void Watchdog::look() {
   const Word departed = departures();
   if (departed != 0) storeWord(workspace_.control().departed, departed);
   watchGates(departed != 0);
-  if (nccl_ != nullptr) watchNccl();
 
   const Trouble trouble = workspace_.troubleOf(workspace_.onHost().party);
   const Clock::duration reported = report_.observe(trouble);
+  if (trouble == kNoTrouble && nccl_ != nullptr) watchNccl();
   if (trouble == kNoTrouble) return;
   judgeReport(monitor_, workspace_, reported > kHearing);
   if (reported > kLongestInquiry) {
@@ -112,10 +112,12 @@ void Watchdog::watchGates(bool hasDepartures) {
   }
 }
 
+// Between calls NCCL's errors do no harm, and it has one whenever a rank has left.
 void Watchdog::watchNccl() {
-  const std::string error = nccl_->error();
+  const Word handover = loadWord(workspace_.control().handover);
+  const std::string error = handover != 0 ? nccl_->error() : "";
   if (ncclError_.observe(error.size()) > kHearing) monitor_.abort("NCCL failed: " + error);
-  if (handover_.observe(loadWord(workspace_.control().handover)) <= patience()) return;
+  if (handover_.observe(handover) <= patience()) return;
   std::vector<int> others = nccl_->members();
   if (others.size() > 1) std::erase(others, monitor_.roster().rank);
   monitor_.suspectTimeout(kNever, std::move(others), "finished the call in NCCL");

@@ -23,6 +23,8 @@ Memory ownerOf(SharedMemory pages) {
   return {owner, owner->data()};
 }
 
+std::size_t tableBytes(int size) { return (std::max(size, kMaxSources) + 1) * sizeof(Word); }
+
 std::size_t controlBytes(int parties) { return roundUp(parties * sizeof(Control), kPageBytes); }
 
 }  // namespace
@@ -35,6 +37,7 @@ Workspace::Workspace(Communicator& ranks, Device& device, std::span<const Device
   onDevice_.party = isRelayed ? kKernelParty : ranks.rank();
   onDevice_.parties = isRelayed ? 2 : ranks.size();
   onDevice_.isOneContext = route.isOneContext;
+  onDevice_.isOnHost = route.path != Route::Path::kDirect;
 
   const bool needsScratch = route.usesNccl || device.facts().gpusInProcess > 1;
   agreeOnSlots(ranks, route, needsScratch);
@@ -86,26 +89,23 @@ void Workspace::agreeOnSlots(Communicator& ranks, const Route& route, bool needs
 }
 
 void Workspace::allocateOwn(Device& device, bool needsScratch) {
-  constexpr std::size_t kTableBytes = (kMaxParties + 1) * sizeof(Word);
-  static_assert(sizeof(Counters) + kTableBytes <= kPageBytes);
+  const std::size_t head = roundUp(sizeof(Counters) + tableBytes(onDevice_.size), kPageBytes);
   const std::size_t scratchBytes = needsScratch ? grants_.back().bytes() : 0;
-  std::byte* const memory = held_.emplace_back(device.allocate(kPageBytes + scratchBytes)).get();
+  std::byte* const memory = held_.emplace_back(device.allocate(head + scratchBytes)).get();
   onDevice_.counters = reinterpret_cast<Counters*>(memory);
   onDevice_.table = reinterpret_cast<Word*>(memory + sizeof(Counters));
-  scratch_ = {memory + kPageBytes, scratchBytes};
+  scratch_ = {memory + head, scratchBytes};
 }
 
-// The relay thread reads the table too, so here it lies in host memory.
 void Workspace::layOutForRelay(Device& device) {
   const std::size_t table = controlBytes(2) + areaBytes();
-  const std::size_t words = std::max(onDevice_.size, kMaxSources) + 1;
-  const std::size_t bytes = roundUp(table + words * sizeof(Word), kPageBytes);
+  const std::size_t bytes = roundUp(table + tableBytes(onDevice_.size), kPageBytes);
   hostBlock_ = ownerOf(SharedMemory(SharedMemory::createFile(bytes)));
   const auto place = [&](Addresses& at, std::byte* block) {
     at.controls = reinterpret_cast<Control*>(block);
     at.areas[kKernelParty] = block + controlBytes(2);
     at.areas[kRelayParty] = at.areas[kKernelParty] + sizeof(Board);
-    at.table = reinterpret_cast<Word*>(block + table);
+    at.relayTable = reinterpret_cast<Word*>(block + table);
   };
   place(onHost_, hostBlock_.get());
   place(onDevice_, held_.emplace_back(device.pin(hostBlock_, bytes)).get());

@@ -6,6 +6,7 @@
 #include <wigwag/cuda/runtime.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <utility>
 
@@ -38,11 +39,27 @@ DeviceFacts factsOf(int ordinal) {
   return facts;
 }
 
+const void* kernelFor(const Launch& launch) {
+  const Plan& plan = launch.plan;
+  const bool isAligned =
+      (reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output)) % kPackBytes == 0;
+  const bool isSum = plan.signature.op == ReduceOp::kSum ||
+                     (plan.signature.op == ReduceOp::kAverage &&
+                      std::has_single_bit(static_cast<unsigned>(plan.contributions)));
+  const void* const special = launch.isShortAllreduce() && isAligned && isSum
+                                  ? shortSumKernel(plan.signature.type)
+                                  : nullptr;
+  return special != nullptr ? special : callKernel();
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal), facts_(factsOf(ordinal)), mark_(ordinal) {
     const CudaDeviceGuard onDevice(ordinal_);
     for (const void* kernel : {callKernel(), uploadKernel(), flagKernel()}) loadKernel(kernel);
+    for (int type = 0; type < static_cast<int>(DataType::kOpaque); ++type) {
+      if (const void* kernel = shortSumKernel(static_cast<DataType>(type))) loadKernel(kernel);
+    }
   }
 
   const DeviceFacts& facts() const override { return facts_; }
@@ -105,7 +122,7 @@ class CudaDevice final : public Device {
 
   void launch(const Launch& launch, int blocks, Stream stream) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    launchKernel(callKernel(), &launch, blocks, kBlockThreads, stream);
+    launchKernel(kernelFor(launch), &launch, blocks, kBlockThreads, stream);
   }
 
   void upload(Word* to, std::span<const Word> words, Stream stream) override {
@@ -149,9 +166,9 @@ class CudaDevice final : public Device {
       (*std::unique_ptr<Callback>(static_cast<Callback*>(held)))();
     };
     cudaUserObject_t object = nullptr;
-    require(cudaUserObjectCreate(&object, callback.get(), destroy, 1,
-                                 cudaUserObjectNoDestructorSync),
-            "attach the communicator to a graph");
+    require(
+        cudaUserObjectCreate(&object, callback.get(), destroy, 1, cudaUserObjectNoDestructorSync),
+        "attach the communicator to a graph");
     callback.release()->swap(onRelease);
     const cudaError_t retained = cudaGraphRetainUserObject(graph, object);
     cudaUserObjectRelease(object);
@@ -211,6 +228,8 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> makeCudaDevice(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+std::unique_ptr<Device> makeCudaDevice(int ordinal) {
+  return std::make_unique<CudaDevice>(ordinal);
+}
 
 }  // namespace wigwag::detail::gpu

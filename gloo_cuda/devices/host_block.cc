@@ -26,6 +26,7 @@ class HostBlock {
   static void sync() {}
   static bool syncAny(bool condition) { return condition; }
   static void release() {}
+  static void releaseToDevice() {}
   static void fenceForDevice() {}
   static void fenceForHost() {}
 
@@ -96,7 +97,8 @@ class HostBlock {
 void runBlockOnHost(const Launch& launch, int index, int blocks,
                     const std::function<void()>& beforeAccess) {
   HostBlock block(launch.plan, index, blocks, beforeAccess);
-  runLaunch(block, launch);
+  if (!launch.isShortAllreduce()) return runLaunch(block, launch);
+  Run<HostBlock, Scheme::kOneShot>(block, launch).runShortAllreduce();
 }
 
 }  // namespace wigwag::detail::gpu

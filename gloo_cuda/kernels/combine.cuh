@@ -49,10 +49,9 @@ __device__ __forceinline__ Pack narrowPack(const typename Format::Value* values)
 }
 
 // For aligned buffers of whole packs. Two sources' loads are in flight at a time.
-template <class Format>
+template <class Format, int kPacks>
 __device__ __forceinline__ void sumPacks(const Combination& buffers, const Arithmetic& how,
                                          std::size_t bytes) {
-  constexpr int kPacks = 4;
   constexpr int kCount = kPerPack<Format>;
   const std::size_t stride = threadsInGrid() * kPackBytes;
   const auto factor = static_cast<float>(how.factor);
@@ -97,6 +96,25 @@ __device__ __forceinline__ void sumPacks(const Combination& buffers, const Arith
         if (at + i * stride < bytes) storeAligned(to + i * stride, first[i]);
       }
     }
+  }
+}
+
+template <class Format, int kPacks = 4>
+__device__ __forceinline__ void sumAligned(const Combination& buffers, const Arithmetic& how,
+                                           std::size_t bytes) {
+  using Stored = typename Format::Stored;
+  sumPacks<Format, kPacks>(buffers, how, bytes - bytes % kPackBytes);
+  const std::size_t at = placeInTail<Stored>(bytes);
+  if (at >= bytes) return;
+  float sum = Format::widen(loadUnit<Stored>(buffers.sources[0] + at));
+#pragma unroll 1
+  for (int source = 1; source < how.sources; ++source) {
+    sum += Format::widen(loadUnit<Stored>(buffers.sources[source] + at));
+  }
+#pragma unroll 1
+  for (int target = 0; target < how.targets; ++target) {
+    *reinterpret_cast<Stored*>(buffers.targets[target] + at) =
+        Format::narrow(sum * static_cast<float>(how.factor));
   }
 }
 
@@ -170,11 +188,12 @@ class Lanes {
   unsigned words_[kPackBytes] = {};
 };
 
-// From `at` on, in steps of a pack for each thread. A source is loaded a turn before it is used.
+// A source is loaded a turn before it is used.
 __device__ __forceinline__ void combineAnyPacks(const Combination& buffers, const Arithmetic& how,
-                                                std::size_t at, std::size_t bytes) {
+                                                std::size_t bytes) {
 #pragma unroll 1
-  for (; at < bytes; at += threadsInGrid() * kPackBytes) {
+  for (std::size_t at = threadInGrid() * kPackBytes; at < bytes;
+       at += threadsInGrid() * kPackBytes) {
     Lanes result;
     Pack ahead{};
 #pragma unroll 1
@@ -201,16 +220,12 @@ inline __device__ __noinline__ void combinePacks(const Combination& buffers, Ari
 #pragma unroll 1
   for (int i = 0; i < how.targets; ++i) misalignment |= misalignmentOf(buffers.targets[i]);
 
-  std::size_t at = threadInGrid() * kPackBytes;
-  if (misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1 &&
-      how.type >= DataType::kFloat16 && how.type <= DataType::kFloat32) {
-    const std::size_t whole = bytes - bytes % kPackBytes;
-    if (how.type == DataType::kFloat32) sumPacks<Native<float>>(buffers, how, whole);
-    if (how.type == DataType::kBFloat16) sumPacks<BrainFloat>(buffers, how, whole);
-    if (how.type == DataType::kFloat16) sumPacks<Half>(buffers, how, whole);
-    at = startOfTail(bytes);
+  if (misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1) {
+    if (how.type == DataType::kFloat32) return sumAligned<Native<float>>(buffers, how, bytes);
+    if (how.type == DataType::kBFloat16) return sumAligned<BrainFloat>(buffers, how, bytes);
+    if (how.type == DataType::kFloat16) return sumAligned<Half>(buffers, how, bytes);
   }
-  combineAnyPacks(buffers, how, at, bytes);
+  combineAnyPacks(buffers, how, bytes);
 }
 
 }  // namespace wigwag::detail::gpu

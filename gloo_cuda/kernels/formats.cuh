@@ -1,7 +1,7 @@
 #pragma once
 
-// How elements lie in memory, and the arithmetic on them. It gives the bits that core/kernels gives:
-// narrow floats accumulate in float32, and every NaN is stored as the positive quiet one.
+// How elements lie in memory, and the arithmetic on them. It gives the bits that core/kernels
+// gives: narrow floats accumulate in float32, and every NaN is stored as the positive quiet one.
 
 #include <wigwag/reduction.h>
 
@@ -84,10 +84,9 @@ struct Quarter {
     const float magnitude = fabsf(value);
     const unsigned bits = __float_as_uint(magnitude);
     const unsigned rounded = bits + ((1U << (kDroppedBits - 1)) - 1) + (bits >> kDroppedBits & 1);
-    const unsigned code =
-        magnitude < kLeastNormal
-            ? __float_as_uint(magnitude + kRounder) - __float_as_uint(kRounder)
-            : (rounded >> kDroppedBits) - ((127 - kBias) << kFractionBits);
+    const unsigned code = magnitude < kLeastNormal
+                              ? __float_as_uint(magnitude + kRounder) - __float_as_uint(kRounder)
+                              : (rounded >> kDroppedBits) - ((127 - kBias) << kFractionBits);
     return isnan(value) ? kNan : min(code, kLargest) | (__float_as_uint(value) >> 24 & 0x80);
   }
 

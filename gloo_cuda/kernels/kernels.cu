@@ -1,11 +1,18 @@
-#include "gloo_cuda/kernels/kernels.h"
 #include "gloo_cuda/kernels/combine.cuh"
+#include "gloo_cuda/kernels/kernels.h"
 #include "gloo_cuda/kernels/packs.cuh"
 #include "gloo_cuda/kernels/words.cuh"
 #include "gloo_cuda/protocol/run.h"
 
 namespace wigwag::detail::gpu {
 namespace {
+
+constexpr int kShortSumPacks = 2;
+
+// That of a power of two is exact, and multiplying is much faster than dividing.
+__device__ float reciprocalOf(int powerOfTwo) {
+  return __int_as_float(0x3f800000 - ((__ffs(powerOfTwo) - 1) << 23));
+}
 
 // The `Block` of protocol/moves.h and protocol/run.h.
 class CudaBlock {
@@ -28,7 +35,10 @@ class CudaBlock {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&word), value);
   }
 
-  __device__ void release() const { launch_.at.isOneContext ? releaseToDevice() : releaseToSystem(); }
+  __device__ void release() const {
+    launch_.at.isOneContext ? releaseToDevice() : releaseToSystem();
+  }
+  __device__ static void releaseToDevice() { gpu::releaseToDevice(); }
   __device__ static void fenceForDevice() { __threadfence(); }
   __device__ static void fenceForHost() { __threadfence_system(); }
 
@@ -42,7 +52,8 @@ class CudaBlock {
                               unsigned skew) {
     if (bytes == 0 || to == from) return;
     const unsigned all = threadsInGrid();
-    copyPacks(to, from, bytes, skew == 0 ? threadInGrid() : (threadInGrid() + all - skew % all) % all);
+    copyPacks(to, from, bytes,
+              skew == 0 ? threadInGrid() : (threadInGrid() + all - skew % all) % all);
   }
 
   __device__ void scale(std::byte* to, const std::byte* from, std::size_t bytes) const {
@@ -57,10 +68,9 @@ class CudaBlock {
     const Signature& signature = launch_.plan.signature;
     Arithmetic how{sources, targets, signature.type, signature.op, 1, 1};
     if (how.op == ReduceOp::kAverage) {
-      // The reciprocal of a power of two is exact, and multiplying is much faster.
       const int divisor = launch_.plan.contributions;
       if (isFloating(how.type) && __popc(divisor) == 1) {
-        how.factor = __int_as_float(0x3f800000 - ((__ffs(divisor) - 1) << 23));
+        how.factor = reciprocalOf(divisor);
       } else {
         how.divisor = divisor;
       }
@@ -87,11 +97,40 @@ class CudaBlock {
     sync();
   }
 
+ protected:
   const Launch& launch_;
   Combination& buffers_;
 };
 
-__global__ void __launch_bounds__(kBlockThreads, 2) wigwagCall(const __grid_constant__ Launch launch) {
+// For the calls of shortSumKernel. It has no code for anything else.
+template <class Format>
+class SumBlock : public CudaBlock {
+ public:
+  using CudaBlock::CudaBlock;
+
+  __device__ static void copy(std::byte* to, const std::byte* from, std::size_t bytes, unsigned) {
+    copyAligned<kShortSumPacks>(to, from, bytes, threadInGrid());
+  }
+
+  __device__ void combine(int sources, int targets, std::size_t bytes) const {
+    const Plan& plan = launch_.plan;
+    const float factor =
+        plan.signature.op == ReduceOp::kAverage ? reciprocalOf(plan.contributions) : 1;
+    sync();
+    sumAligned<Format, kShortSumPacks>(buffers_, {sources, targets, {}, {}, 1, factor}, bytes);
+  }
+};
+
+template <class Format>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    wigwagShortSum(const __grid_constant__ Launch launch) {
+  __shared__ Combination buffers;
+  SumBlock<Format> block(launch, buffers);
+  Run<SumBlock<Format>, Scheme::kOneShot>(block, launch).runShortAllreduce();
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    wigwagCall(const __grid_constant__ Launch launch) {
   __shared__ Combination buffers;
   CudaBlock block(launch, buffers);
   runLaunch(block, launch);
@@ -127,6 +166,16 @@ __global__ void wigwagFlag(const FlagStep step) {
 }  // namespace
 
 const void* callKernel() { return reinterpret_cast<const void*>(&wigwagCall); }
+
+const void* shortSumKernel(DataType type) {
+  if (type == DataType::kFloat32)
+    return reinterpret_cast<const void*>(&wigwagShortSum<Native<float>>);
+  if (type == DataType::kBFloat16)
+    return reinterpret_cast<const void*>(&wigwagShortSum<BrainFloat>);
+  return type == DataType::kFloat16 ? reinterpret_cast<const void*>(&wigwagShortSum<Half>)
+                                    : nullptr;
+}
+
 const void* uploadKernel() { return reinterpret_cast<const void*>(&wigwagUpload); }
 const void* flagKernel() { return reinterpret_cast<const void*>(&wigwagFlag); }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <wigwag/types.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -12,6 +14,10 @@ inline constexpr int kBlockThreads = 256;
 
 // Takes a Launch, and runs in blocks of kBlockThreads.
 const void* callKernel();
+
+// The same, but faster, for a short allreduce of aligned buffers that is a sum, or an average over
+// a power of two. Null for a type that has none.
+const void* shortSumKernel(DataType type);
 
 struct Upload {
   static constexpr std::size_t kMaxWords = 128;

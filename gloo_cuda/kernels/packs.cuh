@@ -89,35 +89,49 @@ __device__ __forceinline__ void storePack(std::byte* base, std::size_t offset, s
 __device__ __forceinline__ unsigned threadsInGrid() { return gridDim.x * blockDim.x; }
 __device__ __forceinline__ unsigned threadInGrid() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// The short pack after the whole ones falls to the last thread, which has the least to do. For the
-// others this gives the end.
-__device__ __forceinline__ std::size_t startOfTail(std::size_t bytes) {
-  return threadInGrid() + 1 == threadsInGrid() ? bytes - bytes % kPackBytes : bytes;
+// The units after the last whole pack fall to the last threads, which have the least to do. For the
+// others this lies past the end.
+template <class Unit>
+__device__ __forceinline__ std::size_t placeInTail(std::size_t bytes) {
+  return bytes - bytes % kPackBytes + (threadsInGrid() - 1 - threadInGrid()) * sizeof(Unit);
+}
+
+template <class Unit>
+__device__ __forceinline__ Unit loadUnit(const std::byte* from) {
+  return *reinterpret_cast<const volatile Unit*>(from);
+}
+
+template <int kInFlight>
+__device__ __forceinline__ void copyAligned(std::byte* to, const std::byte* from, std::size_t bytes,
+                                            unsigned thread) {
+  const std::size_t stride = threadsInGrid() * kPackBytes;
+  const std::size_t whole = bytes - bytes % kPackBytes;
+#pragma unroll 1
+  for (std::size_t next = thread * kPackBytes; next < whole; next += kInFlight * stride) {
+    Pack packs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (next + i * stride < whole) packs[i] = loadAligned(from + next + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (next + i * stride < whole) storeAligned(to + next + i * stride, packs[i]);
+    }
+  }
+  if (const std::size_t at = placeInTail<std::byte>(bytes); at < bytes) {
+    to[at] = std::byte{loadUnit<std::uint8_t>(from + at)};
+  }
 }
 
 inline __device__ __noinline__ void copyPacks(std::byte* to, const std::byte* from,
                                               std::size_t bytes, unsigned thread) {
-  constexpr int kInFlight = 4;
-  const std::size_t stride = threadsInGrid() * kPackBytes;
-  std::size_t offset = thread * kPackBytes;
-  Pack packs[kInFlight];
   if ((misalignmentOf(to) | misalignmentOf(from)) == 0) {
-    const std::size_t whole = bytes - bytes % kPackBytes;
-#pragma unroll 1
-    for (std::size_t next = offset; next < whole; next += kInFlight * stride) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (next + i * stride < whole) packs[i] = loadAligned(from + next + i * stride);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (next + i * stride < whole) storeAligned(to + next + i * stride, packs[i]);
-      }
-    }
-    offset = startOfTail(bytes);
+    return copyAligned<4>(to, from, bytes, thread);
   }
 #pragma unroll 1
-  for (; offset < bytes; offset += stride) storePack(to, offset, bytes, loadPack(from, offset, bytes));
+  for (std::size_t at = thread * kPackBytes; at < bytes; at += threadsInGrid() * kPackBytes) {
+    storePack(to, at, bytes, loadPack(from, at, bytes));
+  }
 }
 
 }  // namespace wigwag::detail::gpu

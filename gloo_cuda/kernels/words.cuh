@@ -2,8 +2,8 @@
 
 // Flags and time, as every kernel that waits or signals needs them.
 
-#include <cuda/atomic>
 #include <cstdint>
+#include <cuda/atomic>
 
 namespace wigwag::detail::gpu {
 

@@ -69,7 +69,8 @@ const Library& api() {
 
 std::string describe(ncclResult_t result) {
   const std::string_view detail = api().ncclGetLastError(nullptr);
-  return fmt::format("{}{}{}", api().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
+  return fmt::format("{}{}{}", api().ncclGetErrorString(result), detail.empty() ? "" : ": ",
+                     detail);
 }
 
 void requireOfNccl(ncclResult_t result) {
@@ -183,7 +184,8 @@ class RealNcclGroup final : public NcclGroup {
   }
 
   void allgather(const void* input, void* output, std::size_t partBytes, Stream stream) override {
-    launch([&] { return api().ncclAllGather(input, output, partBytes, ncclUint8, handle_, stream); });
+    launch(
+        [&] { return api().ncclAllGather(input, output, partBytes, ncclUint8, handle_, stream); });
   }
 
   // The end of a group gives the first error within it.

@@ -1,5 +1,7 @@
 #include "gloo_cuda/nccl/nccl_path.h"
 
+#include <wigwag/error.h>
+
 #include <algorithm>
 
 #include "gloo_cuda/tracing.h"
@@ -42,6 +44,16 @@ bool NcclPath::serves(const Plan& plan) const {
          (plan.is(Collective::kAllreduce) && mayReduce(plan));
 }
 
+void NcclPath::requireAligned(const Plan& plan) const {
+  const Word addresses = reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output);
+  if (addresses % sizeOf(plan.signature.type) != 0 && plan.isReduction() && serves(plan) &&
+      mayReduce(plan)) {
+    throw ArgumentError(
+        "NCCL reduces only buffers that are aligned for their type. Align them, or set "
+        "WIGWAG_CUDA_PATH=host.");
+  }
+}
+
 void NcclPath::run(const Call& call, const Plan& plan) {
   if (plan.isUneven) {
     boundsOf(call.counts, call.elementSize, bounds_);
@@ -72,7 +84,8 @@ void NcclPath::runAcrossHosts(const Plan& plan) {
 
   const bool hasRootHere = plan.is(Collective::kBroadcast) && hostOf[root] == hostOf[rank_];
   if (plan.is(Collective::kAllreduce)) {
-    const ReduceOp op = plan.signature.op == ReduceOp::kAverage ? ReduceOp::kSum : plan.signature.op;
+    const ReduceOp op =
+        plan.signature.op == ReduceOp::kAverage ? ReduceOp::kSum : plan.signature.op;
     nccl_.reduce(partAt<const void>(plan.input, plan), plan.output, op, 0, stream);
   } else {
     between.signature.root = placeOf(hostOf[root], hostOf);

@@ -22,6 +22,9 @@ class NcclPath {
   // The same answer on all ranks. Other calls go through the host.
   bool serves(const Plan& plan) const;
 
+  // Throws ArgumentError for buffers on which NCCL's kernels would fault.
+  void requireAligned(const Plan& plan) const;
+
   void run(const Call& call, const Plan& plan);
 
  private:

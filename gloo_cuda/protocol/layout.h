@@ -63,9 +63,13 @@ struct Report {
 
 // What a rank's kernels and its host share, in pinned memory.
 struct Control {
-  // A stream, or a blocked caller, waits until these are 0. Only this rank closes one. Anyone may
-  // open one at any time, since the kernel behind it looks at the flags again.
+  // A stream waits until these are 0. Only this rank closes one. Anyone may open one at any time,
+  // since the kernel behind it looks at the flags again.
   alignas(128) Word gates[kEnds];
+
+  // A blocked caller waits until these are 0. It must never launch a kernel that waits, so only
+  // this rank's kernels write them.
+  Word holds[kEnds];
 
   // From the host, for waits that last.
   alignas(128) Word stop;  // a Trouble
@@ -93,6 +97,7 @@ struct Counters {
   alignas(128) Word running;
   alignas(128) Word arrivedBlocks;
   Word finishedBlocks;
+  alignas(128) Word lastMeeting;  // that the first block has seen complete, for the others
   Word linkRounds[kEnds][kMaxParties];
 };
 
@@ -103,10 +108,12 @@ struct Addresses {
   int party = 0;  // the rank, or kKernelParty
   int parties = 1;
   bool isOneContext = false;  // no flag or slot is seen outside this CUDA context
+  bool isOnHost = false;      // the areas lie across the bus
   std::size_t slotBytes = 0;
   Counters* counters = nullptr;
   // What does not fit a Plan: the bounds of an uneven call's parts, or the addresses of replicas.
   Word* table = nullptr;
+  Word* relayTable = nullptr;   // the relay thread's copy
   Control* controls = nullptr;  // by party
   std::byte* areas[kMaxParties] = {};
 
@@ -124,8 +131,14 @@ struct Launch {
     kPhase,    // one phase
     kOpening,  // one phase and the meeting after it, so that the next launch need not spin
     kGated,    // one phase, after which the gates are closed until the next one can start
-    kProbe,    // nothing but opening the gates after `phase`, if they may be
+    kProbe,    // nothing but another look at the meeting after `phase`
   };
+
+  // One window of a plain allreduce, and nothing else: the call whose latency matters most.
+  constexpr bool isShortAllreduce() const {
+    return kind == Kind::kWhole && plan.scheme == Scheme::kOneShot && plan.windows == 1 &&
+           plan.is(Collective::kAllreduce) && !plan.premultiplies();
+  }
 
   Plan plan;
   Kind kind = Kind::kWhole;
@@ -139,7 +152,8 @@ constexpr bool meetsAt(const Plan& plan, int end, std::uint32_t meeting) {
   if (plan.scheme != Scheme::kPair) return end == 0;
   const bool sends = end == kSending;
   return (sends ? plan.destination : plan.source) != kNobody &&
-         (meeting == 0 || (meeting - 1) * plan.window < (sends ? plan.sendBytes : plan.receiveBytes));
+         (meeting == 0 ||
+          (meeting - 1) * plan.window < (sends ? plan.sendBytes : plan.receiveBytes));
 }
 
 }  // namespace wigwag::detail::gpu

@@ -18,7 +18,7 @@ class Meeting {
         end_(end),
         peer_(end == kSending ? plan.destination : plan.source),
         turn_(static_cast<int>((round + number) & 1)),
-        flag_(flagFor(round + number, !kIsPair  ? plan.stamp
+        flag_(flagFor(round + number, !kIsPair          ? plan.stamp
                                       : end == kSending ? mix(0, plan.sendBytes)
                                                         : mix(0, plan.receiveBytes))) {}
 
@@ -43,9 +43,7 @@ class Meeting {
   }
 
  private:
-  WIGWAG_PROTOCOL int endOf(int member) const {
-    return !kIsPair || member == 0 ? end_ : 1 - end_;
-  }
+  WIGWAG_PROTOCOL int endOf(int member) const { return !kIsPair || member == 0 ? end_ : 1 - end_; }
 
   const Addresses& at_;
   int end_;

@@ -5,9 +5,9 @@
 //   thread(), threads(), index(), count()   this thread in its block, and the block in its kernel
 //   sync()                                  a barrier within the block
 //   load(word), peek(word)                  with acquire, and without
-//   copy(to, from, bytes, skew)             the kernel's threads share the work, from thread `skew` on
-//   scale(to, from, bytes)                  applies the factor of a premultiplied sum
-//   sources(), targets(), combine(...)      reduces the sources, in order, into all of the targets
+//   copy(to, from, bytes, skew)             the kernel's threads share the work, from thread `skew`
+//   on scale(to, from, bytes)                  applies the factor of a premultiplied sum sources(),
+//   targets(), combine(...)      reduces the sources, in order, into all of the targets
 //
 // The moves of one phase never depend on each other. A phase fills the slot of its own round and
 // reads the peers' slots of the round before, so the bus is busy in both directions.
@@ -38,6 +38,23 @@ class Moves {
     }
   }
 
+  // The two phases of Launch::isShortAllreduce, without the questions that it has settled.
+
+  WIGWAG_PROTOCOL void putAll() {
+    block_.copy(at_.slot(at_.rank, round_), plan_.input, plan_.partBytes, 0);
+  }
+
+  WIGWAG_PROTOCOL void reduceAll() {
+    WIGWAG_NO_UNROLL
+    for (int giver = block_.thread(); giver < at_.size; giver += block_.threads()) {
+      block_.sources()[giver] = giver == at_.rank ? plan_.input : at_.slot(giver, round_);
+    }
+    combineInto(plan_.output, nullptr, plan_.partBytes);
+  }
+
+ private:
+  static constexpr bool kIsMessage = kScheme == Scheme::kRelayPair;
+
   // A relayed slot holds a window of the input in its first half, and one of the output in its
   // second, each with its parts back to back.
 
@@ -47,10 +64,11 @@ class Moves {
     const int parts = plan_.scatters() ? at_.size : 1;
     WIGWAG_NO_UNROLL
     for (int part = 0; part < parts; ++part) {
-      const std::size_t bytes = kIsMessage ? inWindow(plan_.sendBytes, window)
+      const std::size_t bytes = kIsMessage         ? inWindow(plan_.sendBytes, window)
                                 : plan_.scatters() ? inWindow(bytesOf(part), window)
                                                    : inWindow(bytesOf(at_.rank), window);
-      block_.copy(to, plan_.input + startOf(part) + window * plan_.window, bytes, skew(part, bytes));
+      block_.copy(to, plan_.input + startOf(part) + window * plan_.window, bytes,
+                  skew(part, bytes));
       to += bytes;
     }
   }
@@ -61,7 +79,7 @@ class Moves {
     const int parts = plan_.gathers() ? at_.size : 1;
     WIGWAG_NO_UNROLL
     for (int part = 0; part < parts; ++part) {
-      const std::size_t bytes = kIsMessage ? inWindow(plan_.receiveBytes, window)
+      const std::size_t bytes = kIsMessage        ? inWindow(plan_.receiveBytes, window)
                                 : plan_.gathers() ? inWindow(bytesOf(part), window)
                                                   : inWindow(bytesOf(at_.rank), window);
       block_.copy(plan_.output + startOf(part) + window * plan_.window, from, bytes,
@@ -69,9 +87,6 @@ class Moves {
       from += bytes;
     }
   }
-
- private:
-  static constexpr bool kIsMessage = kScheme == Scheme::kRelayPair;
 
   WIGWAG_PROTOCOL void put(std::uint32_t window) {
     switch (kScheme) {
@@ -107,7 +122,8 @@ class Moves {
         return;
       case Scheme::kPair:
         if (plan_.source == kNobody) return;
-        return block_.copy(plan_.output + meeting * plan_.window, messageSlot(plan_.source, meeting),
+        return block_.copy(plan_.output + meeting * plan_.window,
+                           messageSlot(plan_.source, meeting),
                            inWindow(plan_.receiveBytes, meeting), 0);
       case Scheme::kRelay:
       case Scheme::kRelayPair:

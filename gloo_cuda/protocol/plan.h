@@ -17,6 +17,8 @@
 #define WIGWAG_NO_UNROLL
 #endif
 
+#define WIGWAG_RARELY(condition) __builtin_expect(condition, false)
+
 namespace wigwag::detail::gpu {
 
 using Word = std::uint64_t;

@@ -7,6 +7,7 @@
 //   store(word, value)     relaxed
 //   add(word, value)       atomic, on device memory only; gives the old value
 //   release()              a fence for the stores that follow, as wide as the flags are seen
+//   releaseToDevice()      the same for this kernel's blocks only; it also acquires
 //   fenceForDevice(), fenceForHost()      sequentially consistent fences
 //   now(), pause()         nanoseconds, and a hint between two polls
 //   spoil(to, bytes)       this block alone fills memory with ones, a NaN of every type
@@ -35,17 +36,31 @@ class Run {
       if (isFirstThread()) openGatesIfMet(launch_.phase);
       return;
     }
-    const std::uint32_t last = launch_.kind == Launch::Kind::kWhole ? plan_.meetings : launch_.phase;
+    const std::uint32_t last =
+        launch_.kind == Launch::Kind::kWhole ? plan_.meetings : launch_.phase;
     bool isWell = start();
     WIGWAG_NO_UNROLL
     for (std::uint32_t phase = launch_.phase; isWell && phase <= last; ++phase) {
       isWell = phase == 0 || await(phase - 1);
       if (!isWell) break;
       Moves<Block, kScheme>(block_, plan_, at_, round_).run(phase);
-      if (phase < plan_.meetings) arrive(phase);
+      if (phase < plan_.meetings) arrive(phase, launch_.kind == Launch::Kind::kGated);
     }
     if (isWell && launch_.kind == Launch::Kind::kOpening) await(last);
     if (last == plan_.meetings) finish(isWell);
+  }
+
+  // The same in a straight line. Most of a small call's time goes on fetching instructions.
+  WIGWAG_PROTOCOL void runShortAllreduce() {
+    Moves<Block, kScheme> moves(block_, plan_, at_, round_);
+    bool isWell = start();
+    if (isWell) {
+      moves.putAll();
+      arrive(0, /*usesGates=*/false);
+      isWell = await(0);
+    }
+    if (isWell) moves.reduceAll();
+    finish(isWell);
   }
 
  private:
@@ -77,14 +92,18 @@ class Run {
     const bool introduces = launch_.phase == 0 && isFirstThread();
     const Word failures = block_.peek(counters_.failed);
     const bool overlaps = introduces && block_.add(counters_.running, 1) != 0;
-    if (overlaps) fail(kOverlapped, 0);
     // An aborted NCCL kernel ends as if it had done its work.
     const bool wasCutShort = introduces && plan_.handover == Handover::kEnds &&
                              block_.load(at_.control().stop) != kNoTrouble;
-    if (wasCutShort) fail(kStopped, 0);
+    if (WIGWAG_RARELY(overlaps || wasCutShort)) fail(overlaps ? kOverlapped : kStopped, 0);
     if (block_.syncAny(failures != 0 || overlaps || wasCutShort)) return false;
 
     if (introduces && kIsRelayed) at_.control().doorbell = plan_;
+    if (kIsRelayed && plan_.isUneven && launch_.phase == 0 && block_.index() == 0) {
+      for (int i = block_.thread(); i <= at_.size; i += block_.threads()) {
+        at_.relayTable[i] = at_.table[i];
+      }
+    }
     if (introduces && kScheme == Scheme::kZeroCopy) {
       block_.store(at_.board(at_.party).input, reinterpret_cast<Word>(plan_.input));
       block_.store(at_.board(at_.party).output, reinterpret_cast<Word>(plan_.output));
@@ -93,14 +112,14 @@ class Run {
   }
 
   // The block that ends a phase last raises the rank's flag.
-  WIGWAG_PROTOCOL void arrive(std::uint32_t number) {
+  WIGWAG_PROTOCOL void arrive(std::uint32_t number, bool usesGates) {
     block_.sync();
     if (block_.thread() != 0) return;
     if (block_.count() > 1) {
-      block_.release();
-      if (!isLastBlockAt(counters_.arrivedBlocks)) return;
+      block_.releaseToDevice();
+      if (block_.add(counters_.arrivedBlocks, 1) + 1 != static_cast<Word>(block_.count())) return;
+      block_.store(counters_.arrivedBlocks, 0);
     }
-    const bool usesGates = launch_.kind == Launch::Kind::kGated;
     if (usesGates) closeGates(number);
     // Pairs with the acquiring load in awaitMember, or in Relay::awaitKernel.
     block_.release();
@@ -111,12 +130,6 @@ class Run {
       block_.store(here.flagOf(here.self()), here.flag());
     }
     if (usesGates) openGatesIfMet(number);
-  }
-
-  WIGWAG_PROTOCOL bool isLastBlockAt(Word& counter) {
-    if (block_.add(counter, 1) + 1 != static_cast<Word>(block_.count())) return false;
-    block_.store(counter, 0);
-    return true;
   }
 
   // Closed before the flag is raised, so whoever sees the flag opens them afterwards. The value
@@ -133,23 +146,51 @@ class Run {
   // Of two members that arrive together, the fence lets at least one see the other. It also pairs
   // with Workspace::stop, so a gate that closes after a failure does not stay closed.
   WIGWAG_PROTOCOL void openGatesIfMet(std::uint32_t number) {
+    Control& control = at_.control();
+    const bool opensForAll = !kIsRelayed && launch_.kind != Launch::Kind::kProbe;
     block_.fenceForHost();
     WIGWAG_NO_UNROLL
     for (int end = 0; end < kOwnEnds; ++end) {
       if (!isHeld(end, number)) continue;
       const Meeting here = meeting(end, number);
-      if (partiesThatAre(kTimedOut, here) != 0) {
-        if (block_.load(at_.control().stop) != kNoTrouble) block_.store(at_.control().gates[end], 0);
-        continue;
-      }
-      const int gates = kIsRelayed ? 1 : here.members();
+      const Word missing = partiesThatAre(kTimedOut, here);
+      const bool mustWait = missing != 0 && block_.peek(counters_.failed) == 0 &&
+                            block_.load(control.stop) == kNoTrouble &&
+                            (block_.load(control.departed) & missing) == 0;
+      block_.store(control.holds[end], mustWait);
+      if (!mustWait) block_.store(control.gates[end], 0);
       WIGWAG_NO_UNROLL
-      for (int member = 0; member < gates; ++member) block_.store(here.gateOf(member), 0);
+      for (int member = 0; opensForAll && missing == 0 && member < here.members(); ++member) {
+        block_.store(here.gateOf(member), 0);
+      }
     }
   }
 
-  // A rank's own flag tells that all of its blocks have ended the phase.
+  // Reads of one address cross the bus one at a time, so there the first block looks for all.
   WIGWAG_PROTOCOL bool await(std::uint32_t number) {
+    const bool isShared = at_.isOnHost && block_.count() > 1;
+    const Word token = isShared ? block_.peek(counters_.calls) << 32 | (number + 1) : 0;
+    if (isShared && block_.index() != 0) return awaitFirstBlock(token);
+    const bool isWell = awaitMembers(number);
+    if (isShared && isWell && block_.thread() == 0) {
+      block_.releaseToDevice();  // pairs with the load in awaitFirstBlock
+      block_.store(counters_.lastMeeting, token);
+    }
+    return isWell;
+  }
+
+  // That block has the deadline, and cannot get a meeting ahead of this one.
+  WIGWAG_PROTOCOL bool awaitFirstBlock(Word token) {
+    bool hasFailed = false;
+    while (block_.thread() == 0 && !hasFailed && block_.load(counters_.lastMeeting) != token) {
+      hasFailed = block_.peek(counters_.failed) != 0;
+      block_.pause();
+    }
+    return !block_.syncAny(hasFailed);
+  }
+
+  // A rank's own flag tells that all of its blocks have ended the phase.
+  WIGWAG_PROTOCOL bool awaitMembers(std::uint32_t number) {
     bool hasFailed = false;
     WIGWAG_NO_UNROLL
     for (int end = 0; end < kOwnEnds; ++end) {
@@ -160,7 +201,7 @@ class Run {
         if (hasFailed || (member == here.self() && block_.count() == 1)) continue;
         const Trouble trouble = awaitMember(here, member);
         hasFailed = trouble != kNoTrouble;
-        if (hasFailed) fail(trouble, partiesThatAre(trouble, here));
+        if (WIGWAG_RARELY(hasFailed)) fail(trouble, partiesThatAre(trouble, here));
       }
     }
     if (block_.syncAny(hasFailed)) return false;
@@ -180,7 +221,7 @@ class Run {
       block_.pause();
       const Word now = block_.now();
       if (began == 0 || now < began) began = glanced = now;
-      if (now - glanced < kGlanceNanoseconds) continue;
+      if (!WIGWAG_RARELY(now - glanced >= kGlanceNanoseconds)) continue;
       glanced = now;
       trouble = reasonToGiveUp(here.partyOf(member), now - began);
     }
@@ -218,8 +259,8 @@ class Run {
     block_.store(report.trouble, trouble);
   }
 
-  // The fence pairs with the one in withdrawBuffers: either this rank sees that a peer has taken its
-  // buffers back, or the peer sees this rank's flag and waits for it.
+  // The fence pairs with the one in withdrawBuffers: either this rank sees that a peer has taken
+  // its buffers back, or the peer sees this rank's flag and waits for it.
   WIGWAG_PROTOCOL bool buffersAreStillOffered() {
     bool isWithdrawn = false;
     WIGWAG_NO_UNROLL
@@ -255,7 +296,7 @@ class Run {
     const bool isLast = block_.thread() == 0 && isLastToFinish(isWell);
     if (isLast && isWell) advanceCounters();
     if (isLast && !isWell && kScheme == Scheme::kZeroCopy) withdrawBuffers();
-    if (block_.syncAny(isLast && !isWell)) {
+    if (WIGWAG_RARELY(block_.syncAny(isLast && !isWell))) {
       block_.spoil(plan_.output, plan_.spoilBytes);
       block_.sync();
     }
@@ -269,17 +310,21 @@ class Run {
     }
     if (plan_.ticket == 0) return;
     // A call on another stream may start as soon as it sees the ticket.
-    block_.fenceForDevice();
+    block_.releaseToDevice();
     block_.store(at_.control().ticket, plan_.ticket);
   }
 
   // If so, `isWell` then speaks for all blocks.
   WIGWAG_PROTOCOL bool isLastToFinish(bool& isWell) {
     if (block_.count() == 1) return true;
-    block_.fenceForDevice();
-    if (!isLastBlockAt(counters_.finishedBlocks)) return false;
-    block_.fenceForDevice();
-    isWell = block_.load(counters_.failed) == 0;
+    constexpr Word kFailedBlock = Word{1} << 32;
+    const Word own = isWell ? 1 : 1 + kFailedBlock;
+    block_.releaseToDevice();
+    const Word all = block_.add(counters_.finishedBlocks, own) + own;
+    if (all % kFailedBlock != static_cast<Word>(block_.count())) return false;
+    block_.store(counters_.finishedBlocks, 0);
+    isWell = all < kFailedBlock;
+    if (!isWell) block_.releaseToDevice();
     return true;
   }
 

@@ -32,8 +32,8 @@ void enqueue(const FlagStep& step, cudaStream_t stream) {
 void enqueueWait(FlagStep step, cudaStream_t stream, const CudaWaitLimits& limits) {
   if (limits.timeout.count() < 0) throw ArgumentError("waitFlag: the timeout is negative");
   step.kind = FlagStep::Kind::kWait;
-  step.timeoutNanoseconds = detail::deadlineAfter(limits.timeout, {}).time_since_epoch() /
-                            std::chrono::nanoseconds(1);
+  step.timeoutNanoseconds =
+      detail::deadlineAfter(limits.timeout, {}).time_since_epoch() / std::chrono::nanoseconds(1);
   if (limits.abort != nullptr) step.abort = onDevice(limits.abort, "abort flag");
   if (limits.failed != nullptr) step.failed = onDevice(limits.failed, "failure flag");
   enqueue(step, stream);

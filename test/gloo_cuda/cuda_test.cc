@@ -1,0 +1,263 @@
+// What only a real GPU can show.
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <thread>
+
+#include "test/gloo_cuda/rig.h"
+#include "test/gloo_cuda/user_kernels.h"
+
+namespace wigwag::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+using Floats = CudaDevicePointer<float>;
+
+std::vector<float> contentsOf(Floats& buffer) {
+  std::vector<float> values(buffer.getCount());
+  buffer.waitAsync();
+  buffer.copyToHostAsync(values.data());
+  buffer.waitAsync();
+  return values;
+}
+
+Floats holding(const std::vector<float>& values, cudaStream_t stream = kStreamNotSet) {
+  Floats buffer = Floats::allocate(values.size(), stream);
+  buffer.copyFromHostAsync(values.data());
+  buffer.waitAsync();
+  return buffer;
+}
+
+class GpuRuntime : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (cudaDeviceCount() == 0) GTEST_SKIP() << "there is no GPU";
+  }
+};
+
+TEST_F(GpuRuntime, APointerOwnsOnlyWhatItMade) {
+  const CudaStream stream;
+  Floats owner = holding(patternOf<float>(0, 100));
+  EXPECT_NE(owner.getStream(), nullptr);
+  {
+    Floats borrower = Floats::create(*owner + 10, 5, *stream);
+    const Floats moved = std::move(borrower);
+    EXPECT_EQ(*moved, *owner + 10);
+    EXPECT_EQ(moved.getCount(), 5U);
+    EXPECT_EQ(moved.getStream(), *stream);
+    EXPECT_EQ(moved.getDeviceID(), owner.getDeviceID());
+  }
+  EXPECT_EQ(cudaStreamQuery(*stream), cudaSuccess);
+  EXPECT_EQ(Floats::create(*owner, 100, nullptr).getStream(), nullptr);
+  EXPECT_EQ(contentsOf(owner), patternOf<float>(0, 100));
+}
+
+TEST_F(GpuRuntime, BadAddressesAndSizesAreRefused) {
+  std::uint64_t word = 0;
+  float value = 0;
+  const CudaPinnedBuffer pinned(64);
+  const auto refusal = errorOf<ArgumentError>;
+  EXPECT_THAT(refusal([&] { Floats::create(&value, 1); }), HasSubstr("host memory"));
+  EXPECT_THAT(refusal([&] { Floats::create(static_cast<float*>(pinned.data()), 1); }),
+              HasSubstr("host memory"));
+  EXPECT_THAT(refusal([&] { Floats::create(nullptr, 1); }), HasSubstr("null"));
+  EXPECT_THAT(refusal([&] { deviceView(&value); }), HasSubstr("pinned"));
+  EXPECT_THAT(refusal([&] { writeFlag(&word, 1, nullptr); }), HasSubstr("pinned"));
+  EXPECT_THAT(refusal([&] { CudaDeviceGuard(cudaDeviceCount() + 0); }), HasSubstr("no GPU"));
+  EXPECT_THAT(errorOf<ResourceError>([] { Floats::allocate(std::size_t{1} << 44); }),
+              HasSubstr("GPU memory"));
+}
+
+TEST_F(GpuRuntime, AllocationHoldsTheFrameworksMutex) {
+  std::mutex frameworks;
+  CudaShared::SetMutex(&frameworks);
+  std::unique_lock lock(CudaShared::getMutex());
+  EXPECT_EQ(lock.mutex(), &frameworks);
+  std::future<void> allocation = std::async(std::launch::async, [] { CudaDeviceBuffer(64); });
+  EXPECT_EQ(allocation.wait_for(500ms), std::future_status::timeout);
+  lock.unlock();
+  allocation.get();
+  CudaShared::SetMutex(nullptr);
+  EXPECT_NE(&CudaShared::getMutex(), &frameworks);
+}
+
+TEST_F(GpuRuntime, AGraphAndAThreadSignalEachOtherOnEveryReplay) {
+  const CudaPinnedBuffer pinned(3 * sizeof(std::uint64_t));
+  auto* const flags = static_cast<std::uint64_t*>(pinned.data());
+  const std::unique_ptr<Rig> rig = makeCudaRig(0);
+  const cudaStream_t stream = rig->newStream();
+  const CudaDeviceBuffer counter(sizeof(std::uint64_t));
+  const CudaSequence sequence{static_cast<std::uint64_t*>(counter.data())};
+  writeFlag(sequence.address, 0, stream);
+  const Rig::Graph graph = rig->capture(stream, [&] {
+    advanceSequence(sequence, stream);
+    writeFlag(deviceView(&flags[0]), sequence, stream);
+    waitFlag(deviceView(&flags[1]), sequence, stream, {.timeout = 10s});
+    writeFlag(deviceView(&flags[2]), sequence, stream);
+  });
+  const std::jthread host([&] {
+    for (std::uint64_t round = 1; round <= 5; ++round) {
+      while (std::atomic_ref(flags[0]).load() < round) std::this_thread::yield();
+      std::this_thread::sleep_for(2ms);
+      EXPECT_EQ(std::atomic_ref(flags[2]).load(), round - 1);
+      std::atomic_ref(flags[1]).store(round);
+    }
+  });
+  for (int round = 0; round < 5; ++round) graph(stream);
+  rig->synchronize(stream);
+  EXPECT_EQ(flags[2], 5U);
+}
+
+TEST_F(GpuRuntime, AWaitEndsOnAbortAndAtItsDeadline) {
+  const CudaPinnedBuffer pinned(5 * sizeof(std::uint64_t));
+  auto* const flags = static_cast<std::uint64_t*>(pinned.data());
+  const CudaStream stream;
+  waitFlag(&flags[0], 0, *stream, {.failed = &flags[2]});
+  waitFlag(&flags[0], 1, *stream, {.timeout = 20ms, .failed = &flags[3]});
+  const std::jthread aborter([&] {
+    std::this_thread::sleep_for(100ms);
+    std::atomic_ref(flags[1]).store(1);
+  });
+  waitFlag(&flags[0], 1, *stream, {.abort = &flags[1], .failed = &flags[4]});
+  stream.synchronize();
+  EXPECT_THAT(std::span(flags, 5), testing::ElementsAre(0, 1, 0, 1, 1));
+}
+
+TEST_F(GpuRuntime, AListSpansGpusAndTheCurrentOneStays) {
+  if (cudaDeviceCount() < 2) GTEST_SKIP() << "needs two GPUs";
+  runRanks(1, Placement::kOneHost, [](Communicator& world) {
+    CudaCommunicator gpu(world);
+    std::vector<Floats> list;
+    for (const int device : {1, 0}) {
+      const CudaDeviceGuard there(device);
+      list.push_back(holding(patternOf<float>(device, 1001)));
+    }
+    gpu.allreduce(list);
+    EXPECT_EQ(Floats::create(*list[0], 1).getDeviceID(), 1);
+    for (Floats& buffer : list) EXPECT_EQ(contentsOf(buffer), sumOfPatterns<float>(2, 1001));
+    EXPECT_EQ(CudaStream().getDeviceID(), 0);
+  });
+}
+
+void runOnGpus(const Setting& setting, const std::function<void(Rank&)>& body) {
+  if (setting.hasHostRank) GTEST_SKIP() << "needs a GPU on every rank";
+  runOn(setting, body);
+}
+
+TEST_P(CudaPromises, WorkOnPointersWithAnyKindOfStream) {
+  runOnGpus(GetParam(), [](Rank& r) {
+    const cudaStream_t mixed = r.rank == 0 ? nullptr : r.stream;
+    for (const cudaStream_t stream : {kStreamNotSet, cudaStream_t{}, cudaStreamPerThread, mixed}) {
+      Floats data = holding(patternOf<float>(r.rank, 300'001), stream);
+      r.world.barrier();
+      r.gpu.allreduce(data);
+      EXPECT_TRUE(contentsOf(data) == sumOfPatterns<float>(r.size, 300'001));
+      r.world.barrier();
+      Floats small = holding(patternOf<float>(r.rank, 7), stream);
+      r.world.barrier();
+      r.gpu.broadcast(small, r.size - 1);
+      EXPECT_EQ(contentsOf(small), patternOf<float>(r.size - 1, 7));
+      r.world.barrier();
+    }
+  });
+}
+
+TEST_P(CudaPromises, WorkOnAListWithAStreamForEachBuffer) {
+  runOnGpus(GetParam(), [](Rank& r) {
+    const Array late = r.put(patternOf<float>(2 * r.rank + 1, 1001));
+    std::vector<Floats> list;
+    list.push_back(holding(patternOf<float>(2 * r.rank, 1001), r.stream));
+    list.push_back(holding(std::vector<float>(1001)));
+    r.world.barrier();
+    r.rig.copyLater(*list[1], late.view.data(), late.view.bytes(), 20ms, list[1].getStream());
+    r.gpu.allreduce(list);
+    EXPECT_EQ(contentsOf(list[1]), sumOfPatterns<float>(2 * r.size, 1001));
+    EXPECT_EQ(contentsOf(list[0]), sumOfPatterns<float>(2 * r.size, 1001));
+    r.rig.copyLater(*list[1], late.view.data(), late.view.bytes(), 20ms, list[1].getStream());
+    r.gpu.broadcast(std::span(list), 0, 1);
+    for (Floats& buffer : list) EXPECT_EQ(contentsOf(buffer), patternOf<float>(1, 1001));
+  });
+}
+
+TEST_P(CudaPromises, WorkOnPooledAndPinnedMemory) {
+  runOnGpus(GetParam(), [](Rank& r) {
+    constexpr std::size_t kCount = 700'001;
+    void* pooled = nullptr;
+    ASSERT_EQ(cudaMallocAsync(&pooled, kCount * sizeof(float), r.stream), cudaSuccess);
+    const CudaPinnedBuffer pinned(kCount * sizeof(float));
+    const Buffer input(pooled, kCount, DataType::kFloat32);
+    const Buffer output(pinned.data(), kCount, DataType::kFloat32);
+    r.rig.copyNow(pooled, patternOf<float>(r.rank, kCount).data(), input.bytes(), r.stream);
+    r.world.barrier();
+    r.gpu.allreduce(input, output, r.stream);
+    EXPECT_TRUE(r.get<float>(output) == sumOfPatterns<float>(r.size, kCount));
+    r.world.barrier();
+    EXPECT_EQ(cudaFreeAsync(pooled, r.stream), cudaSuccess);
+  });
+}
+
+TEST_P(CudaPromises, GiveTheErrorToWaitAsyncEvenAfterTheCommunicatorIsGone) {
+  if (GetParam().size == 1) GTEST_SKIP() << "needs a peer";
+  runOnGpus(GetParam(), [](Rank& r) {
+    Floats data = holding(std::vector<float>(r.rank == 0 ? 5 : 6), r.stream);
+    {
+      CudaCommunicator doomed = r.join();
+      if (r.rank == 0) std::this_thread::sleep_for(100ms);  // the others have enqueued theirs
+      doomed.allreduce(data);
+      EXPECT_THAT(errorOf<MismatchError>([&] { data.waitAsync(); }), HasSubstr("rank 0"));
+    }
+    EXPECT_THAT(errorOf<MismatchError>([&] { data.waitAsync(); }), HasSubstr("rank 0"));
+  });
+}
+
+TEST_P(CudaPromises, SurviveAFreeAndAFirstLaunchWhileTheyWait) {
+  if (!GetParam().isProcesses) GTEST_SKIP() << "threads would block each other's launches";
+  runOnGpus(GetParam(), [](Rank& r) {
+    const Array counter = r.put(std::vector<int>{41});
+    const cudaStream_t other = r.rig.newStream();
+    for (const bool frees : {true, false}) {
+      const Array data = r.put(patternOf<float>(r.rank, 1001));
+      void* spare = nullptr;
+      if (frees) cudaMalloc(&spare, 64 << 20);
+      r.world.barrier();
+      if (r.rank != 0) std::this_thread::sleep_for(100ms);
+      r.gpu.allreduce(data, r.stream);
+      EXPECT_EQ(
+          frees ? cudaFree(spare) : launchIncrement(static_cast<int*>(counter.view.data()), other),
+          cudaSuccess);
+      EXPECT_EQ(r.get<float>(data), sumOfPatterns<float>(r.size, 1001));
+    }
+    r.rig.synchronize(other);
+    EXPECT_EQ(r.get<int>(counter)[0], 42);
+  });
+}
+
+// It ends a process, so it comes last.
+TEST_P(CudaPromises, ReleaseTheStreamWhenAPeerDies) {
+  if (!GetParam().isProcesses) GTEST_SKIP() << "needs processes";
+  const auto body = [](Rank& r) {
+    Floats data = holding(patternOf<float>(r.rank, 1001), r.stream);
+    r.world.barrier();
+    if (r.rank == 1) {
+      std::this_thread::sleep_for(300ms);
+      _exit(testing::UnitTest::GetInstance()->Failed() ? 1 : 0);
+    }
+    EXPECT_THAT(errorOf<PeerError>([&] {
+                  r.gpu.allreduce(data);
+                  data.waitAsync();
+                }),
+                testing::ContainsRegex("rank 1 \\(.*\\) died"));
+    Floats later = holding(patternOf<float>(r.rank, 7), r.stream);
+    EXPECT_EQ(contentsOf(later), patternOf<float>(r.rank, 7));
+  };
+  // The harness's closing barrier needs the dead rank.
+  EXPECT_THAT(errorOf<PeerError>([&] { runOn(GetParam(), body); }), HasSubstr("barrier"));
+}
+
+}  // namespace
+}  // namespace wigwag::test

@@ -1,0 +1,93 @@
+#include "test/gloo_cuda/rig.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+namespace wigwag::test {
+namespace {
+
+class HostRig final : public Rig {
+ public:
+  CudaCommunicator join(Communicator& world) override { return CudaCommunicator::onHost(world); }
+
+  std::shared_ptr<std::byte> allocate(std::size_t bytes, bool /*isElsewhere*/) override {
+    const auto owner = std::make_shared_for_overwrite<std::byte[]>(bytes);
+    return {owner, owner.get()};
+  }
+
+  cudaStream_t newStream() override { return nullptr; }
+  void synchronize(cudaStream_t /*stream*/) override {}
+  void follow(cudaStream_t /*stream*/, cudaStream_t /*earlier*/) override {}
+
+  void copyNow(void* to, const void* from, std::size_t bytes, cudaStream_t /*stream*/) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  void copyLater(void* to, const void* from, std::size_t bytes, std::chrono::milliseconds delay,
+                 cudaStream_t stream) override {
+    std::this_thread::sleep_for(delay);
+    copyNow(to, from, bytes, stream);
+  }
+
+  Graph capture(cudaStream_t /*stream*/, const std::function<void()>& enqueue) override {
+    return [enqueue](cudaStream_t) { enqueue(); };
+  }
+};
+
+std::unique_ptr<Rig> rigFor(const Setting& setting, int rank,
+                            const std::shared_ptr<SimulatedMachine>& machine) {
+  if (setting.hasHostRank && rank == setting.size - 1) return makeHostRig();
+  if (!setting.isReal) return makeSimulatedRig(machine, rank);
+  return makeCudaRig(setting.path == CudaPath::kDirect ? 0 : rank % cudaDeviceCount());
+}
+
+}  // namespace
+
+std::unique_ptr<Rig> makeHostRig() { return std::make_unique<HostRig>(); }
+
+// WIGWAG_TIMEOUT makes a hang on borrowed hardware cheaper.
+CudaCommunicator Rank::join() {
+  CudaCommunicator joined = rig.join(world);
+  joined.setTimeout(std::min(Options::fromEnvironment().timeout, testOptions().timeout));
+  return joined;
+}
+
+Array Rank::put(ConstBuffer values, std::size_t skew, bool isElsewhere) {
+  Array array{rig.allocate(values.bytes() + skew + 1, isElsewhere), {}};
+  array.view = Buffer(array.memory.get() + skew, values.count(), values.type());
+  rig.copyNow(array.view.data(), values.data(), values.bytes(), stream);
+  return array;
+}
+
+bool Rank::sumsCorrectly(CudaCommunicator& communicator, std::size_t count) {
+  const Array data = put(patternOf<float>(rank, count));
+  communicator.allreduce(data, stream);
+  const bool isRight = get<float>(data) == sumOfPatterns<float>(size, count);
+  communicator.check();
+  return isRight;
+}
+
+void runOn(const Setting& setting, const std::function<void(Rank&)>& body, bool isReproducible) {
+  Options options = testOptions();
+  options.cudaPath = setting.path;
+  options.memoryLimit = setting.memoryLimit;
+  options.reproducible = isReproducible;
+  const std::shared_ptr<SimulatedMachine> machine = makeSimulatedMachine(setting);
+  const auto run = [&](Communicator& world) {
+    const std::unique_ptr<Rig> rig = rigFor(setting, world.rank(), machine);
+    Rank rank{setting, world, *rig};
+    body(rank);
+    world.barrier();
+  };
+  const char* const ownRank = std::getenv(kRankVariable);
+  if (ownRank == nullptr) return runRanks(setting.size, setting.placement, run, options);
+
+  static const auto store = std::make_shared<FileStore>(std::getenv(kStoreVariable));
+  const int rank = std::atoi(ownRank);
+  SCOPED_TRACE("rank " + std::to_string(rank));
+  Communicator world(store, rank, setting.size, place(options, setting.placement, rank));
+  run(world);
+}
+
+}  // namespace wigwag::test

@@ -1,0 +1,138 @@
+#pragma once
+
+// The same tests run on a simulated device, on a GPU, and on a rank with host buffers.
+
+#include <gtest/gtest.h>
+#include <wigwag/cuda.h>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "test/support/ranks.h"
+
+namespace wigwag::test {
+
+// What a rank's program does besides the collectives.
+class Rig {
+ public:
+  using Graph = std::function<void(cudaStream_t)>;
+
+  virtual ~Rig() = default;
+
+  virtual CudaCommunicator join(Communicator& world) = 0;
+  // `isElsewhere` asks for another GPU than the rank's, if there is one.
+  virtual std::shared_ptr<std::byte> allocate(std::size_t bytes, bool isElsewhere) = 0;
+  virtual cudaStream_t newStream() = 0;
+  virtual void synchronize(cudaStream_t stream) = 0;
+
+  // Blocks. Either side may be host memory.
+  virtual void copyNow(void* to, const void* from, std::size_t bytes, cudaStream_t stream) = 0;
+  // Enqueues a kernel that idles for `delay` and then copies.
+  virtual void copyLater(void* to, const void* from, std::size_t bytes,
+                         std::chrono::milliseconds delay, cudaStream_t stream) = 0;
+
+  // Makes `stream` wait for what is on `earlier` now.
+  virtual void follow(cudaStream_t stream, cudaStream_t earlier) = 0;
+  virtual Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) = 0;
+};
+
+struct Setting {
+  std::string name;
+  int size = 2;
+  std::string route;  // what rank 0 must get, on a machine with one GPU
+  CudaPath path = CudaPath::kAuto;
+  Placement placement = Placement::kOneHost;
+  bool isProcesses = false;
+  bool isSerialised = false;  // calls block, and cannot be captured
+  bool hasHostRank = false;   // the last one
+  bool refusesIpc = false;
+  std::size_t memoryLimit = Options().memoryLimit;
+  std::vector<std::string> environment;
+  bool isReal = false;
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Setting& setting) {
+  return out << setting.name;
+}
+
+class SimulatedMachine;
+std::shared_ptr<SimulatedMachine> makeSimulatedMachine(const Setting& setting);
+std::unique_ptr<Rig> makeSimulatedRig(std::shared_ptr<SimulatedMachine> machine, int rank);
+std::unique_ptr<Rig> makeHostRig();
+std::unique_ptr<Rig> makeCudaRig(int ordinal);
+
+// Elements in a rank's own kind of memory.
+struct Array {
+  std::shared_ptr<std::byte> memory;
+  Buffer view;
+
+  operator Buffer() const { return view; }
+  operator ConstBuffer() const { return view; }
+};
+
+// All that one rank of a test has.
+struct Rank {
+  const Setting& setting;
+  Communicator& world;
+  Rig& rig;
+  CudaCommunicator gpu = join();
+  cudaStream_t stream = rig.newStream();
+  const int rank = world.rank();
+  const int size = world.size();
+
+  // A collective: another communicator.
+  CudaCommunicator join();
+
+  bool isHost() const { return setting.hasHostRank && rank == size - 1; }
+
+  // `skew` bytes past an aligned address.
+  Array put(ConstBuffer values, std::size_t skew = 0, bool isElsewhere = false);
+
+  template <class T>
+  Array put(const std::vector<T>& values, std::size_t skew = 0, bool isElsewhere = false) {
+    return put(std::span(values), skew, isElsewhere);
+  }
+
+  // Waits for the rank's stream first.
+  template <class T>
+  std::vector<T> get(ConstBuffer array) {
+    std::vector<T> values(array.bytes() / sizeof(T));
+    rig.copyNow(values.data(), array.data(), array.bytes(), stream);
+    return values;
+  }
+
+  // Whether an allreduce on `communicator` gives the right sums.
+  bool sumsCorrectly(CudaCommunicator& communicator, std::size_t count = 1001);
+};
+
+// Runs `body` on the ranks of `setting`: on all as threads, or on this process's.
+void runOn(const Setting& setting, const std::function<void(Rank&)>& body,
+           bool isReproducible = false);
+
+// The tests that every setting must pass, and those for a real GPU only.
+class Promises : public testing::TestWithParam<Setting> {};
+class CudaPromises : public testing::TestWithParam<Setting> {};
+
+// Set for the processes that a test starts.
+inline constexpr const char* kSettingVariable = "WIGWAG_TEST_SETTING";
+inline constexpr const char* kRankVariable = "WIGWAG_TEST_RANK";
+inline constexpr const char* kStoreVariable = "WIGWAG_TEST_STORE";
+
+// The error of `call`, if it is of this kind.
+template <class Kind>
+std::string errorOf(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Kind& error) {
+    return error.what();
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << "another kind of error: " << error.what();
+  }
+  return "no error of the expected kind";
+}
+
+}  // namespace wigwag::test

@@ -1,0 +1,235 @@
+// Where the promises are tried. A setting on a real GPU runs in processes of its own, which this
+// program starts from itself: CUDA reads its variables once, and does not survive a fork.
+
+#include <gmock/gmock.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <thread>
+
+#include "gloo_cuda/nccl/nccl_group.h"
+#include "gloo_cuda/route.h"
+#include "test/gloo_cuda/rig.h"
+
+namespace wigwag::test {
+namespace {
+
+using namespace std::chrono_literals;
+using enum CudaPath;
+using enum Placement;
+
+// So little that modest buffers take several windows.
+constexpr std::size_t kTight = std::size_t{1} << 20;
+
+std::string route(const std::string& path, const std::string& wait) {
+  return path + " path, and wait " + wait;
+}
+
+const std::string kDirectSpin = route("the direct", "in kernels");
+const std::string kDirectGates = route("the direct", "in the stream");
+const std::string kDirectBlock = route("the direct", "on the host");
+const std::string kFusedSpin = route("the fused", "in kernels");
+const std::string kFusedGates = route("the fused", "in the stream");
+const std::string kStagedSpin = route("the staged", "in kernels");
+const std::string kStagedGates = route("the staged", "in the stream");
+const std::string kStagedBlock = route("the staged", "on the host");
+
+std::vector<Setting> simulatedSettings() {
+  std::vector<Setting> settings = {
+      {"Alone", 1, kDirectSpin},
+      {"Threads", 3, kDirectSpin},
+      {"ThreadsThroughHost", 3, kFusedSpin, kHost},
+      {"ThreadsOverTcp", 3, kStagedSpin, kAuto, kUnevenHosts},
+      {.name = "Processes", .size = 3, .route = kDirectGates, .isProcesses = true},
+      {.name = "ProcessesWithoutIpc",
+       .route = kFusedGates,
+       .isProcesses = true,
+       .refusesIpc = true},
+      {.name = "ProcessesOverTcp", .route = kStagedGates, .placement = kTcp, .isProcesses = true},
+      {.name = "OneQueue", .size = 3, .route = kDirectBlock, .isSerialised = true},
+      {.name = "OneQueueOverTcp", .route = kStagedBlock, .placement = kTcp, .isSerialised = true},
+      {.name = "Mixed", .route = kFusedSpin, .hasHostRank = true},
+  };
+  for (Setting& setting : settings) setting.memoryLimit = kTight;
+  return settings;
+}
+
+std::vector<Setting> realSettings() {
+  const std::vector<std::string> blocking = {"CUDA_LAUNCH_BLOCKING=1"};
+  const std::vector<std::string> oneQueue = {"CUDA_DEVICE_MAX_CONNECTIONS=1"};
+  std::vector<Setting> settings = {
+      {"Alone", 1, kDirectSpin},
+      {"Threads", 2, kDirectSpin},
+      {.name = "FourThreads",
+       .size = 4,
+       .route = kDirectSpin,
+       .path = kDirect,
+       .memoryLimit = kTight},
+      {"ThreadsThroughHost", 3, kFusedSpin, kHost},
+      {"ThreadsOverTcp", 3, kStagedSpin, kAuto, kUnevenHosts},
+      {.name = "Processes", .size = 2, .route = kDirectGates, .isProcesses = true},
+      {.name = "ProcessesThroughHost",
+       .size = 3,
+       .route = kFusedGates,
+       .path = kHost,
+       .isProcesses = true,
+       .memoryLimit = 4 * kTight},
+      {.name = "ProcessesOverTcp", .route = kStagedGates, .placement = kTcp, .isProcesses = true},
+      {.name = "LaunchBlocking",
+       .size = 3,
+       .route = kDirectBlock,
+       .isSerialised = true,
+       .environment = blocking},
+      {.name = "LaunchBlockingProcesses",
+       .route = kDirectGates,
+       .isProcesses = true,
+       .isSerialised = true,
+       .environment = blocking},
+      {.name = "OneQueueOverTcp",
+       .route = kStagedBlock,
+       .placement = kTcp,
+       .isSerialised = true,
+       .environment = oneQueue},
+      {.name = "OneQueueProcesses",
+       .route = kDirectGates,
+       .isProcesses = true,
+       .isSerialised = true,
+       .environment = oneQueue},
+      {.name = "Mixed", .size = 3, .route = kFusedSpin, .hasHostRank = true},
+      {.name = "MixedOverTcp", .route = kStagedSpin, .placement = kTcp, .hasHostRank = true},
+      {"NcclAlone", 1, "NCCL and " + kFusedSpin, kNccl},
+      {.name = "Nccl", .route = "NCCL and " + kFusedGates, .path = kNccl, .isProcesses = true},
+      {.name = "NcclOverTcp",
+       .size = 3,
+       .route = "NCCL and " + kStagedGates,
+       .path = kNccl,
+       .placement = kUnevenHosts,
+       .isProcesses = true},
+  };
+  for (Setting& setting : settings) setting.isReal = true;
+  return settings;
+}
+
+std::vector<Setting> ownSetting() {
+  const char* const name = std::getenv(kSettingVariable);
+  std::vector<Setting> settings = realSettings();
+  std::erase_if(settings, [&](const Setting& any) { return name == nullptr || any.name != name; });
+  return settings;
+}
+
+const testing::PrintToStringParamName kByName;
+INSTANTIATE_TEST_SUITE_P(Simulated, Promises, testing::ValuesIn(simulatedSettings()), kByName);
+INSTANTIATE_TEST_SUITE_P(Child, Promises, testing::ValuesIn(ownSetting()), kByName);
+INSTANTIATE_TEST_SUITE_P(Child, CudaPromises, testing::ValuesIn(ownSetting()), kByName);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudaPromises);
+
+pid_t startChild(const Setting& setting, int rank, const std::string& store) {
+  std::vector<std::string> variables = setting.environment;
+  variables.push_back(std::string(kSettingVariable) + "=" + setting.name);
+  if (setting.isProcesses) {
+    variables.push_back(std::string(kRankVariable) + "=" + std::to_string(rank));
+    variables.push_back(std::string(kStoreVariable) + "=" + store);
+  }
+  // NCCL takes two ranks on one GPU only if it believes them to be on different hosts.
+  if (setting.path == kNccl && setting.size > cudaDeviceCount()) {
+    variables.push_back("NCCL_HOSTID=" + std::to_string(rank));
+    variables.insert(variables.end(), {"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"});
+  }
+  std::vector<char*> environment;
+  for (std::string& variable : variables) environment.push_back(variable.data());
+  for (char** inherited = environ; *inherited != nullptr; ++inherited) {
+    environment.push_back(*inherited);
+  }
+  environment.push_back(nullptr);
+
+  const char* const only = std::getenv("WIGWAG_TEST_FILTER");
+  std::string program = std::filesystem::read_symlink("/proc/self/exe");
+  std::string filter = std::string("--gtest_filter=Child/") + (only != nullptr ? only : "*");
+  std::string brevity = rank == 0 ? "--gtest_brief=0" : "--gtest_brief=1";
+  char* arguments[] = {program.data(), filter.data(), brevity.data(), nullptr};
+  pid_t child = 0;
+  EXPECT_EQ(posix_spawn(&child, program.c_str(), nullptr, nullptr, arguments, environment.data()),
+            0);
+  return child;
+}
+
+class Gpu : public testing::TestWithParam<Setting> {};
+
+TEST_P(Gpu, KeepsThePromises) {
+  const Setting& setting = GetParam();
+  if (cudaDeviceCount() == 0) GTEST_SKIP() << "there is no GPU";
+  if (setting.path == kNccl && !detail::gpu::NcclGroup::whyUnavailable().empty()) {
+    GTEST_SKIP() << detail::gpu::NcclGroup::whyUnavailable();
+  }
+  std::string store = testing::TempDir() + "wigwag-XXXXXX";
+  ASSERT_NE(mkdtemp(store.data()), nullptr);
+  std::vector<pid_t> children;
+  for (int rank = 0; rank < (setting.isProcesses ? setting.size : 1); ++rank) {
+    children.push_back(startChild(setting, rank, store));
+  }
+  const auto deadline = std::chrono::steady_clock::now() + 5min;
+  for (const pid_t child : children) {
+    int status = -1;
+    while (child > 0 && waitpid(child, &status, WNOHANG) == 0) {
+      if (std::chrono::steady_clock::now() > deadline) kill(child, SIGKILL);
+      std::this_thread::sleep_for(10ms);
+    }
+    EXPECT_EQ(status, 0);
+  }
+  std::filesystem::remove_all(store);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(realSettings()), kByName);
+
+// One GPU cannot show these choices.
+TEST(Routes, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
+  using detail::gpu::DeviceFacts;
+  const auto on = [](char gpu, std::uint64_t context) {
+    return DeviceFacts{.gpu = {gpu}, .context = context, .queues = 8, .canRunNccl = true};
+  };
+  const std::vector apart = {on('a', 1), on('b', 2), on('c', 3)};
+  const std::vector shared = {on('a', 1), on('a', 2), on('c', 3)};
+  const std::vector oneHost = {0, 0, 0};
+  EXPECT_TRUE(wantsNccl(apart, oneHost, kAuto));
+  EXPECT_TRUE(wantsNccl(apart, std::vector{0, 1, 0}, kAuto));
+  EXPECT_FALSE(wantsNccl(apart, std::vector{0, 1, 2}, kAuto));
+  EXPECT_FALSE(wantsNccl(apart, oneHost, kHost));
+  EXPECT_FALSE(wantsNccl(shared, oneHost, kAuto));
+  EXPECT_EQ(chooseRoute(apart, oneHost, 0, kAuto).describe(), kFusedSpin);
+  EXPECT_EQ(chooseRoute(shared, oneHost, 2, kAuto).describe(), kFusedGates);
+  EXPECT_EQ(chooseRoute(shared, std::vector{0, 0, 1}, 2, kAuto).describe(), kStagedSpin);
+  EXPECT_THAT(errorOf<SetupError>([&] { chooseRoute(apart, oneHost, 0, kDirect); }),
+              testing::HasSubstr("WIGWAG_CUDA_PATH=direct"));
+}
+
+TEST(Routes, FailOnEveryRankIfAForcedOneCannotBeHad) {
+  for (const CudaPath path : {kDirect, kNccl}) {
+    Options options = testOptions();
+    options.cudaPath = path;
+    const auto body = [](Communicator& world) {
+      EXPECT_THAT(errorOf<SetupError>([&] { CudaCommunicator::onHost(world); }),
+                  testing::HasSubstr("WIGWAG_CUDA_PATH"));
+      world.barrier();
+    };
+    runRanks(2, kOneHost, body, options);
+  }
+}
+
+TEST(WithoutGpu, EveryRankGetsAClearError) {
+  if (cudaDeviceCount() > 0) GTEST_SKIP() << "there is a GPU";
+  EXPECT_THAT(errorOf<CudaError>([] { CudaDevicePointer<float>::allocate(1); }),
+              testing::HasSubstr("needs a GPU"));
+  runRanks(2, kOneHost, [](Communicator& world) {
+    EXPECT_THAT(errorOf<Error>([&] {
+                  world.rank() == 0 ? CudaCommunicator::onHost(world) : CudaCommunicator(world);
+                }),
+                testing::HasSubstr("needs a GPU"));
+  });
+}
+
+}  // namespace
+}  // namespace wigwag::test

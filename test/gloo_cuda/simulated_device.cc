@@ -1,0 +1,289 @@
+// A GPU made of threads. It runs the kernels' own protocol code, a thread for each block, with
+// delays drawn from GoogleTest's random seed. It proves nothing about the kernels' arithmetic.
+
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <list>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "core/wire.h"
+#include "gloo_cuda/cuda_group.h"
+#include "gloo_cuda/devices/host_block.h"
+#include "gloo_cuda/devices/host_device.h"
+#include "gloo_cuda/polling.h"
+#include "test/gloo_cuda/rig.h"
+
+namespace wigwag::test {
+namespace simulation {
+
+using namespace detail::gpu;
+using Work = std::function<void()>;
+
+// A hardware queue: it runs its work in order, whichever streams that comes from.
+class Queue {
+ public:
+  ~Queue() { push(nullptr); }
+
+  void push(Work work) {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::move(work));
+    changed_.notify_one();
+  }
+
+ private:
+  Work pop() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return !waiting_.empty(); });
+    Work work = std::move(waiting_.front());
+    waiting_.pop_front();
+    return work;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Work> waiting_;
+  std::jthread worker_{[this] {
+    while (const Work work = pop()) work();
+  }};
+};
+
+// A graph, as one chain.
+struct Recording {
+  ~Recording() {
+    for (const Work& release : releases) release();
+  }
+
+  std::uint64_t id = 0;
+  std::vector<Work> steps;
+  std::vector<Work> releases;
+};
+
+struct SimulatedStream {
+  void push(Work work) {
+    if (const auto graph = recording.lock()) return graph->steps.push_back(std::move(work));
+    ++*pending;
+    queue->push([work = std::move(work), count = pending] {
+      work();
+      --*count;
+    });
+  }
+
+  std::uint64_t id = 0;
+  std::shared_ptr<Queue> queue;
+  std::shared_ptr<std::atomic<int>> pending = std::make_shared<std::atomic<int>>();
+  std::weak_ptr<Recording> recording;
+};
+
+SimulatedStream& simulated(Stream stream) { return *reinterpret_cast<SimulatedStream*>(stream); }
+
+}  // namespace simulation
+
+using detail::gpu::Device;
+using detail::gpu::Memory;
+using simulation::Queue;
+
+class SimulatedMachine {
+ public:
+  explicit SimulatedMachine(const Setting& ofTest) : setting(ofTest) {}
+
+  Memory allocate(std::size_t bytes, Device::Reach reach) {
+    const auto owner = std::make_shared<std::vector<std::byte>>(bytes);
+    const std::lock_guard lock(mutex_);
+    std::erase_if(blocks_, [](const auto& entry) { return entry.second.owner.expired(); });
+    blocks_[owner->data()] = {owner, bytes, reach};
+    return {owner, owner->data()};
+  }
+
+  Device::Reach reach(const void* address) {
+    const auto* const byte = static_cast<const std::byte*>(address);
+    const std::lock_guard lock(mutex_);
+    auto block = blocks_.upper_bound(byte);
+    if (block == blocks_.begin()) return Device::Reach::kNone;
+    --block;
+    const bool isInside = byte < block->first + block->second.bytes;
+    return isInside && !block->second.owner.expired() ? block->second.reach : Device::Reach::kNone;
+  }
+
+  // As with CUDA, a mapping keeps the memory alive.
+  Memory map(std::byte* address) {
+    const std::lock_guard lock(mutex_);
+    return {blocks_.at(address).owner.lock(), address};
+  }
+
+  std::shared_ptr<Queue> queueForStream() {
+    return setting.isSerialised ? onlyQueue_ : std::make_shared<Queue>();
+  }
+
+  const Setting& setting;
+  std::atomic<std::uint64_t> ids = 0;
+
+ private:
+  struct Block {
+    std::weak_ptr<void> owner;
+    std::size_t bytes;
+    Device::Reach reach;
+  };
+
+  std::mutex mutex_;
+  std::map<const std::byte*, Block> blocks_;
+  const std::shared_ptr<Queue> onlyQueue_ = std::make_shared<Queue>();
+};
+
+namespace simulation {
+
+void runKernel(const Launch& launch, int blocks, std::uint64_t seed) {
+  const auto runBlock = [&](int index) {
+    std::minstd_rand random(detail::mix(seed, index));
+    runBlockOnHost(launch, index, blocks, [&] {
+      if (random() % 64 == 0)
+        std::this_thread::sleep_for(std::chrono::microseconds(random() % 100));
+    });
+  };
+  std::vector<std::jthread> others;
+  for (int index = 1; index < blocks; ++index) others.emplace_back(runBlock, index);
+  runBlock(0);
+}
+
+class SimulatedDevice final : public HostDevice {
+ public:
+  SimulatedDevice(std::shared_ptr<SimulatedMachine> machine, int rank)
+      : machine_(std::move(machine)),
+        seed_(detail::mix(testing::UnitTest::GetInstance()->random_seed(), rank)),
+        facts_{.gpu = {'g'},
+               .context = machine_->setting.isProcesses ? rank + 1U : 1U,
+               .multiprocessors = machine_->setting.isProcesses ? 2 : machine_->setting.size * 2,
+               .queues = machine_->setting.isSerialised ? 1 : 8,
+               .gpusInProcess = 2} {}
+
+  const DeviceFacts& facts() const override { return facts_; }
+
+  Memory allocate(std::size_t bytes) override { return machine_->allocate(bytes, Reach::kDirect); }
+  Reach reach(const void* address) override { return machine_->reach(address); }
+
+  std::string exportMemory(const Memory& memory) override {
+    return detail::WireWriter().put(memory.get()).bytes();
+  }
+
+  Memory importMemory(const std::string& handle) override {
+    if (machine_->setting.refusesIpc) throw CudaError("this machine does not allow it");
+    return machine_->map(detail::WireReader(handle).get<std::byte*>());
+  }
+
+  StreamState inspect(Stream stream) override {
+    const auto recording = simulated(stream).recording.lock();
+    return recording ? StreamState{.capture = recording->id}
+                     : StreamState{.id = simulated(stream).id};
+  }
+
+  void launch(const Launch& launch, int blocks, Stream stream) override {
+    simulated(stream).push([launch, blocks, seed = seed_ = detail::mix(seed_, 1)] {
+      runKernel(launch, blocks, seed);
+    });
+  }
+
+  void upload(Word* to, std::span<const Word> words, Stream stream) override {
+    simulated(stream).push(
+        [to, kept = std::vector(words.begin(), words.end())] { std::ranges::copy(kept, to); });
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    simulated(stream).push([=] { HostDevice().copy(to, from, bytes, nullptr); });
+  }
+
+  void awaitZero(const Word* word, Stream stream) override {
+    simulated(stream).push([=] { HostDevice().awaitZero(word, nullptr); });
+  }
+
+  void awaitAtLeast(const Word* word, Word value, Stream stream) override {
+    simulated(stream).push([=] { HostDevice().awaitAtLeast(word, value, nullptr); });
+  }
+
+  void attachToCapture(Stream stream, Work onRelease) override {
+    simulated(stream).recording.lock()->releases.push_back(std::move(onRelease));
+  }
+
+  bool isIdle(Stream stream) override { return *simulated(stream).pending == 0; }
+
+ private:
+  std::shared_ptr<SimulatedMachine> machine_;
+  std::uint64_t seed_;
+  DeviceFacts facts_;
+};
+
+class SimulatedRig final : public Rig {
+ public:
+  SimulatedRig(std::shared_ptr<SimulatedMachine> machine, int rank)
+      : machine_(std::move(machine)), rank_(rank) {}
+
+  CudaCommunicator join(Communicator& world) override {
+    return detail::CudaGroup::form(
+        world, [this] { return std::make_unique<SimulatedDevice>(machine_, rank_); }, 0);
+  }
+
+  Memory allocate(std::size_t bytes, bool isElsewhere) override {
+    return machine_->allocate(bytes, isElsewhere ? Device::Reach::kByCopy : Device::Reach::kDirect);
+  }
+
+  Stream newStream() override {
+    return reinterpret_cast<Stream>(
+        &streams_.emplace_back(SimulatedStream{++machine_->ids, machine_->queueForStream()}));
+  }
+
+  void synchronize(Stream stream) override {
+    pollUntil([&] { return *simulated(stream).pending == 0; });
+  }
+
+  void copyNow(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    synchronize(stream);
+    host_->copyNow(to, from, bytes, nullptr);
+  }
+
+  void copyLater(void* to, const void* from, std::size_t bytes, std::chrono::milliseconds delay,
+                 Stream stream) override {
+    simulated(stream).push([=, this] { host_->copyLater(to, from, bytes, delay, nullptr); });
+  }
+
+  void follow(Stream stream, Stream earlier) override {
+    simulated(stream).recording = simulated(earlier).recording;
+    if (!simulated(earlier).recording.expired()) return;
+    const auto reached = std::make_shared<std::promise<void>>();
+    const std::shared_future<void> signal = reached->get_future();
+    simulated(earlier).push([reached] { reached->set_value(); });
+    simulated(stream).push([signal] { signal.wait(); });
+  }
+
+  Graph capture(Stream stream, const Work& enqueue) override {
+    const auto recording = std::make_shared<Recording>();
+    recording->id = ++machine_->ids;
+    simulated(stream).recording = recording;
+    enqueue();
+    for (SimulatedStream& any : streams_) any.recording.reset();
+    return [recording](Stream on) {
+      simulated(on).push([recording] {
+        for (const Work& step : recording->steps) step();
+      });
+    };
+  }
+
+ private:
+  std::shared_ptr<SimulatedMachine> machine_;
+  int rank_;
+  const std::unique_ptr<Rig> host_ = makeHostRig();
+  std::list<SimulatedStream> streams_;
+};
+
+}  // namespace simulation
+
+std::shared_ptr<SimulatedMachine> makeSimulatedMachine(const Setting& setting) {
+  return std::make_shared<SimulatedMachine>(setting);
+}
+
+std::unique_ptr<Rig> makeSimulatedRig(std::shared_ptr<SimulatedMachine> machine, int rank) {
+  return std::make_unique<simulation::SimulatedRig>(std::move(machine), rank);
+}
+
+}  // namespace wigwag::test

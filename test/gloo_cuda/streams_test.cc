@@ -1,0 +1,249 @@
+// When the calls run: streams, graphs and failure.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <thread>
+
+#include "test/gloo_cuda/rig.h"
+
+namespace wigwag::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::HasSubstr;
+
+// One count for the small calls' way, and one for several windows or zero copies.
+constexpr std::size_t kCounts[] = {100, 150'000};
+
+void copyLater(Rank& r, const Array& to, const Array& from, std::chrono::milliseconds delay,
+               cudaStream_t stream) {
+  r.rig.copyLater(to.view.data(), from.view.data(), to.view.bytes(), delay, stream);
+}
+
+std::vector<float> times(std::vector<float> values, int factor) {
+  for (float& value : values) value *= static_cast<float>(factor);
+  return values;
+}
+
+TEST_P(Promises, RunBetweenASlowProducerAndItsConsumer) {
+  runOn(GetParam(), [](Rank& r) {
+    for (const std::size_t count : kCounts) {
+      const Array source = r.put(patternOf<float>(r.rank, count));
+      const Array data = r.put(std::vector<float>(count));
+      const Array consumed = r.put(std::vector<float>(count));
+      copyLater(r, data, source, 10ms * (r.rank + 1), r.stream);
+      r.gpu.allreduce(data, r.stream);
+      copyLater(r, consumed, data, 0ms, r.stream);
+      copyLater(r, data, source, 0ms, r.stream);  // no peer may still be reading it
+      EXPECT_TRUE(r.get<float>(consumed) == sumOfPatterns<float>(r.size, count));
+    }
+  });
+}
+
+TEST_P(Promises, ReturnBeforeThePeersHaveCalled) {
+  if (GetParam().isSerialised) GTEST_SKIP() << "calls block here";
+  runOn(GetParam(), [](Rank& r) {
+    for (const std::size_t count : kCounts) {
+      const Array data = r.put(patternOf<float>(r.rank, count));
+      if (r.rank == 0) r.gpu.allreduce(data, r.stream);
+      r.world.barrier();
+      if (r.rank != 0) r.gpu.allreduce(data, r.stream);
+      EXPECT_TRUE(r.get<float>(data) == sumOfPatterns<float>(r.size, count));
+    }
+  });
+}
+
+TEST_P(Promises, KeepTheirOrderAcrossStreams) {
+  runOn(GetParam(), [](Rank& r) {
+    const cudaStream_t other = r.rig.newStream();
+    const Array source = r.put(patternOf<float>(r.rank, 1001));
+    const Array data = r.put(std::vector<float>(1001));
+    copyLater(r, data, source, r.rank == 0 ? 20ms : 0ms, other);
+    r.gpu.allreduce(data, other);
+    r.gpu.allreduce(data, r.stream);
+    EXPECT_EQ(r.get<float>(data), times(sumOfPatterns<float>(r.size, 1001), r.size));
+    r.gpu.check();
+  });
+}
+
+TEST_P(Promises, ReplayFromGraphsAmongOtherCalls) {
+  if (GetParam().isSerialised) GTEST_SKIP() << "calls cannot be captured here";
+  runOn(GetParam(), [](Rank& r) {
+    const cudaStream_t side = r.rig.newStream();
+    const Array small = r.put(std::vector<float>(kCounts[0]));
+    const Array large = r.put(std::vector<float>(kCounts[1]));
+    const Array passed = r.put(std::vector<float>(kCounts[0]));
+    std::vector<std::size_t> counts(r.size, 0);
+    counts.back() = 7;
+    const Array gathered = r.put(std::vector<float>(7));
+    const Rig::Graph first = r.rig.capture(r.stream, [&, counts] {
+      r.rig.follow(side, r.stream);
+      r.gpu.allreduce(small, r.stream);
+      r.gpu.allgatherv(small.view.slice(0, counts[r.rank]), gathered, counts, side);
+      r.rig.follow(r.stream, side);
+    });
+    const Rig::Graph second = r.rig.capture(r.stream, [&] {
+      const CudaSend send{large.view.slice(0, kCounts[0]), (r.rank + 1) % r.size};
+      const CudaReceive receive{passed, (r.rank + r.size - 1) % r.size};
+      r.gpu.sendReceive({&send, 1}, {&receive, 1}, r.stream);
+      r.gpu.allreduce(large, r.stream);
+    });
+    const std::vector<float> own = patternOf<float>(r.rank, kCounts[1]);
+    const std::vector<float> sums = sumOfPatterns<float>(r.size, kCounts[1]);
+    for (int round = 1; round <= 3; ++round) {
+      const std::vector<float> values = times(own, round);
+      r.rig.copyNow(small.view.data(), values.data(), small.view.bytes(), r.stream);
+      r.rig.copyNow(large.view.data(), values.data(), large.view.bytes(), r.stream);
+      r.world.barrier();
+      first(r.stream);
+      if (round != 2) r.gpu.allreduce(small, r.stream);
+      second(r.stream);
+      EXPECT_EQ(r.get<float>(small),
+                times(sumOfPatterns<float>(r.size, kCounts[0]), round * (round != 2 ? r.size : 1)));
+      EXPECT_EQ(r.get<float>(gathered), times(sumOfPatterns<float>(r.size, 7), round));
+      EXPECT_EQ(r.get<float>(passed),
+                times(patternOf<float>((r.rank + r.size - 1) % r.size, kCounts[0]), round));
+      EXPECT_TRUE(r.get<float>(large) == times(sums, round));
+    }
+    r.gpu.check();
+  });
+}
+
+TEST_P(Promises, LetAGraphOutliveItsCommunicator) {
+  if (GetParam().isSerialised || GetParam().hasHostRank) GTEST_SKIP() << "not all can capture";
+  runOn(GetParam(), [](Rank& r) {
+    const Array data = r.put(patternOf<float>(r.rank, 1001));
+    Rig::Graph graph;
+    {
+      CudaCommunicator brief = r.join();
+      graph = r.rig.capture(r.stream, [&] { brief.allreduce(data, r.stream); });
+    }
+    r.world.barrier();
+    graph(r.stream);
+    graph(r.stream);
+    EXPECT_EQ(r.get<float>(data), times(sumOfPatterns<float>(r.size, 1001), r.size));
+  });
+}
+
+TEST_P(Promises, RefuseACaptureWhereCallsBlock) {
+  if (!GetParam().isSerialised || GetParam().isProcesses || cudaDeviceCount() > 1) {
+    GTEST_SKIP() << "calls can be captured here";
+  }
+  runOn(GetParam(), [](Rank& r) {
+    r.rig.capture(r.stream, [&] {
+      EXPECT_THAT(errorOf<ArgumentError>([&] { r.gpu.barrier(r.stream); }),
+                  HasSubstr("cannot be captured"));
+    });
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+  });
+}
+
+// The error of an allreduce that must fail. If it got as far as the stream, its output is NaN, and
+// kernels can see that it failed.
+template <class Kind>
+std::string failedAllreduce(
+    Rank& r, CudaCommunicator& gpu, std::size_t count,
+    const std::function<void()>& afterCall = [] {}) {
+  const Array data = r.put(patternOf<float>(r.rank, count));
+  return errorOf<Kind>([&] {
+    gpu.allreduce(data, r.stream);
+    afterCall();
+    const std::vector<float> result = r.get<float>(data);
+    EXPECT_TRUE(std::ranges::all_of(result, [](float value) { return std::isnan(value); }));
+    EXPECT_NE(r.get<std::uint64_t>(std::span(gpu.failureFlag(), 1))[0], 0U);
+    gpu.check();
+  });
+}
+
+// Runs `drill` on a communicator of its own for each count, and then shows that the device works.
+void drill(const Setting& setting,
+           const std::function<void(Rank&, CudaCommunicator&, std::size_t)>& body) {
+  if (setting.size == 1) GTEST_SKIP() << "needs a peer";
+  runOn(setting, [&](Rank& r) {
+    for (const std::size_t count : kCounts) {
+      CudaCommunicator doomed = r.join();
+      r.world.barrier();
+      body(r, doomed, count);
+      r.world.barrier();
+    }
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+  });
+}
+
+TEST_P(Promises, EndTheirWaitsOnAbort) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    if (r.rank == 1) {
+      std::this_thread::sleep_for(50ms);
+      return gpu.abort("out of coffee");
+    }
+    const auto isExpected = AllOf(HasSubstr("rank 1"), HasSubstr("out of coffee"));
+    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count), isExpected);
+    EXPECT_THAT(errorOf<AbortError>([&] { gpu.barrier(r.stream); }), isExpected);
+  });
+}
+
+TEST_P(Promises, NameTheRankThatHasNotCalled) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    if (r.rank == 1) return;
+    gpu.setTimeout(r.rank == 0 ? 300ms : 30s);
+    EXPECT_THAT(failedAllreduce<TimeoutError>(r, gpu, count),
+                testing::ContainsRegex("rank 1 \\(.*\\) is alive but has not|ranks 1"));
+  });
+}
+
+TEST_P(Promises, NameTheRankThatHasLeft) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    if (r.rank == 1) {
+      const CudaCommunicator leaving = std::move(gpu);
+      return;
+    }
+    EXPECT_THAT(failedAllreduce<PeerError>(r, gpu, count),
+                AllOf(HasSubstr("rank 1"), HasSubstr("left")));
+  });
+}
+
+TEST_P(Promises, ShowBothCallsWhenRanksDisagree) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    EXPECT_THAT(failedAllreduce<MismatchError>(r, gpu, r.rank == 1 ? 99 : count),
+                AllOf(HasSubstr("rank 1"), HasSubstr("allreduce of 99 float32"),
+                      HasSubstr("allreduce of " + std::to_string(count) + " float32")));
+  });
+}
+
+TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const Array data = r.put(std::vector<float>(r.rank == 0 ? 99 : count));
+    EXPECT_THAT(
+        errorOf<MismatchError>([&] {
+          if (r.rank == 0) gpu.send(data, 1, r.stream);
+          if (r.rank == 1) gpu.receive(data, 0, r.stream);
+          gpu.barrier(r.stream);
+          r.rig.synchronize(r.stream);
+          gpu.check();
+        }),
+        AllOf(HasSubstr("sends 396 bytes"), HasSubstr("expects " + std::to_string(4 * count))));
+    r.rig.synchronize(r.stream);
+  });
+}
+
+TEST_P(Promises, NoticeTwoGraphsThatRunAtOnce) {
+  if (GetParam().isSerialised || GetParam().size == 1) GTEST_SKIP() << "nothing can overlap here";
+  runOn(GetParam(), [](Rank& r) {
+    if (r.rank != 0) return;
+    const cudaStream_t other = r.rig.newStream();
+    const Rig::Graph first = r.rig.capture(r.stream, [&] { r.gpu.barrier(r.stream); });
+    const Rig::Graph second = r.rig.capture(other, [&] { r.gpu.barrier(other); });
+    first(r.stream);
+    second(other);
+    r.rig.synchronize(r.stream);
+    r.rig.synchronize(other);
+    EXPECT_THAT(errorOf<AbortError>([&] { r.gpu.check(); }), HasSubstr("at the same time"));
+  });
+}
+
+}  // namespace
+}  // namespace wigwag::test

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+// Kernels of a program that uses Wigwag.
+
+namespace wigwag::test {
+
+cudaError_t loadSlowCopy();
+cudaError_t launchSlowCopy(void* to, const void* from, std::size_t bytes, long long milliseconds,
+                           cudaStream_t stream);
+
+// Nothing loads this one before its first launch.
+cudaError_t launchIncrement(int* value, cudaStream_t stream);
+
+}  // namespace wigwag::test
