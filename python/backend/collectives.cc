@@ -112,10 +112,14 @@ Call& addCall(Operation& operation, Kind kind, at::TensorList outputs, at::Tenso
   return call;
 }
 
-// Adds a call with one buffer, which the caller stages.
-Call& addCallInPlace(Operation& operation, Kind kind, const at::Tensor& tensor, Buffer buffer) {
+// Adds a call with one buffer, which `stage` makes unless the library takes the tensor as it lies.
+Call& addCallInPlace(Operation& operation, Kind kind, const at::Tensor& tensor,
+                     Buffer (Staging::*stage)(at::TensorList)) {
+  Call& call = operation.calls.emplace_back(Call{.kind = kind});
+  if (kind != Kind::kReduce) call.array = operation.staging.describe(tensor);
+  if (!call.array) call.input = call.output = (operation.staging.*stage)(tensor);
   operation.results.push_back(tensor);
-  return operation.calls.emplace_back(Call{.kind = kind, .output = buffer});
+  return call;
 }
 
 void addAllgather(Operation& operation, at::TensorList outputs, const at::Tensor& input) {
@@ -136,7 +140,7 @@ void addReduceScatter(Operation& operation, const at::Tensor& output, at::Tensor
 Operation receiveOperation(OpType type, const at::Tensor& tensor, int source, int tag) {
   Operation operation("wigwag:recv", type);
   // Read as well as written, because a message may be shorter than the tensor.
-  Call& call = addCallInPlace(operation, Kind::kReceive, tensor, operation.staging.update(tensor));
+  Call& call = addCallInPlace(operation, Kind::kReceive, tensor, &Staging::update);
   call.peer = source;
   call.tag = tag;
   return operation;
@@ -148,9 +152,8 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
   Operation operation("wigwag:broadcast", OpType::BROADCAST, options);
   const at::Tensor& tensor = only(tensors);
   const int root = checkedRank(options.rootRank, "root");
-  const Buffer buffer =
-      rank_ == root ? operation.staging.read(tensor) : operation.staging.write(tensor);
-  addCallInPlace(operation, Kind::kBroadcast, tensor, buffer).peer = root;
+  const auto stage = rank_ == root ? &Staging::read : &Staging::write;
+  addCallInPlace(operation, Kind::kBroadcast, tensor, stage).peer = root;
   return submit(std::move(operation));
 }
 
@@ -158,7 +161,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   const at::Tensor& tensor = only(tensors);
   if (tensor.is_sparse()) return allreduce_sparse(tensors, options);
   Operation operation("wigwag:all_reduce", OpType::ALLREDUCE, options);
-  addCallInPlace(operation, Kind::kAllreduce, tensor, operation.staging.update(tensor)).reduction =
+  addCallInPlace(operation, Kind::kAllreduce, tensor, &Staging::update).reduction =
       reductionOf(options.reduceOp, tensor);
   return submit(std::move(operation));
 }
@@ -180,9 +183,8 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   Operation operation("wigwag:reduce", OpType::REDUCE, options);
   const at::Tensor& tensor = only(tensors);
   const int root = checkedRank(options.rootRank, "root");
-  const Buffer buffer =
-      rank_ == root ? operation.staging.update(tensor) : operation.staging.read(tensor);
-  Call& call = addCallInPlace(operation, Kind::kReduce, tensor, buffer);
+  const auto stage = rank_ == root ? &Staging::update : &Staging::read;
+  Call& call = addCallInPlace(operation, Kind::kReduce, tensor, stage);
   call.peer = root;
   call.reduction = reductionOf(options.reduceOp, tensor);
   return submit(std::move(operation));
@@ -319,10 +321,9 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*waitA
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
   Operation operation("wigwag:send", OpType::SEND);
-  Call& call = addCall(operation, Kind::kSend, {}, only(tensors));
+  Call& call = addCallInPlace(operation, Kind::kSend, only(tensors), &Staging::read);
   call.peer = checkedRank(destination, "destination");
   call.tag = tag;
-  operation.results.push_back(only(tensors));
   return submit(std::move(operation));
 }
 

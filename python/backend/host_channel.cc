@@ -65,6 +65,7 @@ void callBlocking(Communicator& group, const Call& call) {
   using enum Call::Kind;
   switch (call.kind) {
     case kAllreduce:
+      if (call.array) return group.allreduceArray(*call.array, call.reduction);
       return group.allreduce(call.output, call.reduction);
     case kAllreduceBatch:
       return group.allreduceBatch(call.batch, call.reduction);
@@ -75,6 +76,7 @@ void callBlocking(Communicator& group, const Call& call) {
     case kReduceScatterv:
       return group.reduceScatterv(call.input, call.inputCounts, call.output, call.reduction);
     case kBroadcast:
+      if (call.array) return group.broadcastArray(*call.array, call.peer);
       return group.broadcast(call.output, call.peer);
     case kAllgather:
       return group.allgather(call.input, call.output);
@@ -101,6 +103,7 @@ Request callAsync(Communicator& group, const Call& call) {
   using enum Call::Kind;
   switch (call.kind) {
     case kAllreduce:
+      if (call.array) return group.allreduceArrayAsync(*call.array, call.reduction);
       return group.allreduceAsync(call.output, call.reduction);
     case kAllreduceBatch:
       return group.allreduceBatchAsync(call.batch, call.reduction);
@@ -111,6 +114,7 @@ Request callAsync(Communicator& group, const Call& call) {
     case kReduceScatterv:
       return group.reduceScattervAsync(call.input, call.inputCounts, call.output, call.reduction);
     case kBroadcast:
+      if (call.array) return group.broadcastArrayAsync(*call.array, call.peer);
       return group.broadcastAsync(call.output, call.peer);
     case kAllgather:
       return group.allgatherAsync(call.input, call.output);
@@ -127,8 +131,10 @@ Request callAsync(Communicator& group, const Call& call) {
     case kBarrier:
       return group.barrierAsync();
     case kSend:
+      if (call.array) return group.sendArrayAsync(*call.array, call.peer, call.tag);
       return group.sendAsync(call.input, call.peer, call.tag);
     case kReceive:
+      if (call.array) return group.receiveArrayAsync(*call.array, call.peer, call.tag);
       return group.receiveAsync(call.output, call.peer, call.tag);
   }
   TORCH_INTERNAL_ASSERT(false, "unknown kind of call");

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
@@ -39,7 +40,8 @@ struct Call {
 
   Kind kind = Kind::kBarrier;
   ConstBuffer input{};
-  Buffer output{};  // and the input too, of the calls that work in place
+  Buffer output{};  // the same as the input, in the calls that have one buffer
+  std::optional<ArrayDescriptor> array{};  // if set, it stands for that one buffer
   std::vector<std::size_t> inputCounts{};
   std::vector<std::size_t> outputCounts{};
   std::vector<Buffer> batch{};

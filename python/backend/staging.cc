@@ -9,9 +9,15 @@
 namespace wigwag::python {
 namespace {
 
-// A lazily conjugated or negated tensor does not hold the values that it shows.
+bool isDense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
+}
+
+// Not so if it is lazily conjugated or negated.
+bool holdsWhatItShows(const at::Tensor& tensor) { return !tensor.is_conj() && !tensor.is_neg(); }
+
 bool isPlain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  return tensor.is_contiguous() && holdsWhatItShows(tensor);
 }
 
 bool lieBackToBack(at::TensorList tensors) {
@@ -86,7 +92,7 @@ Buffer bufferOf(const at::Tensor& contiguous) {
 }
 
 void Staging::hold(const at::Tensor& tensor) {
-  WIGWAG_REQUIRE(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+  WIGWAG_REQUIRE(isDense(tensor),
                  "wigwag takes dense tensors, and sparse COO tensors in all_reduce, but got a ",
                  tensor.toString());
   WIGWAG_REQUIRE(tensor.is_cpu() || tensor.is_cuda(),
@@ -120,11 +126,30 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
     offset += tensor.numel();
     if (load) part.copy_(tensor);
     if (store) {
-      at::assert_no_internal_overlap(tensor);  // now, and not after the peers have been served
+      // Now, and not after the peers have been served.
+      WIGWAG_REQUIRE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
+                     "a tensor is to be written, but overlaps itself, as an expanded one does");
       writeBacks_.emplace_back(tensor, part);
     }
   }
   return bufferOf(flat);
+}
+
+std::optional<ArrayDescriptor> Staging::describe(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !isDense(tensor) || tensor.is_contiguous() || !holdsWhatItShows(tensor) ||
+      tensor.dim() >= kMaxDimensions) {
+    return std::nullopt;
+  }
+  hold(tensor);
+  const DataType type = dataTypeOf(tensor.scalar_type());
+  const std::size_t partBytes = type == DataType::kOpaque ? 1 : tensor.itemsize();
+  ArrayDescriptor array{tensor.data_ptr(), partBytes, type, 0, {}};
+  for (std::int64_t i = 0; i < tensor.dim(); ++i) {
+    array.dimensions[array.dimensionCount++] = {static_cast<std::size_t>(tensor.size(i)),
+                                                tensor.stride(i) * tensor.element_size()};
+  }
+  array.dimensions[array.dimensionCount++] = {tensor.itemsize() / partBytes, 1};
+  return array;
 }
 
 void Staging::writeBack() const {

@@ -2,9 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
+#include <wigwag/array.h>
 #include <wigwag/buffer.h>
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -29,6 +31,10 @@ class Staging {
   Buffer read(at::TensorList tensors) { return stage(tensors, /*load=*/true, /*store=*/false); }
   Buffer write(at::TensorList tensors) { return stage(tensors, /*load=*/false, /*store=*/true); }
   Buffer update(at::TensorList tensors) { return stage(tensors, /*load=*/true, /*store=*/true); }
+
+  // For the calls that take strided arrays, which need no copy. Nothing if `tensor` is contiguous,
+  // or if no array can stand for it.
+  std::optional<ArrayDescriptor> describe(const at::Tensor& tensor);
 
   // Once the call is done, copies what it wrote to the tensors that were not used in place.
   void writeBack() const;

@@ -57,8 +57,27 @@ def test_an_expanded_tensor_can_be_read_but_not_written(me: Rank) -> None:
     gathered = me.blank(me.size, 5, 3)
     dist.all_gather_into_tensor(gathered, expanded)
     same(gathered, me.all(1, 3).expand(-1, 5, 3))
-    with pytest.raises(RuntimeError, match="single memory location"):
-        dist.all_reduce(expanded)
+    copied = expanded if me.rank == 1 else me.blank(5, 3)
+    dist.broadcast(copied, 1)
+    same(copied, me.of(1, 1, 3).expand(5, 3))
+    for write in (dist.all_reduce, lambda t: dist.reduce_scatter_tensor(t, gathered)):
+        with pytest.raises(wigwag.ArgumentError, match="overlaps itself"):
+            write(expanded)
+
+
+def test_strided_tensors_that_are_large_deep_or_of_a_dtype_without_arithmetic(me: Rank) -> None:
+    for shape in [(1001, 603), (2,) * 14, (2,) * 17]:
+        data = me.mine(*shape)
+        if me.rank != 0:  # the same values, laid out backwards
+            backwards = list(reversed(range(len(shape))))
+            data = data.permute(backwards).contiguous().permute(backwards)
+        dist.all_reduce(data)
+        same(data, me.all(*shape).sum(0))
+    if me.device.type == "cpu":  # torch cannot copy these on a GPU
+        base, want = me.mine(5, 3).short(), me.mine(5, 3).short()
+        dist.broadcast(base.view(torch.bits16)[:, 1], 1)
+        want[:, 1] = me.of(1, 5, 3)[:, 1]
+        same(base, want)
 
 
 def test_a_lazily_negated_tensor_sends_the_values_that_it_shows(me: Rank) -> None:
