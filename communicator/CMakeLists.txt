@@ -3,6 +3,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   arena.cc
   arena_operation.cc
   arrays.cc
+  backoff.cc
   call.cc
   call_history.cc
   call_queue.cc
@@ -19,6 +20,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   group.cc
   inquiry.cc
   mailbox.cc
+  member_exchange.cc
   membership.cc
   memory_budget.cc
   monitor.cc

@@ -12,8 +12,9 @@ std::size_t Arena::doorbellBytes(int size) {
 }
 
 std::size_t Arena::bytesFor(int size, std::size_t slotBytes) {
-  return sizeof(Header) + doorbellBytes(size) +
-         2 * static_cast<std::size_t>(size) * (sizeof(Flag) + slotBytes);
+  const std::size_t flags = 2 * static_cast<std::size_t>(size);
+  return sizeof(Header) + doorbellBytes(size) + flags * sizeof(Flag) +
+         (size == 2 ? 2 : flags) * slotBytes;
 }
 
 Arena::Arena(SharedMemory memory, int rank, int size, std::size_t slotBytes,

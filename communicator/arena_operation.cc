@@ -90,20 +90,20 @@ void ArenaOperation::stage(std::byte* target, Extent ofInput) const {
   }
 }
 
-void ArenaOperation::combine(Address target, std::size_t offsetInSlot, std::size_t bytes,
-                             ConstAddress own) {
-  if (bytes == 0) return;
+// Reduces `ofInput` with what the other ranks show at `offsetInSlot(rank)`.
+template <class OffsetInSlot>
+void ArenaOperation::combine(Address target, Extent ofInput, OffsetInSlot offsetInSlot) {
+  if (ofInput.bytes == 0) return;
+  ConstAddress own = call_->inputAt(ofInput.offset);
+  if (call_->reducer.needsPreparing()) {
+    if (scaled_.size() < ofInput.bytes) scaled_ = std::vector<std::byte>(ofInput.bytes);
+    stage(scaled_.data(), ofInput);
+    own = scaled_.data();
+  }
   combiner_.begin();
   for (int rank = 0; rank < size_; ++rank)
-    combiner_.add(rank == rank_ ? own : arena_.inbox(rank, filled_) + offsetInSlot);
-  combiner_.combine(call_->reducer, target, bytes, /*finishes=*/true);
-}
-
-// The caller's input is nearer than its copy in the slot, but only the copy is scaled and packed.
-ConstAddress ArenaOperation::ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const {
-  return call_->reducer.needsPreparing() || call_->array != nullptr
-             ? arena_.inbox(rank_, filled_) + offsetInSlot
-             : call_->inputAt(offsetInInput);
+    combiner_.add(rank == rank_ ? own : arena_.inbox(rank, filled_) + offsetInSlot(rank));
+  combiner_.combine(call_->reducer, target, ofInput.bytes, /*finishes=*/true);
 }
 
 // Where `rank`'s data goes in the output.
@@ -151,20 +151,24 @@ void ArenaOperation::collectSpread() {
 
 void ArenaOperation::startExchange(std::size_t longest) {
   const bool reducing = call_->signature.collective == Collective::kReduceScatter;
-  const auto size = static_cast<std::size_t>(size_);
-  const std::size_t room = std::min(arena_.slotBytes() / size, kLongestStep / (size - 1));
+  const auto others = static_cast<std::size_t>(size_ - 1);
+  const std::size_t room = std::min(arena_.slotBytes(), kLongestStep) / others;
   piece_ = std::min(longest, wholeElementsWithin(room, reducing ? call_->elementSize : 1));
-  filled_ = piece_ * size;
+  filled_ = piece_ * others;
   steps_ = longest <= piece_ ? 1 : divideRoundingUp(longest, piece_);
   pattern_ = {&ArenaOperation::postExchange,
               reducing ? &ArenaOperation::collectReduceScatter : &ArenaOperation::collectExchange};
 }
 
+std::size_t ArenaOperation::exchangeOffset(int writer, int reader) const {
+  return partOffset((reader > writer ? reader : reader + size_) - writer - 1);
+}
+
 void ArenaOperation::postExchange() {
   if (call_->signature.collective == Collective::kScatter && call_->signature.root != rank_) return;
-  for (int distance = call_->reducer.needsPreparing() ? 0 : 1; distance < size_; ++distance) {
+  for (int distance = 1; distance < size_; ++distance) {
     const int rank = rankAfter(distance);
-    stage(arena_.outbox(filled_) + partOffset(rank), layout_[rank].piece(step_, piece_));
+    stage(arena_.outbox(filled_) + exchangeOffset(rank_, rank), layout_[rank].piece(step_, piece_));
   }
 }
 
@@ -180,7 +184,7 @@ void ArenaOperation::collectExchange() {
     const Extent piece = part.piece(step_, piece_);
     copyBytes(call_->output + piece.offset,
               distance == 0 ? call_->input + layout_[rank_].piece(step_, piece_).offset
-                            : arena_.inbox(rank, filled_) + partOffset(rank_),
+                            : arena_.inbox(rank, filled_) + exchangeOffset(rank, rank_),
               piece.bytes);
   }
 }
@@ -188,8 +192,8 @@ void ArenaOperation::collectExchange() {
 void ArenaOperation::collectReduceScatter() {
   const Extent part = layout_[rank_];
   const Extent piece = part.piece(step_, piece_);
-  combine(call_->output + (piece.offset - part.offset), partOffset(rank_), piece.bytes,
-          ownSource(piece.offset, partOffset(rank_)));
+  combine(call_->outputAt(piece.offset - part.offset), piece,
+          [this](int rank) { return exchangeOffset(rank, rank_); });
 }
 
 // A count for each rank, and then the longest part, in bytes.
@@ -202,8 +206,9 @@ void ArenaOperation::postCounts() {
 
 // A rank that finds a fault never publishes the next step, so no other rank can succeed.
 void ArenaOperation::collectCounts() {
-  std::size_t longest = 0;
+  std::size_t longest = layout_.longest();
   for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_) continue;
     const auto word = [&](int index) {
       std::size_t value = 0;
       std::memcpy(&value,
@@ -246,7 +251,7 @@ void ArenaOperation::startReduction() {
 void ArenaOperation::postOneShot() { stage(arena_.outbox(filled_), {0, bytes_}); }
 
 void ArenaOperation::collectOneShot() {
-  if (getsResult()) combine(call_->outputAt(0), 0, bytes_, ownSource(0, 0));
+  if (getsResult()) combine(call_->outputAt(0), {0, bytes_}, [](int) { return 0; });
 }
 
 // Each rank reduces one share of each stretch of the buffer. Part r of a slot holds the input for
@@ -267,15 +272,10 @@ void ArenaOperation::postTwoShot() {
 void ArenaOperation::collectTwoShot() {
   const Extent share = shareOf(rank_, step_);
   std::byte* shown = arena_.outbox(filled_) + partOffset(rank_);
-  ConstAddress own = call_->inputAt(share.offset);
-  if (call_->reducer.needsPreparing()) {
-    stage(shown, share);
-    own = shown;
-  }
   // The slot's lines are still in the readers' caches. Ordinary stores would fetch each one back,
   // at half the speed of a long memcpy, which overwrites them unread.
   const Address result = getsResult() ? call_->outputAt(share.offset) : shown;
-  combine(result, partOffset(rank_), share.bytes, own);
+  combine(result, share, [this](int) { return partOffset(rank_); });
   if (call_->signature.collective == Collective::kAllreduce) copyAt(shown, result, share.bytes);
   if (step_ == 0 || !getsResult()) return;
   for (int distance = 1; distance < size_; ++distance) {

@@ -40,8 +40,9 @@ class ArenaOperation final : public Operation {
   void collectSpread();
   Extent spreadBy(int rank) const;
 
-  // Each slot is cut into a part for each rank: scatter, alltoall, reduce_scatter.
+  // Each slot is cut into a part for each other rank: scatter, alltoall, reduce_scatter.
   void startExchange(std::size_t longest);
+  std::size_t exchangeOffset(int writer, int reader) const;
   void postExchange();
   void collectExchange();
   void collectReduceScatter();
@@ -59,8 +60,8 @@ class ArenaOperation final : public Operation {
   Extent shareOf(int rank, std::size_t step) const;
 
   void stage(std::byte* target, Extent ofInput) const;
-  void combine(Address target, std::size_t offsetInSlot, std::size_t bytes, ConstAddress own);
-  ConstAddress ownSource(std::size_t offsetInInput, std::size_t offsetInSlot) const;
+  template <class OffsetInSlot>
+  void combine(Address target, Extent ofInput, OffsetInSlot offsetInSlot);
   std::size_t partOffset(int rank) const { return static_cast<std::size_t>(rank) * piece_; }
   int rankAfter(int distance) const { return (rank_ + distance) % size_; }
   bool getsResult() const;
@@ -84,6 +85,7 @@ class ArenaOperation final : public Operation {
   bool isPublished_ = false;
   bool hasFault_ = false;
   Combiner combiner_;
+  std::vector<std::byte> scaled_;  // this rank's own piece of a premultiplied sum
 };
 
 }  // namespace wigwag::detail

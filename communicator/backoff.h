@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sched.h>
-
 #include "core/clock.h"
 #include "core/system.h"
 
@@ -29,11 +27,12 @@ class Backoff {
     if (since_ == Clock::time_point{}) since_ = now;
     yields_ = yields_ || now - since_ > kSpin;
     if (now - since_ > kYield) return false;
-    if (yields_) sched_yield();
-    return true;
+    return !yields_ || yield(now);
   }
 
  private:
+  static bool yield(Clock::time_point now) noexcept;
+
   static constexpr unsigned kSpinsPerClockRead = 32;
   static constexpr std::chrono::microseconds kSpin{20};
   static constexpr std::chrono::microseconds kYield{1000};

@@ -56,7 +56,10 @@ void Context::leaveAllAtExit() {
   for (const auto& weak : contexts) {
     const std::shared_ptr<Context> context = weak.lock();
     if (!context) continue;
-    for (const auto& correspondent : context->correspondents()) correspondent->onExit();
+    for (const auto& [id, correspondent] : context->correspondents()) {
+      context->forsakeIfFailed(id);
+      correspondent->onExit();
+    }
     context->shutDown();
   }
 }
@@ -81,7 +84,8 @@ Context::~Context() {
 
 void Context::shutDown() noexcept {
   const Deadline deadline = deadlineAfter(linger_);
-  for (Multiplexer* multiplexer : multiplexers()) multiplexer->close(deadline);
+  const Deadline soon = deadlineAfter(std::chrono::milliseconds(100));
+  for (Multiplexer* multiplexer : multiplexers()) multiplexer->close(deadline, soon);
   // Goodbyes are small: a peer that cannot take them within a second is not listening.
   mesh_->shutDown(deadlineAfter(std::chrono::seconds(1)), /*closeLinks=*/false);
 }
@@ -99,7 +103,14 @@ void Context::enrol(std::uint64_t id, std::shared_ptr<Correspondent> corresponde
   correspondents_[id] = std::move(correspondent);
 }
 
+void Context::forsakeIfFailed(std::uint64_t id) {
+  const std::shared_ptr<Correspondent> correspondent = correspondentOf(id);
+  if (!correspondent || !correspondent->hasFailed()) return;
+  for (Multiplexer* multiplexer : multiplexers()) multiplexer->forsake(id, id + kLanesPerGroup);
+}
+
 void Context::dismiss(std::uint64_t id) {
+  forsakeIfFailed(id);
   {
     const std::lock_guard lock(mutex_);
     correspondents_.erase(id);
@@ -110,6 +121,12 @@ void Context::dismiss(std::uint64_t id) {
 std::size_t Context::groupCount() const {
   const std::lock_guard lock(mutex_);
   return correspondents_.size();
+}
+
+std::optional<Loss> Context::lossOf(const Peer& peer) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = losses_.find(&peer);
+  return found == losses_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::unique_ptr<Lane> Context::openLane(const Roster& roster, int other, LaneKind kind) {
@@ -141,12 +158,9 @@ std::shared_ptr<Correspondent> Context::correspondentOf(std::uint64_t id) const 
   return found == correspondents_.end() ? nullptr : found->second;
 }
 
-std::vector<std::shared_ptr<Correspondent>> Context::correspondents() const {
+Context::Correspondents Context::correspondents() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Correspondent>> all;
-  all.reserve(correspondents_.size());
-  for (const auto& [id, correspondent] : correspondents_) all.push_back(correspondent);
-  return all;
+  return {correspondents_.begin(), correspondents_.end()};
 }
 
 std::vector<Multiplexer*> Context::multiplexers() const {
@@ -170,7 +184,11 @@ void Context::onMessage(Peer& from, std::string_view message) {
 
 void Context::onLoss(Peer& peer, const Loss& loss) {
   const bool wasConnected = everConnected_.contains(&peer);
-  for (const auto& correspondent : correspondents())
+  {
+    const std::lock_guard lock(mutex_);
+    losses_.try_emplace(&peer, loss);
+  }
+  for (const auto& [id, correspondent] : correspondents())
     correspondent->onLoss(peer, loss, wasConnected);
   engine_->wake();
   news_.notify_all();
@@ -185,7 +203,7 @@ void Context::onConnected(Peer& peer) {
 Deadline Context::onTick(Clock::time_point now) {
   if (now >= nextTick_) {
     nextTick_ = now + kTickInterval;
-    for (const auto& correspondent : correspondents()) correspondent->onTick(now);
+    for (const auto& [id, correspondent] : correspondents()) correspondent->onTick(now);
   }
   return nextTick_;
 }

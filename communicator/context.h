@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -41,6 +42,9 @@ class Context final : private MeshObserver {
   void dismiss(std::uint64_t id);
   std::size_t groupCount() const;
 
+  // A peer's loss, once all that it sent before has been passed on.
+  std::optional<Loss> lossOf(const Peer& peer) const;
+
   std::unique_ptr<Lane> openLane(const Roster& roster, int other, LaneKind kind);
 
   // Returns when a connection has come up or been lost, or after a few milliseconds.
@@ -50,11 +54,14 @@ class Context final : private MeshObserver {
   void setLinger(std::chrono::milliseconds linger) noexcept { linger_ = linger; }
 
  private:
+  using Correspondents = std::vector<std::pair<std::uint64_t, std::shared_ptr<Correspondent>>>;
+
   static void leaveAllAtExit();
   bool serves(const Options& options) const;
   std::shared_ptr<Correspondent> correspondentOf(std::uint64_t id) const;
-  std::vector<std::shared_ptr<Correspondent>> correspondents() const;
+  Correspondents correspondents() const;
   std::vector<Multiplexer*> multiplexers() const;
+  void forsakeIfFailed(std::uint64_t id);
   void shutDown() noexcept;
 
   void onMessage(Peer& from, std::string_view message) override;
@@ -72,6 +79,7 @@ class Context final : private MeshObserver {
   std::condition_variable news_;
   std::map<std::uint64_t, std::shared_ptr<Correspondent>> correspondents_;
   std::map<const Peer*, std::unique_ptr<Multiplexer>> multiplexers_;
+  std::map<const Peer*, Loss> losses_;
 
   std::set<const Peer*> everConnected_;  // the mesh thread's
   Deadline nextTick_;                    // likewise

@@ -16,6 +16,7 @@ enum class Notice : std::uint8_t {
   kTestimony,  // passed on to everyone
   kFailure,    // passed on to everyone
   kRecovery,   // the survivors' agreement
+  kRollCall,   // are you there? or, I am
 };
 
 inline WireWriter startNotice(std::uint64_t groupId, Notice notice) {
@@ -46,6 +47,7 @@ class Correspondent {
   virtual void onTick(Clock::time_point now) = 0;
   // The process is exiting with the group still open. Called on the exiting thread.
   virtual void onExit() = 0;
+  virtual bool hasFailed() const noexcept = 0;
 };
 
 }  // namespace wigwag::detail

@@ -12,37 +12,71 @@ Courier::Courier(int peer, std::unique_ptr<Lane> notes, std::unique_ptr<Lane> pa
 }
 
 void Courier::send(std::shared_ptr<Errand> errand) {
-  const ConstBuffer data = errand->outgoing;
-  const bool encloses =
-      data.bytes() <= kLargestEnclosed && enclosed_ + costOf(data.bytes()) <= kAllowance;
-  const std::uint64_t number = lettersSent_++;
-  sendNote({encloses ? Note::Kind::kEnclosed : Note::Kind::kWaiting, data.type(),
-            errand->tag.isInternal, static_cast<std::uint32_t>(data.elementSize()),
-            errand->tag.value, data.bytes(), number});
-  if (encloses) {
-    enclosed_ += costOf(data.bytes());
-    sendPayload(*notes_, outgoingNotes_, std::move(errand));
-  } else {
-    waiting_.emplace(number, std::move(errand));
-  }
+  const Note::Kind kind = hasRoomFor(*errand) ? Note::Kind::kEnclosed : Note::Kind::kWaiting;
+  announce(kind, lettersSent_++, std::move(errand));
   ++errandCount_;
+}
+
+bool Courier::hasRoomFor(const Errand& errand) const {
+  const std::size_t bytes = errand.outgoing.bytes();
+  return bytes <= kLargestEnclosed && enclosed_ + costOf(bytes) <= kAllowance;
+}
+
+void Courier::announce(Note::Kind kind, std::uint64_t number, std::shared_ptr<Errand> errand) {
+  const ConstBuffer data = errand->outgoing;
+  sendNote({kind, data.type(), errand->tag.isInternal,
+            static_cast<std::uint32_t>(data.elementSize()), errand->tag.value, data.bytes(),
+            number});
+  if (kind != Note::Kind::kWaiting) {
+    enclosed_ += costOf(data.bytes());
+    return sendPayload(*notes_, outgoingNotes_, std::move(errand));
+  }
+  if (data.bytes() <= kLargestEnclosed) smallWaiting_.insert(number);
+  waiting_.emplace(number, std::move(errand));
+}
+
+// Sends a payload that was waiting. A receive's request may cross with a late letter, and is then
+// void.
+void Courier::clear(std::uint64_t number, News& news) {
+  if (number >= lettersSent_) throw Error("a peer asked for a message that was never announced");
+  const auto waiting = waiting_.find(number);
+  if (waiting == waiting_.end()) return;
+  if (smallWaiting_.erase(number) > 0) {
+    announce(Note::Kind::kLate, number, waiting->second);
+    ++news.lateLettersSent;
+  } else {
+    sendPayload(*payloads_, outgoingPayloads_, waiting->second);
+  }
+  waiting_.erase(waiting);
 }
 
 // The sender answers clearances in order, so payloads come in the order that they are asked for.
 void Courier::fetch(const Letter& letter, std::shared_ptr<Errand> errand) {
-  Parcel& parcel = incomingPayloads_.emplace_back();
-  parcel.transfer.header.bytes = letter.bytes;
-  parcel.transfer.target = errand->target();
-  parcel.errand = std::move(errand);
+  if (letter.bytes <= kLargestEnclosed) {
+    asking_.emplace(letter.number, std::move(errand));
+  } else {
+    Parcel& parcel = incomingPayloads_.emplace_back();
+    parcel.transfer.header.bytes = letter.bytes;
+    parcel.transfer.target = errand->target();
+    parcel.errand = std::move(errand);
+    payloads_->receive(parcel.transfer);
+  }
   ++errandCount_;
-  payloads_->receive(parcel.transfer);
   sendNote({.kind = Note::Kind::kClear, .number = letter.number});
+}
+
+std::shared_ptr<Errand> Courier::claim(const Letter& late) {
+  auto asking = asking_.extract(late.number);
+  if (!asking) return nullptr;
+  --errandCount_;
+  return std::move(asking.mapped());
 }
 
 void Courier::refund(const Letter& letter) {
   refundable_ += costOf(letter.bytes);
   if (refundable_ < kAllowance / 8) return;
   sendNote({.kind = Note::Kind::kRefund, .bytes = std::exchange(refundable_, 0)});
+  notes_->flush();  // this may have been the last errand, after which nobody polls
 }
 
 void Courier::sendNote(const Note& note) {
@@ -87,29 +121,34 @@ LaneState Courier::pollLane(Lane& lane, News& news) {
   LaneState state = lane.poll();
   if (state.error) std::rethrow_exception(state.error);
   if (state.unexpected) throw Error("a peer's stream of messages is corrupt");
-  if (state.moved) {
-    news.moved = true;
-    if (&lane == payloads_.get()) lastMoved_ = Clock::now();
-  }
+  news.moved = news.moved || state.moved;
+  if (state.moved && &lane == payloads_.get()) lastMoved_ = Clock::now();
   return state;
 }
 
 void Courier::takeArrival(News& news) {
   const Note& note = arrivedNote_;
   news.moved = true;
+  lastMoved_ = Clock::now();
   if (opened_) {
     news.letters.push_back(*std::exchange(opened_, std::nullopt));
     ++lettersReceived_;
   } else if (note.kind == Note::Kind::kRefund) {
     enclosed_ -= note.bytes;
+    while (!smallWaiting_.empty() && hasRoomFor(*waiting_.at(*smallWaiting_.begin())))
+      clear(*smallWaiting_.begin(), news);
   } else if (note.kind == Note::Kind::kClear) {
-    auto cleared = waiting_.extract(note.number);
-    if (!cleared) throw Error("a peer asked for a message that was never announced");
-    sendPayload(*payloads_, outgoingPayloads_, std::move(cleared.mapped()));
+    clear(note.number, news);
   } else {
-    Letter letter{
-        peer_,       {note.tag, note.isInternal != 0},   note.type, note.elementSize, note.bytes,
-        note.number, note.kind == Note::Kind::kEnclosed, {}};
+    Letter letter{peer_,
+                  {note.tag, note.isInternal != 0},
+                  note.type,
+                  note.elementSize,
+                  note.bytes,
+                  note.number,
+                  note.kind != Note::Kind::kWaiting,
+                  note.kind == Note::Kind::kLate,
+                  {}};
     if (letter.elementSize == 0 || (letter.isEnclosed && letter.bytes > kLargestEnclosed)) {
       throw Error("a peer announced a message that cannot be");
     }
@@ -148,7 +187,9 @@ std::vector<std::shared_ptr<Errand>> Courier::errands() const {
       if (parcel.errand) all.push_back(parcel.errand);
     }
   }
-  for (const auto& [number, errand] : waiting_) all.push_back(errand);
+  for (const auto* numbered : {&waiting_, &asking_}) {
+    for (const auto& [number, errand] : *numbered) all.push_back(errand);
+  }
   return all;
 }
 

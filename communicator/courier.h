@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "communicator/completion.h"
@@ -18,8 +19,12 @@ namespace wigwag::detail {
 struct Tag {
   std::int64_t value = 0;
   bool isInternal = false;
+  // For a receive: how long beyond the timeout it waits, so that its sender can judge first.
+  std::chrono::milliseconds grace{};
 
-  friend bool operator==(Tag, Tag) = default;
+  friend bool operator==(Tag a, Tag b) {
+    return a.value == b.value && a.isInternal == b.isInternal;
+  }
 };
 
 // A send or a receive that has not ended.
@@ -52,13 +57,15 @@ struct Letter {
   std::uint64_t bytes = 0;
   std::uint64_t number = 0;
   bool isEnclosed = false;  // if not, the payload waits at the sender
+  bool isLate = false;      // it brings the payload of an earlier letter with this number
   std::vector<std::byte> payload;
 };
 
 // Carries a group's tagged messages to and from one peer; it does not match them.
 //
 // A small message goes at once, behind the note that announces it, as long as the receiver holds
-// less than a fixed amount of this sender's. Any other waits until a receive has cleared it.
+// less than a fixed amount of this sender's. If not, its payload follows when there is room again
+// or a receive asks for it. A large one waits until a receive has cleared it.
 class Courier {
  public:
   static constexpr std::size_t kLargestEnclosed = std::size_t{16} << 10;
@@ -70,6 +77,7 @@ class Courier {
   struct News {
     std::vector<Letter> letters;
     std::vector<std::shared_ptr<Errand>> finished;
+    std::size_t lateLettersSent = 0;
     bool moved = false;
   };
 
@@ -79,6 +87,8 @@ class Courier {
 
   // Has the payload of `letter` come into the errand's buffer.
   void fetch(const Letter& letter, std::shared_ptr<Errand> errand);
+  // The errand, if any, that is fetching the payload which a late letter brings.
+  std::shared_ptr<Errand> claim(const Letter& late);
   // An enclosed payload has been handed over, so the sender may enclose as much again.
   void refund(const Letter& letter);
 
@@ -91,15 +101,16 @@ class Courier {
   Clock::time_point lastMoved() const { return lastMoved_; }
   // Nothing more will arrive.
   bool isBroken() const { return isBroken_; }
+  std::string whyBroken() const { return notes_->whyEnded(); }
 
   // The errands in its hands.
   std::vector<std::shared_ptr<Errand>> errands() const;
   bool hasErrands() const { return errandCount_ > 0; }
-  bool isFetching() const { return !incomingPayloads_.empty(); }
+  bool isFetching() const { return !incomingPayloads_.empty() || !asking_.empty(); }
 
  private:
   struct Note {
-    enum class Kind : std::uint8_t { kEnclosed, kWaiting, kClear, kRefund };
+    enum class Kind : std::uint8_t { kEnclosed, kWaiting, kLate, kClear, kRefund };
     Kind kind = Kind::kEnclosed;
     DataType type = DataType::kUInt8;
     std::uint16_t isInternal = 0;
@@ -116,6 +127,9 @@ class Courier {
     std::shared_ptr<Errand> errand;
   };
 
+  bool hasRoomFor(const Errand& errand) const;
+  void announce(Note::Kind kind, std::uint64_t number, std::shared_ptr<Errand> errand);
+  void clear(std::uint64_t number, News& news);
   void sendNote(const Note& note);
   static void sendPayload(Lane& lane, std::deque<Parcel>& parcels, std::shared_ptr<Errand> errand);
   void expect(void* target, std::size_t bytes);
@@ -128,6 +142,8 @@ class Courier {
   std::deque<Parcel> outgoingPayloads_;
   std::deque<Parcel> incomingPayloads_;
   std::map<std::uint64_t, std::shared_ptr<Errand>> waiting_;  // announced, and not cleared yet
+  std::set<std::uint64_t> smallWaiting_;                      // those of them that only lack room
+  std::map<std::uint64_t, std::shared_ptr<Errand>> asking_;   // receives that await a late letter
   Transfer arrival_;  // always posted: a note, or its payload
   Note arrivedNote_;
   std::optional<Letter> opened_;  // whose enclosed payload is arriving

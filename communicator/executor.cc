@@ -193,7 +193,9 @@ void Executor::postTransfer(const Step& step, std::size_t slice) {
 void Executor::report(int peer, const LaneState& state) {
   if (std::exchange(hasFault_, true)) return;
   if (state.error) return monitor_.abort(state.error);
-  if (!state.unexpected) return monitor_.suspectBrokenLink(sequence_, peer);
+  if (!state.unexpected)
+    return monitor_.suspectBrokenLink(sequence_, peer,
+                                      lanes_[static_cast<std::size_t>(peer)]->whyEnded());
 
   if (state.unexpected->stamp == stamp_ && !call_->outputCounts.empty()) {
     return monitor_.failOnCounts(sequence_, peer, state.unexpected->bytes / call_->elementSize,

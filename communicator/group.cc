@@ -14,36 +14,13 @@
 #include "communicator/call_queue.h"
 #include "communicator/executor.h"
 #include "communicator/mailbox.h"
+#include "communicator/member_exchange.h"
 #include "communicator/setup.h"
 #include "communicator/solo_operation.h"
 #include "core/options_check.h"
 #include "core/system.h"
 
 namespace wigwag::detail {
-namespace {
-
-Received settle(const std::shared_ptr<Completion>& completion) {
-  completion->await(Deadline::max());
-  completion->rethrow();
-  return completion->received();
-}
-
-void sendString(Mailbox& mailbox, const std::string& text, int destination, Tag tag) {
-  const std::array length{text.size()};
-  settle(mailbox.send(std::span(length), destination, tag));
-  settle(mailbox.send(std::span(text), destination, tag));
-}
-
-std::string receiveString(Mailbox& mailbox, int source, Tag tag) {
-  std::array<std::size_t, 1> length{};
-  settle(mailbox.receive(std::span(length), std::array{source}, tag));
-  std::string text(length[0], '\0');
-  settle(mailbox.receive(std::span(text), std::array{source}, tag));
-  return text;
-}
-
-}  // namespace
-
 Communicator Group::form(const Founding& founding, const Options& options) {
   checkOptions(options);
   if (founding.size < 1 || founding.rank < 0 || founding.rank >= founding.size) {
@@ -108,31 +85,6 @@ Options Group::currentOptions() const {
   return options;
 }
 
-// An allgather by way of the first of `ranks`, in messages, so that the other ranks need not take
-// part.
-Communicator::Exchange Group::exchangeAmong(std::span<const int> ranks) {
-  std::uint64_t hash = ranks.size();
-  for (const int member : ranks) hash = mix(mix(hash, 0), static_cast<std::uint64_t>(member));
-  const Tag tag{static_cast<std::int64_t>(hash), /*isInternal=*/true};
-
-  return [this, ranks, tag](const std::string& part) {
-    WireWriter gathered;
-    if (rank() == ranks[0]) {
-      gathered.putString(part);
-      for (const int other : ranks.subspan(1))
-        gathered.putString(receiveString(*mailbox_, other, tag));
-      for (const int other : ranks.subspan(1)) sendString(*mailbox_, gathered.bytes(), other, tag);
-    } else {
-      sendString(*mailbox_, part, ranks[0], tag);
-    }
-    const std::string all =
-        rank() == ranks[0] ? gathered.bytes() : receiveString(*mailbox_, ranks[0], tag);
-    std::vector<std::string> parts;
-    for (WireReader reader(all); !reader.atEnd();) parts.push_back(reader.getString());
-    return parts;
-  };
-}
-
 std::vector<int> Group::allRanks() const {
   std::vector<int> ranks(roster().members.size());
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -152,8 +104,8 @@ Communicator Group::subgroup(std::span<const int> ranks) {
   if (!seen.contains(rank())) refuse("this rank is not in the list; only members call it");
   monitor_->check("subgroup");
   const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-  return form({exchangeAmong(ranks), place, static_cast<int>(ranks.size()), membership_->context(),
-               nullptr},
+  return form({exchangeAmong(*mailbox_, rank(), ranks), place, static_cast<int>(ranks.size()),
+               membership_->context(), nullptr},
               currentOptions());
 }
 
@@ -186,7 +138,7 @@ Communicator Group::duplicate() {
 
 SharedMemory Group::shareOnHost(std::size_t bytes) {
   const std::vector<int> ranks = allRanks();
-  const Communicator::Exchange exchange = exchangeAmong(ranks);
+  const Communicator::Exchange exchange = exchangeAmong(*mailbox_, rank(), ranks);
   const std::uint64_t key = mix(mix(roster().id, 0), ++blocksShared_);
   std::optional<SharedBlock> block;
   SharedMemory memory;

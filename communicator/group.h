@@ -76,7 +76,6 @@ class Group {
 
  private:
   [[noreturn]] static void refuseUse(const Group* group);
-  Communicator::Exchange exchangeAmong(std::span<const int> ranks);
   std::vector<int> allRanks() const;
   Options currentOptions() const;
 

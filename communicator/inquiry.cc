@@ -90,6 +90,12 @@ bool Inquiry::hear(const Testimony& testimony) {
   return true;
 }
 
+std::vector<int> Inquiry::summon(Clock::time_point now) {
+  const bool isDue = suspicion_ && suspicion_->fallback.kind == Failure::Kind::kTimeout &&
+                     now >= opened_ + kHearing / 5;
+  return isDue && !std::exchange(hasSummoned_, true) ? silentRanks() : std::vector<int>();
+}
+
 bool Inquiry::showsMismatch() const { return campsOf(testimonies_).size() > 1; }
 
 bool Inquiry::isStale(Clock::time_point now) const { return now > opened_ + 4 * kHearing; }
@@ -114,7 +120,8 @@ std::optional<Failure> Inquiry::verdict(Clock::time_point now, const LatestCalls
 std::vector<int> Inquiry::silentRanks() const {
   std::vector<int> silent;
   for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (!testimonies_.contains(rank) && !absent_.contains(rank)) silent.push_back(rank);
+    if (rank != roster_.rank && !testimonies_.contains(rank) && !absent_.contains(rank))
+      silent.push_back(rank);
   }
   return silent;
 }

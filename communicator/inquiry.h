@@ -56,6 +56,13 @@ class Inquiry {
   // False if it says nothing new, so that it need not be passed on.
   bool hear(const Testimony& testimony);
 
+  // `rank` has left, and will not testify.
+  void excuse(int rank) { absent_.insert(rank); }
+
+  // Once, before the verdict on a timeout: the silent ranks, to be asked directly. They may only
+  // have left, or have lost all their neighbours.
+  std::vector<int> summon(Clock::time_point now);
+
   // Whether two ranks are known to have passed different arguments.
   bool showsMismatch() const;
 
@@ -79,6 +86,7 @@ class Inquiry {
   std::optional<Suspicion> suspicion_;
   std::map<int, Testimony> testimonies_;
   std::set<int> absent_;
+  bool hasSummoned_ = false;
 };
 
 }  // namespace wigwag::detail

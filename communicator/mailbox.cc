@@ -122,6 +122,7 @@ bool Mailbox::work() {
   for (auto& [peer, route] : routes_) {
     if (!route.isBusy()) continue;
     route.courier->poll(news_);
+    for (; news_.lateLettersSent > 0; --news_.lateLettersSent) monitor().countMessageTo(peer);
     for (auto& errand : std::exchange(news_.finished, {})) end(std::move(errand), nullptr);
     for (Letter& letter : std::exchange(news_.letters, {})) sort(std::move(letter));
     if (monitor().isTroubled() || route.courier->isBroken()) noticeEnd(peer, route);
@@ -154,8 +155,15 @@ void Mailbox::admit(const std::shared_ptr<Errand>& errand) {
 
 void Mailbox::sendToSelf(const std::shared_ptr<Errand>& errand) {
   const ConstBuffer data = errand->outgoing;
-  Letter letter{monitor().roster().rank, errand->tag, data.type(), data.elementSize(), data.bytes(),
-                lettersToSelf_++,        false,       {}};
+  Letter letter{monitor().roster().rank,
+                errand->tag,
+                data.type(),
+                data.elementSize(),
+                data.bytes(),
+                lettersToSelf_++,
+                false,
+                false,
+                {}};
   const std::size_t cost = Courier::costOf(data.bytes());
   if (data.bytes() <= Courier::kLargestEnclosed && enclosedForSelf_ + cost <= Courier::kAllowance) {
     letter.isEnclosed = true;
@@ -169,7 +177,18 @@ void Mailbox::sendToSelf(const std::shared_ptr<Errand>& errand) {
   sort(std::move(letter));
 }
 
+void Mailbox::sortLate(Letter letter) {
+  if (const auto errand = routes_[letter.source].courier->claim(letter))
+    return deliver(letter, errand);
+  const auto announced = std::ranges::find_if(letters_, [&](const Letter& kept) {
+    return kept.source == letter.source && kept.number == letter.number;
+  });
+  if (announced == letters_.end()) throw Error("a peer sent a message that it never announced");
+  *announced = std::move(letter);
+}
+
 void Mailbox::sort(Letter letter) {
+  if (letter.isLate) return sortLate(std::move(letter));
   const auto receive =
       std::ranges::find_if(receives_, [&](const auto& errand) { return takes(*errand, letter); });
   if (receive == receives_.end()) return letters_.push_back(std::move(letter));
@@ -237,7 +256,7 @@ void Mailbox::noticeEnd(int peer, Route& route) {
   const std::optional<Monitor::Departure> departure = monitor().departureOf(peer);
   if (!departure) {
     if (courier.isBroken() && !std::exchange(route.isSuspected, true))
-      monitor().suspectBrokenLink(kNever, peer);
+      monitor().suspectBrokenLink(kNever, peer, courier.whyBroken());
     return;
   }
   if ((courier.lettersReceived() < departure->messages || courier.isFetching()) &&
@@ -288,14 +307,18 @@ Deadline Mailbox::watchClock() {
   Deadline next = Deadline::max();
   for (const std::shared_ptr<Errand>& errand : errands()) {
     const bool isMatched = errand->received.source >= 0;
-    const std::vector<int> awaited =
-        isMatched ? std::vector{errand->received.source} : errand->peers;
+    std::vector<int> awaited = isMatched ? std::vector{errand->received.source} : errand->peers;
+    if (awaited.size() > 1) {
+      std::erase_if(awaited, [&](int peer) {
+        return peer == monitor().roster().rank || routes_[peer].isGone;
+      });
+    }
     Clock::time_point since = errand->since;
     for (const int peer : awaited) {
       if (const auto& courier = routes_[peer].courier)
         since = std::max(since, courier->lastMoved());
     }
-    const Deadline deadline = deadlineAfter(monitor().timeout(), since);
+    const Deadline deadline = deadlineAfter(monitor().timeout(), since + errand->tag.grace);
     next = std::min(next, std::max(deadline, nextClockCheck_));
     if (now < deadline) continue;
     monitor().suspectTimeout(

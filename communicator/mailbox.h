@@ -67,6 +67,7 @@ class Mailbox final : public Task {
   void admit(const std::shared_ptr<Errand>& errand);
   void sendToSelf(const std::shared_ptr<Errand>& errand);
   void sort(Letter letter);
+  void sortLate(Letter letter);
   void deliver(Letter& letter, const std::shared_ptr<Errand>& errand);
   std::shared_ptr<Errand> unpost(std::list<std::shared_ptr<Errand>>::iterator receive);
   Route& routeTo(int peer);

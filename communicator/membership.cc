@@ -16,7 +16,7 @@ Membership::Membership(std::shared_ptr<Context> context, std::uint64_t seed, int
   context_->enrol(monitor_->roster().id, monitor_);
   // A loss from before this moment is never announced again.
   for (Peer* peer : monitor_->roster().peers) {
-    if (const auto loss = peer != nullptr ? peer->loss() : std::nullopt)
+    if (const auto loss = peer != nullptr ? context_->lossOf(*peer) : std::nullopt)
       monitor_->onLoss(*peer, *loss, /*wasConnected=*/true);
   }
 }
@@ -24,8 +24,7 @@ Membership::Membership(std::shared_ptr<Context> context, std::uint64_t seed, int
 Membership::~Membership() {
   monitor_->leave();
   context_->dismiss(monitor_->roster().id);
-  // After a failure nobody is going to read what is still on its way.
-  context_->setLinger(monitor_->hasFailed() ? std::chrono::milliseconds(100) : monitor_->timeout());
+  context_->setLinger(monitor_->timeout());
 }
 
 }  // namespace wigwag::detail

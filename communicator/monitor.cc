@@ -19,6 +19,12 @@ constexpr std::chrono::milliseconds kEntryAfterDeath{500};
 
 constexpr std::size_t kLongestReason = 4096;
 
+WireWriter noticeOf(std::uint64_t groupId, const Testimony& testimony) {
+  WireWriter notice = startNotice(groupId, Notice::kTestimony);
+  testimony.write(notice);
+  return notice;
+}
+
 }  // namespace
 
 Monitor::Monitor(Roster roster, const Options& options, std::function<void()> wake)
@@ -86,13 +92,14 @@ void Monitor::suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
                      std::move(preamble)});
 }
 
-void Monitor::suspectBrokenLink(std::uint64_t sequence, int other) {
+void Monitor::suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why) {
   const std::optional<Loss> loss = roster_.peer(other).loss();
-  const std::string cause = loss && loss->kind == Loss::Kind::kUnreachable
-                                ? fmt::format("rank {} cannot reach {}: {}", roster_.rank,
-                                              roster_.identify({other}), loss->detail)
-                                : fmt::format("the connection from rank {} to {} broke",
-                                              roster_.rank, roster_.identify({other}));
+  const std::string cause =
+      loss && loss->kind == Loss::Kind::kUnreachable
+          ? fmt::format("rank {} cannot reach {}: {}", roster_.rank, roster_.identify({other}),
+                        loss->detail)
+          : fmt::format("the connection from rank {} to {} broke{}{}", roster_.rank,
+                        roster_.identify({other}), why.empty() ? "" : ": ", why);
   suspect(sequence, {{Failure::Kind::kPeer, {other}, cause, sequence}, {}});
 }
 
@@ -234,7 +241,7 @@ void Monitor::onNotice(Peer& from, Notice notice, WireReader& body) {
     } else if (notice == Notice::kGoodbye) {
       const auto finished = body.get<std::uint64_t>();
       recordDeparture(sender, {finished, body.get<std::uint64_t>()});
-      recovery_.noteGone(sender);
+      recovery_.noteLoss(sender, /*isGone=*/true);
     } else if (notice == Notice::kTestimony) {
       const Testimony testimony = Testimony::read(body);
       if (join(testimony.sequence)) hear(testimony);
@@ -244,6 +251,8 @@ void Monitor::onNotice(Peer& from, Notice notice, WireReader& body) {
               {sender},
               roster_.identify({sender}) + " is shrinking the group"});
       recovery_.hear(sender, body);
+    } else if (notice == Notice::kRollCall) {
+      recovery_.hearRollCall(sender, body);
     } else if (notice == Notice::kProbe) {
       const auto sequence = body.get<std::uint64_t>();
       const auto theirs = body.get<Signature>();
@@ -259,8 +268,9 @@ void Monitor::onLoss(Peer& peer, const Loss& loss, bool wasConnected) {
   {
     const Lock lock(mutex_);
     const int other = roster_.rankOf(peer);
-    if (other < 0 || hasLeft_ || departures_.contains(other)) return;
-    if (provesGone(loss)) recovery_.noteGone(other);
+    if (other < 0 || hasLeft_) return;
+    recovery_.noteLoss(other, provesGone(loss));
+    if (departures_.contains(other)) return;
     const std::string who = roster_.identify({other});
     if (loss.kind == Loss::Kind::kClosed) {
       recordDeparture(other, {});
@@ -287,7 +297,7 @@ void Monitor::onTick(Clock::time_point now) {
     const Lock lock(mutex_);
     if (failure_ || hasLeft_) return;
     probe(now);
-    if (inquiry_) testify();  // this rank may have entered the call since it last spoke
+    if (inquiry_) hear(ownTestimony());  // this rank may have entered the call since it last spoke
     deliberate(now);
   }
   tellListeners();
@@ -316,6 +326,7 @@ void Monitor::record(Failure failure) {
 
 void Monitor::recordDeparture(int other, Departure departure) {
   departures_.try_emplace(other, std::move(departure));
+  if (inquiry_) inquiry_->excuse(other);
   troubled_.store(true, std::memory_order_release);
   wake_();
 }
@@ -343,11 +354,11 @@ bool Monitor::join(std::uint64_t sequence) {
   } else if (sequence < inquiry_->sequence()) {
     inquiry_->turnTo(sequence);
   }
-  testify();
+  hear(ownTestimony());
   return inquiry_->sequence() == sequence;
 }
 
-void Monitor::testify() {
+Testimony Monitor::ownTestimony() const {
   Testimony testimony;
   testimony.rank = roster_.rank;
   testimony.sequence = inquiry_->sequence();
@@ -356,14 +367,12 @@ void Monitor::testify() {
   testimony.signature = history_.find(testimony.sequence);
   testimony.latest = history_.find(testimony.entered).value_or(Signature{});
   for (const auto& [other, departure] : departures_) testimony.absent.push_back(other);
-  hear(testimony);
+  return testimony;
 }
 
 void Monitor::hear(const Testimony& testimony) {
   if (testimony.rank < 0 || testimony.rank >= roster_.size() || !inquiry_->hear(testimony)) return;
-  WireWriter notice = startNotice(roster_.id, Notice::kTestimony);
-  testimony.write(notice);
-  tellAll(notice);
+  tellAll(noticeOf(roster_.id, testimony));
 }
 
 void Monitor::deliberate(Clock::time_point now) {
@@ -371,6 +380,10 @@ void Monitor::deliberate(Clock::time_point now) {
   if (inquiry_->showsMismatch()) {
     disputedFrom_ = std::min(disputedFrom_, inquiry_->sequence());
     troubled_.store(true, std::memory_order_release);
+  }
+  for (const int other : inquiry_->summon(now)) {
+    roster_.peer(other).sendControl(startNotice(roster_.id, Notice::kHello).bytes());
+    roster_.peer(other).sendControl(noticeOf(roster_.id, ownTestimony()).bytes());
   }
   if (std::optional<Failure> verdict = inquiry_->verdict(now, latestHeard_)) {
     record(std::move(*verdict));

@@ -76,7 +76,7 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
   // `awaited` may be empty. For a message, `sequence` is kNever and `waitedFor` says which.
   void suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
                       std::string_view waitedFor = {});
-  void suspectBrokenLink(std::uint64_t sequence, int other);
+  void suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why);
 
   // In an alltoallv, `other` sends a part of another length than this rank expects.
   void failOnCounts(std::uint64_t sequence, int other, std::size_t sent, std::size_t expected);
@@ -88,7 +88,7 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
   // The same, for an exception out of this rank's own work.
   void abort(const std::exception_ptr& error) noexcept;
 
-  bool hasFailed() const noexcept { return failed_.load(std::memory_order_acquire); }
+  bool hasFailed() const noexcept override { return failed_.load(std::memory_order_acquire); }
   std::optional<Failure> failure() const;
   // The typed error, as "<what> on rank 0: <cause>". The group must have failed. From now on no
   // call is spared, so that none succeeds after the user has seen an error.
@@ -127,7 +127,7 @@ class Monitor final : public Correspondent, public std::enable_shared_from_this<
   void recordDeparture(int other, Departure departure);
   bool failIfNeedsLeaver(std::uint64_t sequence);
   bool join(std::uint64_t sequence);
-  void testify();
+  Testimony ownTestimony() const;
   void hear(const Testimony& testimony);
   void deliberate(Clock::time_point now);
   void probe(Clock::time_point now);

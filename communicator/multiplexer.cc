@@ -46,9 +46,15 @@ void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
   }
 }
 
-void Multiplexer::close(Deadline deadline) noexcept {
+void Multiplexer::forsake(std::uint64_t first, std::uint64_t end) {
   const std::lock_guard lock(mutex_);
-  if (link_ != nullptr && (canSend_ || canReceive_)) link_->close(deadline);
+  if (lastSender_ >= first && lastSender_ < end) lastSender_.reset();
+}
+
+void Multiplexer::close(Deadline forHealthy, Deadline forFailed) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (link_ != nullptr && (canSend_ || canReceive_))
+    link_->close(lastSender_ && !peer_.loss() ? forHealthy : forFailed);
   canSend_ = canReceive_ = false;
 }
 
@@ -96,6 +102,7 @@ bool Multiplexer::beginFrame() {
       stream.out.gather(pieces_, std::min(stream.out.credit(), kLongestFrame));
   const std::uint64_t credit = std::min(stream.in.owed(), kMostCredit);
   stream.in.markAnnounced(credit);
+  if (bytes > 0) lastSender_ = stream.id;
   outgoing_ = {{stream.id, static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(credit)},
                0,
                bytes,
@@ -118,7 +125,8 @@ bool Multiplexer::write() {
   std::size_t sent = 0;
   try {
     sent = link_->send(pieces_);
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (whyEnded_.empty()) whyEnded_ = error.what();
     canSend_ = false;  // what the peer sent before it went can still be read
     return true;
   }
@@ -154,7 +162,8 @@ bool Multiplexer::read() {
     while (!arrived.empty() && isAwaited()) arrived = arrived.subspan(takeIn(arrived));
     if (shown > 0) link_->consume(shown - arrived.size());
     return shown > 0;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (whyEnded_.empty()) whyEnded_ = error.what();
     canSend_ = canReceive_ = false;
     return true;
   }
@@ -219,6 +228,11 @@ void Lane::receive(Transfer& transfer) {
   multiplexer_.activate(*stream_);
 }
 
+void Lane::flush() {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  multiplexer_.pump();
+}
+
 LaneState Lane::poll() {
   const std::lock_guard lock(multiplexer_.mutex_);
   multiplexer_.pump();
@@ -231,6 +245,11 @@ LaneState Lane::poll() {
           !multiplexer_.canReceive_,
           stream_->in.unexpected(),
           stream_->in.error()};
+}
+
+std::string Lane::whyEnded() const {
+  const std::lock_guard lock(multiplexer_.mutex_);
+  return multiplexer_.whyEnded_;
 }
 
 void Lane::arm(SleepPlan& plan) {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "communicator/engine.h"
@@ -41,7 +42,12 @@ class Multiplexer {
   // again.
   void drop(std::uint64_t first, std::uint64_t end);
 
-  void close(Deadline deadline) noexcept;
+  // Those streams have failed, so nobody is going to read what they have sent.
+  void forsake(std::uint64_t first, std::uint64_t end);
+
+  // Waits for what was sent to arrive: until `forHealthy`, or only until `forFailed` if the peer is
+  // lost or the last bytes were forsaken.
+  void close(Deadline forHealthy, Deadline forFailed) noexcept;
 
  private:
   friend class Lane;
@@ -90,6 +96,8 @@ class Multiplexer {
   Link* link_ = nullptr;
   bool canSend_ = true;
   bool canReceive_ = true;
+  std::string whyEnded_;
+  std::optional<std::uint64_t> lastSender_;  // the stream, unless it is forsaken
   int sleepers_ = 0;
   std::map<std::uint64_t, Stream> streams_;
   std::vector<Stream*> active_;  // those with transfers pending or credit to give, served in turn
@@ -111,7 +119,11 @@ class Lane {
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
 
+  // Moves what can be moved now. Only a poll tells what came of it.
+  void flush();
   LaneState poll();
+  // What the link said when it broke, if anything.
+  std::string whyEnded() const;
 
   // Adds what to sleep on. Only on the progress thread, and only with transfers pending.
   void arm(SleepPlan& plan);

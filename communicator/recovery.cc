@@ -40,7 +40,8 @@ void Recovery::hear(int sender, WireReader& body) {
   Member& member = members_[sender];
   member.unanswered = 0;
   if (word == Word::kPart) return member.parts.push_back(body.getString());
-  if (word == Word::kNotYet) return;
+  if (word == Word::kFence) isFenced_ = true;
+  if (word == Word::kNotYet || word == Word::kFence) return;
 
   const std::set<int> out = readSet(body, roster_.size());
   const std::set<int> gone = readSet(body, roster_.size());
@@ -56,9 +57,17 @@ void Recovery::hear(int sender, WireReader& body) {
     tell(sender, hasJoined_ && hasMajority() ? Word::kReport : Word::kNotYet);
 }
 
-void Recovery::noteGone(int other) {
+void Recovery::hearRollCall(int sender, WireReader& body) {
   const std::lock_guard lock(mutex_);
-  gone_.insert(other);
+  members_[sender].unanswered = 0;
+  if (body.get<Word>() != Word::kQuestion) return;
+  roster_.peer(sender).sendControl(
+      startNotice(roster_.id, Notice::kRollCall).put(Word::kReport).bytes());
+}
+
+void Recovery::noteLoss(int other, bool isGone) {
+  const std::lock_guard lock(mutex_);
+  if (isGone) gone_.insert(other);
   if (!isDecided_) out_.insert(other);
   changed_.notify_all();
 }
@@ -113,9 +122,7 @@ void Recovery::leaveOutTheLost(const std::vector<int>& overdue, bool timeIsUp) {
     if (rank == roster_.rank) continue;
     const Member& member = members_[rank];
     const bool isLate = !member.report && (timeIsUp || std::ranges::binary_search(overdue, rank));
-    if (isLate || member.unanswered > kQuestionsBeforeSilent || roster_.peer(rank).loss())
-      out_.insert(rank);
-    if (const auto loss = roster_.peer(rank).loss(); loss && provesGone(*loss)) gone_.insert(rank);
+    if (isLate || member.unanswered > kQuestionsBeforeSilent) out_.insert(rank);
   }
 }
 
@@ -139,9 +146,29 @@ void Recovery::tell(int other, Word word) {
   roster_.peer(other).sendControl(notice.bytes());
 }
 
-std::optional<std::vector<std::string>> Recovery::exchange(const std::string& part,
-                                                           Deadline deadline,
-                                                           const std::function<bool()>& isFutile) {
+void Recovery::fenceAllBut(const Roster& successor) {
+  const std::lock_guard lock(mutex_);
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (rank != roster_.rank && successor.rankOf(roster_.peer(rank)) < 0) tell(rank, Word::kFence);
+  }
+}
+
+std::optional<int> Recovery::findAbsentee() {
+  const std::lock_guard lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  if (now < nextRollCall_) return {};
+  nextRollCall_ = now + kQuestionInterval;
+  const WireWriter question = startNotice(roster_.id, Notice::kRollCall).put(Word::kQuestion);
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (rank == roster_.rank) continue;
+    if (members_[rank].unanswered++ > kQuestionsBeforeSilent) return rank;
+    roster_.peer(rank).sendControl(question.bytes());
+  }
+  return {};
+}
+
+std::vector<std::string> Recovery::exchange(const std::string& part,
+                                            const std::function<void()>& whileWaiting) {
   std::unique_lock lock(mutex_);
   const std::size_t round = round_++;
   const std::vector<int> ranks = survivors();
@@ -155,12 +182,11 @@ std::optional<std::vector<std::string>> Recovery::exchange(const std::string& pa
   std::vector<std::string> parts;
   for (const int rank : ranks) {
     while (members_[rank].parts.size() <= round) {
-      throwIfFenced();
-      if (gone_.contains(rank) || Clock::now() >= deadline) return {};
-      changed_.wait_for(lock, std::chrono::milliseconds(10));
       lock.unlock();
-      if (isFutile()) return {};
+      whileWaiting();
       lock.lock();
+      if (members_[rank].parts.size() <= round)
+        changed_.wait_for(lock, std::chrono::milliseconds(10));
     }
     parts.push_back(members_[rank].parts[round]);
   }

@@ -27,8 +27,9 @@ class Recovery {
 
   // On the mesh's thread. It answers for this rank also before the rank has asked to shrink.
   void hear(int sender, WireReader& body);
-  // `other` has died or left, and can be in no other job.
-  void noteGone(int other);
+  void hearRollCall(int sender, WireReader& body);
+  // `other` is out of reach. If it `isGone`, it has died or left, and can be in no other job.
+  void noteLoss(int other, bool isGone);
 
   // Blocks until the survivors are known. Ranks that do not answer are left out within seconds, as
   // are `overdue` ones that have not asked to shrink; others are waited for until the deadline.
@@ -36,16 +37,24 @@ class Recovery {
   std::vector<int> agree(const std::vector<int>& overdue, Deadline deadline,
                          const std::function<void()>& whileWaiting);
 
-  // Then an allgather among the survivors, with which they form their group. Nothing if one of
-  // them is lost meanwhile, or `isFutile` says so.
-  std::optional<std::vector<std::string>> exchange(const std::string& part, Deadline deadline,
-                                                   const std::function<bool()>& isFutile);
+  // Fences out the members that are not in `successor`. A rank that was frozen may know only this
+  // group, and none of those that have followed it.
+  void fenceAllBut(const Roster& successor);
+
+  // Then an allgather among the survivors, with which they form their group. It ends early only by
+  // what `whileWaiting` throws.
+  std::vector<std::string> exchange(const std::string& part,
+                                    const std::function<void()>& whileWaiting);
+
+  // For a group that is being formed, to be called while waiting: a member that has not answered
+  // for seconds.
+  std::optional<int> findAbsentee();
 
   // Throws PeerError if the others have gone on without this rank.
   void checkNotFenced();
 
  private:
-  enum class Word : std::uint8_t { kQuestion, kReport, kNotYet, kDecision, kPart };
+  enum class Word : std::uint8_t { kQuestion, kReport, kNotYet, kDecision, kFence, kPart };
 
   struct Member {
     std::optional<std::set<int>> report;
@@ -73,6 +82,7 @@ class Recovery {
   bool isDecided_ = false;
   bool isFenced_ = false;
   std::size_t round_ = 0;
+  Deadline nextRollCall_;
 };
 
 }  // namespace wigwag::detail

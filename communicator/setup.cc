@@ -22,11 +22,14 @@ constexpr char kSucceeded = '+';
 constexpr char kFailed = '-';
 
 // Each group takes a smaller share of what is left than the one before, so a thousand fit.
-MemoryBudget::Grant grantWorkspace(Context& context, int size) {
-  constexpr std::size_t kPreferred = std::size_t{2} << 20;
+MemoryBudget::Grant grantWorkspace(Context& context, int size, bool isReproducible) {
+  // A reduction in rank order holds a segment from every rank at once.
+  const std::size_t perRank = isReproducible ? std::size_t{128} << 10 : 0;
+  const std::size_t preferred =
+      std::max(std::size_t{2} << 20, perRank * static_cast<std::size_t>(size));
   // Room for one element of any size for each rank.
   const std::size_t least = std::max(8, size) * 4 * Reduction::kMaxElementSize;
-  return context.budget().grant(kPreferred, least, 16 + context.groupCount());
+  return context.budget().grant(preferred, least, (isReproducible ? 4 : 16) + context.groupCount());
 }
 
 Topology topologyOf(const std::vector<Card>& cards, const Options& options) {
@@ -139,21 +142,23 @@ Agreement agreeOnGroup(const Founding& founding, const Options& options) {
     throw SetupError(fmt::format("set-up on rank {}: the exchange gave {} parts for {} ranks", rank,
                                  parts.size(), founding.size));
   };
-  const std::function<void()> whileWaiting =
-      options.interruptCheck ? options.interruptCheck : [] {};
+  const std::function<void()> whileWaiting = [&] {
+    if (const auto& check = founding.whileWaiting ? founding.whileWaiting : options.interruptCheck)
+      check();
+  };
 
   Agreement agreement{founding.membership, {}, {}, {}};
   std::shared_ptr<Context> context = founding.context;
-  const std::vector<Card> cards =
-      Card::readAll(allOrNone(exchange, rank,
-                              [&] {
-                                if (!context) context = Context::forThisThread(options);
-                                agreement.grant = grantWorkspace(*context, founding.size);
-                                return Card::of(rank, founding.size, options,
-                                                agreement.grant.bytes(), context->mesh().self())
-                                    .serialise();
-                              }),
-                    rank);
+  const std::vector<Card> cards = Card::readAll(
+      allOrNone(exchange, rank,
+                [&] {
+                  if (!context) context = Context::forThisThread(options);
+                  agreement.grant = grantWorkspace(*context, founding.size, options.reproducible);
+                  return Card::of(rank, founding.size, options, agreement.grant.bytes(),
+                                  context->mesh().self())
+                      .serialise();
+                }),
+      rank);
 
   std::vector<Endpoint> members;
   std::uint64_t seed = 0;

@@ -38,8 +38,9 @@ struct Founding {
   Communicator::Exchange exchange;
   int rank = 0;
   int size = 1;
-  std::shared_ptr<Context> context;        // null for this thread's
-  std::shared_ptr<Membership> membership;  // null unless the members are known already
+  std::shared_ptr<Context> context;         // null for this thread's
+  std::shared_ptr<Membership> membership;   // null unless the members are known already
+  std::function<void()> whileWaiting = {};  // in place of the options' interruptCheck
 };
 
 // If one rank cannot do its part, all of them throw.

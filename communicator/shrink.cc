@@ -11,6 +11,8 @@
 namespace wigwag::detail {
 namespace {
 
+constexpr std::chrono::seconds kWordOfDeath{1};
+
 // The ranks that the others have already waited a whole timeout for.
 std::vector<int> overdueIn(const Monitor& monitor) {
   const std::optional<Failure> failure = monitor.failure();
@@ -51,22 +53,37 @@ Communicator Group::shrink() {
     const std::vector<int> survivors =
         failed.recovery().agree(overdueIn(failed), deadlineAfter(options.timeout), whileWaiting);
     const std::shared_ptr<Membership> next = successorOf(*attempts.back(), survivors, options);
+    Monitor& monitor = *next->monitor();
+    for (const auto& attempt : attempts)
+      attempt->monitor()->recovery().fenceAllBut(monitor.roster());
     attempts.push_back(next);
 
-    Monitor& monitor = *next->monitor();
+    const Deadline deadline = deadlineAfter(options.timeout);
+    const auto whileForming = [&] {
+      whileWaiting();
+      if (Clock::now() >= deadline) monitor.abort("the survivors did not form their group in time");
+      if (const std::optional<int> absentee = monitor.recovery().findAbsentee()) {
+        monitor.fail({Failure::Kind::kTimeout,
+                      {*absentee},
+                      monitor.roster().identify({*absentee}) +
+                          " fell silent while the survivors formed their group"});
+      }
+      monitor.check("shrink");
+    };
     const auto exchange = [&](const std::string& part) {
-      auto parts = failed.recovery().exchange(part, deadlineAfter(options.timeout), [&] {
-        whileWaiting();
-        return monitor.hasFailed();
-      });
-      if (parts) return std::move(*parts);
-      monitor.abort("another rank was lost while the survivors formed their group");
-      throw PeerError("shrink: a survivor was lost");
+      return failed.recovery().exchange(part, whileForming);
     };
     try {
-      return form({exchange, monitor.roster().rank, monitor.roster().size(), next->context(), next},
-                  options);
+      Communicator group = form({exchange, monitor.roster().rank, monitor.roster().size(),
+                                 next->context(), next, whileForming},
+                                options);
+      whileWaiting();
+      return group;
     } catch (const Error&) {
+      // Word of a death that caused this may still be on its way.
+      for (const Deadline limit = deadlineAfter(kWordOfDeath);
+           !monitor.hasFailed() && Clock::now() < limit;)
+        next->context()->awaitNews();
       whileWaiting();
       if (!monitor.hasFailed()) throw;
     }

@@ -82,6 +82,7 @@ bool Task::sleepUntil(Completion& completion, Deadline deadline) {
     bool moved = drive() == Progress::kMoved;
     Driving::forEach([&](Task& outer) { moved = outer.drive() == Progress::kMoved || moved; });
     if (engine_->isCurrentThread()) moved = engine_->serveAll() == Progress::kMoved || moved;
+    handOver();  // driving has called off the progress thread's sleep on this task
     if (!moved) std::this_thread::sleep_for(kNap);
   }
   return true;

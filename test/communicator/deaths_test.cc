@@ -233,6 +233,55 @@ TEST_P(Shrink, NeedsNoMajorityOfRanksThatAreProvedDead) {
   ranks.joinAllBut({0, 1, 2});
 }
 
+TEST(ShrinkWithARankThatFreezesInIt, GoesOnSoonAndNeverGivesThatRankAJob) {
+  const Counter arrived;
+  const Counter isShrinking;
+  const Counter isFrozen;
+  RankProcesses ranks(4, Placement::kOneHost, [&](Communicator& world) {
+    meet(world, arrived);
+    if (world.rank() == 3) (void)raise(SIGKILL);
+    errorOf<PeerError>([&] { world.barrier(); });
+    if (world.rank() == 0) {
+      *isShrinking = 1;
+      EXPECT_THROW(world.shrink(), PeerError);
+      return;
+    }
+    waitUntil([&] { return *isFrozen == 1; });
+    const auto start = Clock::now();
+    Communicator rest = world.shrink();
+    EXPECT_LT(Clock::now() - start, kPromptly);
+    EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(1, 2));
+  });
+  waitUntil([&] { return *isShrinking == 1; });
+  std::this_thread::sleep_for(300ms);
+  ranks.signal(0, SIGSTOP);
+  ranks.awaitSignals({0});
+  *isFrozen = 1;
+  ranks.join(1);
+  ranks.join(2);
+  ranks.signal(0, SIGCONT);
+  ranks.joinAllBut({3});
+}
+
+TEST(LeavingAfterAFailure, IsPromptThoughAFrozenRankHasNotReadItsData) {
+  const Counter arrived;
+  RankProcesses ranks(2, Placement::kTcp, [&](Communicator& world) {
+    std::optional<Communicator> healthy = world.split(0);
+    meet(world, arrived);
+    if (world.rank() == 1) (void)raise(SIGSTOP);
+    world.setTimeout(300ms);
+    std::vector<int> values(4'000'000);
+    errorOf<TimeoutError>([&] { world.broadcast(std::span(values), 0); });
+    const auto start = Clock::now();
+    {
+      const Communicator ended = std::move(world);
+    }
+    healthy.reset();
+    EXPECT_LT(Clock::now() - start, kPromptly);
+  });
+  ranks.joinAllBut({1});
+}
+
 TEST(ShrinkInAMinority, IsRefused) {
   const Counter arrived;
   RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {

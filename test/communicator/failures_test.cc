@@ -130,6 +130,42 @@ TEST_P(Failures, AMessageThatNeverComesTimesOut) {
   });
 }
 
+TEST_P(Failures, ATimeoutBlamesNeitherTheCallerNorRanksThatHaveLeft) {
+  std::latch failed(1);
+  std::latch left(6);
+  runRanks(8, GetParam(), [&](Communicator& world) {
+    if (world.rank() == 2) return failed.wait();
+    if (world.rank() != 0) {
+      {
+        const Communicator ended = std::move(world);
+      }
+      return left.count_down();
+    }
+    left.wait();
+    world.setTimeout(300ms);
+    std::array value{0};
+    const int source =
+        GetParam() == Placement::kTcp || GetParam() == Placement::kOneHost ? 2 : kAnySource;
+    const auto error = errorOf<TimeoutError>([&] { world.receive(std::span(value), source); });
+    failed.count_down();
+    EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
+  });
+}
+
+TEST_P(Failures, AMemberThatIsMissingFromASubgroupIsNamedToTheOthers) {
+  for (const bool leaves : {false, true}) {
+    std::latch failed(2);
+    runRanks(3, GetParam(), [&](Communicator& world) {
+      if (world.rank() == 2) return leaves ? void() : failed.wait();
+      if (!leaves) world.setTimeout(1s);
+      if (world.rank() == 0) std::this_thread::sleep_for(100ms);
+      const auto error = errorOf<Error>([&] { world.subgroup(std::array{0, 1, 2}); });
+      failed.arrive_and_wait();
+      EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
+    });
+  }
+}
+
 TEST_P(Failures, ASlowRankIsWaitedForWithLittleProcessorTime) {
   runRanks(3, GetParam(), [](Communicator& world) {
     expectAllreduceWorks(world);

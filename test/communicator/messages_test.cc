@@ -132,6 +132,67 @@ TEST_P(Messages, ThatNobodyExpectsWaitAtTheSenderAndHoldUpNoCollective) {
   });
 }
 
+TEST_P(Messages, ThatAreSmallNeverWaitForAReceiverThatHoldsNone) {
+  runRanks(3, GetParam(), [](Communicator& world) {
+    for (int round = 0; round < 8; ++round) {
+      const auto sent = patternOf<int>(round, 4096);
+      for (int i = 0; world.rank() == 0 && i < 13; ++i) world.send(std::span(sent), 1);
+      world.barrier();
+      for (int i = 0; world.rank() == 1 && i < 13; ++i) {
+        std::vector<int> got(4096);
+        world.receive(std::span(got), 0);
+        ASSERT_EQ(got, sent);
+      }
+      if (round % 2 == 0) world.barrier();  // else the next sends begin while the receiver is full
+    }
+  });
+}
+
+TEST_P(Messages, ThatKeepComingKeepLaterReceivesFromTimingOut) {
+  runRanks(2, GetParam(), [](Communicator& world) {
+    std::array<int, 30> values{};
+    std::vector<Request> receives;
+    world.barrier();
+    world.setTimeout(1s);
+    for (int& value : values) {
+      if (world.rank() == 1) {
+        receives.push_back(world.receiveAsync(std::span(&value, 1), 0));
+        continue;
+      }
+      std::this_thread::sleep_for(45ms);
+      world.send(std::span(&(value = 7), 1), 1);
+    }
+    for (const Request& receive : receives) receive.wait();
+    EXPECT_EQ(values.back(), 7);
+  });
+}
+
+TEST_P(Messages, ReachOneThreadAfterAnothersCallbackHasWaited) {
+  std::latch answered(1);
+  runRanks(2, GetParam(), [&](Communicator& world) {
+    std::array value{0};
+    if (world.rank() == 1) {
+      std::this_thread::sleep_for(50ms);
+      world.barrier();
+      for (const int tag : {1, 2}) {
+        std::this_thread::sleep_for(50ms);
+        world.send(std::span(value), 0, tag);
+      }
+      return answered.wait();
+    }
+    std::array other{0};
+    const Request last = world.receiveAsync(std::span(other), 1, 2);
+    std::this_thread::sleep_for(100ms);
+    const Request first = world.barrierAsync();
+    first.onDone([&](const std::exception_ptr&) { world.receive(std::span(value), 1, 1); });
+    first.wait();
+    const auto start = Clock::now();
+    waitUntil([&] { return last.isDone(); });
+    answered.count_down();
+    EXPECT_LT(Clock::now() - start, kPromptly);
+  });
+}
+
 TEST_P(Messages, OutliveASenderThatHasLeft) {
   std::latch left(1);
   const auto store = std::make_shared<MemoryStore>();
