@@ -15,7 +15,7 @@ using Kind = Wire::Kind;
 // Pinning for one transfer is worth it only if each rail then carries this much.
 constexpr std::size_t kLeastBriefBytes = std::size_t{512} << 10;
 constexpr std::size_t kMostBriefBytes = std::size_t{1} << 20;
-constexpr std::size_t kWriteDepth = 32;
+constexpr std::size_t kDirectDepth = 32;
 
 struct Offer {
   std::uint64_t bytes = 0;
@@ -87,13 +87,13 @@ bool DirectSender::offer(Bytes bytes) noexcept {
   advance();  // a revocation may have come since the last offer
   const std::span<Rail> rails = wire_.rails();
   for (const Rail& rail : rails) {
-    bytes = bytes.first(std::min(bytes.size(), kWriteDepth * rail.route.largestMessage));
+    bytes = bytes.first(std::min(bytes.size(), kDirectDepth * rail.route.largestMessage));
   }
   std::shared_ptr<const Pin> pin = pinFor(*pins_, bytes, false, rails.size());
   if (!pin) return false;
   try {
     if (queues_.empty()) {
-      queues_ = makeQueues(rails, kWriteDepth);
+      queues_ = makeQueues(rails, kDirectDepth);
       isConnected_ = false;
     }
   } catch (const std::exception&) {
