@@ -63,18 +63,24 @@ bool Pin::covers(Bytes bytes, bool forWriting) const {
 
 class Pins::Ticket {
  public:
+  // Pinning a large buffer is slow, and must not keep the links from `find`.
   Ticket(std::shared_ptr<Pins> pins, Bytes bytes) : pins_(std::move(pins)) {
-    const std::lock_guard lock(pins_->mutex_);
-    const Devices& devices = pins_->devices_;
-    entry_ = pins_->entries_.insert(
-        pins_->entries_.end(), {bytes, devices.empty() ? nullptr : pinForAnyUse(devices, bytes)});
+    std::unique_lock lock(pins_->mutex_);
+    std::shared_ptr<const Pin> pin;
+    if (!pins_->devices_.empty()) {
+      lock.unlock();
+      pin = pinForAnyUse(pins_->devices_, bytes);
+      lock.lock();
+    }
+    entry_ = pins_->entries_.insert(pins_->entries_.end(), {bytes, std::move(pin)});
   }
   Ticket(const Ticket&) = delete;
   Ticket& operator=(const Ticket&) = delete;
 
   ~Ticket() {
+    std::list<Entry> removed;  // unpinned after the lock is released
     const std::lock_guard lock(pins_->mutex_);
-    pins_->entries_.erase(entry_);
+    removed.splice(removed.end(), pins_->entries_, entry_);
   }
 
  private:
