@@ -64,6 +64,11 @@ class DirectWrites : public testing::TestWithParam<std::string> {
 
   // The receiver makes no call between accepting and the comparison, so it cannot have copied.
   void expectDirectTransfer() {
+    // An offer that crosses a revocation goes through the ring, so first clear each rail of notes.
+    for (int rail = 0; rail < 2; ++rail) {
+      sendAll(*b_, Data(1));
+      receiveAll(*a_, 1);
+    }
     std::ranges::fill(target_, std::byte{0});
     offerAndAccept();
     sendAll(*a_, source_);

@@ -84,7 +84,9 @@ bool writeShare(QueuePair& queue, Write share, std::size_t largestMessage) {
 }  // namespace
 
 bool DirectSender::offer(Bytes bytes) noexcept {
-  advance();  // a revocation may have come since the last offer
+  // An offer that has missed a revocation would be refused.
+  wire_.poll();
+  advance();
   const std::span<Rail> rails = wire_.rails();
   for (const Rail& rail : rails) {
     bytes = bytes.first(std::min(bytes.size(), kDirectDepth * rail.route.largestMessage));
