@@ -85,7 +85,9 @@ Context::~Context() {
 void Context::shutDown() noexcept {
   const Deadline deadline = deadlineAfter(linger_);
   const Deadline soon = deadlineAfter(std::chrono::milliseconds(100));
-  for (Multiplexer* multiplexer : multiplexers()) multiplexer->close(deadline, soon);
+  // In turns, since a peer may not take this rank's bytes before a third has taken its own.
+  for (std::vector<Multiplexer*> open = multiplexers(); !open.empty();)
+    std::erase_if(open, [&](Multiplexer* next) { return next->tryToClose(deadline, soon); });
   // Goodbyes are small: a peer that cannot take them within a second is not listening.
   mesh_->shutDown(deadlineAfter(std::chrono::seconds(1)), /*closeLinks=*/false);
 }

@@ -51,11 +51,16 @@ void Multiplexer::forsake(std::uint64_t first, std::uint64_t end) {
   if (lastSender_ >= first && lastSender_ < end) lastSender_.reset();
 }
 
-void Multiplexer::close(Deadline forHealthy, Deadline forFailed) noexcept {
+bool Multiplexer::tryToClose(Deadline forHealthy, Deadline forFailed) noexcept {
   const std::lock_guard lock(mutex_);
-  if (link_ != nullptr && (canSend_ || canReceive_))
-    link_->close(lastSender_ && !peer_.loss() ? forHealthy : forFailed);
+  if (!canSend_ && !canReceive_ && !isClosing_) return true;
   canSend_ = canReceive_ = false;
+  if (link_ == nullptr) return true;
+  const Deadline deadline = lastSender_ && !peer_.loss() ? forHealthy : forFailed;
+  const Deadline turnEnds = Clock::now() + std::chrono::milliseconds(5);
+  link_->close(std::min(deadline, turnEnds));
+  isClosing_ = turnEnds < deadline && Clock::now() >= turnEnds;
+  return !isClosing_;
 }
 
 Multiplexer::Stream& Multiplexer::open(std::uint64_t id) {

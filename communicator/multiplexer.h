@@ -45,9 +45,9 @@ class Multiplexer {
   // Those streams have failed, so nobody is going to read what they have sent.
   void forsake(std::uint64_t first, std::uint64_t end);
 
-  // Waits for what was sent to arrive: until `forHealthy`, or only until `forFailed` if the peer is
-  // lost or the last bytes were forsaken.
-  void close(Deadline forHealthy, Deadline forFailed) noexcept;
+  // Ends all streams, and waits a moment for what was sent to arrive. True once it has, or at
+  // `forHealthy`; or at `forFailed`, if the peer is lost or the last bytes were forsaken.
+  bool tryToClose(Deadline forHealthy, Deadline forFailed) noexcept;
 
  private:
   friend class Lane;
@@ -96,6 +96,7 @@ class Multiplexer {
   Link* link_ = nullptr;
   bool canSend_ = true;
   bool canReceive_ = true;
+  bool isClosing_ = false;
   std::string whyEnded_;
   std::optional<std::uint64_t> lastSender_;  // the stream, unless it is forsaken
   int sleepers_ = 0;
