@@ -3,8 +3,10 @@
 
     python examples/bench_gpt2.py [--ranks 2] [--device cpu --layers 1 --tokens 16]
 
-It starts its own ranks, which share the GPUs that there are. The three take turns in the same
-processes, with bfloat16 autocast and AdamW. It prints the median step of the slowest rank.
+It starts its own ranks, which share the GPUs that there are. The contenders take turns in the same
+processes, with bfloat16 autocast and AdamW. It prints the median step of the slowest rank, and its
+ratio to two steps without communication: that of the bare model, and that of DDP with a hook that
+sends nothing, which still copies the gradients into buckets and back.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
 from train_ddp import Block
@@ -39,13 +42,19 @@ class Gpt2(nn.Module):
 
 
 class Trainer:
-    """A model of its own, whose gradients are averaged over `group` unless that is None."""
+    """A model of its own, under DDP if there is a `group`."""
 
-    def __init__(self, group: dist.ProcessGroup | None, args: argparse.Namespace) -> None:
+    def __init__(
+        self, args: argparse.Namespace, group: dist.ProcessGroup | None = None, silent: bool = False
+    ) -> None:
         with torch.device(args.device):
             model = Gpt2(args.layers)
             self.text = torch.randint(VOCABULARY, (args.batch, args.tokens + 1))
-        self.model = model if group is None else DistributedDataParallel(model, process_group=group)
+        self.model: nn.Module = model
+        if group is not None:
+            self.model = replica = DistributedDataParallel(model, process_group=group)
+            if silent:
+                replica.register_comm_hook(None, noop_hook)
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def time_steps(self, steps: int) -> float:
@@ -78,19 +87,24 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     if args.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("wigwag", init_method=store, rank=rank, world_size=args.ranks)
-    groups = {"none": None, "wigwag": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    trainers = {name: Trainer(group, args) for name, group in groups.items()}
+    trainers = {
+        "bare": Trainer(args),
+        "silent": Trainer(args, dist.group.WORLD, silent=True),
+        "wigwag": Trainer(args, dist.group.WORLD),
+        "gloo": Trainer(args, dist.new_group(backend="gloo")),
+    }
     for trainer in trainers.values():
         trainer.time_steps(WARM_UP_STEPS)
     turns = [[t.time_steps(args.steps) for t in trainers.values()] for _ in range(args.turns)]
     trainers["wigwag"].check_ranks_agree()
     if rank == 0:
-        size = sum(p.numel() for p in trainers["none"].model.parameters())
+        size = sum(p.numel() for p in trainers["bare"].model.parameters())
         print(f"{size:,} parameters, {args.batch} x {args.tokens} tokens a rank")
-        print(f"{'backend':>8} {'ms':>8} {'ratio':>6}")
+        print(f"{'':>8} {'ms':>8} {'/ bare':>8} {'/ silent':>8}")
         medians = [statistics.median(times) for times in zip(*turns, strict=True)]
         for name, seconds in zip(trainers, medians, strict=True):
-            print(f"{name:>8} {1e3 * seconds:>8.1f} {seconds / medians[0]:>6.2f}")
+            ratios = " ".join(f"{seconds / reference:>8.2f}" for reference in medians[:2])
+            print(f"{name:>8} {1e3 * seconds:>8.1f} {ratios}")
     dist.destroy_process_group()
 
 

@@ -164,6 +164,17 @@ void CudaCommunicator::abort(std::string_view reason) noexcept {
 
 void CudaCommunicator::check() const { CudaGroup::of(*this).check("check"); }
 
+bool CudaCommunicator::isTimeSliced() const { return CudaGroup::of(*this).route().isTimeSliced; }
+
+std::uint64_t CudaCommunicator::ticket() const { return CudaGroup::of(*this).launcher().ticket(); }
+
+void CudaCommunicator::await(std::uint64_t ticket, cudaStream_t stream) {
+  const auto& launcher = CudaGroup::of(*this).launcher();
+  if (ticket > launcher.ticket()) throw ArgumentError("await: no such ticket has been given out");
+  if (launcher.admit(stream).capture != 0) throw ArgumentError("await cannot be captured");
+  launcher.await(ticket, stream);
+}
+
 const std::uint64_t* CudaCommunicator::failureFlag() const {
   return CudaGroup::of(*this).failureFlag();
 }

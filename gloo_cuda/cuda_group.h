@@ -59,6 +59,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   int ordinal() const noexcept { return ordinal_; }
   bool isInherited() const noexcept { return host_.isInherited(); }
   const gpu::Route& route() const noexcept { return route_; }
+  const gpu::Launcher& launcher() const noexcept { return *launcher_; }
   CallMaker make() const noexcept { return {rank(), size()}; }
 
   void run(const Call& call, gpu::Stream stream);

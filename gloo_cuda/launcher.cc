@@ -69,7 +69,7 @@ void Launcher::begin(Stream stream, const StreamState& state) {
   if (state.capture != 0) {
     if (std::exchange(capture_, state.capture) == state.capture) device_.awaitCaptureMark(stream);
   } else if (std::exchange(lastEagerStream_, state.id) != state.id && !isIdle()) {
-    device_.awaitAtLeast(&workspace_.onDevice().control().ticket, tickets_, stream);
+    await(tickets_, stream);
   }
 }
 
@@ -78,6 +78,11 @@ void Launcher::end() {
 }
 
 bool Launcher::isIdle() const { return loadWord(workspace_.control().ticket) >= tickets_; }
+
+void Launcher::await(Word ticket, Stream stream) const {
+  if (loadWord(workspace_.control().ticket) >= ticket) return;
+  device_.awaitAtLeast(&workspace_.onDevice().control().ticket, ticket, stream);
+}
 
 void Launcher::setTable(std::span<const Word> words) {
   device_.upload(workspace_.onDevice().table, words, stream_);

@@ -36,6 +36,10 @@ class Launcher {
   // Whether all plans have ended, those in graphs aside. Any thread may ask.
   bool isIdle() const;
 
+  // Any thread may call these too.
+  Word ticket() const { return tickets_; }
+  void await(Word ticket, Stream stream) const;
+
  private:
   bool waitsOnHost(const StreamState& state) const;
   void runSpinning(Launch& launch);

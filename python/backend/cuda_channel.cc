@@ -205,10 +205,22 @@ class StreamChannel final : public CudaChannel {
     }
     operation.staging.writeBack();
     if (!operation.async) return nullptr;
-    return c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream,
-                                         [weak = std::weak_ptr(connected)] {
-                                           if (const auto alive = weak.lock()) alive->group.check();
-                                         });
+    const auto check = [weak = std::weak_ptr(connected)] {
+      if (const auto alive = weak.lock()) alive->group.check();
+    };
+    return c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
+                                         yieldToCallsSoFar(connected));
+  }
+
+  static std::function<void()> yieldToCallsSoFar(const std::shared_ptr<Connection>& connected) {
+    if (!connected->group.isTimeSliced() || isCapturing(connected->side)) return {};
+    return [weak = std::weak_ptr(connected), ticket = connected->group.ticket()] {
+      const auto alive = weak.lock();
+      if (!alive) return;
+      const c10::DeviceGuard onDevice(alive->side.device());
+      const c10::Stream stream = currentStream(alive->side.device());
+      if (!isCapturing(stream)) alive->group.await(ticket, handleOf(stream));
+    };
   }
 
   bool areStreamsIdle() {

@@ -158,7 +158,7 @@ class CudaMessenger::ReceiveWork final : public c10d::Work {
           .copy_(parcel_->bytes(), /*non_blocking=*/true);
       operation_.staging.writeBack();
     }
-    copy_ = c10::make_intrusive<CudaWork>(rank_, operation_, stream, [] {});
+    copy_ = c10::make_intrusive<CudaWork>(rank_, operation_, stream);
     return *copy_;
   }
 
@@ -204,7 +204,7 @@ WorkPtr CudaMessenger::send(const Operation& operation) {
     sends_.push_back(parcel);
   }
   wake_.notify_one();
-  return c10::make_intrusive<CudaWork>(host_.communicator().rank(), operation, stream, [] {});
+  return c10::make_intrusive<CudaWork>(host_.communicator().rank(), operation, stream);
 }
 
 WorkPtr CudaMessenger::receive(Operation&& operation) {

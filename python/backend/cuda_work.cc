@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
 #include <wigwag/cuda.h>
 
 #include <thread>
@@ -56,12 +57,13 @@ void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit) {
 }
 
 CudaWork::CudaWork(int rank, const Operation& operation, c10::Stream stream,
-                   std::function<void()> check)
+                   std::function<void()> check, std::function<void()> yield)
     : Work(rank, operation.type),
       device_(stream.device()),
       done_(mark(stream)),
       future_(makeFuture(device_)),
       check_(std::move(check)),
+      yield_(std::move(yield)),
       sequence_(operation.sequence) {
   const c10::StreamGuard onStream(stream);  // the future marks the stream that it completes under
   future_->markCompleted(
@@ -78,8 +80,18 @@ std::exception_ptr CudaWork::exception() const {
 }
 
 void CudaWork::synchronize() {
+  if (yield_) yield_();
   done_.block(currentStream(device_));
   Work::synchronize();
+}
+
+// A wait for a future is torch's own, and always for an event. DDP waits so at the end of the
+// backward pass, which is therefore where the stream must yield first.
+FuturePtr CudaWork::getFuture() {
+  if (yield_ && torch::autograd::get_current_graph_task_id() != -1) {
+    torch::autograd::Engine::get_default_engine().queue_callback(yield_);
+  }
+  return future_;
 }
 
 bool CudaWork::wait(std::chrono::milliseconds timeout) {

@@ -31,7 +31,11 @@ void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit = Wai
 class CudaWork final : public c10d::Work {
  public:
   // `operation` is the latest thing on `stream`. `check` throws the error of its communicator.
-  CudaWork(int rank, const Operation& operation, c10::Stream stream, std::function<void()> check);
+  // Where processes take turns on a GPU, `yield` holds the current stream until the operation has
+  // run, and unlike a wait for an event lets the peers have the GPU meanwhile.
+  CudaWork(
+      int rank, const Operation& operation, c10::Stream stream, std::function<void()> check = [] {},
+      std::function<void()> yield = {});
 
   bool isCompleted() override { return done_.query(); }
   bool isSuccess() const override { return exception() == nullptr; }
@@ -40,7 +44,7 @@ class CudaWork final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override;
   void blockCurrentStream() override { synchronize(); }
   std::vector<at::Tensor> result() override { return future_->value().toTensorVector(); }
-  FuturePtr getFuture() override { return future_; }
+  FuturePtr getFuture() override;
   std::uint64_t getSequencenumber() const override { return sequence_; }
 
  private:
@@ -48,6 +52,7 @@ class CudaWork final : public c10d::Work {
   const c10::Event done_;
   const FuturePtr future_;
   const std::function<void()> check_;
+  const std::function<void()> yield_;
   const std::uint64_t sequence_;
 };
 

@@ -141,6 +141,18 @@ class WIGWAG_API CudaCommunicator {
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    cudaStream_t stream);
 
+  // Joining streams where processes take turns on a GPU. There, a stream that waits for an event
+  // keeps the GPU for its whole turn, about 2 ms, while the call behind the event needs the peer's.
+
+  /// Whether any rank shares its GPU with a rank in another process.
+  bool isTimeSliced() const;
+
+  /// Stands for the calls that have been enqueued so far, outside graphs.
+  std::uint64_t ticket() const;
+
+  /// Holds `stream` until those calls have run, and gives its turn away. It cannot be captured.
+  void await(std::uint64_t ticket, cudaStream_t stream);
+
   // Failure.
 
   /// Fails this communicator on every rank, and releases their streams.
