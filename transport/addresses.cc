@@ -25,6 +25,7 @@ namespace {
 
 constexpr std::size_t kMaxInterfaceAddresses = 16;
 constexpr std::size_t kMaxAdvertisedAddresses = 4;
+constexpr long kMostMegabitsOfOneConnection = 10'000;
 
 std::vector<std::string> splitAtCommas(std::string_view list) {
   std::vector<std::string> names;
@@ -169,6 +170,11 @@ std::vector<SocketAddress> advertisedAddresses(const std::string& advertise) {
 bool canShareTheLoad(const SocketAddress& first, const SocketAddress& other) {
   const std::vector<Interface> interfaces = listInterfaces();
   return canShareTheLoad(interfaceWith(interfaces, first), interfaceWith(interfaces, other));
+}
+
+bool canOneConnectionFill(const SocketAddress& own) {
+  const long megabits = interfaceWith(listInterfaces(), own).megabits;
+  return megabits > 0 && megabits <= kMostMegabitsOfOneConnection;
 }
 
 std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target) {

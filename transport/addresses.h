@@ -21,6 +21,9 @@ std::vector<SocketAddress> advertisedAddresses(const std::string& advertise);
 // Bytes are delivered in order, so a much slower one would hold the faster back.
 bool canShareTheLoad(const SocketAddress& first, const SocketAddress& other);
 
+// Whether the interface that has this host's address `own` is known to be slow enough for that.
+bool canOneConnectionFill(const SocketAddress& own);
+
 // Where `self` should dial `target`, in the order of the race.
 std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target);
 // `first`, and one of `tcpRoutes` through each other interface that can share the load with it.

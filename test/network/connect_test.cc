@@ -260,9 +260,7 @@ TEST_F(Lab, AfterAPartitionOnlyTheMajorityGoesOn) {
 }
 
 TEST_F(Lab, ManyRanksAndGroupsFitTheUsualLimitOnDescriptors) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  GTEST_SKIP() << "128 processes under a sanitizer take too much time and memory";
-#endif
+  if (WIGWAG_SANITIZED) GTEST_SKIP() << "128 processes are too many under a sanitizer";
   const std::array hosts{addHost({"10.0.0.1/24"}), addHost({"10.0.0.2/24"})};
   Job job;
   for (std::size_t rank = 0; rank < 128; ++rank) job.ranks.push_back({&hosts[rank / 64]});

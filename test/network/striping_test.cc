@@ -55,18 +55,30 @@ class Rails : public Lab {
 
 TEST_F(Rails, ShareLargeMessages) {
   EXPECT_EQ(connectionsAfter(4000), 2) << "control and one stripe";
-  EXPECT_EQ(connectionsAfter(kLarge), 5);
+  EXPECT_EQ(connectionsAfter(kLarge), 3);
   EXPECT_GT(bytesSentOn("eth0"), kLarge * sizeof(int) / 3);
   EXPECT_GT(bytesSentOn("eth1"), kLarge * sizeof(int) / 3);
   EXPECT_LT(bytesSentOn("docker0"), kNextToNothing);
 }
 
+TEST_F(Rails, HaveSeveralConnectionsIfTheirSpeedIsUnknown) {
+  for (int number = 1; const Host& host : hosts_) {
+    host.run(fmt::format(
+        "ip address flush dev eth0; ip link add cloud up type bridge\n"
+        "ip address add 10.0.0.{0}/32 dev cloud; ip route add 10.0.0.0/24 dev eth0 src 10.0.0.{0}",
+        number++));
+  }
+  job_.variables = {{"WIGWAG_INTERFACE", "cloud"}};
+  EXPECT_EQ(connectionsAfter(kLarge / 2), 5);
+}
+
 TEST_F(Rails, AreNotUsedAgainstOneRanksSettingsOrLimit) {
   job_.ranks[0].variables = {{"WIGWAG_INTERFACE", "eth0"}};
   job_.ranks[1].variables = {{"WIGWAG_INTERFACE", "eth0,eth1"}};
-  EXPECT_EQ(connectionsAfter(kLarge / 2), 5);
+  EXPECT_EQ(connectionsAfter(kLarge / 2), 2);
   EXPECT_LT(bytesSentOn("eth1"), kNextToNothing);
 
+  job_.ranks[0].variables = job_.ranks[1].variables = {};
   for (const std::string poor : {"0", "1"}) {
     job_.wrapper = [&](const auto& rest) {
       limitDescriptors(256);
@@ -80,7 +92,7 @@ TEST_F(Rails, AreNotUsedAgainstOneRanksSettingsOrLimit) {
 
 TEST_F(Rails, AreDoneWithoutIfTheyLeadNowhere) {
   for (const Host& host : hosts_) host.run(firewall("add rule inet wall in iif eth0 accept"));
-  EXPECT_EQ(connectionsAfter(kLarge / 2), 3);
+  EXPECT_EQ(connectionsAfter(kLarge / 2), 2);
 }
 
 #ifdef WIGWAG_CERTIFICATES
@@ -90,7 +102,7 @@ TEST_F(Rails, CarryTlsIfAllRanksHaveIt) {
   job_.ranks[0].variables = tls;
   EXPECT_THAT(run(job_), Each(HasSubstr("rank 1 has no WIGWAG_TLS_CERTIFICATE")));
   job_.variables = tls;
-  EXPECT_EQ(connectionsAfter(kLarge), 5);
+  EXPECT_EQ(connectionsAfter(kLarge), 3);
 }
 #endif
 

@@ -14,9 +14,10 @@
 namespace wigwag::detail {
 namespace {
 
-// Even one interface gains from several: bonds and switches spread connections, not packets, and
-// clouds limit the rate of each.
-constexpr std::size_t kLeastStripes = 4;
+// A fast interface gains from several: bonds and switches spread connections, not packets, and
+// clouds limit the rate of each. On one that a single connection fills, they only get in each
+// other's way.
+constexpr std::size_t kLeastStripesIfFast = 4;
 
 }  // namespace
 
@@ -92,7 +93,9 @@ void Striping::advance(const Endpoint& peer, bool isTick) {
 // Every route gets the same number of stripes.
 void Striping::startDials(const Endpoint& peer, const SocketAddress& first) {
   const std::vector<SocketAddress> routes = parallelRoutes(context_.self, peer, first);
-  const std::size_t each = (kLeastStripes + routes.size() - 1) / routes.size();
+  const std::size_t least =
+      canOneConnectionFill(localAddress(*paths_[0].socket)) ? 1 : kLeastStripesIfFast;
+  const std::size_t each = (least + routes.size() - 1) / routes.size();
   const std::size_t count = std::min<std::size_t>(each * routes.size(), StripedLink::kMaxStripes);
   for (std::size_t index = 1; index < count; ++index) {
     dials_.try_emplace(index, context_, peer, std::vector{routes[index % routes.size()]},
