@@ -3,7 +3,7 @@ project(wigwag VERSION 0.1.0 DESCRIPTION "Collective communication for distribut
 
 option(BUILD_SHARED_LIBS "Build libwigwag as a shared library" ON)
 option(BUILD_TESTING "Build the tests" ON)
-option(CMAKE_UNITY_BUILD "Compile sources in batches: faster from cold, slower after one edit" OFF)
+option(CMAKE_UNITY_BUILD "Compile sources in batches: faster from cold, slower after one edit" ON)
 option(WIGWAG_TOOLS "Build wigwag-bench, wigwag-doctor and the examples" ON)
 option(WIGWAG_CUDA "Build the GPU collectives if the CUDA Toolkit is found" ON)
 option(WIGWAG_PYTHON "Build the torch.distributed backend (pip turns this on)" OFF)
