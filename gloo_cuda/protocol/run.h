@@ -201,6 +201,9 @@ class Run {
         if (hasFailed || (member == here.self() && block_.count() == 1)) continue;
         const Trouble trouble = awaitMember(here, member);
         hasFailed = trouble != kNoTrouble;
+        // The peer sees the disagreement only by this rank's flag, and a block that starts after a
+        // failure would not raise it.
+        if (WIGWAG_RARELY(trouble == kMismatched)) awaitMember(here, here.self());
         if (WIGWAG_RARELY(hasFailed)) fail(trouble, partiesThatAre(trouble, here));
       }
     }

@@ -17,4 +17,4 @@ set_tests_properties(gpu_protocol PROPERTIES ENVIRONMENT GTEST_FILTER=-Gpu*)
 
 add_test(NAME gpu COMMAND gpu_protocol_test --gtest_filter=Gpu*)
 set_tests_properties(gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu TIMEOUT 1800
-  SKIP_REGULAR_EXPRESSION "there is no GPU")
+  SKIP_REGULAR_EXPRESSION "this machine has no GPU")

@@ -122,8 +122,7 @@ TEST_P(Promises, GiveWhatTheHostGivesInEveryCollective) {
     expectEveryCollective(r, 0, 0);
     expectEveryCollective(r, 5, 4);
     expectEveryCollective(r, 70'004, 0);
-    if (r.setting.isReal)
-      expectEveryCollective(r, 600'001 / r.size, r.setting.path == CudaPath::kNccl ? 4 : 1);
+    if (r.setting.isReal) expectEveryCollective(r, 600'001 / r.size, r.usesNccl() ? 4 : 1);
   });
 }
 
@@ -167,7 +166,7 @@ TEST_P(Promises, AverageNarrowFloats) {
     r.gpu.allreduce(data, r.stream, ReduceOp::kAverage);
     const float mean = static_cast<float>(r.size * (r.size - 1)) / 2;
     for (const BFloat16 value : r.get<BFloat16>(data)) {
-      ASSERT_NEAR(static_cast<float>(value), mean, r.setting.path == CudaPath::kNccl ? 0.1 : 0);
+      ASSERT_NEAR(static_cast<float>(value), mean, r.usesNccl() ? 0.1 : 0);
     }
   });
 }
@@ -240,7 +239,7 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
         HasSubstr("custom"));
     EXPECT_THAT(refusal([&] { r.gpu.send(data, -1, r.stream); }), HasSubstr("the peer is -1"));
     EXPECT_THAT(refusal([&] { r.gpu.send(data, r.rank, r.stream); }), HasSubstr("itself"));
-    if (r.setting.path == CudaPath::kNccl) {
+    if (r.usesNccl()) {
       EXPECT_THAT(refusal([&] { r.gpu.allreduce(r.put(pageable, 1), r.stream); }),
                   HasSubstr("aligned"));
     }

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cmath>
+#include <csignal>
 #include <future>
 #include <thread>
 
@@ -36,7 +36,7 @@ Floats holding(const std::vector<float>& values, cudaStream_t stream = kStreamNo
 class GpuRuntime : public testing::Test {
  protected:
   void SetUp() override {
-    if (cudaDeviceCount() == 0) GTEST_SKIP() << "there is no GPU";
+    if (cudaDeviceCount() == 0) GTEST_SKIP() << "this machine has no GPU";
   }
 };
 
@@ -234,6 +234,44 @@ TEST_P(CudaPromises, SurviveAFreeAndAFirstLaunchWhileTheyWait) {
     }
     r.rig.synchronize(other);
     EXPECT_EQ(r.get<int>(counter)[0], 42);
+  });
+}
+
+TEST_P(CudaPromises, ReduceMoreThanFourBillionElements) {
+  const Setting& setting = GetParam();
+  if (setting.name != "Threads" && setting.name != "Processes") GTEST_SKIP() << "too slow here";
+  constexpr std::size_t kLow = std::size_t{1} << 32;
+  cudaDeviceProp properties{};
+  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
+  if (properties.totalGlobalMem < 4 * kLow) GTEST_SKIP() << "needs 16 GiB of GPU memory";
+  runOn(setting, [](Rank& r) {
+    auto data = CudaDevicePointer<std::uint8_t>::allocate(kLow + 5, r.stream);
+    cudaMemsetAsync(*data, 1 + r.rank, kLow, r.stream);
+    cudaMemsetAsync(*data + kLow, 10 * (1 + r.rank), 5, r.stream);
+    r.world.barrier();
+    r.gpu.allreduce(data);
+    EXPECT_THAT(r.get<std::uint8_t>(data.view().slice(kLow - 2, 7)),
+                testing::ElementsAre(3, 3, 30, 30, 30, 30, 30));
+    EXPECT_THAT(r.get<std::uint8_t>(data.view().slice(0, 8)), testing::Each(3));
+  });
+}
+
+TEST_P(CudaPromises, TellThatAPeerIsFrozen) {
+  if (!GetParam().isProcesses) GTEST_SKIP() << "needs processes";
+  runOn(GetParam(), [](Rank& r) {
+    Floats data = holding(patternOf<float>(r.rank, 1001), r.stream);
+    pid_t frozen = getpid();
+    r.world.broadcast(std::span(&frozen, 1), 1);
+    r.world.barrier();
+    if (r.rank == 1) return static_cast<void>(raise(SIGSTOP));
+    if (r.rank != 0) return;
+    r.gpu.setTimeout(500ms);
+    EXPECT_THAT(errorOf<TimeoutError>([&] {
+                  r.gpu.allreduce(data);
+                  data.waitAsync();
+                }),
+                testing::ContainsRegex("rank 1 \\(.*\\) is frozen"));
+    kill(frozen, SIGCONT);
   });
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <thread>
 
+#include "gloo_cuda/cuda_group.h"
+
 namespace wigwag::test {
 namespace {
 
@@ -46,12 +48,14 @@ std::unique_ptr<Rig> rigFor(const Setting& setting, int rank,
 
 std::unique_ptr<Rig> makeHostRig() { return std::make_unique<HostRig>(); }
 
-// WIGWAG_TIMEOUT makes a hang on borrowed hardware cheaper.
+// WIGWAG_TIMEOUT makes a hang end sooner.
 CudaCommunicator Rank::join() {
   CudaCommunicator joined = rig.join(world);
   joined.setTimeout(std::min(Options::fromEnvironment().timeout, testOptions().timeout));
   return joined;
 }
+
+bool Rank::usesNccl() const { return detail::CudaGroup::of(gpu).route().usesNccl; }
 
 Array Rank::put(ConstBuffer values, std::size_t skew, bool isElsewhere) {
   Array array{rig.allocate(values.bytes() + skew + 1, isElsewhere), {}};

@@ -89,6 +89,8 @@ struct Rank {
 
   bool isHost() const { return setting.hasHostRank && rank == size - 1; }
 
+  bool usesNccl() const;
+
   // `skew` bytes past an aligned address.
   Array put(ConstBuffer values, std::size_t skew = 0, bool isElsewhere = false);
 

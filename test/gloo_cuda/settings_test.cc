@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -161,7 +162,7 @@ class Gpu : public testing::TestWithParam<Setting> {};
 
 TEST_P(Gpu, KeepsThePromises) {
   const Setting& setting = GetParam();
-  if (cudaDeviceCount() == 0) GTEST_SKIP() << "there is no GPU";
+  if (cudaDeviceCount() == 0) GTEST_SKIP() << "this machine has no GPU";
   if (setting.path == kNccl && !detail::gpu::NcclGroup::whyUnavailable().empty()) {
     GTEST_SKIP() << detail::gpu::NcclGroup::whyUnavailable();
   }
@@ -217,6 +218,25 @@ TEST(Routes, FailOnEveryRankIfAForcedOneCannotBeHad) {
     };
     runRanks(2, kOneHost, body, options);
   }
+}
+
+TEST(HostRanks, EndABlockedCallOnInterrupt) {
+  std::atomic<bool> isInterrupted = false;
+  Options options = testOptions();
+  options.interruptCheck = [&] {
+    if (isInterrupted.exchange(false)) throw std::domain_error("Ctrl-C");
+  };
+  const auto store = std::make_shared<MemoryStore>();
+  runThreads(2, [&](int rank) {
+    Communicator world(store, rank, 2, rank == 0 ? options : testOptions());
+    CudaCommunicator gpu = CudaCommunicator::onHost(world);
+    if (rank == 0) {
+      isInterrupted = true;
+      EXPECT_THROW(gpu.barrier(nullptr), std::domain_error);
+      EXPECT_THAT(errorOf<AbortError>([&] { gpu.check(); }), testing::HasSubstr("interrupted"));
+    }
+    world.barrier();
+  });
 }
 
 TEST(WithoutGpu, EveryRankGetsAClearError) {
