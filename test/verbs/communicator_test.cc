@@ -350,7 +350,11 @@ TEST(ModelJobs, FailOnBothSidesIfOnlyTheRdmaNetworkIsCut) {
       world.receive(std::span(values), 1);
       fabric().model->cutCables(true);
     }
-    EXPECT_THROW(for (;;) world.broadcast(std::span(values), 0), PeerError);
+    EXPECT_THAT(
+        [&] {
+          for (;;) world.broadcast(std::span(values), 0);
+        },
+        ThrowsMessage<PeerError>(HasSubstr("retry counter exceeded")));
   });
   fabric().model->cutCables(false);
 }

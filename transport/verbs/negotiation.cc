@@ -20,7 +20,6 @@
 #include <optional>
 #include <utility>
 
-#include "core/log.h"
 #include "core/system.h"
 #include "core/wire.h"
 #include "transport/verbs/verbs_link.h"
@@ -183,12 +182,10 @@ class Talks final : public Negotiation {
     }
     if (chosen.empty()) return end("no RDMA write gets through: " + report);
     tidy();
-    auto wire =
-        std::make_unique<Wire>(std::move(chosen), means_.rings, block_, sharedBytes_, alarm_);
-    const auto onFailure = [level = means_.log, report](const std::string& why) {
-      log(level, LogLevel::kError, "an RDMA link has failed: {} ({})", why, report);
-    };
-    hooks_.onLink(makeVerbsLink(std::move(wire), means_.pins, onFailure), report);
+    hooks_.onLink(makeVerbsLink(std::make_unique<Wire>(std::move(chosen), means_.rings, block_,
+                                                       sharedBytes_, alarm_),
+                                means_.pins),
+                  report);
   }
 
   void send(Step step, RailSet set) {

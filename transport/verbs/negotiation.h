@@ -1,7 +1,5 @@
 #pragma once
 
-#include <wigwag/options.h>
-
 #include <functional>
 #include <memory>
 #include <string>
@@ -32,7 +30,6 @@ class Negotiation {
     std::shared_ptr<RingPool> rings;
     std::shared_ptr<Pins> pins;
     std::string whyNot;
-    LogLevel log = LogLevel::kOff;
   };
 
   // Begins at once, so the hooks may be called before it returns.

@@ -54,7 +54,8 @@ std::size_t nearness(const Gid& one, const Gid& other) {
 // The best first, but one of each family ahead of any second, since a peer may have only that one.
 void keepBestAddresses(std::vector<Gid>& gids) {
   std::erase_if(gids, [](const Gid& gid) { return gid.bytes == decltype(gid.bytes){}; });
-  std::ranges::stable_sort(gids, std::greater(), familyOf);
+  std::ranges::sort(gids, std::greater(),
+                    [](const Gid& gid) { return std::pair(familyOf(gid), -gid.index); });
   for (std::size_t at = gids.size(); at-- > 1 && gids.size() > kMaxGids;) {
     if (familyOf(gids[at]) == familyOf(gids[at - 1])) {
       gids.erase(gids.begin() + static_cast<std::ptrdiff_t>(at));

@@ -35,7 +35,7 @@ verbs::Devices openDevices(const std::string& names) {
 
 Rdma::Rdma(const Options& options)
     : deviceNames_(options.rdmaDevices),
-      log_(options.log),
+
       wantsEncryption_(!options.tlsCertificate.empty()) {}
 
 std::vector<std::uint64_t> Rdma::unsettled(Peers peers) const {
@@ -84,7 +84,7 @@ std::unique_ptr<verbs::Negotiation> Rdma::negotiate(std::uint64_t peer, Poller& 
   std::unique_lock lock(mutex_);
   const Terms& terms =
       terms_.try_emplace(peer, Terms{nullptr, {false, "no group has set up RDMA"}}).first->second;
-  verbs::Negotiation::Means means{devices_, terms.rings, pins_, terms.status.detail, log_};
+  verbs::Negotiation::Means means{devices_, terms.rings, pins_, terms.status.detail};
   lock.unlock();
 
   hooks.onLink = [this, peer, next = hooks.onLink](std::unique_ptr<Link> link,

@@ -65,7 +65,6 @@ class Rdma {
   void record(std::uint64_t peer, Status status);
 
   const std::string deviceNames_;
-  const LogLevel log_;
   const bool wantsEncryption_;
   const std::shared_ptr<verbs::Pins> pins_ = std::make_shared<verbs::Pins>();
   mutable std::mutex mutex_;

@@ -13,10 +13,8 @@ namespace {
 
 class VerbsLink final : public Link {
  public:
-  VerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins,
-            std::function<void(const std::string&)> onFailure)
+  VerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins)
       : wire_(std::move(wire)),
-        onFailure_(std::move(onFailure)),
         sender_(*wire_, pins),
         receiver_(*wire_, pins),
         events_(FileDescriptor::open("cannot open an epoll descriptor",
@@ -147,15 +145,12 @@ class VerbsLink final : public Link {
     return isClosing_ || wire_->isBroken() || (front != nullptr && front->kind == Wire::Kind::kEnd);
   }
 
-  [[noreturn]] void throwClosed() {
-    if (!wire_->isBroken()) throw LinkClosed("the RDMA link has ended");
-    const auto tell = std::exchange(onFailure_, nullptr);
-    if (tell && !wire_->alarm().isRaised()) tell(wire_->failure());
-    throw LinkClosed("the RDMA link has ended: " + wire_->failure());
+  [[noreturn]] void throwClosed() const {
+    throw LinkClosed("the RDMA link has ended" +
+                     (wire_->isBroken() ? ": " + wire_->failure() : ""));
   }
 
   std::unique_ptr<Wire> wire_;
-  std::function<void(const std::string&)> onFailure_;
   DirectSender sender_;
   DirectReceiver receiver_;
   FileDescriptor events_;
@@ -167,9 +162,8 @@ class VerbsLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> makeVerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins,
-                                    std::function<void(const std::string& why)> onFailure) {
-  return std::make_unique<VerbsLink>(std::move(wire), pins, std::move(onFailure));
+std::unique_ptr<Link> makeVerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins) {
+  return std::make_unique<VerbsLink>(std::move(wire), pins);
 }
 
 }  // namespace wigwag::detail::verbs
