@@ -12,7 +12,7 @@ class Bill {
  public:
   Bill(const NetworkModel& network, double bytes, int chunks, int rounds, int scratchSlots)
       : network_(network),
-        slices_(bytes, chunks, rounds, scratchSlots),
+        slices_(bytes, chunks, rounds, scratchSlots, network.scratchBytes),
         sliceBytes_(chunks * (slices_.segmentBytes + kModelHeaderBytes)) {}
 
   // A piece among `size` members, `perHost` of which share each link to the network.

@@ -25,6 +25,13 @@ struct NetworkModel {
 
   // Operand bytes a second, for a reduction that is not part of a receive.
   double reduceRate = 16e9;
+
+  double scratchBytes = 1536 << 10;  // what the executor has
+
+  // Reproducible mode has more, since it keeps a segment from every rank.
+  void takeReproducibleScratch(int ranks) {
+    scratchBytes = std::clamp(ranks * 96.0 * 1024, scratchBytes, 12.0 * (1 << 20));
+  }
 };
 
 // Every chunk of a transfer travels under a header of its own.
@@ -33,10 +40,9 @@ inline constexpr double kModelHeaderBytes = 32;
 // How the executor cuts up a call: slice s runs the schedule on segment s of every chunk, and
 // starts `stride` ticks after the slice before it.
 struct ModelSlices {
-  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots) {
+  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, double scratchBytes) {
     constexpr double kLongestSegment = 256 << 10;
-    constexpr double kScratchBytes = 1536 << 10;
-    const double scratchPerSlot = kScratchBytes / std::max(1, scratchSlots);
+    const double scratchPerSlot = scratchBytes / std::max(1, scratchSlots);
     const double chunkBytes = bytes / chunks;
     const double longest = std::min(kLongestSegment, scratchPerSlot);
     count = std::max(1.0, std::ceil(chunkBytes / longest));

@@ -58,6 +58,8 @@ Team wholeTeam(const Method& method, const HostMap& hosts, int self, int root) {
 
 Selector::Selector(const Topology& topology) {
   const HostShape shape = HostMap(topology.hostOf).shape();
+  NetworkModel network;
+  if (topology.reproducible) network.takeReproducibleScratch(shape.ranks);
   for (std::size_t index = 0; index < kCollectives; ++index) {
     const auto collective = static_cast<Collective>(index);
     // The ranks of an alltoallv pass different sizes, and must still choose alike.
@@ -69,7 +71,7 @@ Selector::Selector(const Topology& topology) {
       const Method& method = methodOf(collective, recipe);
       for (std::size_t size = 0; size < kSizes; ++size) {
         const double bytes = sized ? static_cast<double>(std::size_t{1} << size) : 0;
-        const double seconds = estimateSeconds(method, recipe.hierarchical, shape, bytes, {});
+        const double seconds = estimateSeconds(method, recipe.hierarchical, shape, bytes, network);
         if (seconds < clearlyCheaper(bytes) * least[size]) {
           least[size] = seconds;
           choices_[index][size] = recipe;

@@ -83,7 +83,8 @@ class Simulator::Run {
   Run(const Simulator& simulator, double bytes, const NetworkModel& network, int calls)
       : simulator_(simulator),
         network_(network),
-        slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_),
+        slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_,
+                network.scratchBytes),
         lastStart_((static_cast<std::int64_t>(slices_.count) - 1) * slices_.stride),
         ticksPerCall_(lastStart_ + simulator.rounds_),
         ticks_(ticksPerCall_ * calls),
@@ -279,7 +280,7 @@ double Simulator::seconds(double bytes, const NetworkModel& network, int calls) 
   return Run(*this, bytes, network, calls).finish() / calls;
 }
 
-double Simulator::messages(double bytes) const {
+double Simulator::messages(double bytes, const NetworkModel& network) const {
   double perSlice = 0;
   for (const std::vector<Round>& rounds : busyRounds_) {
     for (const Round& round : rounds) {
@@ -287,7 +288,7 @@ double Simulator::messages(double bytes) const {
           round.transfers, [](const Transfer& transfer) { return transfer.chunksOut > 0; }));
     }
   }
-  return perSlice * ModelSlices(bytes, chunks_, rounds_, scratchSlots_).count;
+  return perSlice * ModelSlices(bytes, chunks_, rounds_, scratchSlots_, network.scratchBytes).count;
 }
 
 std::vector<Simulator::Round> Simulator::busyRoundsOf(const Schedule& schedule,

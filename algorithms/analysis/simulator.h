@@ -16,7 +16,7 @@ class Simulator {
   double seconds(double bytes, const NetworkModel& network, int calls = 1) const;
 
   // At most how many messages a call takes, which is what simulating it costs.
-  double messages(double bytes) const;
+  double messages(double bytes, const NetworkModel& network) const;
 
  private:
   class Run;

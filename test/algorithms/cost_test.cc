@@ -56,7 +56,7 @@ TEST(Simulator, CountsTheTrafficOfTheTextbook) {
   EXPECT_NEAR(buffers(eight, kBroadcast, {kRing}), 1, 0.01);
   EXPECT_NEAR(buffers(eight, kGather, {kDirect}), 7 / 8.0, 0.01);
 
-  EXPECT_EQ(Simulator(eight, kAllreduce, {kRing}).messages(8), 8 * 2 * 7);
+  EXPECT_EQ(Simulator(eight, kAllreduce, {kRing}).messages(8, {}), 8 * 2 * 7);
 
   // The ranks of a host share its link.
   const Topology twoHosts = inBlocks(8, 4);

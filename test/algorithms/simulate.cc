@@ -82,6 +82,7 @@ void answer(const Question& question) {
 
   // The processors' part in the latency stays what it is, as far as it fits.
   NetworkModel network;
+  if (question.reproducible) network.takeReproducibleScratch(shape.ranks);
   network.remote.latency = question.microseconds / 1e6;
   network.remote.overhead = std::min(network.remote.overhead, network.remote.latency / 2);
   network.remote.bandwidth = question.gigabytes * 1e9;
@@ -97,7 +98,7 @@ void answer(const Question& question) {
       const double estimate =
           estimateSeconds(methodOf(collective, recipe), recipe.hierarchical, shape, bytes, network);
       const std::string simulated =
-          simulator.messages(bytes) * question.calls > kMostMessages
+          simulator.messages(bytes, network) * question.calls > kMostMessages
               ? "skipped"
               : fmt::format("{:.1f}", simulator.seconds(bytes, network, question.calls) * 1e6);
       fmt::print("{:>12.0f} {:>14} {:>14.1f}  {}{}\n", bytes, simulated, estimate * 1e6,
