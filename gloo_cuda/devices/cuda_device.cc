@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "core/hash.h"
@@ -39,6 +41,17 @@ DeviceFacts factsOf(int ordinal) {
   return facts;
 }
 
+// All ranks on a GPU share one. Once a process has used more streams than it has hardware queues,
+// the driver may put one rank's kernel behind another's that waits for it.
+std::shared_ptr<CudaStream> housekeepingStream(int ordinal) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<CudaStream>> streams;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<CudaStream> stream = streams[ordinal].lock();
+  if (!stream) streams[ordinal] = stream = std::make_shared<CudaStream>(ordinal);
+  return stream;
+}
+
 const void* kernelFor(const Launch& launch) {
   const Plan& plan = launch.plan;
   const bool isAligned =
@@ -67,7 +80,7 @@ class CudaDevice final : public Device {
   Memory allocate(std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
     Memory memory = own(Allocation::kOnDevice, allocateOnDevice(bytes));
-    const CudaStream stream;
+    const CudaStream& stream = *housekeeping_;
     require(cudaMemsetAsync(memory.get(), 0, bytes, *stream), "clear GPU memory");
     stream.synchronize();
     return memory;
@@ -185,8 +198,7 @@ class CudaDevice final : public Device {
   bool isLost() noexcept override {
     try {
       const CudaDeviceGuard onDevice(ordinal_);
-      const CudaStream idle;
-      idle.synchronize();
+      housekeeping_->synchronize();
       return false;
     } catch (const Error&) {
       return true;
@@ -224,6 +236,7 @@ class CudaDevice final : public Device {
   int ordinal_;
   DeviceFacts facts_;
   CudaEvent mark_;
+  const std::shared_ptr<CudaStream> housekeeping_ = housekeepingStream(ordinal_);
 };
 
 }  // namespace
