@@ -89,7 +89,7 @@ void Context::shutDown() noexcept {
   for (std::vector<Multiplexer*> open = multiplexers(); !open.empty();)
     std::erase_if(open, [&](Multiplexer* next) { return next->tryToClose(deadline, soon); });
   // Goodbyes are small: a peer that cannot take them within a second is not listening.
-  mesh_->shutDown(deadlineAfter(std::chrono::seconds(1)), /*closeLinks=*/false);
+  mesh_->shutDown(deadlineAfter(std::chrono::seconds(1)));
 }
 
 bool Context::serves(const Options& options) const {

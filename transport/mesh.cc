@@ -131,10 +131,9 @@ class Mesh::State final : public PeerHome {
     return *peers_.emplace(endpoint.id, std::make_unique<MeshPeer>(*this, endpoint)).first->second;
   }
 
-  void shutDown(Deadline deadline, bool closeLinks) {
+  void shutDown(Deadline deadline) {
     const std::lock_guard onlyCaller(shutDownMutex_);
     if (!thread_.joinable()) return;
-    if (closeLinks) closeAllLinks(deadline);
     {
       const std::lock_guard lock(mutex_);
       leaveBy_ = deadline;
@@ -222,24 +221,6 @@ class Mesh::State final : public PeerHome {
     return true;
   }
 
-  // In turns, since a peer may not take our data before a third rank has taken its own.
-  void closeAllLinks(Deadline deadline) {
-    std::vector<MeshPeer*> open;
-    {
-      const std::lock_guard lock(mutex_);
-      for (const auto& [id, peer] : peers_) {
-        if (peer->linkIfUp() != nullptr) open.push_back(peer.get());
-      }
-    }
-    do {
-      std::erase_if(open, [&](const MeshPeer* peer) {
-        const Deadline turnEnds = std::min(deadline, Clock::now() + 5ms);
-        peer->linkIfUp()->close(peer->isLost() ? Deadline() : turnEnds);
-        return Clock::now() < turnEnds;
-      });
-    } while (!open.empty() && Clock::now() < deadline);
-  }
-
   MeshObserver& observer_;
   const unsigned generation_ = forkGeneration();
   std::mutex shutDownMutex_;
@@ -274,7 +255,7 @@ Mesh::Mesh(const Options& options, MeshObserver& observer)
     : state_(std::make_unique<State>(options, observer)) {}
 
 Mesh::~Mesh() {
-  shutDown(deadlineAfter(500ms), false);
+  shutDown(deadlineAfter(500ms));
   // A forked child has neither the thread nor the mappings, and the mutex may be held for ever.
   if (state_->isInherited()) std::ignore = state_.release();
 }
@@ -336,13 +317,8 @@ FileDescriptor Mesh::fetchFile(const Endpoint& owner, std::uint64_t key, Deadlin
   }
 }
 
-void Mesh::shutDown(Deadline deadline, bool closeLinks) noexcept {
-  if (state_->isInherited()) return;
-  try {
-    state_->shutDown(deadline, closeLinks);
-  } catch (const std::bad_alloc&) {
-    state_->shutDown(deadline, false);  // which allocates nothing
-  }
+void Mesh::shutDown(Deadline deadline) noexcept {
+  if (!state_->isInherited()) state_->shutDown(deadline);
 }
 
 }  // namespace wigwag::detail

@@ -115,10 +115,10 @@ class Mesh {
                            const std::function<void()>& whileWaiting);
 
   // Sends what is queued, tells every connected peer that this is no death, and stops the thread,
-  // all by `deadline`. With `closeLinks` it also closes the data links, which nobody may be using.
-  // Later calls do nothing; the destructor makes one with a short deadline. The observer must
-  // neither call this nor destroy the mesh.
-  void shutDown(Deadline deadline, bool closeLinks) noexcept;
+  // all by `deadline`. Closing the data links is left to their user. Later calls do nothing; the
+  // destructor makes one with a short deadline. The observer must neither call this nor destroy
+  // the mesh.
+  void shutDown(Deadline deadline) noexcept;
 
  private:
   class State;

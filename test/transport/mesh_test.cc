@@ -47,7 +47,7 @@ TEST_P(Meshes, DeliverMessagesWholeAndInOrderAndThenTheGoodbye) {
   for (int index = 0; index < 500; ++index) messages.push_back(std::to_string(index));
   for (const std::string& message : messages) pair.aToB.sendControl(message);
   EXPECT_THROW(pair.aToB.sendControl(std::string((1 << 20) + 1, 'x')), Error);
-  pair.a->shutDown(deadlineAfter(kPatience), true);
+  pair.a->shutDown(deadlineAfter(kPatience));
   EXPECT_EQ(pair.b.awaitLoss(pair.bToA).kind, Loss::Kind::kClosed);
   EXPECT_TRUE(pair.b.awaitMessages(0) == messages);
 }
@@ -82,7 +82,7 @@ TEST_P(Meshes, KeepALinkWhoseOtherEndLeftAtOnce) {
     MeshPair pair(GetParam());
     pair.a.awaitControl(pair.aToB);
     pair.b.awaitLink(pair.bToA);
-    pair.b->shutDown(deadlineAfter(kPatience), true);
+    pair.b->shutDown(deadlineAfter(kPatience));
     ASSERT_EQ(pair.a.awaitLoss(pair.aToB).kind, Loss::Kind::kClosed);
     ASSERT_NE(pair.aToB.link(), nullptr);
   }
@@ -101,7 +101,7 @@ TEST_P(Meshes, HearFromAPeerThatTheyWereNotToldOf) {
 
 TEST_P(Meshes, TellAtOnceThatAMeshOfThisHostIsGone) {
   MeshPair pair(GetParam());
-  pair.b->shutDown(deadlineAfter(kPatience), true);
+  pair.b->shutDown(deadlineAfter(kPatience));
   EXPECT_EQ(pair.aToB.link(), nullptr);
   const Loss loss = pair.a.awaitLoss(pair.aToB);
   EXPECT_EQ(loss.kind, Loss::Kind::kUnreachable);
@@ -151,7 +151,7 @@ TEST(Mesh, HandsOutAFileOnceItIsOffered) {
   const auto interrupt = [] { throw std::logic_error("interrupted"); };
   EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kPatience), interrupt),
                std::logic_error);
-  const auto leave = [&] { pair.a->shutDown(Clock::now(), false); };
+  const auto leave = [&] { pair.a->shutDown(Clock::now()); };
   EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kPatience), leave), PeerError);
 }
 

@@ -151,7 +151,7 @@ TEST_P(DirectWrites, EndWhenThePeerIsLost) {
   offerAndAccept();
   auto wanted = b_->armForSleep(false);
   ASSERT_TRUE(wanted);
-  (*pair_->meshes[0])->shutDown(deadlineAfter(kPatience), /*closeLinks=*/false);
+  (*pair_->meshes[0])->shutDown(deadlineAfter(kPatience));
   EXPECT_TRUE(pollUntil({&*wanted, 1}, deadlineAfter(kPatience)));
   b_->disarm();
   EXPECT_THROW(b_->receive(target_), LinkClosed);
