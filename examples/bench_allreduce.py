@@ -49,7 +49,9 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     if args.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("wigwag", init_method=store, rank=rank, world_size=args.ranks)
-    groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
+    world, peer = dist.group.WORLD, dist.new_group(backend="gloo")
+    assert world is not None and isinstance(peer, dist.ProcessGroup)
+    groups = [world, peer]
     for size in SIZES:
         data = torch.empty(size // 4, device=args.device)
         calls = []

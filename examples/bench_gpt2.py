@@ -87,11 +87,13 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     if args.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("wigwag", init_method=store, rank=rank, world_size=args.ranks)
+    gloo = dist.new_group(backend="gloo")
+    assert isinstance(gloo, dist.ProcessGroup)
     trainers = {
         "bare": Trainer(args),
         "silent": Trainer(args, dist.group.WORLD, silent=True),
         "wigwag": Trainer(args, dist.group.WORLD),
-        "gloo": Trainer(args, dist.new_group(backend="gloo")),
+        "gloo": Trainer(args, gloo),
     }
     for trainer in trainers.values():
         trainer.time_steps(WARM_UP_STEPS)

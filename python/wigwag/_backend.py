@@ -106,7 +106,7 @@ def shrink() -> list[int]:
     try:
         dist.init_process_group(
             name,
-            store=dist.PrefixStore("survivors", store),
+            store=torch._C._distributed_c10d.PrefixStore("survivors", store),
             rank=survivors.rank(),
             world_size=survivors.size(),
             timeout=survivors.options._timeout,
