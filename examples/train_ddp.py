@@ -47,8 +47,8 @@ class Block(nn.Module):
         query, key, value = self.attend(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         seen = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        x = x + self.think(x)
-        return x
+        output: torch.Tensor = x + self.think(x)
+        return output
 
 
 class Transformer(nn.Module):
