@@ -28,6 +28,12 @@ struct NetworkModel {
 
   double scratchBytes = 1536 << 10;  // what the executor has
 
+  // With no wire, all of a message's time is the processors', and none overlaps another's.
+  void takeLoopback() {
+    remote.latency = 8e-6;
+    remote.overhead = 4e-6;
+  }
+
   // Reproducible mode has more, since it keeps a segment from every rank.
   void takeReproducibleScratch(int ranks) {
     scratchBytes = std::clamp(ranks * 96.0 * 1024, scratchBytes, 12.0 * (1 << 20));

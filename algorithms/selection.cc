@@ -59,6 +59,7 @@ Team wholeTeam(const Method& method, const HostMap& hosts, int self, int root) {
 Selector::Selector(const Topology& topology) {
   const HostShape shape = HostMap(topology.hostOf).shape();
   NetworkModel network;
+  if (topology.isLoopback) network.takeLoopback();
   if (topology.reproducible) network.takeReproducibleScratch(shape.ranks);
   for (std::size_t index = 0; index < kCollectives; ++index) {
     const auto collective = static_cast<Collective>(index);

@@ -21,6 +21,7 @@ struct Topology {
   std::vector<int> hostOf;
   Algorithm forced = Algorithm::kAuto;
   bool reproducible = false;
+  bool isLoopback = false;  // the hosts are all one machine
 
   int size() const { return static_cast<int>(hostOf.size()); }
 };

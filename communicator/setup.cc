@@ -34,6 +34,9 @@ MemoryBudget::Grant grantWorkspace(Context& context, int size, bool isReproducib
 
 Topology topologyOf(const std::vector<Card>& cards, const Options& options) {
   Topology topology{{}, options.algorithm, options.reproducible};
+  topology.isLoopback = std::ranges::all_of(cards, [&](const Card& card) {
+    return card.endpoint.networkKey == cards[0].endpoint.networkKey;
+  });
   const bool sharesMemory =
       options.transport == Transport::kAuto || options.transport == Transport::kShm;
   std::map<std::uint64_t, int> hosts;

@@ -115,6 +115,14 @@ TEST(Selection, TakesAForcedAlgorithmWhereverItServes) {
   }
 }
 
+TEST(Selection, SendsTheFewestSmallMessagesOverLoopback) {
+  for (const int ranks : {4, 8, 16}) {
+    Topology topology = inBlocks(ranks, 1);
+    topology.isLoopback = true;
+    EXPECT_EQ(Selector(topology).choose(kAllreduce, 1024).family(), kRecursiveDoubling) << ranks;
+  }
+}
+
 TEST(Selection, OfAReproducibleReductionIsAlwaysDirect) {
   const Selector selector({inBlocks(64, 8).hostOf, kRing, /*reproducible=*/true});
   for (std::size_t bytes = 1; bytes != 0; bytes *= 16) {
