@@ -11,14 +11,19 @@ else()
   set(nccl nccl/no_nccl.cc)
 endif()
 
+include(FoldSource.cmake)
+
 wigwag_add_part(gpu USES communicator SOURCES
+  ${CMAKE_CURRENT_BINARY_DIR}/fold_source.cc
   communicator.cc
   cuda_group.cc
   cuda_group_calls.cc
+  device_array.cc
   device_pointer.cc
   devices/cuda_device.cc
   devices/host_block.cc
   devices/host_device.cc
+  devices/host_operands.cc
   exchange.cc
   kernels/kernels.cu
   launcher.cc
@@ -29,9 +34,16 @@ wigwag_add_part(gpu USES communicator SOURCES
   relay.cc
   replicas.cc
   route.cc
+  runtime/compiled_reduction.cc
+  runtime/compilers.cc
+  runtime/cuda_platform.cc
+  runtime/descriptors.cc
   runtime/flags.cc
+  runtime/image_cache.cc
   runtime/memory.cc
+  runtime/module.cc
   runtime/platform.cc
+  runtime/profiler.cc
   runtime/reclaimer.cc
   runtime/runtime.cc
   tracing.cc
@@ -41,6 +53,9 @@ wigwag_add_part(gpu USES communicator SOURCES
 if(NCCL_INCLUDE_DIR)
   target_include_directories(wigwag_gpu SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 endif()
+
+cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit_root)
+target_compile_definitions(wigwag_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:WIGWAG_TOOLKIT_ROOT="${toolkit_root}">)
 
 # A fused multiply-add would round unlike the host.
 target_compile_options(wigwag_gpu PRIVATE

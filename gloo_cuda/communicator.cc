@@ -13,6 +13,7 @@
 namespace wigwag {
 namespace {
 
+using detail::Access;
 using detail::CudaGroup;
 
 // The set-up reports the lack of a GPU, to all ranks.
@@ -156,6 +157,33 @@ void CudaCommunicator::receive(Buffer data, int source, cudaStream_t stream) {
 void CudaCommunicator::sendReceive(std::span<const CudaSend> sends,
                                    std::span<const CudaReceive> receives, cudaStream_t stream) {
   CudaGroup::of(*this).sendReceive(sends, receives, stream);
+}
+
+void CudaCommunicator::allreduceArray(const ArrayDescriptor& data, cudaStream_t stream,
+                                      const Reduction& op) {
+  CudaGroup& group = CudaGroup::of(*this);
+  const auto array = group.describe(data, Access::kWrite, "allreduce");
+  group.run(group.make().allreduce(array.view(), array.view(), op), array, stream);
+}
+
+void CudaCommunicator::broadcastArray(const ArrayDescriptor& data, int root, cudaStream_t stream) {
+  CudaGroup& group = CudaGroup::of(*this);
+  const Access access = root == group.rank() ? Access::kRead : Access::kWrite;
+  const auto array = group.describe(data, access, "broadcast");
+  group.run(group.make().broadcast(array.view(), array.view(), root), array, stream);
+}
+
+void CudaCommunicator::sendArray(const ConstArrayDescriptor& data, int destination,
+                                 cudaStream_t stream) {
+  CudaGroup& group = CudaGroup::of(*this);
+  group.runMessage(group.describe(data, Access::kRead, "send"), /*sends=*/true, destination,
+                   stream);
+}
+
+void CudaCommunicator::receiveArray(const ArrayDescriptor& data, int source, cudaStream_t stream) {
+  CudaGroup& group = CudaGroup::of(*this);
+  group.runMessage(group.describe(data, Access::kWrite, "receive"), /*sends=*/false, source,
+                   stream);
 }
 
 void CudaCommunicator::abort(std::string_view reason) noexcept {

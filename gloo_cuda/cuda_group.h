@@ -13,6 +13,7 @@
 
 #include "communicator/call.h"
 #include "communicator/group.h"
+#include "gloo_cuda/device_array.h"
 #include "gloo_cuda/devices/device.h"
 #include "gloo_cuda/launcher.h"
 #include "gloo_cuda/nccl/nccl_path.h"
@@ -66,6 +67,14 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    gpu::Stream stream);
 
+  // The same on the view of a strided array. The message is a send or else a receive.
+  gpu::DeviceArray describe(const ConstArrayDescriptor& array, Access access,
+                            std::string_view what) const {
+    return {array, access, what, workspace_->onDevice()};
+  }
+  void run(const Call& call, const gpu::DeviceArray& array, gpu::Stream stream);
+  void runMessage(const gpu::DeviceArray& array, bool sends, int peer, gpu::Stream stream);
+
   // Buffer number `own` is on this rank's GPU, and the root's data is in number `source`.
   void allreduceReplicas(std::span<const Buffer> buffers, std::size_t own, const Reduction& op,
                          gpu::Stream stream);
@@ -92,9 +101,12 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   template <class Prepare>
   void enqueue(std::string_view what, gpu::Stream stream, Prepare prepare);
   void requireReach(std::string_view role, const void* address);
+  void requirePeer(int peer) const;
+  void requireRunnable(const gpu::Plan& plan);
   void requireUsable(const Call& call, const gpu::Plan& plan);
   void lendToGraph(gpu::Stream stream);
   void runCollective(const Call& call, const gpu::Plan& plan);
+  void runPacked(Call call, const gpu::DeviceArray& array);
   void runAlltoallv(const Call& call, gpu::Stream stream);
   void announce(const Call& call);
 

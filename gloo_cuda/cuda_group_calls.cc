@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <wigwag/cuda/memory.h>
 
 #include <utility>
 
@@ -61,11 +62,18 @@ void CudaGroup::requireReach(std::string_view role, const void* address) {
                         role));
 }
 
-void CudaGroup::requireUsable(const Call& call, const Plan& plan) {
-  if (plan.isReduction() && call.signature.op == ReduceOp::kCustom) {
-    throw ArgumentError("a custom reduction is host code, and cannot run on the GPU");
-  }
+void CudaGroup::requirePeer(int peer) const {
+  if (peer >= 0 && peer < size()) return;
+  throw ArgumentError(fmt::format("the peer is {}, but must be from 0 to {}", peer, size() - 1));
+}
+
+void CudaGroup::requireRunnable(const Plan& plan) {
+  if (plan.custom != nullptr) device_->requireRunnable(plan);
   if (ncclPath_) ncclPath_->requireAligned(plan);
+}
+
+void CudaGroup::requireUsable(const Call& call, const Plan& plan) {
+  requireRunnable(plan);
   const bool hasOwnPart = (plan.isUneven ? call.counts[rank()] : plan.partBytes) > 0;
   const bool reads = plan.gives(rank()) && (plan.scatters() ? plan.partBytes > 0 : hasOwnPart);
   const bool writes = plan.takes(rank()) && (plan.gathers() ? plan.partBytes > 0 : hasOwnPart);
@@ -135,10 +143,7 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
   for (const CudaSend& send : sends) checkBuffer(what, rank(), "message", send.data);
   for (const CudaReceive& receive : receives) checkBuffer(what, rank(), "buffer", receive.data);
   const auto requireValid = [&](ConstBuffer data, int peer) {
-    if (peer < 0 || peer >= size()) {
-      throw ArgumentError(
-          fmt::format("the peer is {}, but must be from 0 to {}", peer, size() - 1));
-    }
+    requirePeer(peer);
     if (data.bytes() > 0) requireReach("buffer", data.data());
   };
   enqueue(what, stream, [&] {
@@ -146,6 +151,52 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
     for (const CudaReceive& receive : receives) requireValid(receive.data, receive.source);
     return [&, plans = planMessages(*planner_, rank(), size(), sends, receives)] {
       for (const Plan& plan : plans) launcher_->run(plan);
+    };
+  });
+}
+
+void CudaGroup::run(const Call& call, const gpu::DeviceArray& array, gpu::Stream stream) {
+  const Plan plan = planner_->collective(call, size());
+  enqueue(nameOf(call.signature.collective), stream, [&] {
+    for (const std::byte* end : array.ends()) requireReach("array", end);
+    requireRunnable(plan);
+    return [&] {
+      launcher_->setTable(array.layout());
+      const bool needsPacking = !array.layout().empty() && ncclPath_ && ncclPath_->serves(plan);
+      needsPacking ? runPacked(call, array) : runCollective(call, plan);
+    };
+  });
+}
+
+// NCCL takes a buffer whole, and a peer with a plain buffer does not know that this one is strided.
+void CudaGroup::runPacked(Call call, const gpu::DeviceArray& array) {
+  const CudaDeviceGuard onDevice(ordinal_);
+  const CudaStreamBuffer room(array.view().bytes(), launcher_->stream());
+  auto* const packed = static_cast<std::byte*>(room.data());
+  std::byte* const strided = call.output;
+  call.input = call.output = packed;
+  const Plan plan = planner_->collective(call, size());
+
+  if (plan.gives(rank())) launcher_->run(gpu::Planner::local({}, strided, packed, room.bytes()));
+  runCollective(call, plan);
+  if (plan.gives(rank()) && !plan.isReduction()) return;
+  Plan unpacking = gpu::Planner::local({}, packed, strided, room.bytes());
+  unpacking.spoilBytes = plan.spoilBytes;
+  launcher_->setTable(array.layout());
+  launcher_->run(unpacking);
+}
+
+void CudaGroup::runMessage(const gpu::DeviceArray& array, bool sends, int peer,
+                           gpu::Stream stream) {
+  std::vector<CudaSend> out;
+  std::vector<CudaReceive> in;
+  sends ? out.push_back({array.view(), peer}) : in.push_back({array.view(), peer});
+  enqueue(sends ? "send" : "receive", stream, [&] {
+    requirePeer(peer);
+    for (const std::byte* end : array.ends()) requireReach("array", end);
+    return [&, plans = planMessages(*planner_, rank(), size(), out, in)] {
+      launcher_->setTable(array.layout());
+      launcher_->run(plans.front());
     };
   });
 }

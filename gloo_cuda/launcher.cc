@@ -105,6 +105,7 @@ void Launcher::run(const Plan& plan) {
 
 void Launcher::runSpinning(Launch& launch) {
   const Plan& plan = launch.plan;
+  if (plan.leavesOrders()) return runOpenings(launch);
   if (plan.scheme != Scheme::kZeroCopy || phaseBytes(plan, launch.at.size) < kLeastWideCall) {
     return device_.launch(launch, blocksFor(plan, plan.meetings > 0), stream_);
   }
@@ -117,13 +118,35 @@ void Launcher::runSpinning(Launch& launch) {
   device_.launch(launch, 1, stream_);
 }
 
+// Each phase's last launch waits for the meeting, so that the wide ones after it do not spin.
+void Launcher::runOpenings(Launch& launch) {
+  const Plan& plan = launch.plan;
+  for (launch.phase = 0; launch.phase <= plan.meetings; ++launch.phase) {
+    launch.kind = launch.phase < plan.meetings ? Launch::Kind::kOpening : Launch::Kind::kPhase;
+    launchPhase(launch, plan.scheme == Scheme::kZeroCopy ? 1 : blocksFor(plan, launch.phase == 0));
+  }
+}
+
+void Launcher::launchPhase(Launch launch, int blocks) {
+  const Plan& plan = launch.plan;
+  const bool isInPlace = plan.scheme == Scheme::kZeroCopy;
+  const bool combines =
+      plan.scheme == Scheme::kLocal || launch.phase == 1 || (launch.phase > 1 && !isInPlace);
+  if (!plan.leavesOrders() || !combines) return device_.launch(launch, blocks, stream_);
+  launch.half = Launch::Half::kMoves;
+  device_.launch(launch, isInPlace ? 1 : blocks, stream_);
+  device_.carryOut(&launch.at.counters->order, plan, blocksFor(plan, /*spins=*/false), stream_);
+  launch.half = Launch::Half::kArrival;
+  device_.launch(launch, 1, stream_);
+}
+
 void Launcher::runInPhases(Launch& launch) {
   const Plan& plan = launch.plan;
   launch.kind = Launch::Kind::kGated;
   for (launch.phase = 0; launch.phase <= plan.meetings; ++launch.phase) {
     const TraceRange range("chunk");
     const bool onlyMeets = plan.scheme == Scheme::kZeroCopy && launch.phase != 1;
-    device_.launch(launch, onlyMeets ? 1 : blocksFor(plan, /*spins=*/false), stream_);
+    launchPhase(launch, onlyMeets ? 1 : blocksFor(plan, /*spins=*/false));
     for (int end = 0; end < kEnds && launch.phase < plan.meetings; ++end) {
       if (!meetsAt(plan, end, launch.phase)) continue;
       if (waitsOnHost(state_)) {

@@ -44,6 +44,8 @@ class Launcher {
   bool waitsOnHost(const StreamState& state) const;
   void runSpinning(Launch& launch);
   void runInPhases(Launch& launch);
+  void runOpenings(Launch& launch);
+  void launchPhase(Launch launch, int blocks);
   void waitOnHost(Launch launch, int end);
   int blocksFor(const Plan& plan, bool spins) const;
 

@@ -42,6 +42,10 @@ Plan Planner::describe(const Call& call) const {
   plan.input = call.input;
   plan.output = call.output;
   if (call.reduction != nullptr) plan.factor = call.reduction->factor();
+  if (call.reduction != nullptr && call.reduction->op() == ReduceOp::kCustom) {
+    plan.custom = call.reduction;
+    plan.elementSize = static_cast<std::uint32_t>(call.elementSize);
+  }
 
   const std::size_t whole = call.signature.count;
   const bool hasParts = plan.scatters() || plan.gathers();
@@ -79,18 +83,21 @@ Plan Planner::barrierFor(const Call& call) const {
 
 void Planner::cutForRelay(Plan& plan) const {
   plan.scheme = Scheme::kRelay;
-  plan.window = trimmed(slotBytes_ / 2 / (plan.scatters() || plan.gathers() ? size_ : 1));
+  const bool hasParts = plan.scatters() || plan.gathers() || plan.leavesOrders();
+  plan.window = trimmed(slotBytes_ / 2 / (hasParts ? size_ : 1));
   if (!route_.isTimeSliced) {
     plan.window =
         std::min(plan.window, trimmed(std::max(kLeastWindow, plan.partBytes / kPipelineWindows)));
   }
+  plan.window = plan.wholeElementsIn(plan.window);
   plan.windows = std::max(1U, windowsFor(plan.partBytes, plan.window));
   plan.meetings = plan.windows + plan.relayLag() - 1;
 }
 
 void Planner::cutForKernels(Plan& plan) const {
   const bool isAllreduce = plan.is(Collective::kAllreduce);
-  const std::size_t piece = roundUp(divideUp(plan.partBytes, size_), 512);
+  const std::size_t piece =
+      roundUp(divideUp(plan.partBytes, size_), std::lcm(512U, plan.elementSize));
   const std::size_t readBytes = plan.partBytes * (plan.scatters() || plan.gathers() ? size_ : 1);
   const bool fitsSlot = plan.partBytes * (plan.scatters() ? size_ : 1) <= slotBytes_;
   if (route_.isOneContext && !plan.premultiplies() && (readBytes >= kLeastZeroCopy || !fitsSlot)) {
@@ -110,6 +117,7 @@ void Planner::cutForKernels(Plan& plan) const {
     plan.window =
         std::min(plan.window, trimmed(std::max(kLeastWindow / parts, bytes / kPipelineWindows)));
   }
+  plan.window = plan.wholeElementsIn(plan.window);
   plan.windows = windowsFor(bytes, plan.window);
   plan.meetings = std::max(1U, plan.windows + (isTwoShot ? 1 : 0));
 }
@@ -160,6 +168,8 @@ Plan Planner::local(const Plan& call, const std::byte* input, std::byte* output,
 Plan Planner::fold(const Plan& call, int sources, int contributions, std::byte* output,
                    std::size_t bytes) {
   Plan plan = local(call, nullptr, output, bytes);
+  plan.custom = call.custom;
+  plan.elementSize = call.elementSize;
   plan.replicas = sources;
   plan.contributions = contributions;
   return plan;

@@ -112,11 +112,22 @@ void Relay::exchange(std::uint32_t window, const std::byte* input, std::byte* ou
   sending.wait();
 }
 
+// The GPU runs a user's reduction itself, on every rank's bytes for this one, in rank order.
+Call Relay::bringContributions(const CallMaker& make, ConstBuffer input, std::byte* output) {
+  const std::size_t own = counts_[at_.rank];
+  const Buffer all(output, own * at_.size, DataType::kUInt8);
+  if (plan_.is(Collective::kAllreduce)) return make.allgather(input, all, nullptr);
+  if (plan_.is(Collective::kReduce)) return make.gather(input, all, nullptr, plan_.signature.root);
+  contributions_.assign(at_.size, own);
+  return make.alltoallv(input, counts_, all, contributions_);
+}
+
 // One window of a collective is the same collective on shorter parts.
 void Relay::collect(std::uint32_t window, const std::byte* input, std::byte* output) {
   Communicator& group = plan_.isAmongLeaders ? *leaders_ : ranks_;
   const Signature& signature = plan_.signature;
-  const DataType type = plan_.isReduction() ? signature.type : DataType::kUInt8;
+  const DataType type =
+      plan_.isReduction() && !plan_.leavesOrders() ? signature.type : DataType::kUInt8;
   counts_.clear();
   for (const std::size_t bytes : partBytes_) {
     counts_.push_back(inWindow(bytes, window) / sizeOf(type));
@@ -130,6 +141,7 @@ void Relay::collect(std::uint32_t window, const std::byte* input, std::byte* out
   const int hostOfRoot = Group::of(ranks_).topology().hostOf[signature.root];
   const CallMaker make(group.rank(), group.size());
   Call call = [&] {
+    if (plan_.leavesOrders()) return bringContributions(make, in, output);
     switch (plan_.partBytes == 0 ? Collective::kBarrier : signature.collective) {
       case Collective::kAllreduce:
         return make.allreduce(in, out, op);

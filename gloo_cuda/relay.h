@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "communicator/call.h"
 #include "gloo_cuda/workspace.h"
 
 namespace wigwag::detail::gpu {
@@ -29,6 +30,7 @@ class Relay {
 
   void exchange(std::uint32_t window, const std::byte* input, std::byte* output);
   void compareLengths();
+  Call bringContributions(const CallMaker& make, ConstBuffer input, std::byte* output);
   void collect(std::uint32_t window, const std::byte* input, std::byte* output);
   std::size_t inWindow(std::size_t total, std::uint32_t window) const;
 
@@ -41,6 +43,7 @@ class Relay {
   Plan plan_;
   std::vector<std::size_t> partBytes_;
   std::vector<std::size_t> counts_;
+  std::vector<std::size_t> contributions_;
 
   std::atomic<bool> isClosing_ = false;
   std::thread thread_;

@@ -35,9 +35,9 @@ Replicas::Replicas(std::span<const Buffer> buffers, Device& device, Launcher& la
 
 // A buffer on another GPU comes over a window at a time, which needs no peer access.
 void Replicas::fold(const Plan& plan) const {
-  const std::size_t window =
-      foreign_ == 0 ? plan.partBytes
-                    : scratch_.size() / std::popcount(foreign_) / kPackBytes * kPackBytes;
+  const std::size_t window = foreign_ == 0
+                                 ? plan.partBytes
+                                 : plan.wholeElementsIn(scratch_.size() / std::popcount(foreign_));
   std::array<Word, kMaxSources> sources{};
   for (std::size_t start = 0; start < plan.partBytes; start += window) {
     const std::size_t bytes = overlapOf(plan.partBytes, start, window);

@@ -23,7 +23,9 @@ Memory ownerOf(SharedMemory pages) {
   return {owner, owner->data()};
 }
 
-std::size_t tableBytes(int size) { return (std::max(size, kMaxSources) + 1) * sizeof(Word); }
+std::size_t tableBytes(int size) {
+  return std::max((std::max(size, kMaxSources) + 1) * sizeof(Word), sizeof(StridedLayout));
+}
 
 std::size_t controlBytes(int parties) { return roundUp(parties * sizeof(Control), kPageBytes); }
 

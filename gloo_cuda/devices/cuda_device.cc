@@ -1,8 +1,8 @@
 #include "gloo_cuda/devices/cuda_device.h"
 
-#include <cuda.h>
 #include <fmt/core.h>
 #include <wigwag/cuda/memory.h>
+#include <wigwag/cuda/platform.h>
 #include <wigwag/cuda/runtime.h>
 
 #include <algorithm>
@@ -16,6 +16,8 @@
 #include "core/system.h"
 #include "core/wire.h"
 #include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/runtime/compiled_reduction.h"
+#include "gloo_cuda/runtime/driver.h"
 #include "gloo_cuda/runtime/platform.h"
 
 namespace wigwag::detail::gpu {
@@ -55,6 +57,7 @@ std::shared_ptr<CudaStream> housekeepingStream(int ordinal) {
 const void* kernelFor(const Launch& launch) {
   const Plan& plan = launch.plan;
   const bool isAligned =
+      !isStrided(plan.output) &&
       (reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output)) % kPackBytes == 0;
   const bool isSum = plan.signature.op == ReduceOp::kSum ||
                      (plan.signature.op == ReduceOp::kAverage &&
@@ -138,14 +141,30 @@ class CudaDevice final : public Device {
     launchKernel(kernelFor(launch), &launch, blocks, kBlockThreads, stream);
   }
 
+  void requireRunnable(const Plan& plan) override {
+    const CompiledReduction* const code = CompiledReduction::of(*plan.custom);
+    if (code == nullptr) {
+      throw ArgumentError("a custom reduction is host code. For the GPU use compileReduction.");
+    }
+    if (code->elementSize != plan.elementSize) {
+      throw ArgumentError(
+          fmt::format("the reduction is for elements of {} bytes, but these have {}",
+                      code->elementSize, plan.elementSize));
+    }
+    if (code->kernel.device != ordinal_) {
+      throw ArgumentError(fmt::format("the reduction was compiled on GPU {}, but this rank uses {}",
+                                      code->kernel.device, ordinal_));
+    }
+  }
+
+  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override {
+    CudaPlatform::get().launch(CompiledReduction::of(*plan.custom)->kernel,
+                               {dim3(blocks), dim3(kBlockThreads), 0, stream}, order);
+  }
+
   void upload(Word* to, std::span<const Word> words, Stream stream) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    for (std::size_t done = 0; done < words.size(); done += Upload::kMaxWords) {
-      const std::size_t count = std::min(words.size() - done, Upload::kMaxWords);
-      Upload part{to + done, {}};
-      std::ranges::copy(words.subspan(done, count), part.words);
-      launchKernel(uploadKernel(), &part, 1, static_cast<int>(count), stream);
-    }
+    uploadWords(to, words, stream);
   }
 
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
@@ -225,12 +244,10 @@ class CudaDevice final : public Device {
   }
 
   void awaitValue(const Word* word, Word value, unsigned test, Stream stream) const {
-    static const auto wait =
-        reinterpret_cast<decltype(&cuStreamWaitValue64)>(driverFunction("cuStreamWaitValue64_v2"));
     const CudaDeviceGuard onDevice(ordinal_);
-    const CUresult result = wait(stream, reinterpret_cast<CUdeviceptr>(word), value, test);
-    // The two interfaces number their errors alike.
-    require(static_cast<cudaError_t>(result), "make a stream wait for a flag");
+    const auto address = reinterpret_cast<CUdeviceptr>(word);
+    require(WIGWAG_DRIVER(cuStreamWaitValue64)(stream, address, value, test),
+            "make a stream wait for a flag");
   }
 
   int ordinal_;

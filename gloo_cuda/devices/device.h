@@ -58,6 +58,9 @@ class Device {
   virtual StreamState inspect(Stream stream) = 0;
 
   virtual void launch(const Launch& launch, int blocks, Stream stream) = 0;
+  // These two are for a user's reduction. The first throws ArgumentError if it cannot run here.
+  virtual void requireRunnable(const Plan& plan) = 0;
+  virtual void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) = 0;
   // Takes the words now, and writes them when the stream comes to it.
   virtual void upload(Word* to, std::span<const Word> words, Stream stream) = 0;
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;

@@ -5,6 +5,7 @@
 
 #include "communicator/layout.h"
 #include "core/reducer.h"
+#include "gloo_cuda/devices/host_operands.h"
 #include "gloo_cuda/polling.h"
 #include "gloo_cuda/protocol/run.h"
 
@@ -15,8 +16,12 @@ namespace {
 // needs no fences.
 class HostBlock {
  public:
-  HostBlock(const Plan& plan, int index, int blocks, const std::function<void()>& beforeAccess)
-      : plan_(plan), index_(index), blocks_(blocks), beforeAccess_(beforeAccess) {}
+  HostBlock(const Launch& launch, int index, int blocks, const std::function<void()>& beforeAccess)
+      : plan_(launch.plan),
+        at_(launch.at),
+        index_(index),
+        blocks_(blocks),
+        beforeAccess_(beforeAccess) {}
 
   static int thread() { return 0; }
   static int threads() { return 1; }
@@ -43,7 +48,7 @@ class HostBlock {
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, unsigned /*skew*/) const {
     const Extent own = shareOf(bytes);
-    if (own.bytes > 0 && to != from) std::memcpy(to + own.offset, from + own.offset, own.bytes);
+    if (own.bytes > 0 && to != from) copyOnHost(at_.operandAt(to), at_.operandAt(from), own);
   }
 
   void scale(std::byte* to, const std::byte* from, std::size_t bytes) const {
@@ -53,18 +58,16 @@ class HostBlock {
   }
 
   void combine(int sources, int targets, std::size_t bytes) const {
-    const Extent own = shareOf(bytes);
-    if (own.bytes == 0) return;
-    std::array<const void*, kMaxSources> from{};
-    for (int i = 0; i < sources; ++i) from[i] = sources_[i] + own.offset;
-    std::byte* const result = targets_[0] + own.offset;
-    reducer().combine(result, std::span(from).first(sources), own.bytes / elementSize(),
-                      /*finishes=*/true);
-    for (int i = 1; i < targets; ++i) std::memcpy(targets_[i] + own.offset, result, own.bytes);
+    Order own;
+    Order& order = plan_.custom != nullptr && index_ == 0 ? at_.counters->order : own;
+    at_.describe(order, sources_.data(), sources, targets_.data(), targets, bytes);
+    if (plan_.custom == nullptr) carryOutOnHost(order, reducer(), shareOf(bytes));
   }
 
-  static void spoil(std::byte* to, std::size_t bytes) {
-    if (bytes > 0) std::memset(to, 0xff, bytes);
+  void spoil(std::byte* to, std::size_t bytes) const {
+    const Operand output = at_.operandAt(to);
+    const std::size_t run = output.layout != nullptr ? output.layout->runBytes : bytes;
+    for (std::size_t done = 0; done < bytes; done += run) std::memset(output.at(done), 0xff, run);
   }
 
  private:
@@ -85,6 +88,7 @@ class HostBlock {
   }
 
   const Plan& plan_;
+  const Addresses& at_;
   int index_;
   int blocks_;
   const std::function<void()>& beforeAccess_;
@@ -96,7 +100,7 @@ class HostBlock {
 
 void runBlockOnHost(const Launch& launch, int index, int blocks,
                     const std::function<void()>& beforeAccess) {
-  HostBlock block(launch.plan, index, blocks, beforeAccess);
+  HostBlock block(launch, index, blocks, beforeAccess);
   if (!launch.isShortAllreduce()) return runLaunch(block, launch);
   Run<HostBlock, Scheme::kOneShot>(block, launch).runShortAllreduce();
 }

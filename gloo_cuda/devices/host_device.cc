@@ -8,7 +8,9 @@
 #include "core/shared_memory.h"
 #include "core/system.h"
 #include "gloo_cuda/devices/host_block.h"
+#include "gloo_cuda/devices/host_operands.h"
 #include "gloo_cuda/polling.h"
+#include "gloo_cuda/runtime/compiled_reduction.h"
 
 namespace wigwag::detail::gpu {
 
@@ -29,6 +31,16 @@ Memory HostDevice::importMemory(const std::string& /*handle*/) {
 
 void HostDevice::launch(const Launch& launch, int /*blocks*/, Stream /*stream*/) {
   runBlockOnHost(launch, 0, 1);
+}
+
+void HostDevice::requireRunnable(const Plan& plan) {
+  if (CompiledReduction::of(*plan.custom) == nullptr) return;
+  throw ArgumentError("a rank with host buffers takes a Reduction::custom, not a compiled one");
+}
+
+void HostDevice::carryOut(const Order* order, const Plan& plan, int /*blocks*/, Stream /*stream*/) {
+  const Reducer reducer(plan.signature.type, plan.elementSize, *plan.custom, 1);
+  carryOutOnHost(*order, reducer, {0, order->bytes});
 }
 
 void HostDevice::upload(Word* to, std::span<const Word> words, Stream /*stream*/) {

@@ -20,6 +20,8 @@ class HostDevice : public Device {
 
   StreamState inspect(Stream /*stream*/) override { return {.id = 1}; }
   void launch(const Launch& launch, int blocks, Stream stream) override;
+  void requireRunnable(const Plan& plan) override;
+  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override;
   void upload(Word* to, std::span<const Word> words, Stream stream) override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
   void awaitZero(const Word* word, Stream stream) override;

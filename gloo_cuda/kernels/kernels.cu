@@ -65,6 +65,7 @@ class CudaBlock {
   }
 
   __device__ void combine(int sources, int targets, std::size_t bytes) const {
+    if (WIGWAG_RARELY(launch_.plan.custom != nullptr)) return leaveOrder(sources, targets, bytes);
     const Signature& signature = launch_.plan.signature;
     Arithmetic how{sources, targets, signature.type, signature.op, 1, 1};
     if (how.op == ReduceOp::kAverage) {
@@ -91,6 +92,15 @@ class CudaBlock {
   }
 
  private:
+  __device__ void leaveOrder(int sources, int targets, std::size_t bytes) const {
+    const Addresses& at = launch_.at;
+    sync();
+    if (index() == 0 && thread() == 0) {
+      at.describe(at.counters->order, buffers_.sources, sources, buffers_.targets, targets, bytes);
+    }
+    sync();
+  }
+
   __device__ void apply(Arithmetic how, std::size_t bytes) const {
     sync();
     combinePacks(buffers_, how, bytes);
@@ -132,6 +142,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 __global__ void __launch_bounds__(kBlockThreads, 2)
     wigwagCall(const __grid_constant__ Launch launch) {
   __shared__ Combination buffers;
+  if (threadIdx.x == 0) addressesOfBlock() = &launch.at;
   CudaBlock block(launch, buffers);
   runLaunch(block, launch);
 }

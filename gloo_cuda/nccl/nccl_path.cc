@@ -147,7 +147,7 @@ void NcclPath::moveParts(const Plan& plan) {
 // NCCL brings a window of each rank's contribution into the scratch memory, and a kernel folds them
 // in rank order.
 void NcclPath::reduceWithOwnKernels(const Plan& plan) {
-  const std::size_t window = scratch_.size() / size_ / kPackBytes * kPackBytes;
+  const std::size_t window = plan.wholeElementsIn(scratch_.size() / size_);
   for (std::size_t start = 0; start < plan.partBytes; start += window) {
     const TraceRange range("chunk");
     const Outgoing own = partFor(plan, rank_, rank_, start, window);

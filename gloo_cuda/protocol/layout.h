@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gloo_cuda/protocol/order.h"
 #include "gloo_cuda/protocol/plan.h"
 
 namespace wigwag::detail::gpu {
@@ -14,6 +15,7 @@ inline constexpr int kMaxParties = 32;
 
 // The most ranks or buffers that one pass of the arithmetic reads.
 inline constexpr int kMaxSources = kMaxParties;
+static_assert(kMaxSources <= Order::kMaxOperands);
 
 // A party's place at a series of meetings, which only it writes. No party gets more than one round
 // ahead of another, so two flags, used in turn, are enough.
@@ -38,8 +40,9 @@ inline constexpr int kEnds = 2;
 // The head of a party's area. Its two slots follow at kBoardBytes.
 struct Board {
   Seat seat;
-  Word input;  // these three are for Scheme::kZeroCopy
+  Word input;  // these four are for Scheme::kZeroCopy
   Word output;
+  Word table;
   Word withdrawn;
   alignas(128) Seat links[kEnds][kMaxParties];
 };
@@ -99,6 +102,7 @@ struct Counters {
   Word finishedBlocks;
   alignas(128) Word lastMeeting;  // that the first block has seen complete, for the others
   Word linkRounds[kEnds][kMaxParties];
+  alignas(128) Order order;
 };
 
 // Where a rank's kernels find all that. Fixed at set-up.
@@ -111,7 +115,8 @@ struct Addresses {
   bool isOnHost = false;      // the areas lie across the bus
   std::size_t slotBytes = 0;
   Counters* counters = nullptr;
-  // What does not fit a Plan: the bounds of an uneven call's parts, or the addresses of replicas.
+  // What does not fit a Plan: the bounds of an uneven call's parts, the addresses of replicas, or a
+  // StridedLayout.
   Word* table = nullptr;
   Word* relayTable = nullptr;   // the relay thread's copy
   Control* controls = nullptr;  // by party
@@ -121,6 +126,28 @@ struct Addresses {
   WIGWAG_PROTOCOL Board& board(int of) const { return *reinterpret_cast<Board*>(areas[of]); }
   constexpr std::byte* slot(int of, Word round) const {
     return areas[of] + kBoardBytes + (round & 1) * slotBytes;
+  }
+
+  // Only under Scheme::kZeroCopy can it be a peer's strided array.
+  WIGWAG_PROTOCOL Operand operandAt(const std::byte* address) const {
+    if (!isStrided(address)) return {reinterpret_cast<Word>(address), nullptr};
+    const int owner = partyOfStrided(address);
+    const Word layout = owner == party ? reinterpret_cast<Word>(table) : board(owner).table;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {offsetOfStrided(address), reinterpret_cast<const StridedLayout*>(layout)};
+  }
+
+  WIGWAG_PROTOCOL void describe(Order& order, const std::byte* const* sources, int sourceCount,
+                                std::byte* const* targets, int targetCount,
+                                std::size_t bytes) const {
+    order.bytes = bytes;
+    order.spacing = 0;
+    order.sourceCount = sourceCount;
+    order.targetCount = targetCount;
+    WIGWAG_NO_UNROLL
+    for (int i = 0; i < sourceCount; ++i) order.sources[i] = operandAt(sources[i]);
+    WIGWAG_NO_UNROLL
+    for (int i = 0; i < targetCount; ++i) order.targets[i] = operandAt(targets[i]);
   }
 };
 
@@ -134,6 +161,9 @@ struct Launch {
     kProbe,    // nothing but another look at the meeting after `phase`
   };
 
+  // A user's reduction runs between the two halves of a phase.
+  enum class Half : std::uint8_t { kBoth, kMoves, kArrival };
+
   // One window of a plain allreduce, and nothing else: the call whose latency matters most.
   constexpr bool isShortAllreduce() const {
     return kind == Kind::kWhole && plan.scheme == Scheme::kOneShot && plan.windows == 1 &&
@@ -142,6 +172,7 @@ struct Launch {
 
   Plan plan;
   Kind kind = Kind::kWhole;
+  Half half = Half::kBoth;
   std::uint32_t phase = 0;
   Addresses at;
 };

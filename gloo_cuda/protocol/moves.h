@@ -76,6 +76,7 @@ class Moves {
   WIGWAG_PROTOCOL void getFromRelay(std::uint32_t window) {
     if (!kIsMessage && !plan_.takes(at_.rank)) return;
     const std::byte* from = at_.slot(at_.party, round_ + window) + at_.slotBytes / 2;
+    if (!kIsMessage && plan_.leavesOrders()) return orderFromRelay(from, window);
     const int parts = plan_.gathers() ? at_.size : 1;
     WIGWAG_NO_UNROLL
     for (int part = 0; part < parts; ++part) {
@@ -86,6 +87,16 @@ class Moves {
                   skew(part, bytes));
       from += bytes;
     }
+  }
+
+  // The host thread cannot run a user's reduction, so it has brought every rank's contribution.
+  WIGWAG_PROTOCOL void orderFromRelay(const std::byte* from, std::uint32_t window) {
+    if (block_.index() != 0 || block_.thread() != 0) return;
+    Order& order = at_.counters->order;
+    std::byte* const to = plan_.output + window * plan_.window;
+    at_.describe(order, &from, 1, &to, 1, inWindow(bytesOf(at_.rank), window));
+    order.spacing = order.bytes;
+    order.sourceCount = at_.size;
   }
 
   WIGWAG_PROTOCOL void put(std::uint32_t window) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 #include "communicator/signature.h"
 
@@ -40,7 +41,7 @@ enum class Handover : std::uint8_t { kNone, kBegins, kEnds };
 
 inline constexpr int kNobody = -1;
 
-// Data is cut at multiples of this, which holds whole elements of any type that can be reduced.
+// Data is cut at multiples of this, which holds whole elements of any built-in type.
 inline constexpr std::size_t kPackBytes = 16;
 
 // Everything about one call, by value, so that a graph can replay it with no help from the host.
@@ -65,6 +66,10 @@ struct Plan {
   int destination = kNobody;
   int source = kNobody;
 
+  // Only for a user's reduction: see order.h. The pointer is good while the call is being enqueued.
+  const Reduction* custom = nullptr;
+  std::uint32_t elementSize = 1;
+
   double factor = 1;      // of a premultiplied sum
   int contributions = 1;  // what an average divides by
   int replicas = 0;       // for Scheme::kLocal: how many inputs the table lists, if not `input`
@@ -83,6 +88,14 @@ struct Plan {
   constexpr bool isReduction() const { return reduces(signature.collective); }
   constexpr bool premultiplies() const {
     return isReduction() && signature.op == ReduceOp::kPremultipliedSum;
+  }
+
+  constexpr bool leavesOrders() const { return custom != nullptr && partBytes > 0; }
+
+  // The most of `bytes` that is whole elements and, if there is room, whole packs.
+  constexpr std::size_t wholeElementsIn(std::size_t bytes) const {
+    const std::size_t both = std::lcm<std::size_t>(elementSize, kPackBytes);
+    return bytes - bytes % (bytes >= both ? both : elementSize);
   }
 
   Reduction reduction() const {

@@ -38,28 +38,32 @@ class Run {
     }
     const std::uint32_t last =
         launch_.kind == Launch::Kind::kWhole ? plan_.meetings : launch_.phase;
+    // Even after a failure: no later call may carry out this one's order.
+    if (!moves() && isFirstThread()) counters_.order.bytes = 0;
     bool isWell = start();
     WIGWAG_NO_UNROLL
     for (std::uint32_t phase = launch_.phase; isWell && phase <= last; ++phase) {
-      isWell = phase == 0 || await(phase - 1);
+      isWell = phase == 0 || !moves() || await(phase - 1);
       if (!isWell) break;
-      Moves<Block, kScheme>(block_, plan_, at_, round_).run(phase);
+      if (moves()) Moves<Block, kScheme>(block_, plan_, at_, round_).run(phase);
+      if (launch_.half == Launch::Half::kMoves) break;
       if (phase < plan_.meetings) arrive(phase, launch_.kind == Launch::Kind::kGated);
     }
+    if (launch_.half == Launch::Half::kMoves) return;
     if (isWell && launch_.kind == Launch::Kind::kOpening) await(last);
     if (last == plan_.meetings) finish(isWell);
   }
 
   // The same in a straight line. Most of a small call's time goes on fetching instructions.
   WIGWAG_PROTOCOL void runShortAllreduce() {
-    Moves<Block, kScheme> moves(block_, plan_, at_, round_);
+    Moves<Block, kScheme> data(block_, plan_, at_, round_);
     bool isWell = start();
     if (isWell) {
-      moves.putAll();
+      data.putAll();
       arrive(0, /*usesGates=*/false);
       isWell = await(0);
     }
-    if (isWell) moves.reduceAll();
+    if (isWell) data.reduceAll();
     finish(isWell);
   }
 
@@ -75,6 +79,8 @@ class Run {
 
   WIGWAG_PROTOCOL bool isFirstThread() const { return block_.index() == 0 && block_.thread() == 0; }
 
+  WIGWAG_PROTOCOL bool moves() const { return launch_.half != Launch::Half::kArrival; }
+
   WIGWAG_PROTOCOL bool isHeld(int end, std::uint32_t number) const {
     return !kIsPair || meetsAt(plan_, end, number);
   }
@@ -89,7 +95,7 @@ class Run {
   }
 
   WIGWAG_PROTOCOL bool start() {
-    const bool introduces = launch_.phase == 0 && isFirstThread();
+    const bool introduces = launch_.phase == 0 && moves() && isFirstThread();
     const Word failures = block_.peek(counters_.failed);
     const bool overlaps = introduces && block_.add(counters_.running, 1) != 0;
     // An aborted NCCL kernel ends as if it had done its work.
@@ -107,6 +113,7 @@ class Run {
     if (introduces && kScheme == Scheme::kZeroCopy) {
       block_.store(at_.board(at_.party).input, reinterpret_cast<Word>(plan_.input));
       block_.store(at_.board(at_.party).output, reinterpret_cast<Word>(plan_.output));
+      block_.store(at_.board(at_.party).table, reinterpret_cast<Word>(at_.table));
     }
     return true;
   }

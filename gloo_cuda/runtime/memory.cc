@@ -1,4 +1,5 @@
 #include <wigwag/cuda/memory.h>
+#include <wigwag/cuda/runtime.h>
 #include <wigwag/error.h>
 
 #include <cstring>
@@ -7,52 +8,66 @@
 #include "gloo_cuda/runtime/platform.h"
 
 namespace wigwag {
+namespace {
 
 using detail::gpu::Allocation;
 
-CudaPinnedBuffer::CudaPinnedBuffer(std::size_t bytes) : bytes_(bytes) {
+auto releaserOf(Allocation kind) {
+  return [kind, device = detail::gpu::currentDevice()](void* data) { release(kind, data, device); };
+}
+
+}  // namespace
+
+namespace detail {
+
+CudaAllocation::CudaAllocation(CudaAllocation&& other) noexcept
+    : data_(std::exchange(other.data_, nullptr)),
+      bytes_(std::exchange(other.bytes_, 0)),
+      free_(std::move(other.free_)) {}
+
+CudaAllocation& CudaAllocation::operator=(CudaAllocation&& other) noexcept {
+  CudaAllocation taken(std::move(other));
+  std::swap(data_, taken.data_);
+  std::swap(bytes_, taken.bytes_);
+  std::swap(free_, taken.free_);
+  return *this;
+}
+
+CudaAllocation::~CudaAllocation() {
+  if (data_ != nullptr) free_(data_);
+}
+
+void CudaAllocation::own(void* data, std::size_t bytes, std::function<void(void*)> free) noexcept {
+  data_ = data;
+  bytes_ = bytes;
+  free_ = std::move(free);
+}
+
+}  // namespace detail
+
+CudaPinnedBuffer::CudaPinnedBuffer(std::size_t bytes) {
   if (bytes == 0) return;
-  device_ = detail::gpu::currentDevice();
-  data_ = std::memset(detail::gpu::allocatePinned(bytes), 0, bytes);
+  own(detail::gpu::allocatePinned(bytes), bytes, releaserOf(Allocation::kPinned));
+  std::memset(data(), 0, bytes);
 }
 
-CudaPinnedBuffer::CudaPinnedBuffer(CudaPinnedBuffer&& other) noexcept
-    : data_(std::exchange(other.data_, nullptr)),
-      bytes_(std::exchange(other.bytes_, 0)),
-      device_(other.device_) {}
-
-CudaPinnedBuffer& CudaPinnedBuffer::operator=(CudaPinnedBuffer&& other) noexcept {
-  CudaPinnedBuffer taken(std::move(other));
-  std::swap(data_, taken.data_);
-  std::swap(bytes_, taken.bytes_);
-  std::swap(device_, taken.device_);
-  return *this;
+CudaDeviceBuffer::CudaDeviceBuffer(std::size_t bytes) {
+  if (bytes == 0) return;
+  own(detail::gpu::allocateOnDevice(bytes), bytes, releaserOf(Allocation::kOnDevice));
 }
 
-CudaPinnedBuffer::~CudaPinnedBuffer() {
-  if (data_ != nullptr) release(Allocation::kPinned, data_, device_);
+CudaManagedBuffer::CudaManagedBuffer(std::size_t bytes) {
+  if (bytes == 0) return;
+  own(detail::gpu::allocateManaged(bytes), bytes, releaserOf(Allocation::kOnDevice));
 }
 
-CudaDeviceBuffer::CudaDeviceBuffer(std::size_t bytes)
-    : bytes_(bytes), device_(detail::gpu::currentDevice()) {
-  if (bytes > 0) data_ = detail::gpu::allocateOnDevice(bytes);
-}
-
-CudaDeviceBuffer::CudaDeviceBuffer(CudaDeviceBuffer&& other) noexcept
-    : data_(std::exchange(other.data_, nullptr)),
-      bytes_(std::exchange(other.bytes_, 0)),
-      device_(other.device_) {}
-
-CudaDeviceBuffer& CudaDeviceBuffer::operator=(CudaDeviceBuffer&& other) noexcept {
-  CudaDeviceBuffer taken(std::move(other));
-  std::swap(data_, taken.data_);
-  std::swap(bytes_, taken.bytes_);
-  std::swap(device_, taken.device_);
-  return *this;
-}
-
-CudaDeviceBuffer::~CudaDeviceBuffer() {
-  if (data_ != nullptr) release(Allocation::kOnDevice, data_, device_);
+CudaStreamBuffer::CudaStreamBuffer(std::size_t bytes, cudaStream_t stream) {
+  if (stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
+  if (bytes == 0) return;
+  own(detail::gpu::allocateOnStream(bytes, stream), bytes,
+      [stream, device = detail::gpu::currentDevice()](void* data) {
+        detail::gpu::releaseOnStream(data, device, stream);
+      });
 }
 
 void* deviceView(void* pinned) {

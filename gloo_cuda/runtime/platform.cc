@@ -2,26 +2,17 @@
 
 #include <dlfcn.h>
 #include <fmt/core.h>
+#include <wigwag/cuda/platform.h>
 #include <wigwag/cuda/runtime.h>
 
+#include <algorithm>
 #include <utility>
 
+#include "gloo_cuda/kernels/kernels.h"
 #include "gloo_cuda/runtime/reclaimer.h"
 
 namespace wigwag::detail::gpu {
 namespace {
-
-// Lets this thread allocate and free without spoiling a capture that is under way.
-class BesideCaptures {
- public:
-  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
-  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 template <class Allocate>
 void acquire(const std::string& what, Allocate allocate) {
@@ -87,6 +78,13 @@ void* allocatePinned(std::size_t bytes) {
   return address;
 }
 
+void* allocateManaged(std::size_t bytes) {
+  void* address = nullptr;
+  acquire(fmt::format("allocate {} bytes of managed memory", bytes),
+          [&] { return cudaMallocManaged(&address, bytes); });
+  return address;
+}
+
 void registerPinned(void* host, std::size_t bytes) {
   acquire(fmt::format("pin {} bytes of host memory", bytes), [&] {
     return cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
@@ -113,6 +111,23 @@ void release(Allocation kind, void* address, int device, std::shared_ptr<void> k
   });
 }
 
+void* allocateOnStream(std::size_t bytes, cudaStream_t stream) {
+  void* address = nullptr;
+  const std::lock_guard lock(CudaShared::getMutex());
+  require(cudaMallocAsync(&address, bytes, stream),
+          fmt::format("allocate {} bytes of GPU memory on a stream", bytes));
+  return address;
+}
+
+void releaseOnStream(void* address, int device, cudaStream_t stream) noexcept {
+  try {
+    const CudaDeviceGuard onDevice(device);  // which default stream is meant
+    require(cudaFreeAsync(address, stream), "free memory");
+  } catch (const Error&) {
+    // The context is broken or gone, and its memory with it.
+  }
+}
+
 void loadKernel(const void* kernel) {
   cudaFuncAttributes attributes{};
   require(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
@@ -120,9 +135,22 @@ void loadKernel(const void* kernel) {
 
 void launchKernel(const void* kernel, const void* argument, int blocks, int threads,
                   cudaStream_t stream) {
+  CudaKernel loaded{.device = currentDevice()};
+  require(cudaGetFuncBySymbol(&loaded.function, kernel), "load a kernel");
   void* arguments[] = {const_cast<void*>(argument)};
-  require(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, 0, stream),
-          "launch a kernel");
+  CudaPlatform::get().launchWithAddresses(loaded, {dim3(blocks), dim3(threads), 0, stream},
+                                          arguments);
+}
+
+void uploadWords(std::uint64_t* to, std::span<const std::uint64_t> words, cudaStream_t stream) {
+  for (std::size_t done = 0; done < words.size(); done += Upload::kMaxWords) {
+    const std::size_t count = std::min(words.size() - done, Upload::kMaxWords);
+    Upload part{to + done, {}};
+    std::ranges::copy(words.subspan(done, count), part.words);
+    launchKernel(uploadKernel(), &part, 1, static_cast<int>(count), stream);
+  }
 }
 
 }  // namespace wigwag::detail::gpu
+
+void wigwag::detail::checkCuda(cudaError_t status, const char* what) { gpu::require(status, what); }

@@ -1,12 +1,14 @@
 #pragma once
 
-// The one place where CUDA memory is allocated and kernels are launched. All of it works on the
-// current device.
+// What CudaPlatform, the owners of memory and the collectives are all built on: the one place where
+// CUDA memory is allocated. All of it works on the current device.
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
 
 namespace wigwag::detail::gpu {
@@ -16,23 +18,42 @@ void require(cudaError_t status, std::string_view what);
 
 int currentDevice();
 
+// Lets this thread allocate, free and query without spoiling a capture that is under way.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 // An entry point of the driver, which is loaded at run time. Throws CudaError.
 void* driverFunction(const char* name);
 
 // Each of these has its counterpart below, which may put the work off: see Reclaimer.
 void* allocateOnDevice(std::size_t bytes);
 void* allocatePinned(std::size_t bytes);
+void* allocateManaged(std::size_t bytes);  // released as kOnDevice
 void registerPinned(void* host, std::size_t bytes);
 void* openShared(const cudaIpcMemHandle_t& handle);
 
 enum class Allocation { kOnDevice, kPinned, kRegistered, kShared };
 void release(Allocation kind, void* address, int device, std::shared_ptr<void> keptTillThen = {});
 
+void* allocateOnStream(std::size_t bytes, cudaStream_t stream);
+void releaseOnStream(void* address, int device, cudaStream_t stream) noexcept;
+
 // Loading waits for running kernels, so it is done before any of them can wait for this thread.
 void loadKernel(const void* kernel);
 
-// `kernel` takes one argument.
+// CudaPlatform::launch, for a kernel of this library that takes one argument.
 void launchKernel(const void* kernel, const void* argument, int blocks, int threads,
                   cudaStream_t stream);
+
+// Takes the words now, and writes them when the stream comes to it.
+void uploadWords(std::uint64_t* to, std::span<const std::uint64_t> words, cudaStream_t stream);
 
 }  // namespace wigwag::detail::gpu

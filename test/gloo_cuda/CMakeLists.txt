@@ -6,6 +6,7 @@ target_link_libraries(wigwag_test_kernels PUBLIC CUDA::cudart_static)
 # Tests run in the order of these files, and the last one in cuda_test.cc ends a rank.
 wigwag_add_test(gpu_protocol USES gpu test_support test_kernels SOURCES
   collectives_test.cc
+  arrays_test.cc
   streams_test.cc
   cuda_test.cc
   settings_test.cc

@@ -234,9 +234,11 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
     EXPECT_THAT(refusal([&] { r.gpu.broadcast(data, r.size, r.stream); }), HasSubstr("root"));
     EXPECT_THAT(refusal([&] { r.gpu.allreduce(data, r.stream, ReduceOp::kBitOr); }),
                 HasSubstr("float32"));
-    EXPECT_THAT(
-        refusal([&] { r.gpu.allreduce(data, r.stream, Reduction::custom<float>(std::plus())); }),
-        HasSubstr("custom"));
+    if (r.setting.isReal && !r.isHost()) {
+      EXPECT_THAT(
+          refusal([&] { r.gpu.allreduce(data, r.stream, Reduction::custom<float>(std::plus())); }),
+          HasSubstr("custom"));
+    }
     EXPECT_THAT(refusal([&] { r.gpu.send(data, -1, r.stream); }), HasSubstr("the peer is -1"));
     EXPECT_THAT(refusal([&] { r.gpu.send(data, r.rank, r.stream); }), HasSubstr("itself"));
     if (r.usesNccl()) {

@@ -185,6 +185,13 @@ class SimulatedDevice final : public HostDevice {
     });
   }
 
+  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override {
+    simulated(stream).push([order, blocks, kept = plan, reduction = *plan.custom]() mutable {
+      kept.custom = &reduction;
+      HostDevice().carryOut(order, kept, blocks, nullptr);
+    });
+  }
+
   void upload(Word* to, std::span<const Word> words, Stream stream) override {
     simulated(stream).push(
         [to, kept = std::vector(words.begin(), words.end())] { std::ranges::copy(kept, to); });

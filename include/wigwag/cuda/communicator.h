@@ -1,5 +1,6 @@
 #pragma once
 
+#include <wigwag/array.h>
 #include <wigwag/buffer.h>
 #include <wigwag/communicator.h>
 #include <wigwag/cuda/device_pointer.h>
@@ -140,6 +141,14 @@ class WIGWAG_API CudaCommunicator {
   /// passes its side of them in one call too.
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    cudaStream_t stream);
+
+  // Strided arrays, whose elements this device can reach. Other ranks may meet these with the plain
+  // calls. One that is to be written must not overlap itself. The descriptor is copied.
+
+  void allreduceArray(const ArrayDescriptor& data, cudaStream_t stream, const Reduction& op = {});
+  void broadcastArray(const ArrayDescriptor& data, int root, cudaStream_t stream);
+  void sendArray(const ConstArrayDescriptor& data, int destination, cudaStream_t stream);
+  void receiveArray(const ArrayDescriptor& data, int source, cudaStream_t stream);
 
   // Joining streams where processes take turns on a GPU. There, a stream that waits for an event
   // keeps the GPU for its whole turn, about 2 ms, while the call behind the event needs the peer's.

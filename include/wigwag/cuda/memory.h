@@ -1,49 +1,73 @@
 #pragma once
 
+#include <cuda_runtime_api.h>
+#include <wigwag/buffer.h>
 #include <wigwag/export.h>
 
 #include <cstddef>
+#include <functional>
 
 namespace wigwag {
+namespace detail {
+
+// What the owners below have in common. They can be moved, not copied.
+class WIGWAG_API CudaAllocation {
+ public:
+  CudaAllocation(CudaAllocation&& other) noexcept;
+  CudaAllocation& operator=(CudaAllocation&& other) noexcept;
+
+  void* data() const noexcept { return data_; }
+  std::size_t bytes() const noexcept { return bytes_; }
+
+  /// Its bytes, for a copy or a collective.
+  Buffer view() const noexcept { return {data_, bytes_, DataType::kUInt8}; }
+
+ protected:
+  CudaAllocation() noexcept = default;
+  ~CudaAllocation();
+
+  void own(void* data, std::size_t bytes, std::function<void(void*)> free) noexcept;
+
+ private:
+  void* data_ = nullptr;
+  std::size_t bytes_ = 0;
+  std::function<void(void*)> free_;
+};
+
+}  // namespace detail
 
 // Freeing CUDA memory waits for every kernel of the process, which could deadlock a collective. So
-// while one is in flight, these owners leave their memory to a later allocation or release to free.
+// while one is in flight, the next three leave their memory to a later allocation or release to
+// free.
 
-/// Owns zeroed, page-locked host memory that every device can read and write.
-class WIGWAG_API CudaPinnedBuffer {
+/// Owns zeroed, page-locked host memory that every device can read and write. `data` is the host's
+/// address, and `deviceView` gives the device's.
+class WIGWAG_API CudaPinnedBuffer : public detail::CudaAllocation {
  public:
   CudaPinnedBuffer() noexcept = default;
   explicit CudaPinnedBuffer(std::size_t bytes);
-  CudaPinnedBuffer(CudaPinnedBuffer&& other) noexcept;
-  CudaPinnedBuffer& operator=(CudaPinnedBuffer&& other) noexcept;
-  ~CudaPinnedBuffer();
-
-  /// The host's address. `deviceView` gives the device's.
-  void* data() const noexcept { return data_; }
-  std::size_t bytes() const noexcept { return bytes_; }
-
- private:
-  void* data_ = nullptr;
-  std::size_t bytes_ = 0;
-  int device_ = -1;
 };
 
 /// Owns uninitialised memory of the device that was current when it was made.
-class WIGWAG_API CudaDeviceBuffer {
+class WIGWAG_API CudaDeviceBuffer : public detail::CudaAllocation {
  public:
   CudaDeviceBuffer() noexcept = default;
   explicit CudaDeviceBuffer(std::size_t bytes);
-  CudaDeviceBuffer(CudaDeviceBuffer&& other) noexcept;
-  CudaDeviceBuffer& operator=(CudaDeviceBuffer&& other) noexcept;
-  ~CudaDeviceBuffer();
+};
 
-  void* data() const noexcept { return data_; }
-  std::size_t bytes() const noexcept { return bytes_; }
+/// Owns uninitialised unified memory, which the host and the devices use at one address.
+class WIGWAG_API CudaManagedBuffer : public detail::CudaAllocation {
+ public:
+  CudaManagedBuffer() noexcept = default;
+  explicit CudaManagedBuffer(std::size_t bytes);
+};
 
- private:
-  void* data_ = nullptr;
-  std::size_t bytes_ = 0;
-  int device_ = -1;
+/// Owns uninitialised memory of the current device, for the work that is put on `stream` between
+/// its making and its end. Neither waits for the device. The stream must outlive it.
+class WIGWAG_API CudaStreamBuffer : public detail::CudaAllocation {
+ public:
+  CudaStreamBuffer() noexcept = default;
+  CudaStreamBuffer(std::size_t bytes, cudaStream_t stream);
 };
 
 /// The address at which the current device sees pinned host memory. Throws `ArgumentError` if

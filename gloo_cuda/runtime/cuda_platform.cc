@@ -1,0 +1,200 @@
+#include <fmt/core.h>
+#include <wigwag/cuda/platform.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "gloo_cuda/runtime/driver.h"
+#include "gloo_cuda/runtime/image_cache.h"
+#include "gloo_cuda/runtime/module.h"
+#include "gloo_cuda/runtime/profiler.h"
+
+namespace wigwag {
+namespace {
+
+using detail::gpu::require;
+
+// What a kernel may have without asking.
+constexpr std::size_t kUsualSharedBytes = 48 << 10;
+
+struct PlatformDevice {
+  std::mutex loading;
+  std::map<const detail::gpu::Image*, detail::LoadedModule> modules;
+  detail::gpu::Profiler profiler;
+};
+
+template <class Void>
+auto* rangeStart(std::string_view role, BasicBuffer<Void> buffer, std::size_t offset,
+                 std::size_t bytes) {
+  if (offset > buffer.bytes() || bytes > buffer.bytes() - offset) {
+    throw ArgumentError(fmt::format("copy: {} bytes at offset {} leave the {}, which has {}", bytes,
+                                    offset, role, buffer.bytes()));
+  }
+  if (buffer.data() == nullptr && buffer.bytes() > 0) {
+    throw ArgumentError(fmt::format("copy: the {} is a null pointer", role));
+  }
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  return static_cast<Byte*>(buffer.data()) + offset;
+}
+
+void checkLaunch(CudaKernel kernel, const CudaLaunch& how) {
+  if (kernel.function == nullptr) throw ArgumentError("launch: the kernel is empty");
+  if (how.stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
+  if (how.sharedBytes > std::size_t{1} << 30) {
+    throw ArgumentError(fmt::format("launch: no block has {} bytes to share", how.sharedBytes));
+  }
+}
+
+// The one place where kernels are launched.
+void launchNow(CudaKernel kernel, const CudaLaunch& how, void** arguments) {
+  const auto sharedBytes = static_cast<unsigned>(how.sharedBytes);
+  CUresult status = CUDA_SUCCESS;
+  if (sharedBytes > kUsualSharedBytes) {
+    status = WIGWAG_DRIVER(cuFuncSetAttribute)(kernel.function,
+                                               CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                               static_cast<int>(sharedBytes));
+  }
+  if (status == CUDA_SUCCESS) {
+    status = WIGWAG_DRIVER(cuLaunchKernel)(
+        kernel.function, how.blocks.x, how.blocks.y, how.blocks.z, how.threads.x, how.threads.y,
+        how.threads.z, sharedBytes, how.stream, arguments, nullptr);
+  }
+  if (status == CUDA_SUCCESS) return;
+  require(status,
+          fmt::format("launch a kernel in {}x{}x{} blocks of {}x{}x{} threads and {} shared bytes",
+                      how.blocks.x, how.blocks.y, how.blocks.z, how.threads.x, how.threads.y,
+                      how.threads.z, sharedBytes));
+}
+
+}  // namespace
+
+struct CudaPlatform::State {
+  PlatformDevice& at(int device) {
+    if (devices.empty()) throw CudaError(whyNoDevices);
+    if (device < 0 || device >= static_cast<int>(devices.size())) {
+      throw ArgumentError(
+          fmt::format("there is no GPU {}: this process sees {}", device, devices.size()));
+    }
+    return devices[device];
+  }
+
+  CudaDeviceGuard enter(int device) {
+    at(device);
+    return CudaDeviceGuard(device);
+  }
+
+  std::vector<PlatformDevice> devices;
+  std::string whyNoDevices;
+  detail::gpu::ImageCache images;
+  std::atomic<bool> isProfiling = false;
+};
+
+// Never destroyed: threads may still launch while the process exits.
+CudaPlatform& CudaPlatform::get() {
+  static auto* const platform = new CudaPlatform;
+  return *platform;
+}
+
+CudaPlatform::CudaPlatform() : state_(std::make_unique<State>()) {
+  try {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    require(status == cudaSuccess && count == 0 ? cudaErrorNoDevice : status, "find a GPU");
+    state_->devices = std::vector<PlatformDevice>(count);
+  } catch (const Error& error) {
+    state_->whyNoDevices = error.what();
+  }
+}
+
+CudaPlatform::~CudaPlatform() = default;
+
+int CudaPlatform::deviceCount() const noexcept { return static_cast<int>(state_->devices.size()); }
+
+const std::string& CudaPlatform::whyNoDevices() const noexcept { return state_->whyNoDevices; }
+
+std::string CudaPlatform::name(int device) const {
+  state_->at(device);
+  cudaDeviceProp properties{};
+  require(cudaGetDeviceProperties(&properties, device), "query the GPU");
+  return properties.name;
+}
+
+int CudaPlatform::attribute(int device, cudaDeviceAttr which) const {
+  state_->at(device);
+  int value = 0;
+  require(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
+  return value;
+}
+
+CudaDeviceBuffer CudaPlatform::allocate(int device, std::size_t bytes) const {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  return CudaDeviceBuffer(bytes);
+}
+
+CudaPinnedBuffer CudaPlatform::allocatePinned(int device, std::size_t bytes) const {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  return CudaPinnedBuffer(bytes);
+}
+
+CudaManagedBuffer CudaPlatform::allocateManaged(int device, std::size_t bytes) const {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  return CudaManagedBuffer(bytes);
+}
+
+CudaStreamBuffer CudaPlatform::allocateOnStream(int device, std::size_t bytes,
+                                                cudaStream_t stream) const {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  return {bytes, stream};
+}
+
+void CudaPlatform::copy(Buffer to, std::size_t toOffset, ConstBuffer from, std::size_t fromOffset,
+                        std::size_t bytes, cudaStream_t stream) const {
+  std::byte* const target = rangeStart("destination", to, toOffset, bytes);
+  const std::byte* const source = rangeStart("source", from, fromOffset, bytes);
+  if (stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
+  if (bytes == 0 || target == source) return;
+  if (std::less<>()(target, source + bytes) && std::less<>()(source, target + bytes)) {
+    throw ArgumentError("copy: the source and the destination overlap");
+  }
+  state_->at(0);
+  require(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copy a buffer");
+}
+
+void CudaPlatform::synchronize(int device) const {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  require(cudaDeviceSynchronize(), "wait for the GPU");
+}
+
+CudaModule CudaPlatform::compile(int device, const CudaSource& source) {
+  const int architecture = 10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
+                           attribute(device, cudaDevAttrComputeCapabilityMinor);
+  const detail::gpu::Image& image = state_->images.get(source, architecture);
+  PlatformDevice& own = state_->at(device);
+  const std::lock_guard lock(own.loading);
+  return CudaModule(own.modules.try_emplace(&image, image, device).first->second);
+}
+
+void CudaPlatform::setDumpDirectory(const std::string& directory) {
+  state_->images.setDumpDirectory(directory);
+}
+
+void CudaPlatform::launchWithAddresses(CudaKernel kernel, const CudaLaunch& how, void** arguments) {
+  checkLaunch(kernel, how);
+  const CudaDeviceGuard onDevice = state_->enter(kernel.device);
+  detail::gpu::bindContext();
+  if (!state_->isProfiling.load(std::memory_order_relaxed))
+    return launchNow(kernel, how, arguments);
+  state_->at(kernel.device).profiler.time(kernel.function, how.stream, [&] {
+    launchNow(kernel, how, arguments);
+  });
+}
+
+void CudaPlatform::setProfiling(bool isOn) noexcept { state_->isProfiling = isOn; }
+
+std::vector<CudaKernelTime> CudaPlatform::takeProfile(int device) {
+  const CudaDeviceGuard onDevice = state_->enter(device);
+  return state_->at(device).profiler.take();
+}
+
+}  // namespace wigwag

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <wigwag/cuda/platform.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace wigwag::detail::gpu {
+
+// Times the launches on one device, which must be current. Thread-safe.
+class Profiler {
+ public:
+  // Runs `launch` between two events, unless the stream is being captured. Never waits.
+  void time(cudaFunction_t function, cudaStream_t stream, const std::function<void()>& launch);
+
+  std::vector<CudaKernelTime> take();
+
+ private:
+  using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+  using Totals = std::map<cudaFunction_t, CudaKernelTime>;
+
+  struct Span {
+    cudaFunction_t function;
+    Event start;
+    Event end;
+  };
+
+  static Event newEvent();
+  static void add(const Span& span, Totals& totals);
+
+  std::mutex mutex_;
+  std::deque<Span> running_;
+  Totals totals_;
+};
+
+}  // namespace wigwag::detail::gpu

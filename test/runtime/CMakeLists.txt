@@ -1,0 +1,20 @@
+wigwag_add_test(compilers USES gpu SOURCES compilers_test.cc)
+
+add_library(wigwag_runtime_kernels STATIC kernels.cu)
+target_include_directories(wigwag_runtime_kernels PUBLIC ${PROJECT_SOURCE_DIR})
+set_target_properties(wigwag_runtime_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)
+target_link_libraries(wigwag_runtime_kernels PUBLIC wigwag::cuda)
+
+# Linked as a user's program is, with a CUDA runtime apart from the library's.
+wigwag_add_test(platform USES runtime_kernels LABELS gpu SOURCES barrier_test.cc platform_test.cc)
+target_link_libraries(platform_test PRIVATE fmt::fmt)
+set_tests_properties(platform PROPERTIES SKIP_REGULAR_EXPRESSION "this machine has no GPU")
+
+add_executable(ordered_trial EXCLUDE_FROM_ALL ordered_trial.cu)
+target_include_directories(ordered_trial PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(ordered_trial PRIVATE --expt-relaxed-constexpr -fmad=false)
+set_target_properties(ordered_trial PROPERTIES CUDA_RUNTIME_LIBRARY None)
+target_link_libraries(ordered_trial PRIVATE wigwag::cuda)
+
+add_executable(reduction_speed EXCLUDE_FROM_ALL reduction_speed.cc)
+target_link_libraries(reduction_speed PRIVATE wigwag::cuda)
