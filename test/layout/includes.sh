@@ -13,6 +13,7 @@ declare -A may_include=(
   [communicator]="core rendezvous transport algorithms"
   [gloo_cuda]="core rendezvous transport algorithms communicator"
   [tools]="core rendezvous transport algorithms communicator"
+  [c_api]=""
   [python]=""
   [benchmarks]=""
   [examples]=""
@@ -33,7 +34,7 @@ violations() (
         [[ " $folder ${may_include[$folder]} " == *" $owner "* ]] ||
           echo "$file:$line: $folder/ may not include $header"
       elif [[ $header =~ ^(wigwag/)?(cuda|nccl) ]]; then
-        [[ $file =~ ^(gloo_cuda|python|benchmarks|examples|include/wigwag/cuda) ]] ||
+        [[ $file =~ ^(gloo_cuda|c_api|python|benchmarks|examples|include/wigwag/cuda) ]] ||
           echo "$file:$line: $header belongs to the CUDA part"
       fi
     done < <(grep -rnIE '^\s*#\s*include' "$folder")

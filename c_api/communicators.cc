@@ -1,0 +1,104 @@
+#include <wigwag/store.h>
+
+#include <chrono>
+#include <memory>
+#include <utility>
+
+#include "c_api/handle.h"
+
+namespace c = wigwag::detail::c;
+
+namespace {
+
+// `fill` returns false if there is to be no communicator.
+template <class Fill>
+WigwagStatus makeHandle(WigwagComm** result, Fill fill) {
+  return c::guarded([&] {
+    c::required(result, "result") = nullptr;
+    auto handle = std::make_unique<WigwagComm>();
+    if (fill(*handle)) *result = handle.release();
+  });
+}
+
+template <class Make>
+WigwagStatus makeHostHandle(WigwagComm** result, Make make) {
+  return makeHandle(result, [&](WigwagComm& handle) { return (handle.host = make()).has_value(); });
+}
+
+wigwag::Communicator& hostOf(WigwagComm* comm) {
+  std::optional<wigwag::Communicator>& host = c::required(comm, "communicator").host;
+  if (!host) throw wigwag::ArgumentError("this call takes a communicator for host buffers");
+  return *host;
+}
+
+}  // namespace
+
+WigwagStatus wigwagCommFromEnvironment(WigwagComm** result) {
+  return makeHostHandle(result, [] { return wigwag::Communicator::fromEnvironment(); });
+}
+
+WigwagStatus wigwagCommFromDirectory(const char* directory, int rank, int size,
+                                     WigwagComm** result) {
+  return makeHostHandle(result, [&] {
+    c::required(directory, "directory");
+    return wigwag::Communicator(std::make_shared<wigwag::FileStore>(directory), rank, size);
+  });
+}
+
+WigwagStatus wigwagCommOnDevice(WigwagComm* world, WigwagStream stream, WigwagComm** result) {
+  return makeHandle(result, [&](WigwagComm& handle) -> bool {
+    handle.stream = stream;
+    [[maybe_unused]] wigwag::Communicator& host = hostOf(world);
+#if WIGWAG_HAS_CUDA
+    handle.gpu.emplace(host);
+    return true;
+#else
+    throw c::NoCudaError();
+#endif
+  });
+}
+
+WigwagStatus wigwagCommSplit(WigwagComm* comm, int colour, int key, WigwagComm** result) {
+  return makeHostHandle(result, [&] { return hostOf(comm).split(colour, key); });
+}
+
+WigwagStatus wigwagCommShrink(WigwagComm* comm, WigwagComm** result) {
+  return makeHostHandle(result, [&] { return hostOf(comm).shrink(); });
+}
+
+void wigwagCommDestroy(WigwagComm* comm) {
+  c::guarded([&] { delete comm; });
+}
+
+WigwagStatus wigwagCommRank(const WigwagComm* comm, int* rank) {
+  return c::on(comm, [&](auto& group, auto...) { c::required(rank, "result") = group.rank(); });
+}
+
+WigwagStatus wigwagCommSize(const WigwagComm* comm, int* size) {
+  return c::on(comm, [&](auto& group, auto...) { c::required(size, "result") = group.size(); });
+}
+
+WigwagStatus wigwagCommSetTimeout(WigwagComm* comm, int64_t milliseconds) {
+  return c::on(comm, [&](auto& group, auto...) {
+    group.setTimeout(std::chrono::milliseconds(milliseconds));
+  });
+}
+
+WigwagStatus wigwagCommAbort(WigwagComm* comm, const char* reason) {
+  return c::on(comm, [&](auto& group, auto...) {
+    group.abort(reason != nullptr ? reason : "no reason was given");
+  });
+}
+
+WigwagStatus wigwagCommSetStream(WigwagComm* comm, WigwagStream stream) {
+  return c::guarded([&] {
+    if (c::required(comm, "communicator").host) {
+      throw wigwag::ArgumentError("a communicator for host buffers has no stream");
+    }
+    comm->stream = stream;
+  });
+}
+
+WigwagStatus wigwagCommCheck(const WigwagComm* comm) {
+  return c::on(comm, [](auto& group, auto...) { group.check(); });
+}

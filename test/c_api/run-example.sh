@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Usage: run-example.sh c|fortran PROGRAM
+#
+# Runs an example as three ranks under mpirun, and checks its exit status and what it prints.
+set -euo pipefail
+
+declare -A expected=([c]="sums 6 60, last row 4 6 6" [fortran]="first column 6 2 18 4 30 6 42")
+
+command -v mpirun >/dev/null || { echo "there is no mpirun"; exit 77; }
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 WIGWAG_TIMEOUT=60
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
+# Two of Open MPI's launchers race to make the same session folder.
+TMPDIR=$(mktemp -d)
+export TMPDIR
+trap 'rm -rf "$TMPDIR"' EXIT
+
+# Launchers listen on every interface, so they get a network of their own where that is allowed.
+isolated=(unshare --net sh -c 'ip link set lo up && exec "$@"' sh)
+"${isolated[@]}" true 2>/dev/null || isolated=()
+
+printed=$("${isolated[@]}" mpirun -np 3 "$2")
+[[ $printed == "${expected[$1]}" ]] || { echo "expected \"${expected[$1]}\", but got \"$printed\""; exit 1; }
