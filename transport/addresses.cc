@@ -14,6 +14,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -119,7 +120,7 @@ bool isOwn(const Endpoint& self, const SocketAddress& address) {
 
 std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
   const std::vector<std::string> wanted = splitAtCommas(names);
-  std::vector<std::pair<long, SocketAddress>> ranked;
+  std::multimap<long, SocketAddress> ranked;
   std::string seen;
   for (const Interface& interface : listInterfaces()) {
     seen += fmt::format("{}{} ({})", seen.empty() ? "" : ", ", interface.name,
@@ -128,9 +129,9 @@ std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
       return strcasecmp(name.c_str(), interface.name.c_str()) == 0;
     });
     if (named != wanted.end()) {
-      ranked.emplace_back(named - wanted.begin(), interface.address);
+      ranked.emplace(named - wanted.begin(), interface.address);
     } else if (wanted.empty()) {
-      ranked.emplace_back(interface.isUnlikely ? 1 : -interface.megabits, interface.address);
+      ranked.emplace(interface.isUnlikely ? 1 : -interface.megabits, interface.address);
     }
   }
   if (ranked.empty() && !wanted.empty()) {
@@ -139,7 +140,6 @@ std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
                     "that other hosts can dial. It has {}.",
                     names, hostName(), seen.empty() ? "none" : seen));
   }
-  std::ranges::stable_sort(ranked, {}, &std::pair<long, SocketAddress>::first);
   std::vector<SocketAddress> addresses;
   for (const auto& [rank, address] : ranked) {
     const bool isNew = std::ranges::find(addresses, address) == addresses.end();
@@ -180,11 +180,13 @@ bool canOneConnectionFill(const SocketAddress& own) {
 std::vector<SocketAddress> tcpRoutes(const Endpoint& self, const Endpoint& target) {
   const bool isSameNetwork = self.networkKey == target.networkKey;
   std::vector<SocketAddress> routes;
-  for (const SocketAddress& address : target.addresses) {
-    if (address.isLoopback() == isSameNetwork) routes.push_back(address);
-  }
   // An address that this host has too, such as docker0's, leads back here unless it is forwarded.
-  std::ranges::stable_partition(routes, [&](const auto& route) { return !isOwn(self, route); });
+  for (const bool takesOwn : {false, true}) {
+    for (const SocketAddress& address : target.addresses) {
+      if (address.isLoopback() == isSameNetwork && isOwn(self, address) == takesOwn)
+        routes.push_back(address);
+    }
+  }
   return routes;
 }
 
