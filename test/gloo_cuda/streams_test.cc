@@ -70,6 +70,19 @@ TEST_P(Promises, KeepTheirOrderAcrossStreams) {
   });
 }
 
+TEST_P(Promises, LetAnotherStreamWaitForTheirTicket) {
+  runOn(GetParam(), [](Rank& r) {
+    const cudaStream_t other = r.rig.newStream();
+    const Array source = r.put(patternOf<float>(r.rank, 1001));
+    const Array data = r.put(std::vector<float>(1001));
+    copyLater(r, data, source, 20ms, other);
+    r.gpu.allreduce(data, other);
+    r.gpu.await(r.gpu.ticket(), r.stream);
+    EXPECT_EQ(r.get<float>(data), sumOfPatterns<float>(r.size, 1001));
+    EXPECT_THROW(r.gpu.await(r.gpu.ticket() + 1, r.stream), ArgumentError);
+  });
+}
+
 TEST_P(Promises, ReplayFromGraphsAmongOtherCalls) {
   if (GetParam().isSerialised) GTEST_SKIP() << "calls cannot be captured here";
   runOn(GetParam(), [](Rank& r) {
