@@ -77,6 +77,12 @@ template <class Format, class Operation>
   const void* const first = sources[0];
   if (sourceCount == 2) {
     for (const void* const second = sources[1]; offset <= last; offset += sizeof(Stored)) {
+      if constexpr (Format::kParts > 1) {
+        // Converting takes so many instructions that the processor would not look ahead by itself.
+        const std::size_t ahead = offset + 1024 < last ? offset + 1024 : last;
+        __builtin_prefetch(at(first, ahead));
+        __builtin_prefetch(at(second, ahead));
+      }
       Accumulator<Format, Operation> result(loadWhole<Stored>(at(first, offset)));
       result.add(loadWhole<Stored>(at(second, offset)));
       storeWhole(output + offset, result.finish(scalar));
