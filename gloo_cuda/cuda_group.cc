@@ -134,7 +134,8 @@ void CudaGroup::makeWorkspace(std::span<const gpu::DeviceFacts> devices) {
 void CudaGroup::connectNccl() {
   nccl_ = gpu::NcclGroup::form(ranks_, workspace_->scratch());
   const bool isRelayed = route_.path == Route::Path::kRelay;
-  ncclPath_.emplace(*nccl_, *launcher_, *planner_, *workspace_, host_.topology(), isRelayed);
+  ncclPath_.emplace(*nccl_, *launcher_, *planner_, *workspace_, host_.topology(), isRelayed,
+                    ordinal_);
   if (!isRelayed) return;
   leaders_ = ranks_.split(rank() == nccl_->members().front() ? 0 : kNoColour);
   if (!leaders_) return;

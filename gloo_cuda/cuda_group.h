@@ -105,8 +105,8 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   void requireRunnable(const gpu::Plan& plan);
   void requireUsable(const Call& call, const gpu::Plan& plan);
   void lendToGraph(gpu::Stream stream);
-  void runCollective(const Call& call, const gpu::Plan& plan);
-  void runPacked(Call call, const gpu::DeviceArray& array);
+  void runCollective(const Call& call, const gpu::Plan& plan,
+                     std::span<const gpu::Word> layout = {});
   void runAlltoallv(const Call& call, gpu::Stream stream);
   void announce(const Call& call);
 

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <wigwag/cuda/memory.h>
 
 #include <utility>
 
@@ -88,9 +87,10 @@ void CudaGroup::announce(const Call& call) {
   }
 }
 
-void CudaGroup::runCollective(const Call& call, const Plan& plan) {
+void CudaGroup::runCollective(const Call& call, const Plan& plan,
+                              std::span<const gpu::Word> layout) {
   announce(call);
-  if (ncclPath_ && ncclPath_->serves(plan)) return ncclPath_->run(call, plan);
+  if (ncclPath_ && ncclPath_->serves(plan)) return ncclPath_->run(call, plan, layout);
   if (plan.isUneven) {
     gpu::boundsOf(call.counts, call.elementSize, bounds_);
     launcher_->setTable(bounds_);
@@ -162,28 +162,9 @@ void CudaGroup::run(const Call& call, const gpu::DeviceArray& array, gpu::Stream
     requireRunnable(plan);
     return [&] {
       launcher_->setTable(array.layout());
-      const bool needsPacking = !array.layout().empty() && ncclPath_ && ncclPath_->serves(plan);
-      needsPacking ? runPacked(call, array) : runCollective(call, plan);
+      runCollective(call, plan, array.layout());
     };
   });
-}
-
-// NCCL takes a buffer whole, and a peer with a plain buffer does not know that this one is strided.
-void CudaGroup::runPacked(Call call, const gpu::DeviceArray& array) {
-  const CudaDeviceGuard onDevice(ordinal_);
-  const CudaStreamBuffer room(array.view().bytes(), launcher_->stream());
-  auto* const packed = static_cast<std::byte*>(room.data());
-  std::byte* const strided = call.output;
-  call.input = call.output = packed;
-  const Plan plan = planner_->collective(call, size());
-
-  if (plan.gives(rank())) launcher_->run(gpu::Planner::local({}, strided, packed, room.bytes()));
-  runCollective(call, plan);
-  if (plan.gives(rank()) && !plan.isReduction()) return;
-  Plan unpacking = gpu::Planner::local({}, packed, strided, room.bytes());
-  unpacking.spoilBytes = plan.spoilBytes;
-  launcher_->setTable(array.layout());
-  launcher_->run(unpacking);
 }
 
 void CudaGroup::runMessage(const gpu::DeviceArray& array, bool sends, int peer,

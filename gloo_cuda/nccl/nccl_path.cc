@@ -1,5 +1,6 @@
 #include "gloo_cuda/nccl/nccl_path.h"
 
+#include <wigwag/cuda/platform.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
@@ -8,6 +9,9 @@
 
 namespace wigwag::detail::gpu {
 namespace {
+
+// Long enough that a further launch of NCCL costs little beside it.
+constexpr std::size_t kNcclPieceBytes = 64 << 20;
 
 template <class Void>
 BasicBuffer<Void> partAt(Void* data, const Plan& plan) {
@@ -21,7 +25,8 @@ int placeOf(int rank, const std::vector<int>& members) {
 }  // namespace
 
 NcclPath::NcclPath(NcclGroup& nccl, Launcher& launcher, const Planner& planner,
-                   const Workspace& workspace, const Topology& topology, bool isRelayed)
+                   const Workspace& workspace, const Topology& topology, bool isRelayed,
+                   int ordinal)
     : nccl_(nccl),
       launcher_(launcher),
       planner_(planner),
@@ -29,7 +34,8 @@ NcclPath::NcclPath(NcclGroup& nccl, Launcher& launcher, const Planner& planner,
       topology_(topology),
       rank_(workspace.onHost().rank),
       size_(workspace.onHost().size),
-      isRelayed_(isRelayed) {}
+      isRelayed_(isRelayed),
+      ordinal_(ordinal) {}
 
 bool NcclPath::mayReduce(const Plan& plan) const {
   // NCCL's average would divide by the ranks, and not by their replicas.
@@ -54,21 +60,53 @@ void NcclPath::requireAligned(const Plan& plan) const {
   }
 }
 
-void NcclPath::run(const Call& call, const Plan& plan) {
+void NcclPath::run(const Call& call, const Plan& plan, std::span<const Word> layout) {
+  Plan barrier = planner_.barrierFor(call);
+  barrier.handover = Handover::kBegins;
+  barrier.isCounted = false;
+  launcher_.run(barrier);
+  const bool takesArrays = plan.is(Collective::kAllreduce) || plan.is(Collective::kBroadcast);
+  takesArrays ? runInPieces(call, plan, layout) : runWhole(call, plan);
+  barrier.handover = Handover::kEnds;
+  barrier.isCounted = true;
+  launcher_.run(barrier);
+}
+
+// NCCL takes only contiguous buffers, so a strided array is packed a piece at a time. Every rank
+// cuts the call alike, since none knows the others' layouts.
+void NcclPath::runInPieces(const Call& call, const Plan& plan, std::span<const Word> layout) {
+  const bool isPacked = !layout.empty();
+  const bool changes = plan.isReduction() || !plan.gives(rank_);
+  const std::size_t most =
+      std::min(plan.partBytes, kNcclPieceBytes / call.elementSize * call.elementSize);
+  const CudaStreamBuffer room =
+      isPacked ? CudaPlatform::get().allocateOnStream(ordinal_, most, launcher_.stream())
+               : CudaStreamBuffer();
+  auto* const packed = static_cast<std::byte*>(room.data());
+
+  for (std::size_t start = 0; start < plan.partBytes; start += most) {
+    const std::size_t bytes = overlapOf(plan.partBytes, start, most);
+    Call piece = call;
+    piece.signature.count = bytes / call.elementSize;
+    piece.output = isPacked ? packed : call.output + start;
+    if (plan.gives(rank_)) {
+      piece.input = isPacked ? packed : call.input + start;
+      if (isPacked) launcher_.run(Planner::local({}, call.input + start, packed, bytes));
+    }
+    runWhole(piece, planner_.collective(piece, plan.contributions));
+    launcher_.setTable(layout);  // our own reduction may have used it
+    if (isPacked && changes) launcher_.run(Planner::local({}, packed, call.output + start, bytes));
+  }
+}
+
+void NcclPath::runWhole(const Call& call, const Plan& plan) {
   if (plan.isUneven) {
     boundsOf(call.counts, call.elementSize, bounds_);
   } else {
     bounds_.clear();
     for (int part = 0; part <= size_; ++part) bounds_.push_back(part * plan.partBytes);
   }
-  Plan barrier = planner_.barrierFor(call);
-  barrier.handover = Handover::kBegins;
-  barrier.isCounted = false;
-  launcher_.run(barrier);
   isRelayed_ ? runAcrossHosts(plan) : runOnOneHost(plan);
-  barrier.handover = Handover::kEnds;
-  barrier.isCounted = true;
-  launcher_.run(barrier);
 }
 
 // Each host's first rank speaks for it, so the data crosses the network once for each host.

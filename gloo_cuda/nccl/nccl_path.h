@@ -17,7 +17,7 @@ namespace wigwag::detail::gpu {
 class NcclPath {
  public:
   NcclPath(NcclGroup& nccl, Launcher& launcher, const Planner& planner, const Workspace& workspace,
-           const Topology& topology, bool isRelayed);
+           const Topology& topology, bool isRelayed, int ordinal);
 
   // The same answer on all ranks. Other calls go through the host.
   bool serves(const Plan& plan) const;
@@ -25,10 +25,13 @@ class NcclPath {
   // Throws ArgumentError for buffers on which NCCL's kernels would fault.
   void requireAligned(const Plan& plan) const;
 
-  void run(const Call& call, const Plan& plan);
+  // `layout` is that of a strided array, which the table holds already, or empty.
+  void run(const Call& call, const Plan& plan, std::span<const Word> layout);
 
  private:
   bool mayReduce(const Plan& plan) const;
+  void runInPieces(const Call& call, const Plan& plan, std::span<const Word> layout);
+  void runWhole(const Call& call, const Plan& plan);
   void runAcrossHosts(const Plan& plan);
   void runOnOneHost(const Plan& plan);
   void moveParts(const Plan& plan);
@@ -46,6 +49,7 @@ class NcclPath {
   const int rank_;
   const int size_;
   const bool isRelayed_;
+  const int ordinal_;
 
   std::vector<Word> bounds_;
   std::vector<Word> sources_;

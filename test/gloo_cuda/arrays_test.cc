@@ -86,6 +86,26 @@ TEST_P(Promises, TakeStridedArraysWhoseLayoutDiffersFromRankToRank) {
   });
 }
 
+// Every other rank has its elements backwards.
+TEST_P(CudaPromises, CutLongArraysAlikeForNccl) {
+  if (GetParam().path != CudaPath::kNccl) GTEST_SKIP() << "no other path cuts them so";
+  runOn(GetParam(), [](Rank& r) {
+    constexpr std::size_t kCount = (8 << 20) + 1001;
+    std::vector<std::int64_t> image(kCount);
+    std::iota(image.begin(), image.end(), r.rank * 1000);
+    const auto row = [&](std::int64_t* at) {
+      return (r.rank + r.size) % 2 == 0 ? ArrayDescriptor::of(at, {{kCount, 8}})
+                                        : ArrayDescriptor::of(at + kCount - 1, {{kCount, -8}});
+    };
+    expectAsOnHost(r, "allreduce", image, [&](auto& ranks, std::int64_t* at, auto... stream) {
+      ranks.allreduceArray(row(at), stream...);
+    });
+    expectAsOnHost(r, "broadcast", image, [&](auto& ranks, std::int64_t* at, auto... stream) {
+      ranks.broadcastArray(row(at), r.size - 1, stream...);
+    });
+  });
+}
+
 TEST_P(Promises, RefuseAnArrayThatTheyCannotWrite) {
   runOn(GetParam(), [](Rank& r) {
     const Array data = r.put(patternOf<float>(r.rank, 8));

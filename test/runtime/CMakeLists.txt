@@ -1,4 +1,4 @@
-wigwag_add_test(compilers USES gpu SOURCES compilers_test.cc)
+wigwag_add_test(compilers USES gpu test_support SOURCES compilers_test.cc)
 
 add_library(wigwag_runtime_kernels STATIC kernels.cu)
 target_include_directories(wigwag_runtime_kernels PUBLIC ${PROJECT_SOURCE_DIR})

@@ -11,6 +11,7 @@
 #include "gloo_cuda/runtime/compiled_reduction.h"
 #include "gloo_cuda/runtime/image_cache.h"
 #include "test/runtime/sources.h"
+#include "test/support/ranks.h"
 
 namespace wigwag::test {
 namespace {
@@ -67,6 +68,15 @@ TEST(Compilers, BuildAKernelAroundAUsersReduction) {
   EXPECT_THAT([&] { compile("__device__ int merge(int a, int b);", 4); },
               ThrowsMessage<CudaCompileError>(HasSubstr("combine")));
   EXPECT_THROW(compileReduction(source, 257), ArgumentError);
+}
+
+TEST(CompiledReductions, FailAGroupWithHostBuffersAndSayWhy) {
+  runRanks(2, Placement::kOneHost, [](Communicator& world) {
+    std::array<int, 4> values{};
+    const Reduction compiled = Reduction::custom(detail::gpu::CompiledReduction{{}, sizeof(int)});
+    EXPECT_THAT([&] { world.allreduce(std::span(values), compiled); },
+                ThrowsMessage<Error>(HasSubstr("only on the GPU")));
+  });
 }
 
 // Only a compilation dumps, so the files count the compilations.
