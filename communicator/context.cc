@@ -95,7 +95,8 @@ void Context::shutDown() noexcept {
 bool Context::serves(const Options& options) const {
   const auto shared = [](const Options& all) {
     return std::tie(all.transport, all.memoryLimit, all.networkInterface, all.ports, all.advertise,
-                    all.hostId, all.tlsCertificate, all.tlsKey, all.tlsAuthority, all.rdmaDevices);
+                    all.hostId, all.secret, all.tlsCertificate, all.tlsKey, all.tlsAuthority,
+                    all.rdmaDevices);
   };
   return generation_ == forkGeneration() && shared(options) == shared(options_);
 }

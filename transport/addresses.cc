@@ -118,6 +118,16 @@ bool isOwn(const Endpoint& self, const SocketAddress& address) {
 
 }  // namespace
 
+std::string mainAddress() try {
+  const std::vector<Interface> interfaces = listInterfaces();
+  const auto real = std::ranges::find(interfaces, false, &Interface::isUnlikely);
+  return real != interfaces.end() ? real->address.host() : std::string();
+} catch (const ResourceError&) {
+  throw;
+} catch (const Error&) {
+  return {};  // a sandbox that hides its interfaces can still hold a job
+}
+
 std::vector<SocketAddress> interfaceAddresses(std::string_view names) {
   const std::vector<std::string> wanted = splitAtCommas(names);
   std::multimap<long, SocketAddress> ranked;

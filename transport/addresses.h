@@ -14,6 +14,9 @@ namespace wigwag::detail {
 // `names` is Options::networkInterface; throws SetupError if it leaves none.
 std::vector<SocketAddress> interfaceAddresses(std::string_view names);
 
+// The first address of the first interface that looks real, as text. Empty if there is none.
+std::string mainAddress();
+
 // What Options::advertise names, with port 0 if it gives none. Throws SetupError.
 std::vector<SocketAddress> advertisedAddresses(const std::string& advertise);
 

@@ -90,9 +90,14 @@ void Dial::read(Attempt& attempt) noexcept {
 
 void Dial::handle(Attempt& attempt, Frame frame) {
   if (!hasAsked() && frame.type == FrameType::kChallenge) {
-    const std::string request =
-        makeRequest(target_, attempt.hello, frame.payload, {purpose_, key_, context_.self},
-                    attempt.channel->binding());
+    std::string request;
+    try {
+      request = makeRequest(target_, attempt.hello, frame.payload, {purpose_, key_, context_.self},
+                            attempt.channel->binding());
+    } catch (const Error&) {
+      loseHope();
+      throw;
+    }
     for (Attempt& other : attempts_) {
       if (&other != &attempt) other.channel.reset();
     }
@@ -121,10 +126,14 @@ void Dial::fail(Attempt& attempt, std::string why, int error) {
   // The second try follows at once: it tells a peer that has just died from one that dropped us.
   attempt.ticksToWait = std::min(attempt.failures++, kMostTicksBetweenTries);
   if (error == ECONNREFUSED && target_.networkKey == context_.self.networkKey) isGone_ = true;
-  // Certificates will not mend, but another address may yet lead to the right rank.
-  if (error == EPROTO && !std::exchange(hasTlsFailed_, true)) {
-    ticksLeft_ = std::min(ticksLeft_, kTicksOfLittleHope + std::ssize(attempts_));
-  }
+  if (error != EPROTO) return;
+  hasTlsFailed_ = true;
+  loseHope();
+}
+
+// Certificates and secrets will not mend, but another address may yet lead to the right rank.
+void Dial::loseHope() {
+  ticksLeft_ = std::min(ticksLeft_, kTicksOfLittleHope + std::ssize(attempts_));
 }
 
 bool Dial::isAnyConnected() const {

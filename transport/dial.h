@@ -52,6 +52,7 @@ class Dial {
 
   // The request is out, so the other side may already count the connection as made.
   bool hasAsked() const { return asking_ != nullptr; }
+  void loseHope();
   bool isAnyConnected() const;
   // The mesh was in this network namespace, and its listener has closed.
   bool isGone() const { return isGone_; }

@@ -16,6 +16,7 @@
 #include "core/proof.h"
 #include "core/system.h"
 #include "core/wire.h"
+#include "transport/addresses.h"
 
 namespace wigwag::detail {
 namespace {
@@ -46,6 +47,7 @@ std::uint64_t thisProcessKey() {
 
 // Names are no guide: containers share them, and one host may have several. Without /proc, a rank
 // assumes that it shares a network with its own process only, which is slower and always works.
+// Machines restored from one snapshot have the same boot id, and differ only in their addresses.
 std::uint64_t thisNetworkKey() {
   const std::string boot = readProcFile("/proc/sys/kernel/random/boot_id");
   struct stat network{};
@@ -53,7 +55,7 @@ std::uint64_t thisNetworkKey() {
                        stat("/proc/self/ns/net", &network) != 0)) {
     return thisProcessKey();
   }
-  return mix(mixText(0, boot), network.st_ino);
+  return mixText(mix(mixText(0, boot), network.st_ino), mainAddress());
 }
 
 // The user as seen from outside this user namespace, since different users may both be root in
@@ -86,6 +88,7 @@ Endpoint Endpoint::ofThisRank(const Options& options) {
   self.hostKey = mixText(mix(self.networkKey, outerUser()), options.hostId);
   self.processKey = thisProcessKey();
   self.transport = options.transport;
+  self.password = options.secret;
   const Challenge secret = makeChallenge();
   self.secret.assign(secret.begin(), secret.end());
   return self;

@@ -30,6 +30,8 @@ struct Endpoint {
   Transport transport = Transport::kAuto;
   // What a caller must prove that it knows. Only the job's ranks have been told it.
   std::string secret;
+  // Options::secret, which both ends must know as well. Only a rank's own endpoint holds it.
+  std::string password;
   // For TCP, best first.
   std::vector<SocketAddress> addresses;
 

@@ -28,7 +28,8 @@ std::string answerHello(const Endpoint& self, std::string_view hello, std::strin
   if (reader.get<std::uint64_t>() != self.id) throw Error("another rank or job listens there");
   reader.get<Challenge>();
   const Challenge challenge = makeChallenge();
-  const Proof proof = prove(self.secret, kAcceptorRole, transcript(binding, hello, challenge, {}));
+  const Proof proof =
+      prove(self.secret + self.password, kAcceptorRole, transcript(binding, hello, challenge, {}));
   return WireWriter().put(challenge).put(proof).bytes();
 }
 
@@ -36,15 +37,15 @@ std::string makeRequest(const Endpoint& target, std::string_view hello, std::str
                         Visit call, std::string_view binding) {
   WireReader reader(challenge);
   const auto fresh = reader.get<Challenge>();
-  if (!verify(reader.get<Proof>(), target.secret, kAcceptorRole,
-              transcript(binding, hello, fresh, {}))) {
-    throw Error("what listens there does not know the secret");
+  const std::string key = target.secret + call.caller.password;
+  if (!verify(reader.get<Proof>(), key, kAcceptorRole, transcript(binding, hello, fresh, {}))) {
+    throw Error("what listens there does not know the secret, or has another WIGWAG_SECRET");
   }
   call.caller.secret.clear();
   call.caller.addresses.clear();
   const std::string body =
       WireWriter().put(call.purpose).put(call.key).putString(call.caller.serialise()).bytes();
-  const Proof proof = prove(target.secret, kCallerRole, transcript(binding, hello, fresh, body));
+  const Proof proof = prove(key, kCallerRole, transcript(binding, hello, fresh, body));
   return WireWriter().put(proof).bytes() + body;
 }
 
@@ -54,7 +55,8 @@ Visit checkRequest(const Endpoint& self, std::string_view hello, std::string_vie
   const auto proof = reader.get<Proof>();
   const auto fresh = WireReader(challenge).get<Challenge>();
   const std::string_view body = request.substr(sizeof proof);
-  if (!verify(proof, self.secret, kCallerRole, transcript(binding, hello, fresh, body))) {
+  if (!verify(proof, self.secret + self.password, kCallerRole,
+              transcript(binding, hello, fresh, body))) {
     throw Error("the caller does not know the secret");
   }
   Visit call;

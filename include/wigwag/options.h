@@ -69,7 +69,7 @@ struct WIGWAG_API Options {
   PortRange ports;               ///< WIGWAG_PORTS: where to listen
   std::string advertise;         ///< WIGWAG_ADVERTISE: the host or host:port that peers should dial
   std::string hostId;            ///< WIGWAG_HOST_ID: ranks that differ in it share no memory
-  std::string secret;            ///< WIGWAG_SECRET: what the built-in store asks its clients for
+  std::string secret;            ///< WIGWAG_SECRET: what ranks and the built-in store ask for
 
   // TLS between ranks. Each is the path of a PEM file.
   std::string tlsCertificate;  ///< WIGWAG_TLS_CERTIFICATE: this rank's chain; it turns TLS on

@@ -1,8 +1,10 @@
 // Faults that need ranks as processes: dying, freezing, forking, and running out of something.
 
+#include <poll.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,6 +12,8 @@
 #include <csignal>
 #include <thread>
 
+#include "communicator/group.h"
+#include "core/socket.h"
 #include "test/communicator/helpers.h"
 
 namespace wigwag::test {
@@ -172,6 +176,26 @@ TEST(KillingEveryRank, LeavesNoFileBehind) {
   waitpid(child, &status, 0);
   if (WEXITSTATUS(status) == 2) GTEST_SKIP() << "this user may not make a mount namespace";
   EXPECT_EQ(status, 0);
+}
+
+TEST(AnotherUser, IsDroppedAtARanksUnixSocket) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
+  RankProcesses ranks(1, Placement::kOneHost, [](Communicator& world) {
+    const detail::Endpoint& self = detail::Group::of(world).roster().member(0);
+    const detail::SocketAddress address = self.unixAddress();
+    // A silent caller of the rank's own user has 10 s to speak.
+    const auto isDroppedAs = [&](uid_t user, int milliseconds) {
+      EXPECT_EQ(syscall(SYS_setresuid, -1, user, -1), 0);  // this thread alone
+      const detail::FileDescriptor socket = detail::startConnect(address);
+      EXPECT_EQ(syscall(SYS_setresuid, -1, 0, -1), 0);
+      EXPECT_TRUE(socket);
+      pollfd end{socket.get(), POLLRDHUP, 0};
+      return poll(&end, 1, milliseconds) == 1;
+    };
+    EXPECT_FALSE(isDroppedAs(0, 300));
+    EXPECT_TRUE(isDroppedAs(65534, 8000));
+  });
+  ranks.joinAllBut();
 }
 
 TEST(Limits, OnDescriptorsAreNamedToEveryRank) {

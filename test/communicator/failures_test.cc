@@ -267,6 +267,21 @@ TEST(SetUp, NamesTheRankWhoseOptionsDiffer) {
   });
 }
 
+TEST(SetUp, AdmitsNoRankThatCanReadTheStoreButLacksTheSecret) {
+  for (const Placement placement : {Placement::kOneHost, Placement::kTcp}) {
+    const auto store = std::make_shared<MemoryStore>();
+    runThreads(2, [&](int rank) {
+      Options options = place(testOptions(), placement, rank);
+      options.secret = rank == 0 ? "right" : "wrong";
+      EXPECT_THAT(errorOf<Error>([&] { Communicator(store, rank, 2, options); }).what(),
+                  HasSubstr("WIGWAG_SECRET"));
+      options.secret = "right";
+      Communicator world(store, rank, 2, options);
+      expectAllreduceWorks(world);
+    });
+  }
+}
+
 TEST(SetUp, RefusesAForcedTransportThatCannotBeHad) {
   const auto store = std::make_shared<MemoryStore>();
   runThreads(2, [&](int rank) {

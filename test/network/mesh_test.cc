@@ -64,6 +64,21 @@ void fill(detail::Link& link) {
 }
 
 // One test, since each part of it needs the same 20 s to pass.
+// Machines that were restored from one snapshot have nothing else to tell them apart.
+TEST_F(Lab, AHostIsKnownByItsMainAddressToo) {
+  const Host host = addHost({"10.0.0.1/24"});
+  Process process([&] {
+    host.enter();
+    const auto key = [] { return detail::Endpoint::ofThisRank({}).networkKey; };
+    const std::uint64_t first = key();
+    host.run("ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0");
+    if (key() != first) throw Error("a container bridge made it another host");
+    host.run("ip address flush dev eth0; ip address add 10.0.0.2/24 dev eth0");
+    if (key() == first) throw Error("another address left it the same host");
+  });
+  EXPECT_EQ(process.finish(), "");
+}
+
 TEST_F(Lab, ACutLinkIsNoticedAndAStalledRankIsNotAccused) {
   const std::array hosts{addHost({"10.0.0.1/24"}), addHost({"10.0.0.2/24"}),
                          addHost({"10.0.0.3/24"}), addHost({"10.0.0.4/24"})};

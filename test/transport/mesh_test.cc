@@ -245,7 +245,9 @@ TEST(Mesh, TriesEveryAddressAndSaysWhyEachFailed) {
   EXPECT_THAT(
       loss.detail,
       AllOf(HasSubstr(right.toString() + " (another rank or job listens there)"),
-            HasSubstr(wrong.toString() + " (what listens there does not know the secret)")));
+            HasSubstr(
+                wrong.toString() +
+                " (what listens there does not know the secret, or has another WIGWAG_SECRET)")));
   EXPECT_EQ(pair.a.connections(), 0);
 }
 
