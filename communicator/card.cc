@@ -42,7 +42,7 @@ void requireAgreement(int size, int ownRank, ValueOf valueOf) {
 Card Card::of(int rank, int size, const Options& options, std::size_t workspace,
               Endpoint endpoint) {
   Card card{
-      {"Wigwag " WIGWAG_VERSION, fmt::format("a group size of {}", size),
+      {fmt::format("Wigwag {}", WIGWAG_VERSION), fmt::format("a group size of {}", size),
        fmt::format("WIGWAG_TRANSPORT={}", nameOf(options.transport)),
        fmt::format("WIGWAG_ALGORITHM={}", nameOf(options.algorithm)),
        fmt::format("WIGWAG_CUDA_PATH={}", nameOf(options.cudaPath)),

@@ -81,7 +81,8 @@ void Executor::cutIntoSlices() {
   const auto rounds = static_cast<std::size_t>(schedule.rounds);
   const bool reducing = reduces(call_->signature.collective);
   const bool prepares = reducing && call_->reducer.needsPreparing();
-  slots_ = static_cast<std::size_t>(schedule.scratchSlots + (prepares ? schedule.chunks : 0));
+  slots_ = static_cast<std::size_t>(schedule.scratchSlots);
+  if (prepares) slots_ += static_cast<std::size_t>(schedule.chunks);
   segment_ = kSegment;
   banks_ = rounds;
   if (slots_ > 0) {

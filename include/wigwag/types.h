@@ -59,7 +59,8 @@ constexpr std::size_t sizeOf(DataType type) noexcept {
   }
 }
 
-/// Storage for a floating-point format that C++20 lacks. Conversion rounds to nearest, ties to even.
+/// Storage for a floating-point format that C++20 lacks. Conversion rounds to nearest, ties to
+/// even.
 template <DataType kType, class Bits>
 struct WIGWAG_API NarrowFloat {
   NarrowFloat() = default;
@@ -77,12 +78,13 @@ using Float8E5M2 = NarrowFloat<DataType::kFloat8E5M2, std::uint8_t>;
 using Float16 = NarrowFloat<DataType::kFloat16, std::uint16_t>;
 using BFloat16 = NarrowFloat<DataType::kBFloat16, std::uint16_t>;
 
-/// The `DataType` of a C++ type. Specialise it for a type of your own that has one of these layouts.
+/// The `DataType` of a C++ type. Specialise it for a type of your own that has one of these
+/// layouts.
 template <class T>
 inline constexpr DataType kDataTypeOf = DataType::kOpaque;
 
 template <class T>
-requires std::is_integral_v<T>
+  requires std::is_integral_v<T>
 inline constexpr DataType kDataTypeOf<T> =
     sizeof(T) == 1   ? (std::is_signed_v<T> ? DataType::kInt8 : DataType::kUInt8)
     : sizeof(T) == 2 ? (std::is_signed_v<T> ? DataType::kInt16 : DataType::kUInt16)
