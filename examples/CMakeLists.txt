@@ -18,8 +18,9 @@ if(MPI_CXX_FOUND)
   wigwag_add_example(from_mpi MPI::MPI_CXX)
 endif()
 
-# The sanitizers are set up for C++ only.
-if(WIGWAG_SANITIZE)
+include(CheckLanguage)
+check_language(C)
+if(WIGWAG_SANITIZE OR NOT CMAKE_C_COMPILER) # the sanitizers are set up for C++ only
   return()
 endif()
 

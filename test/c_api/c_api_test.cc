@@ -200,13 +200,13 @@ TEST(Fortran, DescriptorsConvertWithTheirDimensionsReversed) {
   double values[24];
   CFI_CDESC_T(2) storage{};
   auto& section = reinterpret_cast<CFI_cdesc_t&>(storage);
-  storage.base_addr = values + 20;
-  storage.elem_len = sizeof(double);
-  storage.rank = 2;
-  storage.type = CFI_type_double;
-  storage.attribute = CFI_attribute_other;
-  storage.dim[0] = {0, 2, 16};
-  storage.dim[1] = {0, 6, -32};
+  section.base_addr = values + 20;
+  section.elem_len = sizeof(double);
+  section.rank = 2;
+  section.type = CFI_type_double;
+  section.attribute = CFI_attribute_other;
+  section.dim[0] = {0, 2, 16};
+  section.dim[1] = {0, 6, -32};
   const wigwag::ArrayDescriptor array = wigwag::fromFortran(section);
   const auto [slow, fast] = std::pair(array.dimensions[0], array.dimensions[1]);
   EXPECT_EQ(array.base, values + 20);
@@ -215,16 +215,16 @@ TEST(Fortran, DescriptorsConvertWithTheirDimensionsReversed) {
   EXPECT_EQ(std::tuple(slow.extent, slow.stride, fast.extent, fast.stride),
             std::tuple(6U, -32, 2U, 16));
 
-  storage.type = CFI_type_struct;
-  storage.elem_len = 12;
+  section.type = CFI_type_struct;
+  section.elem_len = 12;
   EXPECT_EQ(wigwag::fromFortran(section).type, wigwag::DataType::kOpaque);
   EXPECT_EQ(wigwag::fromFortran(section).elementSize, 12U);
 
   WigwagArray ignored;
-  storage.dim[1].extent = -1;
+  section.dim[1].extent = -1;
   expectRefused(wigwagArrayFromFortran(&ignored, &section), "assumed size");
-  storage.attribute = CFI_attribute_allocatable;
-  storage.base_addr = nullptr;
+  section.attribute = CFI_attribute_allocatable;
+  section.base_addr = nullptr;
   expectRefused(wigwagArrayFromFortran(&ignored, &section), "not allocated");
   EXPECT_THROW(wigwag::fromFortran(section), wigwag::ArgumentError);
 }
