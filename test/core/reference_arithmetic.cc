@@ -50,8 +50,10 @@ void append(Bytes& bytes, T value) {
 
 template <class T>
 T applyToIntegers(ReduceOp op, T a, T b) {
+  // NOLINTBEGIN(bugprone-signed-char-misuse): an int8 is a number, and its sign is to be extended
   const auto wideA = static_cast<std::uint64_t>(a);
   const auto wideB = static_cast<std::uint64_t>(b);
+  // NOLINTEND(bugprone-signed-char-misuse)
   if (op == ReduceOp::kProduct) return static_cast<T>(wideA * wideB);
   if (op == ReduceOp::kMin) return b < a ? b : a;
   if (op == ReduceOp::kMax) return b > a ? b : a;
