@@ -79,7 +79,20 @@ void Inquiry::turnTo(std::uint64_t sequence) {
 }
 
 void Inquiry::suspect(Suspicion suspicion) {
-  if (!suspicion_) suspicion_ = std::move(suspicion);
+  if (suspicion_) return;
+  // Nobody is called silent without a full hearing, however long ago this was opened.
+  if (suspicion.fallback.kind == Failure::Kind::kTimeout) opened_ = Clock::now();
+  suspicion_ = std::move(suspicion);
+}
+
+void Inquiry::excuse(int rank) {
+  absent_.insert(rank);
+  if (!suspicion_) return;
+  const Failure& suspected = suspicion_->fallback;
+  if (suspected.kind == Failure::Kind::kPeer && suspected.firstDoomed == kNever &&
+      suspected.ranks == std::vector{rank}) {
+    suspicion_.reset();
+  }
 }
 
 bool Inquiry::hear(const Testimony& testimony) {

@@ -56,8 +56,8 @@ class Inquiry {
   // False if it says nothing new, so that it need not be passed on.
   bool hear(const Testimony& testimony);
 
-  // `rank` has left, and will not testify.
-  void excuse(int rank) { absent_.insert(rank); }
+  // `rank` has left: it will not testify, and that its link for messages has ended is no fault.
+  void excuse(int rank);
 
   // Once, before the verdict on a timeout: the silent ranks, to be asked directly. They may only
   // have left, or have lost all their neighbours.

@@ -112,7 +112,10 @@ void Monitor::suspect(std::uint64_t sequence, Inquiry::Suspicion suspicion) {
       troubled_.store(true, std::memory_order_release);
     }
     join(sequence);
-    if (inquiry_) inquiry_->suspect(std::move(suspicion));
+    if (inquiry_) {
+      inquiry_->suspect(std::move(suspicion));
+      for (const auto& [other, departure] : departures_) inquiry_->excuse(other);
+    }
     deliberate(Clock::now());
   }
   tellListeners();
