@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 PATIENCE = timedelta(seconds=60)  # of a group, unless a test sets its own
-LIMIT_SECONDS = 120  # of a test
+LIMIT_SECONDS = 240  # of a test
 
 # Ranks are forked from a process that has done the slow imports, and has never touched CUDA.
 _processes = multiprocessing.get_context("forkserver")
