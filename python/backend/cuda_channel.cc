@@ -20,6 +20,7 @@ void enqueueCollective(CudaCommunicator& group, const Call& call, cudaStream_t s
   using enum Call::Kind;
   switch (call.kind) {
     case kAllreduce:
+      if (call.array) return group.allreduceArray(*call.array, stream, call.reduction);
       return group.allreduce(call.output, stream, call.reduction);
     case kAllreduceBatch:
       for (const Buffer& buffer : call.batch) group.allreduce(buffer, stream, call.reduction);
@@ -32,6 +33,7 @@ void enqueueCollective(CudaCommunicator& group, const Call& call, cudaStream_t s
       return group.reduceScatterv(call.input, call.inputCounts, call.output, stream,
                                   call.reduction);
     case kBroadcast:
+      if (call.array) return group.broadcastArray(*call.array, call.peer, stream);
       return group.broadcast(call.output, call.peer, stream);
     case kAllgather:
       return group.allgather(call.input, call.output, stream);

@@ -136,7 +136,7 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
 }
 
 std::optional<ArrayDescriptor> Staging::describe(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() || !isDense(tensor) || tensor.is_contiguous() || !holdsWhatItShows(tensor) ||
+  if (!isDense(tensor) || tensor.is_contiguous() || !holdsWhatItShows(tensor) ||
       tensor.dim() >= kMaxDimensions) {
     return std::nullopt;
   }

@@ -73,11 +73,10 @@ def test_strided_tensors_that_are_large_deep_or_of_a_dtype_without_arithmetic(me
             data = data.permute(backwards).contiguous().permute(backwards)
         dist.all_reduce(data)
         same(data, me.all(*shape).sum(0))
-    if me.device.type == "cpu":  # torch cannot copy these on a GPU
-        base, want = me.mine(5, 3).short(), me.mine(5, 3).short()
-        dist.broadcast(base.view(torch.bits16)[:, 1], 1)
-        want[:, 1] = me.of(1, 5, 3)[:, 1]
-        same(base, want)
+    base, want = me.mine(5, 3).short(), me.mine(5, 3).short()
+    dist.broadcast(base.view(torch.bits16)[:, 1], 1)
+    want[:, 1] = me.of(1, 5, 3)[:, 1]
+    same(base, want)
 
 
 def test_a_lazily_negated_tensor_sends_the_values_that_it_shows(me: Rank) -> None:
