@@ -72,6 +72,7 @@ std::shared_ptr<Group> Backend::group() {
 }
 
 WorkPtr Backend::submit(Operation&& operation) {
+  const WaitScope waiting;
   const std::shared_ptr<Group> open = group();
   operation.sequence = operation.isMessage() ? sequence_.load() : ++sequence_;
   return coalesce(throwingForTorch([&] {
@@ -224,6 +225,8 @@ void Backend::abort() {
 }
 
 void Backend::shutdown() {
+  WIGWAG_REQUIRE(!isInCallback(), "a future's callback cannot destroy a process group, since that ",
+                 "waits for the callbacks of its calls");
   const std::shared_ptr<Group> open = groupIfOpen();
   // While this waits, `abort` can still reach the group.
   if (open) withoutGil([&open] { open->drain(); });

@@ -195,7 +195,7 @@ class StreamChannel final : public CudaChannel {
     if (operation.async) {
       mark(stream).block(connected->side);
       stream = connected->side;
-      keepFor(stream, operation.staging.held());
+      keepFor(stream, operation.staging);
     }
     const c10::StreamGuard onStream(stream);
     if (operation.isMessage()) {

@@ -150,7 +150,7 @@ class CudaMessenger::ReceiveWork final : public c10d::Work {
     const c10::StreamGuard onStream(stream);
     WIGWAG_REQUIRE(!isCapturing(stream), "a receive from before a capture cannot end inside it");
     tensorFree_.block(stream);
-    keepFor(stream, operation_.staging.held());
+    keepFor(stream, operation_.staging);
     if (const Buffer output = call().output; output.bytes() > 0) {
       if (!parcel_->isRaised())
         waitFlag(deviceView(parcel_->flag), 1, handleOf(stream), kNoDeadline);

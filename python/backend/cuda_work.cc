@@ -40,10 +40,10 @@ c10::Event mark(c10::Stream stream) {
   return event;
 }
 
-void keepFor(c10::Stream stream, at::TensorList tensors) {
+void keepFor(c10::Stream stream, const Staging& staging) {
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-  for (const at::Tensor& tensor : tensors) {
-    cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  for (const c10::Storage& storage : staging.storages()) {
+    cuda.recordDataPtrOnStream(storage.data_ptr(), stream);
   }
 }
 

@@ -20,8 +20,8 @@ bool isCapturing(c10::Stream stream);
 // An event that marks what has been enqueued on `stream` so far.
 c10::Event mark(c10::Stream stream);
 
-// Keeps torch's allocator from reusing `tensors` until `stream` is done with them.
-void keepFor(c10::Stream stream, at::TensorList tensors);
+// Keeps torch's allocator from reusing the memory of `staging` until `stream` is done with it.
+void keepFor(c10::Stream stream, const Staging& staging);
 
 // Polls until `isDone`, so that Ctrl-C and `limit` can end the wait.
 void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit = WaitLimit(kNoTimeout));

@@ -3,6 +3,7 @@
 #include <unistd.h>
 #include <wigwag/error.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -20,6 +21,13 @@ struct Registry {
 Registry& registry() {
   static auto* const instance = new Registry;  // groups may outlive static destructors
   return *instance;
+}
+
+void drainQuietly(Channel& channel) {
+  try {
+    channel.drain();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed group has nothing to deliver
+  }
 }
 
 }  // namespace
@@ -58,14 +66,13 @@ void Group::abort(std::string_view reason) {
   if (!isInherited()) forEachChannel([reason](Channel& channel) { channel.abort(reason); });
 }
 
-void Group::drain() {
+void Group::drain(std::chrono::milliseconds longestStall) {
   if (isInherited()) return;
-  forEachChannel([](Channel& channel) {
-    try {
-      channel.drain();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed group has nothing to deliver
-    }
-  });
+  if (cuda_) drainQuietly(*cuda_);
+  const std::chrono::milliseconds timeout = host_.timeout();
+  host_.setTimeout(std::min(timeout, longestStall));
+  drainQuietly(host_);
+  host_.setTimeout(timeout);
 }
 
 bool Group::isInherited() const { return owner_ != getpid(); }

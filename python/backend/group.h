@@ -35,7 +35,8 @@ class Group {
 
   // These two do nothing in a forked child, and throw no error of the group's.
   void abort(std::string_view reason);
-  void drain();
+  // CPU calls, which nobody has waited for, time out after `longestStall` if that is sooner.
+  void drain(std::chrono::milliseconds longestStall = std::chrono::milliseconds::max());
 
  private:
   Group(Communicator communicator, std::chrono::milliseconds timeout);

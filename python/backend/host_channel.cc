@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "python/backend/errors.h"
+#include "python/backend/interpreter.h"
 #include "python/backend/work.h"
 
 namespace wigwag::python {
@@ -57,9 +58,6 @@ class HostLedger {
 };
 
 namespace {
-
-// Whether this thread is running the callbacks of a future.
-thread_local bool inFutureCallback = false;
 
 void callBlocking(Communicator& group, const Call& call) {
   using enum Call::Kind;
@@ -173,7 +171,7 @@ class HostWork final : public c10d::Work {
       const WaitLimit limit(timeout == kNoTimeout ? operation_.timeout : timeout);
       for (const Request& request : requests_) limit.wait(request);
     }
-    if (const auto ledger = ledger_.lock(); ledger && !inFutureCallback) ledger->freeEnded();
+    if (const auto ledger = ledger_.lock(); ledger && !isInCallback()) ledger->freeEnded();
     return Work::wait(kNoTimeout);
   }
 
@@ -197,8 +195,7 @@ class HostWork final : public c10d::Work {
       if (--remaining_ > 0) return;
       error = exception_;
     }
-    const auto retire = c10::make_scope_exit([this, wasInCallback = inFutureCallback] {
-      inFutureCallback = wasInCallback;
+    const auto retire = c10::make_scope_exit([this] {
       if (const auto ledger = ledger_.lock()) ledger->retire(entry_);
     });
     try {
@@ -207,11 +204,12 @@ class HostWork final : public c10d::Work {
       error = std::current_exception();
     }
     finish(error);
-    inFutureCallback = true;
-    error ? future_->setError(error) : future_->markCompleted(result());
+    runCallbacks(beganBeforeExit_,
+                 [&] { error ? future_->setError(error) : future_->markCompleted(result()); });
   }
 
   const Operation operation_;
+  const bool beganBeforeExit_ = !hasExitBegun();
   const FuturePtr future_ = makeFuture(at::kCPU);
   std::size_t remaining_;  // calls that have not ended; under mutex_
   std::weak_ptr<HostLedger> ledger_;
@@ -229,7 +227,7 @@ HostChannel::HostChannel(Communicator communicator, std::chrono::milliseconds ti
 }
 
 WorkPtr HostChannel::run(Operation&& operation) {
-  if (!inFutureCallback) ledger_->freeEnded();
+  if (!isInCallback()) ledger_->freeEnded();
   if (!operation.async) {
     runBlocking(operation);
     return nullptr;
@@ -239,7 +237,7 @@ WorkPtr HostChannel::run(Operation&& operation) {
   work->track(ledger_, ledger_->add(work));
   // A callback may go on to wait for this work's future, as PowerSGD's does. That wait drives
   // nothing, and this thread may be the one that would have run the call.
-  if (inFutureCallback && !isMessage) work->join();
+  if (isInCallback() && !isMessage) work->join();
   return work;
 }
 

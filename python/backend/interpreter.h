@@ -11,4 +11,26 @@ void checkSignals();
 // Runs `action` with the GIL released, whether or not the caller holds it.
 void withoutGil(const std::function<void()>& action);
 
+// Python kills a thread that asks for the GIL while it shuts down, and that aborts the process if
+// C++ frames are in the way. After this call, what began before it stays out of Python. It waits
+// for the callbacks that are running, so it must not hold the GIL.
+void beginExit();
+bool hasExitBegun() noexcept;
+
+// The scope of a wait. If the exit overtakes it on a daemon thread, the thread never leaves it.
+class WaitScope {
+ public:
+  WaitScope() noexcept;
+  WaitScope(const WaitScope&) = delete;
+  WaitScope& operator=(const WaitScope&) = delete;
+  ~WaitScope();
+
+ private:
+  const bool beganBeforeExit_;
+};
+
+// Runs `complete`, which runs the callbacks of a future, unless the exit has overtaken its call.
+void runCallbacks(bool beganBeforeExit, const std::function<void()>& complete);
+bool isInCallback() noexcept;
+
 }  // namespace wigwag::python

@@ -11,12 +11,16 @@
 #include <utility>
 
 #include "python/backend/group.h"
+#include "python/backend/interpreter.h"
 
 namespace wigwag::python {
 namespace {
 
 constexpr std::chrono::milliseconds kLongestUnhandled{500};
 constexpr std::chrono::milliseconds kLookInterval{10};
+
+// sys.exit(1) looks like any other end, and the launcher must get to see it.
+constexpr std::chrono::seconds kLongestStallAtExit{10};
 
 sem_t interrupts;
 void (*pythonsHandler)(int) = nullptr;
@@ -68,12 +72,14 @@ void releaseMainThread() {
 }  // namespace
 
 void prepareForExit(const std::optional<std::string>& failure) {
-  for (const std::shared_ptr<Group>& group : Group::all()) {
+  const auto groups = Group::all();
+  for (const std::shared_ptr<Group>& group : groups) {
     group->forEachChannel([&failure](Channel& channel) {
       if (failure && !channel.isIdle()) channel.abort(*failure);
     });
-    group->drain();
+    group->drain(kLongestStallAtExit);
   }
+  if (!groups.empty()) beginExit();  // a forked child has no groups, and none of their threads
 }
 
 void noteSignalsHandled() noexcept { mainThreadLooked = true; }

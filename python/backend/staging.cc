@@ -101,6 +101,7 @@ void Staging::hold(const at::Tensor& tensor) {
                  "the tensors of one call must be on one device, but got ", device(), " and ",
                  tensor.device());
   held_.push_back(tensor);
+  storages_.push_back(tensor.storage());
 }
 
 Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
@@ -119,7 +120,7 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
 
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   const at::Tensor flat = at::empty({numel}, first.options());
-  held_.push_back(flat);
+  hold(flat);
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor part = flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
@@ -129,7 +130,7 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
       // Now, and not after the peers have been served.
       WIGWAG_REQUIRE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                      "a tensor is to be written, but overlaps itself, as an expanded one does");
-      writeBacks_.emplace_back(tensor, part);
+      writeBacks_.emplace_back(tensor.alias(), part);
     }
   }
   return bufferOf(flat);

@@ -45,14 +45,18 @@ class Staging {
   // Every tensor that the call or `writeBack` touches.
   at::TensorList held() const noexcept { return held_; }
 
+  // The memory that they had, which outlives a change such as `tensor.data = other`.
+  c10::ArrayRef<c10::Storage> storages() const noexcept { return storages_; }
+
   // The device of all those tensors. The CPU if there are none.
-  at::Device device() const { return held_.empty() ? at::kCPU : held_.front().device(); }
+  at::Device device() const { return storages_.empty() ? at::kCPU : storages_.front().device(); }
 
  private:
   Buffer stage(at::TensorList tensors, bool load, bool store);
   void hold(const at::Tensor& tensor);
 
   c10::SmallVector<at::Tensor, 2> held_;
+  c10::SmallVector<c10::Storage, 2> storages_;
   std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
 };
 

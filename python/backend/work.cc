@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "python/backend/errors.h"
+#include "python/backend/interpreter.h"
 
 namespace wigwag::python {
 namespace {
@@ -110,6 +111,7 @@ WaitLimit::WaitLimit(std::chrono::milliseconds limit)
     : limit_(limit), start_(std::chrono::steady_clock::now()) {}
 
 void WaitLimit::wait(const Request& request) const {
+  const WaitScope waiting;
   throwingForTorch([&] {
     if (limit_.count() > 0) {
       const auto used =

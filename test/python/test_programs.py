@@ -34,7 +34,7 @@ def outcomes(*programs: subprocess.Popen[str]) -> list[tuple[int, str]]:
 def run_ranks(body: str, folder: Path, device: str) -> list[tuple[int, str]]:
     """Runs `body` on two ranks that never import wigwag."""
     script = f"""
-import sys, time, torch, torch.distributed as dist
+import sys, threading, time, torch, torch.distributed as dist
 assert "wigwag._C" not in sys.modules
 rank = int(sys.argv[1])
 dist.init_process_group("wigwag", "file://{folder}/store", rank=rank, world_size=2)
@@ -48,7 +48,8 @@ def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path, device: str)
     body = """
         dist.barrier()
         if rank == 0:
-            dist.irecv(data.clone(), 1, tag=1)  # never matched
+            dist.irecv(torch.ones(1), 1, tag=1).get_future().then(lambda _: 0)  # never matched
+            threading.Thread(target=dist.recv, args=[torch.ones(1)], daemon=True).start()
             dist.isend(data.clone(), 1)
             dist.all_reduce(data, async_op=True).get_future().then(lambda _: print("called back"))
         else:
@@ -57,6 +58,7 @@ def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path, device: str)
             print(data.sum().item() / len(data), end=" ")
             dist.recv(data, 0)
             print(data.sum().item() / len(data))
+            time.sleep(2)  # so that rank 0's receives end with its own exit
     """
     assert run_ranks(body, tmp_path, device) == [(0, "called back\n"), (0, "3.0 1.0\n")]
 
@@ -73,6 +75,18 @@ def test_an_uncaught_exception_does_not_wait_for_calls_in_flight(tmp_path: Path)
     assert status == 1 and output.endswith("KeyError: 'typo'\n"), output
     assert peer_status == 1 and "wigwag.AbortError" in peer_output, peer_output
     assert "rank 0" in peer_output and "KeyError('typo')" in peer_output
+
+
+def test_sys_exit_does_not_wait_long_for_a_call_that_is_stuck(tmp_path: Path) -> None:
+    body = """
+        if rank == 0:
+            dist.all_reduce(data, async_op=True)
+            sys.exit(3)
+        dist.recv(data, 0)
+    """
+    (status, output), (peer_status, peer_output) = run_ranks(body, tmp_path, "cpu")
+    assert (status, output) == (3, "")
+    assert peer_status == 1 and "wigwag.TimeoutError" in peer_output, peer_output
 
 
 def test_it_can_be_imported_before_torch_and_refuses_another_version() -> None:

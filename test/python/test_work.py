@@ -72,6 +72,40 @@ def test_a_callback_may_wait_for_another_collective(me: Rank) -> None:
     same(future.wait(), me.size * me.all(50).sum(0))
 
 
+@pytest.mark.jobs("cpu2")
+def test_a_callback_may_not_destroy_its_group(me: Rank) -> None:
+    group = dist.new_group()
+    if me.rank == 1:
+        me.meet()
+        dist.barrier(group)
+        return
+    future = dist.barrier(group, async_op=True).get_future()
+    future = future.then(lambda _: dist.destroy_process_group(group))
+    me.meet()
+    with pytest.raises(RuntimeError, match="callback cannot destroy"):
+        future.wait()
+
+
+@pytest.mark.jobs("cpu2", "cuda2")
+def test_a_call_keeps_the_memory_that_its_tensors_give_up(me: Rank) -> None:
+    data, part = me.mine(4_000_000), me.blank(2, 3)
+    outputs = [part[:, rank] for rank in me.ranks]  # written back from a copy
+    if me.rank == 1:
+        me.meet()
+    works = [
+        dist.all_reduce(data, async_op=True),
+        dist.all_gather(outputs, me.mine(2), async_op=True),
+    ]
+    if me.rank == 0:
+        data.data = outputs[0].data = data.new_empty(0)
+        me.meet()
+    for work in works:
+        work.wait()
+    same(part[:, :2].t(), me.all(2))
+    if me.rank == 1:
+        same(data, me.all(4_000_000).sum(0))
+
+
 def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
     data = me.mine(50)
     if me.rank == 0:
