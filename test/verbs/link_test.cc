@@ -265,6 +265,18 @@ TEST_P(ModelWrites, ThatAreUnderWayMissAReleasedTarget) {
   EXPECT_EQ(model_.bytesWrittenToWatched(), 0);
 }
 
+TEST_P(ModelWrites, ThatWereRevokedMayTimeOutWhileTheirSenderIsAway) {
+  offerAndAccept();
+  awaitAnswer();
+  b_->releaseTarget();
+  model_.holdWrites(false);
+  std::this_thread::sleep_for(1s);  // the model gives a write up after about 0.2 s
+  sendAll(*a_, source_);
+  Data expected(kLarge);
+  expected.push_back(std::byte{9});
+  expectToArrive({std::byte{9}}, expected);
+}
+
 TEST_P(ModelWrites, CountAsSentIfThePeerReadsThemAndLeavesBeforeTheAcknowledgement) {
   offerAndAccept();
   model_.holdAcknowledgements(true);

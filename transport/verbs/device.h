@@ -33,8 +33,10 @@ struct Write {
   RemoteMemory target;
   // If set, the write uses up one of the peer's receives, which completes with this value.
   std::optional<std::uint32_t> immediate;
-  // If set, the write completes with this tag once the peer's device has it.
-  std::optional<std::uint64_t> tag;
+  // The write completes with this tag once the peer's device has it. A quiet one does only if it
+  // fails.
+  std::uint64_t tag = 0;
+  bool isQuiet = false;
 };
 
 struct QueueAddress {

@@ -72,9 +72,8 @@ void connect(const Queues& queues, std::span<const Rail> rails,
 // Only the last write is told of, to both sides.
 bool writeShare(QueuePair& queue, Write share, std::size_t largestMessage) {
   while (share.source.size() > largestMessage) {
-    if (!queue.write({share.source.first(largestMessage), share.localKey, share.target, {}, {}})) {
-      return false;
-    }
+    const Bytes front = share.source.first(largestMessage);
+    if (!queue.write({front, share.localKey, share.target, {}, share.tag, true})) return false;
     share.source = share.source.subspan(largestMessage);
     share.target.address += largestMessage;
   }
@@ -114,7 +113,6 @@ void DirectSender::advance() noexcept {
   if (generation_ != wire_.revocations()) {
     generation_ = wire_.revocations();
     queues_.clear();
-    wire_.restartTally(true);
   }
   const std::optional<Wire::Answer>& answer = wire_.answer();
   if (state_ == State::kOffered && answer && answer->offer == (offers_ & Wire::kValueMask)) {

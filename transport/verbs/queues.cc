@@ -86,14 +86,14 @@ class IbvQueuePair final : public QueuePair {
     ibv_sge piece{reinterpret_cast<std::uintptr_t>(write.source.data()),
                   static_cast<std::uint32_t>(write.source.size()), write.localKey};
     ibv_send_wr request{};
-    request.wr_id = write.tag.value_or(0);
+    request.wr_id = write.tag;
     request.sg_list = &piece;
     request.num_sge = write.source.empty() ? 0 : 1;  // a piece of length 0 means 2 GiB to some
     request.opcode = write.immediate ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
     request.imm_data = htonl(write.immediate.value_or(0));
     request.wr.rdma.remote_addr = write.target.address;
     request.wr.rdma.rkey = write.target.key;
-    if (write.tag) request.send_flags |= IBV_SEND_SIGNALED;
+    if (!write.isQuiet) request.send_flags |= IBV_SEND_SIGNALED;
     if (piece.length > 0 && piece.length <= inlineBytes_) request.send_flags |= IBV_SEND_INLINE;
     ibv_send_wr* refused = nullptr;
     return ibv_post_send(queue_.get(), &request, &refused) == 0;

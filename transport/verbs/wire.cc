@@ -117,7 +117,10 @@ void Wire::takeArrival(Rail& rail, std::uint32_t immediate) noexcept {
   if (credit > sent_ - credited_) return noteFailure(kNonsense);
   credited_ += credit;
 
-  if (kind == Kind::kRevocation) ++revocations_;
+  if (kind == Kind::kRevocation) {
+    ++revocations_;
+    restartTally(true);  // at once: the revoked writes' failures may be next in this poll
+  }
   if (kind == Kind::kAcceptance || kind == Kind::kRefusal) {
     answer_ = {kind == Kind::kAcceptance, value, inbox_.last(kCell)};
   }
