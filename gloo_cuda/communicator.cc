@@ -212,7 +212,11 @@ void CudaCommunicator::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 void CudaCommunicator::track(detail::CudaPointerBase& buffer) {
-  buffer.status_ = group_->status();
+  auto& statuses = buffer.statuses_;
+  if (std::ranges::find(statuses, group_->status()) == statuses.end()) {
+    std::erase_if(statuses, [](const auto& status) { return status->hasEndedWell(); });
+    statuses.push_back(group_->status());
+  }
   buffer.markEnqueued();
 }
 

@@ -24,6 +24,11 @@ void CudaStatus::check() const {
   if (error_) std::rethrow_exception(error_);
 }
 
+bool CudaStatus::hasEndedWell() const {
+  const std::lock_guard lock(mutex_);
+  return group_ == nullptr && !error_;
+}
+
 void CudaStatus::checkForInterrupt() const {
   const std::lock_guard lock(mutex_);
   if (group_ != nullptr) group_->checkForInterrupt();

@@ -30,6 +30,7 @@ class CudaStatus {
   // Throws the group's error if a call has failed on the device.
   void check() const;
   void checkForInterrupt() const;
+  bool hasEndedWell() const;
 
  private:
   friend class CudaGroup;

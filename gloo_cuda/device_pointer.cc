@@ -64,12 +64,17 @@ void CudaPointerBase::copy(void* destination, const void* source, std::size_t by
   markEnqueued();
 }
 
-void CudaPointerBase::markEnqueued() {
+// False during a capture. From then on a graph may use the buffer at any time.
+bool CudaPointerBase::markEnqueued() {
   const CudaDeviceGuard onDevice(getDeviceID());
   cudaStreamCaptureStatus status{};
   gpu::require(cudaStreamIsCapturing(stream_, &status), "query a stream");
-  captured_ = status != cudaStreamCaptureStatusNone;
-  if (!captured_) event_.record(stream_);
+  if (status != cudaStreamCaptureStatusNone) {
+    captured_ = true;
+    return false;
+  }
+  event_.record(stream_);
+  return true;
 }
 
 void CudaPointerBase::follow(CudaPointerBase& other) {
@@ -79,17 +84,14 @@ void CudaPointerBase::follow(CudaPointerBase& other) {
 }
 
 void CudaPointerBase::waitAsync() {
-  if (captured_) {
-    markEnqueued();
-    if (std::exchange(captured_, true)) {
-      throw ArgumentError("waitAsync: the buffer's stream is still being captured");
-    }
+  if (captured_ && !markEnqueued()) {
+    throw ArgumentError("waitAsync: the buffer's stream is still being captured");
   }
   gpu::pollUntil([this] { return event_.isDone(); },
                  [this] {
-                   if (status_) status_->checkForInterrupt();
+                   for (const auto& status : statuses_) status->checkForInterrupt();
                  });
-  if (status_) status_->check();
+  for (const auto& status : statuses_) status->check();
 }
 
 }  // namespace wigwag::detail

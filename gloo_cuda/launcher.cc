@@ -94,6 +94,7 @@ void Launcher::copy(void* to, const void* from, std::size_t bytes) {
 
 void Launcher::run(const Plan& plan) {
   Launch launch{.plan = plan, .at = workspace_.onDevice()};
+  launch.plan.serial = ++serials_;
   if (state_.capture == 0) launch.plan.ticket = tickets_ + 1;
   if (route_.waiting == Route::Waiting::kInKernel && !waitsOnHost(state_)) {
     runSpinning(launch);

@@ -56,6 +56,7 @@ class Launcher {
 
   Stream stream_ = nullptr;
   StreamState state_;
+  Word serials_ = 0;
   std::atomic<Word> tickets_ = 0;
   std::uint64_t lastEagerStream_ = 0;
   std::uint64_t capture_ = 0;

@@ -57,7 +57,8 @@ Plan Planner::describe(const Call& call) const {
     own = call.counts[rank_];
   }
   plan.partBytes = largest * call.elementSize;
-  if (isFloating(call.signature.type) && call.output != nullptr) {
+  const bool isSource = plan.is(Collective::kBroadcast) && call.input == call.output;
+  if (isFloating(call.signature.type) && call.output != nullptr && !isSource) {
     const std::size_t outputs = plan.is(Collective::kAlltoallv) ? sumOf(call.outputCounts)
                                 : plan.gathers()                ? whole
                                                                 : own;

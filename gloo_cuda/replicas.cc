@@ -59,6 +59,7 @@ void Replicas::fold(const Plan& plan) const {
 
 void Replicas::spreadFrom(const std::byte* result) const {
   for (const Buffer buffer : buffers_) launcher_.copy(buffer.data(), result, buffer.bytes());
+  launcher_.run(Planner::local({}, nullptr, nullptr, 0));  // its ticket covers the copies
 }
 
 }  // namespace wigwag::detail::gpu

@@ -41,9 +41,12 @@ std::string Route::describe() const {
 bool wantsNccl(std::span<const DeviceFacts> devices, std::span<const int> hostOf, CudaPath wanted) {
   if (wanted != CudaPath::kAuto) return wanted == CudaPath::kNccl;
   std::map<int, std::set<std::array<char, 16>>> gpusOfHost;
+  std::set<std::uint64_t> processes;
   for (std::size_t rank = 0; rank < devices.size(); ++rank) {
     const DeviceFacts& device = devices[rank];
     if (!device.canRunNccl || !gpusOfHost[hostOf[rank]].insert(device.gpu).second) return false;
+    // A launch that blocks would keep the shared mutex from the very thread that it waits for.
+    if (!processes.insert(device.process).second) return false;
   }
   return gpusOfHost.size() < devices.size();
 }

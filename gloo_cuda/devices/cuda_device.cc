@@ -35,6 +35,7 @@ DeviceFacts factsOf(int ordinal) {
   DeviceFacts facts;
   std::ranges::copy(properties.uuid.bytes, facts.gpu.begin());
   facts.context = mix(process, static_cast<std::uint64_t>(ordinal));
+  facts.process = process;
   facts.multiprocessors = properties.multiProcessorCount;
   facts.queues =
       numberIn("CUDA_LAUNCH_BLOCKING", 0) > 0 ? 1 : numberIn("CUDA_DEVICE_MAX_CONNECTIONS", 8);

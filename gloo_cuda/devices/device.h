@@ -23,6 +23,7 @@ using Memory = std::shared_ptr<std::byte>;
 struct DeviceFacts {
   std::array<char, 16> gpu{};  // the same in every process
   std::uint64_t context = 0;   // equal where ranks can use each other's addresses
+  std::uint64_t process = 0;
   int multiprocessors = 1;
   int queues = 1;  // how many streams of the context can make progress independently
   int gpusInProcess = 1;

@@ -38,6 +38,11 @@ class HostBlock {
   Word load(const Word& word) const { return access(word).load(); }
   Word peek(const Word& word) const { return load(word); }
   void store(Word& word, Word value) const { access(word).store(value); }
+  Word claim(Word& word, Word value) const {
+    Word old = 0;
+    access(word).compare_exchange_strong(old, value);
+    return old;
+  }
   Word add(Word& word, Word value) const { return access(word).fetch_add(value); }
 
   static Word now() { return Clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }

@@ -31,6 +31,9 @@ class CudaBlock {
   __device__ static Word load(const Word& word) { return loadAcquire(word); }
   __device__ static Word peek(const Word& word) { return loadRelaxed(word); }
   __device__ static void store(Word& word, Word value) { storeRelaxed(word, value); }
+  __device__ static Word claim(Word& word, Word value) {
+    return atomicCAS(reinterpret_cast<unsigned long long*>(&word), 0, value);
+  }
   __device__ static Word add(Word& word, Word value) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&word), value);
   }

@@ -256,6 +256,8 @@ std::unique_ptr<NcclGroup> NcclGroup::form(Communicator& ranks, std::span<std::b
 
   const auto connect = std::make_shared<std::packaged_task<std::unique_ptr<NcclGroup>()>>(
       [=, id = WireReader(ids[members.front()]).get<ncclUniqueId>(), device = currentDevice()] {
+        // A guard would end by making GPU 0 current here, and so give every rank a context on it.
+        require(cudaSetDevice(device), "change the current GPU");
         auto nccl = std::make_unique<RealNcclGroup>(members, rank, id, device);
         nccl->connect(scratch);
         return nccl;

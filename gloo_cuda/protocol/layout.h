@@ -91,6 +91,8 @@ struct Control {
   alignas(128) Plan doorbell;  // for the relay thread: the call that the device has come to
 };
 
+inline constexpr int kFinishCounters = 64;
+
 // A rank's own counters, in device memory, where a graph's replay finds them up to date.
 struct Counters {
   Word failed;
@@ -98,9 +100,10 @@ struct Counters {
   Word collectives;
   Word calls;
   alignas(128) Word running;
+  Word owner;  // the serial of the plan that is running
   alignas(128) Word arrivedBlocks;
-  Word finishedBlocks;
-  alignas(128) Word lastMeeting;  // that the first block has seen complete, for the others
+  Word finishedBlocks[kFinishCounters];  // by serial, so that plans that overlap count apart
+  alignas(128) Word lastMeeting;         // that the first block has seen complete, for the others
   Word linkRounds[kEnds][kMaxParties];
   alignas(128) Order order;
 };

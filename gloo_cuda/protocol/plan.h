@@ -48,6 +48,7 @@ inline constexpr std::size_t kPackBytes = 16;
 struct Plan {
   Signature signature;
   Word stamp = 0;
+  Word serial = 0;  // unique among a rank's plans, and never 0
   Word ticket = 0;  // counts a rank's plans, from 1; 0 in a graph
 
   const std::byte* input = nullptr;

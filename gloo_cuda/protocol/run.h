@@ -6,6 +6,7 @@
 //   syncAny(condition)     a barrier that tells whether the condition held in any thread
 //   store(word, value)     relaxed
 //   add(word, value)       atomic, on device memory only; gives the old value
+//   claim(word, value)     likewise; stores the value only over a 0
 //   release()              a fence for the stores that follow, as wide as the flags are seen
 //   releaseToDevice()      the same for this kernel's blocks only; it also acquires
 //   fenceForDevice(), fenceForHost()      sequentially consistent fences
@@ -97,7 +98,11 @@ class Run {
   WIGWAG_PROTOCOL bool start() {
     const bool introduces = launch_.phase == 0 && moves() && isFirstThread();
     const Word failures = block_.peek(counters_.failed);
-    const bool overlaps = introduces && block_.add(counters_.running, 1) != 0;
+    // Every block asks, since any could overwrite a slot that a peer is about to read. Two graphs
+    // made from one capture have the same serial, and only the count tells them apart.
+    const Word owner = block_.thread() == 0 ? block_.claim(counters_.owner, plan_.serial) : 0;
+    const Word others = introduces ? block_.add(counters_.running, 1) : 0;
+    const bool overlaps = others != 0 || (owner != 0 && owner != plan_.serial);
     // An aborted NCCL kernel ends as if it had done its work.
     const bool wasCutShort = introduces && plan_.handover == Handover::kEnds &&
                              block_.load(at_.control().stop) != kNoTrouble;
@@ -315,6 +320,7 @@ class Run {
 
   WIGWAG_PROTOCOL void tellHost() {
     block_.store(counters_.running, 0);
+    block_.store(counters_.owner, 0);
     if (plan_.handover != Handover::kNone) {
       block_.store(at_.control().handover, plan_.handover == Handover::kBegins ? round_ + 1 : 0);
     }
@@ -330,9 +336,10 @@ class Run {
     constexpr Word kFailedBlock = Word{1} << 32;
     const Word own = isWell ? 1 : 1 + kFailedBlock;
     block_.releaseToDevice();
-    const Word all = block_.add(counters_.finishedBlocks, own) + own;
+    Word& finished = counters_.finishedBlocks[plan_.serial % kFinishCounters];
+    const Word all = block_.add(finished, own) + own;
     if (all % kFailedBlock != static_cast<Word>(block_.count())) return false;
-    block_.store(counters_.finishedBlocks, 0);
+    block_.store(finished, 0);
     isWell = all < kFailedBlock;
     if (!isWell) block_.releaseToDevice();
     return true;

@@ -202,6 +202,7 @@ TEST_P(Promises, ReduceAndSpreadSeveralBuffersOfARank) {
   const auto body = [](Rank& r) {
     constexpr std::size_t kCount = 50'001;
     detail::CudaGroup& group = detail::CudaGroup::of(r.gpu);
+    const cudaStream_t other = r.rig.newStream();
     for (const Reduction& op : {Reduction(ReduceOp::kAverage), Reduction::premultipliedSum(0.7)}) {
       std::vector<std::vector<float>> values;
       std::vector<Array> arrays;
@@ -218,7 +219,8 @@ TEST_P(Promises, ReduceAndSpreadSeveralBuffersOfARank) {
 
       r.rig.copyNow(onDevice[2].data(), patternOf<float>(r.rank, kCount).data(),
                     onDevice[2].bytes(), r.stream);
-      group.broadcastReplicas(onDevice, 1, r.size - 1, 2, r.stream);
+      group.broadcastReplicas(onDevice, 1, r.size - 1, 2, other);
+      r.gpu.await(r.gpu.ticket(), r.stream);
       const std::vector<float> roots = patternOf<float>(r.size - 1, kCount);
       for (const Array& array : arrays) EXPECT_TRUE(r.get<float>(array) == roots);
     }

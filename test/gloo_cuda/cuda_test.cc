@@ -184,6 +184,23 @@ TEST_P(CudaPromises, WorkOnAListWithAStreamForEachBuffer) {
   });
 }
 
+TEST_F(GpuRuntime, WaitAsyncCoversAReplayThatFollowsAnEagerCopy) {
+  const std::unique_ptr<Rig> rig = makeCudaRig(0);
+  const cudaStream_t stream = rig->newStream();
+  const CudaPinnedBuffer pinned(sizeof(float));
+  auto* const seen = static_cast<float*>(pinned.data());
+  Floats data = Floats::allocate(1, stream);
+  const Rig::Graph graph = rig->capture(stream, [&] {
+    rig->copyLater(*data, *data, sizeof(float), 50ms, stream);
+    data.copyToHostAsync(seen);
+  });
+  const float value = 7;
+  data.copyFromHostAsync(&value);
+  graph(stream);
+  data.waitAsync();
+  EXPECT_EQ(*seen, value);
+}
+
 TEST_P(CudaPromises, WorkOnPooledAndPinnedMemory) {
   runOnGpus(GetParam(), [](Rank& r) {
     constexpr std::size_t kCount = 700'001;
@@ -201,7 +218,7 @@ TEST_P(CudaPromises, WorkOnPooledAndPinnedMemory) {
   });
 }
 
-TEST_P(CudaPromises, GiveTheErrorToWaitAsyncEvenAfterTheCommunicatorIsGone) {
+TEST_P(CudaPromises, KeepAnErrorForWaitAsyncWhateverFollows) {
   if (GetParam().size == 1) GTEST_SKIP() << "needs a peer";
   runOnGpus(GetParam(), [](Rank& r) {
     Floats data = holding(std::vector<float>(r.rank == 0 ? 5 : 6), r.stream);
@@ -211,6 +228,8 @@ TEST_P(CudaPromises, GiveTheErrorToWaitAsyncEvenAfterTheCommunicatorIsGone) {
       doomed.allreduce(data);
       EXPECT_THAT(errorOf<MismatchError>([&] { data.waitAsync(); }), HasSubstr("rank 0"));
     }
+    Floats equal = holding(std::vector<float>(5), r.stream);
+    r.rank == 0 ? r.gpu.allreduce(data) : r.gpu.allreduce(equal);  // which must not hide it
     EXPECT_THAT(errorOf<MismatchError>([&] { data.waitAsync(); }), HasSubstr("rank 0"));
   });
 }

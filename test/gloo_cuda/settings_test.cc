@@ -190,7 +190,8 @@ INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(realSettings()), kByName);
 TEST(Routes, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
   using detail::gpu::DeviceFacts;
   const auto on = [](char gpu, std::uint64_t context) {
-    return DeviceFacts{.gpu = {gpu}, .context = context, .queues = 8, .canRunNccl = true};
+    return DeviceFacts{
+        .gpu = {gpu}, .context = context, .process = context, .queues = 8, .canRunNccl = true};
   };
   const std::vector apart = {on('a', 1), on('b', 2), on('c', 3)};
   const std::vector shared = {on('a', 1), on('a', 2), on('c', 3)};
@@ -200,6 +201,9 @@ TEST(Routes, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
   EXPECT_FALSE(wantsNccl(apart, std::vector{0, 1, 2}, kAuto));
   EXPECT_FALSE(wantsNccl(apart, oneHost, kHost));
   EXPECT_FALSE(wantsNccl(shared, oneHost, kAuto));
+  std::vector threads = apart;
+  threads[1].process = threads[0].process;
+  EXPECT_FALSE(wantsNccl(threads, oneHost, kAuto));
   EXPECT_EQ(chooseRoute(apart, oneHost, 0, kAuto).describe(), kFusedSpin);
   EXPECT_EQ(chooseRoute(shared, oneHost, 2, kAuto).describe(), kFusedGates);
   EXPECT_EQ(chooseRoute(shared, std::vector{0, 0, 1}, 2, kAuto).describe(), kStagedSpin);

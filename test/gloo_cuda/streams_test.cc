@@ -243,6 +243,39 @@ TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
   });
 }
 
+TEST_P(Promises, LeaveTheRootsDataAloneWhenABroadcastFails) {
+  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const Array data = r.put(patternOf<float>(r.rank, count));
+    if (r.rank != 0) return;
+    gpu.setTimeout(20ms);
+    gpu.broadcast(data, 0, r.stream);
+    EXPECT_TRUE(r.get<float>(data) == patternOf<float>(0, count));
+    gpu.abort("done");
+  });
+}
+
+TEST_P(Promises, GiveNoPeerAMixOfTwoGraphsThatRunAtOnce) {
+  if (GetParam().isSerialised || GetParam().hasHostRank) GTEST_SKIP() << "not all can capture";
+  runOn(GetParam(), [](Rank& r) {
+    constexpr std::size_t kCount = 20'000;
+    const cudaStream_t other = r.rig.newStream();
+    const Array ones = r.put(std::vector(kCount, 1.0F));
+    const Array tens = r.put(std::vector(kCount, 10.0F));
+    const Rig::Graph first = r.rig.capture(r.stream, [&] { r.gpu.allreduce(ones, r.stream); });
+    const Rig::Graph second = r.rig.capture(other, [&] { r.gpu.allreduce(tens, other); });
+    r.world.barrier();
+    if (r.rank != 0) copyLater(r, ones, ones, 150ms, r.stream);
+    first(r.stream);
+    std::this_thread::sleep_for(30ms);
+    if (r.rank == 0) second(other);
+    const std::vector<float> sums = r.get<float>(ones);
+    EXPECT_TRUE(std::isnan(sums[0]) || std::ranges::count(sums, sums[0]) == kCount);
+    r.world.barrier();
+    r.gpu.abort("done");
+    r.rig.synchronize(other);
+  });
+}
+
 TEST_P(Promises, NoticeTwoGraphsThatRunAtOnce) {
   if (GetParam().isSerialised || GetParam().size == 1) GTEST_SKIP() << "nothing can overlap here";
   runOn(GetParam(), [](Rank& r) {

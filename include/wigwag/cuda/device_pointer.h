@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 namespace wigwag {
 
@@ -38,7 +39,7 @@ class WIGWAG_API CudaPointerBase {
 
  private:
   friend class wigwag::CudaCommunicator;
-  void markEnqueued();
+  bool markEnqueued();
   void follow(CudaPointerBase& other);
 
   CudaDeviceBuffer ownedMemory_;
@@ -47,7 +48,7 @@ class WIGWAG_API CudaPointerBase {
   std::optional<CudaStream> ownedStream_;
   cudaStream_t stream_;
   bool captured_ = false;
-  std::shared_ptr<const CudaStatus> status_;  // of the communicator that last took this buffer
+  std::vector<std::shared_ptr<const CudaStatus>> statuses_;  // of the communicators that took it
 };
 
 }  // namespace detail
@@ -74,7 +75,8 @@ class CudaDevicePointer : public detail::CudaPointerBase {
   T* operator*() const noexcept { return static_cast<T*>(data()); }
   std::size_t getCount() const noexcept { return count_; }
 
-  /// The same elements, for the calls of `CudaCommunicator` that take a stream.
+  /// The same elements, for the calls of `CudaCommunicator` that take a stream. `waitAsync` does
+  /// not know of those calls: wait for the stream, and call `check`.
   Buffer view() const noexcept { return std::span<T>(**this, count_); }
 
   /// Enqueues a copy of all elements. CUDA may block the caller unless the host memory is pinned.
