@@ -19,6 +19,16 @@ using detail::CudaGroup;
 // The set-up reports the lack of a GPU, to all ranks.
 int currentDeviceIfAny() { return cudaDeviceCount() > 0 ? detail::gpu::currentDevice() : -1; }
 
+// 0 if its stream is in none.
+unsigned long long captureOf(const detail::CudaPointerBase& buffer) {
+  const CudaDeviceGuard onDevice(buffer.getDeviceID());
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  detail::gpu::require(cudaStreamGetCaptureInfo(buffer.getStream(), &status, &id),
+                       "query a stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
 template <class Make>
 void enqueue(CudaCommunicator& communicator, cudaStream_t stream, Make make) {
   CudaGroup& group = CudaGroup::of(communicator);
@@ -243,6 +253,12 @@ void CudaCommunicator::runOnList(std::string_view what, const List& list,
                                     what, rank(), getDeviceID()));
   }
   detail::CudaPointerBase& lead = **own;
+  for (const detail::CudaPointerBase* other : list.owners) {
+    if (captureOf(*other) == captureOf(lead)) continue;
+    throw ArgumentError(fmt::format(
+        "{} on rank {}: to be captured, all of the list's streams must be in one capture", what,
+        rank()));
+  }
   for (detail::CudaPointerBase* other : list.owners) {
     if (other != &lead) lead.follow(*other);
   }

@@ -122,11 +122,12 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   Monitor::Subscription leadersFailure_;
   std::unique_ptr<gpu::NcclGroup> nccl_;
 
-  std::mutex launches_;  // guards the next four
+  std::mutex launches_;  // guards the next five
   std::optional<gpu::Planner> planner_;
   std::optional<gpu::Launcher> launcher_;
   std::optional<gpu::NcclPath> ncclPath_;
   std::vector<gpu::Word> bounds_;
+  gpu::Stream stream_ = nullptr;  // of the call that is being checked
   std::atomic<int> graphs_ = 0;
 
   std::optional<gpu::Watchdog> watchdog_;

@@ -23,6 +23,7 @@ void CudaGroup::enqueue(std::string_view what, gpu::Stream stream, Prepare prepa
   const auto work = [&] {
     try {
       state = launcher_->admit(stream);
+      stream_ = stream;
       return prepare();
     } catch (const ArgumentError& error) {
       throw ArgumentError(fmt::format("{} on rank {}: {}", what, rank(), error.what()));
@@ -53,6 +54,7 @@ void CudaGroup::lendToGraph(gpu::Stream stream) {
 void CudaGroup::requireReach(std::string_view role, const void* address) {
   const gpu::Device::Reach reach = device_->reach(address);
   if (reach == gpu::Device::Reach::kDirect) return;
+  if (reach == gpu::Device::Reach::kNone && device_->isAllocatedByCapture(address, stream_)) return;
   throw ArgumentError(
       reach == gpu::Device::Reach::kByCopy
           ? fmt::format("the {} is not on GPU {}, which this rank uses", role, ordinal_)

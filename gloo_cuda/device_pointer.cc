@@ -2,6 +2,7 @@
 #include <wigwag/cuda/device_pointer.h>
 
 #include "gloo_cuda/cuda_group.h"
+#include "gloo_cuda/devices/cuda_device.h"
 #include "gloo_cuda/polling.h"
 #include "gloo_cuda/runtime/platform.h"
 
@@ -17,7 +18,7 @@ std::size_t bytesOf(std::size_t count, std::size_t elementSize) {
   return bytes;
 }
 
-int deviceHolding(const void* pointer, std::size_t bytes) {
+int deviceHolding(const void* pointer, std::size_t bytes, cudaStream_t stream) {
   if (pointer == nullptr && bytes == 0) return gpu::currentDevice();
   if (pointer == nullptr) throw ArgumentError("CudaDevicePointer: the pointer is null");
   const auto holderOf = [](const void* address) {
@@ -29,6 +30,9 @@ int deviceHolding(const void* pointer, std::size_t bytes) {
   };
   const int device = holderOf(pointer);
   if (device < 0) {
+    if (stream != kStreamNotSet && gpu::liesInCapturedAllocation(pointer, stream)) {
+      return gpu::currentDevice();
+    }
     throw ArgumentError(fmt::format(
         "CudaDevicePointer: {} is in host memory, not on a GPU. Communicator takes host buffers.",
         pointer));
@@ -45,7 +49,7 @@ int deviceHolding(const void* pointer, std::size_t bytes) {
 CudaPointerBase::CudaPointerBase(void* pointer, std::size_t count, std::size_t elementSize,
                                  cudaStream_t stream)
     : data_(pointer),
-      event_(deviceHolding(pointer, bytesOf(count, elementSize))),
+      event_(deviceHolding(pointer, bytesOf(count, elementSize), stream)),
       stream_(stream != kStreamNotSet ? stream : *ownedStream_.emplace(getDeviceID())) {}
 
 CudaPointerBase::CudaPointerBase(std::size_t count, std::size_t elementSize, cudaStream_t stream)

@@ -11,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "core/hash.h"
 #include "core/system.h"
@@ -120,6 +121,11 @@ class CudaDevice final : public Device {
     return attributes.type == cudaMemoryTypeManaged || attributes.devicePointer == address
                ? Reach::kDirect
                : Reach::kByCopy;
+  }
+
+  bool isAllocatedByCapture(const void* address, Stream stream) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    return liesInCapturedAllocation(address, stream);
   }
 
   StreamState inspect(Stream stream) override {
@@ -258,6 +264,27 @@ class CudaDevice final : public Device {
 };
 
 }  // namespace
+
+bool liesInCapturedAllocation(const void* address, Stream stream) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  require(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "query a capture");
+  if (status != cudaStreamCaptureStatusActive) return false;
+  std::size_t count = 0;
+  require(cudaGraphGetNodes(graph, nullptr, &count), "query a capture");
+  std::vector<cudaGraphNode_t> nodes(count);
+  if (count > 0) require(cudaGraphGetNodes(graph, nodes.data(), &count), "query a capture");
+  return std::ranges::any_of(nodes, [&](cudaGraphNode_t node) {
+    // The runtime has no name for some kinds of node, such as a stream's wait.
+    static const auto typeOf =
+        reinterpret_cast<decltype(&cuGraphNodeGetType)>(driverFunction("cuGraphNodeGetType"));
+    CUgraphNodeType type{};
+    if (typeOf(node, &type) != CUDA_SUCCESS || type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return false;
+    cudaMemAllocNodeParams made{};
+    require(cudaGraphMemAllocNodeGetParams(node, &made), "query a capture");
+    return reinterpret_cast<Word>(address) - reinterpret_cast<Word>(made.dptr) < made.bytesize;
+  });
+}
 
 std::unique_ptr<Device> makeCudaDevice(int ordinal) {
   return std::make_unique<CudaDevice>(ordinal);

@@ -9,4 +9,7 @@ namespace wigwag::detail::gpu {
 // GPU number `ordinal`, with its kernels loaded. No call on it changes the current device.
 std::unique_ptr<Device> makeCudaDevice(int ordinal);
 
+// Whether the capture that `stream` is in, if any, has allocated `address`.
+bool liesInCapturedAllocation(const void* address, Stream stream);
+
 }  // namespace wigwag::detail::gpu

@@ -55,6 +55,9 @@ class Device {
   virtual Memory importMemory(const std::string& handle) = 0;
   virtual Reach reach(const void* address) = 0;
 
+  // What a capture allocates is not mapped until its graph runs, so `reach` does not know it.
+  virtual bool isAllocatedByCapture(const void* /*address*/, Stream /*stream*/) { return false; }
+
   // Throws ArgumentError if the stream is not this device's.
   virtual StreamState inspect(Stream stream) = 0;
 

@@ -220,7 +220,7 @@ class Run {
       }
     }
     if (block_.syncAny(hasFailed)) return false;
-    return kScheme != Scheme::kZeroCopy || number > 0 || buffersAreStillOffered();
+    return kScheme != Scheme::kZeroCopy || buffersAreStillOffered();
   }
 
   WIGWAG_PROTOCOL Trouble awaitMember(const Meeting& here, int member) {
@@ -275,7 +275,8 @@ class Run {
   }
 
   // The fence pairs with the one in withdrawBuffers: either this rank sees that a peer has taken
-  // its buffers back, or the peer sees this rank's flag and waits for it.
+  // its buffers back, or the peer sees this rank's flag and waits for it. That wait has a limit, so
+  // the closing meeting asks again.
   WIGWAG_PROTOCOL bool buffersAreStillOffered() {
     bool isWithdrawn = false;
     WIGWAG_NO_UNROLL

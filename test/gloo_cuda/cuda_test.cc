@@ -201,6 +201,45 @@ TEST_F(GpuRuntime, WaitAsyncCoversAReplayThatFollowsAnEagerCopy) {
   EXPECT_EQ(*seen, value);
 }
 
+TEST_P(CudaPromises, CaptureListsAndMemoryThatTheGraphAllocates) {
+  if (GetParam().isSerialised) GTEST_SKIP() << "calls cannot be captured here";
+  runOnGpus(GetParam(), [](Rank& r) {
+    std::vector<Floats> list;
+    list.push_back(holding(patternOf<float>(2 * r.rank, 1001), r.stream));
+    list.push_back(holding(patternOf<float>(2 * r.rank + 1, 1001)));
+    const Rig::Graph graph = r.rig.capture(r.stream, [&] {
+      EXPECT_THAT(errorOf<ArgumentError>([&] { r.gpu.allreduce(list); }), HasSubstr("one capture"));
+      r.rig.follow(list[1].getStream(), r.stream);
+      r.gpu.allreduce(list);
+      r.rig.follow(r.stream, list[1].getStream());
+
+      void* memory = nullptr;
+      ASSERT_EQ(cudaMallocAsync(&memory, 1001 * sizeof(float), r.stream), cudaSuccess);
+      const Floats brief = Floats::create(static_cast<float*>(memory), 1001, r.stream);
+      r.gpu.broadcast(list[1].view(), brief.view(), 0, r.stream);
+      r.gpu.allreduce(brief.view(), list[0].view(), r.stream, ReduceOp::kMax);
+      cudaFreeAsync(memory, r.stream);
+    });
+    r.world.barrier();
+    graph(r.stream);
+    for (Floats& buffer : list)
+      EXPECT_EQ(contentsOf(buffer), sumOfPatterns<float>(2 * r.size, 1001));
+  });
+}
+
+TEST_P(CudaPromises, LaunchNcclUnderTheSharedMutex) {
+  runOnGpus(GetParam(), [](Rank& r) {
+    if (!r.usesNccl()) GTEST_SKIP() << "does not use NCCL";
+    Floats data = holding(patternOf<float>(r.rank, 7), r.stream);
+    std::unique_lock lock(CudaShared::getMutex());
+    std::future<void> call = std::async(std::launch::async, [&] { r.gpu.allreduce(data); });
+    EXPECT_EQ(call.wait_for(200ms), std::future_status::timeout);
+    lock.unlock();
+    call.get();
+    EXPECT_EQ(contentsOf(data), sumOfPatterns<float>(r.size, 7));
+  });
+}
+
 TEST_P(CudaPromises, WorkOnPooledAndPinnedMemory) {
   runOnGpus(GetParam(), [](Rank& r) {
     constexpr std::size_t kCount = 700'001;
@@ -295,7 +334,7 @@ TEST_P(CudaPromises, TellThatAPeerIsFrozen) {
 }
 
 // It ends a process, so it comes last.
-TEST_P(CudaPromises, ReleaseTheStreamWhenAPeerDies) {
+TEST_P(CudaPromises, GoOnAfterAPeerDies) {
   if (!GetParam().isProcesses) GTEST_SKIP() << "needs processes";
   const auto body = [](Rank& r) {
     Floats data = holding(patternOf<float>(r.rank, 1001), r.stream);
@@ -309,8 +348,9 @@ TEST_P(CudaPromises, ReleaseTheStreamWhenAPeerDies) {
                   data.waitAsync();
                 }),
                 testing::ContainsRegex("rank 1 \\(.*\\) died"));
-    Floats later = holding(patternOf<float>(r.rank, 7), r.stream);
-    EXPECT_EQ(contentsOf(later), patternOf<float>(r.rank, 7));
+    Communicator survivors = r.world.shrink();
+    Rank shrunk{r.setting, survivors, r.rig};
+    EXPECT_TRUE(shrunk.sumsCorrectly(shrunk.gpu));
   };
   // The harness's closing barrier needs the dead rank.
   EXPECT_THAT(errorOf<PeerError>([&] { runOn(GetParam(), body); }), HasSubstr("barrier"));
