@@ -136,7 +136,8 @@ class CudaMessenger::ReceiveWork final : public c10d::Work {
   }
 
   CudaWork& copyAside() {
-    return copy([this] { return sideStream(device_); });
+    return copy(
+        [this] { return parcel_->isRaised() ? unheldStream(device_) : sideStream(device_); });
   }
 
  private:

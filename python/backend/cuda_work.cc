@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/engine.h>
 #include <wigwag/cuda.h>
 
+#include <map>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -12,14 +14,32 @@
 #include "python/backend/interpreter.h"
 
 namespace wigwag::python {
+namespace {
+
+// torch's pool gives its 32 streams in turn.
+c10::Stream drawStream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device,
+                                                                        /*isHighPriority=*/true);
+}
+
+}  // namespace
 
 c10::Stream currentStream(at::Device device) {
   return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
 }
 
 c10::Stream sideStream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device,
-                                                                        /*isHighPriority=*/true);
+  const c10::Stream reserved = unheldStream(device);
+  const c10::Stream drawn = drawStream(device);
+  return drawn == reserved ? drawStream(device) : drawn;
+}
+
+c10::Stream unheldStream(at::Device device) {
+  static std::mutex mutex;
+  static std::map<c10::DeviceIndex, c10::Stream> streams;
+  const std::lock_guard lock(mutex);
+  if (!streams.contains(device.index())) streams.emplace(device.index(), drawStream(device));
+  return streams.at(device.index());
 }
 
 cudaStream_t handleOf(c10::Stream stream) {

@@ -14,6 +14,8 @@ namespace wigwag::python {
 // of torch's, and still serves CPU tensors under a torch without CUDA.
 c10::Stream currentStream(at::Device device);
 c10::Stream sideStream(at::Device device);
+// Never a side stream, so that work which needs no peer does not queue behind one's collective.
+c10::Stream unheldStream(at::Device device);
 cudaStream_t handleOf(c10::Stream stream);
 bool isCapturing(c10::Stream stream);
 
