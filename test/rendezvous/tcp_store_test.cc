@@ -261,10 +261,6 @@ TEST(TcpStore, NamesTheLimitWhenItsServerRunsOutOfDescriptors) {
   StoreServer server(std::move(listeners), withTimeout());
   const auto client =
       FileDescriptor::open("socket", [] { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
-  // UBSan needs descriptors to check a type for the first time.
-  server.get("a");
-  errno = EMFILE;
-  EXPECT_THROW(throwSystemError("rehearsal"), ResourceError);
 
   rlimit usual{};
   getrlimit(RLIMIT_NOFILE, &usual);
