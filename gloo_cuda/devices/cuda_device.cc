@@ -74,9 +74,11 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal), facts_(factsOf(ordinal)), mark_(ordinal) {
     const CudaDeviceGuard onDevice(ordinal_);
-    for (const void* kernel : {callKernel(), uploadKernel(), flagKernel()}) loadKernel(kernel);
+    for (const void* kernel : {callKernel(), uploadKernel(), flagKernel()})
+      kernels_[kernel] = loadKernel(kernel);
     for (int type = 0; type < static_cast<int>(DataType::kOpaque); ++type) {
-      if (const void* kernel = shortSumKernel(static_cast<DataType>(type))) loadKernel(kernel);
+      if (const void* kernel = shortSumKernel(static_cast<DataType>(type)))
+        kernels_[kernel] = loadKernel(kernel);
     }
   }
 
@@ -144,8 +146,7 @@ class CudaDevice final : public Device {
   }
 
   void launch(const Launch& launch, int blocks, Stream stream) override {
-    const CudaDeviceGuard onDevice(ordinal_);
-    launchKernel(kernelFor(launch), &launch, blocks, kBlockThreads, stream);
+    launchKernel(kernels_.at(kernelFor(launch)), &launch, blocks, kBlockThreads, stream);
   }
 
   void requireRunnable(const Plan& plan) override {
@@ -259,6 +260,7 @@ class CudaDevice final : public Device {
 
   int ordinal_;
   DeviceFacts facts_;
+  std::map<const void*, CudaKernel> kernels_;  // looking one up in CUDA takes its locks
   CudaEvent mark_;
   const std::shared_ptr<CudaStream> housekeeping_ = housekeepingStream(ordinal_);
 };

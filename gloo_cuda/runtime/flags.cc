@@ -26,7 +26,8 @@ std::uint64_t* onDevice(const std::uint64_t* word, std::string_view role) {
 }
 
 void enqueue(const FlagStep& step, cudaStream_t stream) {
-  detail::gpu::launchKernel(detail::gpu::flagKernel(), &step, 1, 1, stream);
+  detail::gpu::launchKernel(detail::gpu::findKernel(detail::gpu::flagKernel()), &step, 1, 1,
+                            stream);
 }
 
 void enqueueWait(FlagStep step, cudaStream_t stream, const CudaWaitLimits& limits) {

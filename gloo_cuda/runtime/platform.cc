@@ -128,17 +128,22 @@ void releaseOnStream(void* address, int device, cudaStream_t stream) noexcept {
   }
 }
 
-void loadKernel(const void* kernel) {
+CudaKernel loadKernel(const void* kernel) {
   cudaFuncAttributes attributes{};
   require(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  return findKernel(kernel);
 }
 
-void launchKernel(const void* kernel, const void* argument, int blocks, int threads,
-                  cudaStream_t stream) {
+CudaKernel findKernel(const void* kernel) {
   CudaKernel loaded{.device = currentDevice()};
   require(cudaGetFuncBySymbol(&loaded.function, kernel), "load a kernel");
+  return loaded;
+}
+
+void launchKernel(CudaKernel kernel, const void* argument, int blocks, int threads,
+                  cudaStream_t stream) {
   void* arguments[] = {const_cast<void*>(argument)};
-  CudaPlatform::get().launchWithAddresses(loaded, {dim3(blocks), dim3(threads), 0, stream},
+  CudaPlatform::get().launchWithAddresses(kernel, {dim3(blocks), dim3(threads), 0, stream},
                                           arguments);
 }
 
@@ -147,7 +152,7 @@ void uploadWords(std::uint64_t* to, std::span<const std::uint64_t> words, cudaSt
     const std::size_t count = std::min(words.size() - done, Upload::kMaxWords);
     Upload part{to + done, {}};
     std::ranges::copy(words.subspan(done, count), part.words);
-    launchKernel(uploadKernel(), &part, 1, static_cast<int>(count), stream);
+    launchKernel(findKernel(uploadKernel()), &part, 1, static_cast<int>(count), stream);
   }
 }
 

@@ -4,6 +4,7 @@
 // CUDA memory is allocated. All of it works on the current device.
 
 #include <cuda_runtime_api.h>
+#include <wigwag/cuda/module.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -47,10 +48,11 @@ void* allocateOnStream(std::size_t bytes, cudaStream_t stream);
 void releaseOnStream(void* address, int device, cudaStream_t stream) noexcept;
 
 // Loading waits for running kernels, so it is done before any of them can wait for this thread.
-void loadKernel(const void* kernel);
+CudaKernel loadKernel(const void* kernel);
+CudaKernel findKernel(const void* kernel);
 
 // CudaPlatform::launch, for a kernel of this library that takes one argument.
-void launchKernel(const void* kernel, const void* argument, int blocks, int threads,
+void launchKernel(CudaKernel kernel, const void* argument, int blocks, int threads,
                   cudaStream_t stream);
 
 // Takes the words now, and writes them when the stream comes to it.
