@@ -74,6 +74,9 @@ target_link_libraries(wigwag_cuda INTERFACE wigwag CUDA::cudart_static)
 # CMake 3.25.1 ignores CUDA_STANDARD 20.
 target_compile_options(wigwag_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 
+# The library was declared before CUDA was turned on.
+set_property(TARGET wigwag PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
+
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
 wigwag_report(CUDA CUDAToolkit_FOUND "${CUDAToolkit_VERSION}, for ${architectures}" "")
 wigwag_report(NCCL NCCL_INCLUDE_DIR "yes, loaded at run time" "no (needs nccl.h)")
