@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include <atomic>
 #include <chrono>
 #include <memory>
@@ -65,9 +67,10 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
-  // NOLINTNEXTLINE: overrides a method that only later versions of torch have
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
   WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
-                             const c10d::GatherOptions& options);
+                             const c10d::GatherOptions& options) override;
+#endif
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
                   const c10d::ScatterOptions& options) override;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,

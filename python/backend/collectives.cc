@@ -241,6 +241,7 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   return submit(std::move(operation));
 }
 
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
 WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
   Operation operation("wigwag:gather", OpType::GATHER, options);
@@ -249,6 +250,7 @@ WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
   addCall(operation, Kind::kGather, outputs, input).peer = root;
   return submit(std::move(operation));
 }
+#endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ScatterOptions& options) {
