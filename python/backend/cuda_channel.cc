@@ -195,8 +195,9 @@ class StreamChannel final : public CudaChannel {
     if (operation.async) {
       mark(stream).block(connected->side);
       stream = connected->side;
-      keepFor(stream, operation.staging);
     }
+    const bool isCaptured = operation.async && isCapturing(stream);
+    if (operation.async && !isCaptured) keepFor(stream, operation.staging);
     const c10::StreamGuard onStream(stream);
     if (operation.isMessage()) {
       enqueueMessages(connected->group, operation.calls, handleOf(stream));
@@ -210,8 +211,10 @@ class StreamChannel final : public CudaChannel {
     const auto check = [weak = std::weak_ptr(connected)] {
       if (const auto alive = weak.lock()) alive->group.check();
     };
-    return c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
-                                         yieldToCallsSoFar(connected));
+    auto work = c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
+                                              yieldToCallsSoFar(connected));
+    if (isCaptured) work->keepUntilWaitedFor(operation.staging);
+    return work;
   }
 
   static std::function<void()> yieldToCallsSoFar(const std::shared_ptr<Connection>& connected) {

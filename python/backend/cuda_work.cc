@@ -79,6 +79,7 @@ void pollUntil(const std::function<bool()>& isDone, const WaitLimit& limit) {
 CudaWork::CudaWork(int rank, const Operation& operation, c10::Stream stream,
                    std::function<void()> check, std::function<void()> yield)
     : Work(rank, operation.type),
+      stream_(stream),
       device_(stream.device()),
       done_(mark(stream)),
       future_(makeFuture(device_)),
@@ -88,6 +89,10 @@ CudaWork::CudaWork(int rank, const Operation& operation, c10::Stream stream,
   const c10::StreamGuard onStream(stream);  // the future marks the stream that it completes under
   future_->markCompleted(
       std::vector<at::Tensor>(operation.results.begin(), operation.results.end()));
+}
+
+CudaWork::~CudaWork() {
+  if (!wasWaitedFor_) keepFor(stream_, kept_);
 }
 
 std::exception_ptr CudaWork::exception() const {
@@ -102,6 +107,7 @@ std::exception_ptr CudaWork::exception() const {
 void CudaWork::synchronize() {
   if (yield_) yield_();
   done_.block(currentStream(device_));
+  wasWaitedFor_ = true;
   Work::synchronize();
 }
 

@@ -4,6 +4,7 @@
 #include <c10/core/Stream.h>
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <functional>
 
 #include "python/backend/work.h"
@@ -39,6 +40,12 @@ class CudaWork final : public c10d::Work {
       int rank, const Operation& operation, c10::Stream stream, std::function<void()> check = [] {},
       std::function<void()> yield = {});
 
+  ~CudaWork() override;
+
+  // In place of `keepFor` during a capture, where torch's cudaMallocAsync allocator cannot free
+  // what was used on a second stream. A work that has been waited for needs no such record.
+  void keepUntilWaitedFor(const Staging& staging) { kept_ = staging; }
+
   bool isCompleted() override { return done_.query(); }
   bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override;
@@ -50,12 +57,15 @@ class CudaWork final : public c10d::Work {
   std::uint64_t getSequencenumber() const override { return sequence_; }
 
  private:
+  const c10::Stream stream_;
   const at::Device device_;
   const c10::Event done_;
   const FuturePtr future_;
   const std::function<void()> check_;
   const std::function<void()> yield_;
   const std::uint64_t sequence_;
+  Staging kept_;
+  std::atomic<bool> wasWaitedFor_ = false;
 };
 
 }  // namespace wigwag::python
