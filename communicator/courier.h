@@ -106,7 +106,10 @@ class Courier {
   // The errands in its hands.
   std::vector<std::shared_ptr<Errand>> errands() const;
   bool hasErrands() const { return errandCount_ > 0; }
-  bool isFetching() const { return !incomingPayloads_.empty() || !asking_.empty(); }
+  // Whether a payload that was asked for is under way. Over RDMA the receiver may be done first.
+  bool isCarrying() const {
+    return !incomingPayloads_.empty() || !outgoingPayloads_.empty() || !asking_.empty();
+  }
 
  private:
   struct Note {

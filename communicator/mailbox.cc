@@ -259,7 +259,7 @@ void Mailbox::noticeEnd(int peer, Route& route) {
       monitor().suspectBrokenLink(kNever, peer, courier.whyBroken());
     return;
   }
-  if ((courier.lettersReceived() < departure->messages || courier.isFetching()) &&
+  if ((courier.lettersReceived() < departure->messages || courier.isCarrying()) &&
       !courier.isBroken())
     return;
 

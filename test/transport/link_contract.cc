@@ -51,7 +51,8 @@ Data patternOf(std::uint64_t seed, std::size_t bytes) {
 }
 
 bool same(const Data& left, const Data& right) {
-  return left.size() == right.size() && std::memcmp(left.data(), right.data(), left.size()) == 0;
+  return left.size() == right.size() &&
+         (left.empty() || std::memcmp(left.data(), right.data(), left.size()) == 0);
 }
 
 void sendAll(Link& link, Bytes bytes) {

@@ -154,7 +154,8 @@ TEST_P(DirectWrites, EndWhenThePeerIsLost) {
   (*pair_->meshes[0])->shutDown(deadlineAfter(kPatience));
   EXPECT_TRUE(pollUntil({&*wanted, 1}, deadlineAfter(kPatience)));
   b_->disarm();
-  EXPECT_THROW(b_->receive(target_), LinkClosed);
+  // What woke it may have been the completion of its own acceptance.
+  EXPECT_THROW(repeatUntil([&] { return b_->receive(target_) > 0; }), LinkClosed);
 }
 
 TEST(RdmaLink, TakesSmallMessagesAheadOfItsReaderAndThenPushesBack) {
