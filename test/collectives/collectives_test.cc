@@ -17,8 +17,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::EndsWith;
-using testing::HasSubstr;
-using testing::Not;
 
 // Gives each scenario its own seed, and moves the root round the ranks.
 void add(std::vector<Scenario>& scenarios, Scenario scenario, int ranks) {
@@ -225,7 +223,7 @@ TEST(Collectives, TheLogSaysWhatWasChosenOrForced) {
     world.allreduce(std::span(values));
   };
   EXPECT_THAT(loggedSchedules(Algorithm::kAuto, smallThenLarge),
-              ElementsAre(EndsWith("uses one-shot direct"), Not(HasSubstr("one-shot"))));
+              ElementsAre(EndsWith("uses recursive_doubling"), EndsWith("uses ring")));
   EXPECT_THAT(loggedSchedules(Algorithm::kBcube, smallThenLarge),
               ElementsAre(EndsWith("uses bcube"), EndsWith("uses bcube")));
 }
