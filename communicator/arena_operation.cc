@@ -8,7 +8,7 @@ namespace wigwag::detail {
 namespace {
 
 // One shot saves a step, but each rank reads every other's whole buffer.
-constexpr std::size_t kOneShotReadLimit = std::size_t{8} << 10;
+constexpr std::size_t kOneShotReadLimit = std::size_t{16} << 10;
 
 // A step that fills more than this pushes its own data out of the cache before it is read.
 constexpr std::size_t kLongestStep = std::size_t{256} << 10;
