@@ -12,6 +12,10 @@
 namespace wigwag::detail::gpu {
 namespace {
 
+// A failed kernel may hold a shared queue for half a second while it takes its buffers back, and
+// the other side's kernel can report only after that.
+constexpr std::chrono::milliseconds kLongestHearing{850};
+
 std::vector<int> ranksIn(Word parties) {
   std::vector<int> ranks;
   for (; parties != 0; parties &= parties - 1) ranks.push_back(std::countr_zero(parties));
@@ -99,7 +103,7 @@ Failure lengthsDiffer(const Roster& roster, int sender, std::size_t sent, int re
                       roster.identify({receiver}), expected)};
 }
 
-void judgeReport(Monitor& monitor, const Workspace& workspace, bool isFinal) {
+void judgeReport(Monitor& monitor, const Workspace& workspace, Clock::duration age) {
   const Roster& roster = monitor.roster();
   const Report& report = workspace.control().report;
   const Trouble trouble = workspace.troubleOf(workspace.onHost().party);
@@ -113,8 +117,8 @@ void judgeReport(Monitor& monitor, const Workspace& workspace, bool isFinal) {
   } else if (trouble == kMismatched) {
     std::optional<Failure> verdict = report.plan.isMessage()
                                          ? judgeMessage(roster, workspace)
-                                         : judgeCollective(monitor, workspace, isFinal);
-    if (!verdict && isFinal) {
+                                         : judgeCollective(monitor, workspace, age > kHearing);
+    if (!verdict && age > kLongestHearing) {
       verdict = {Failure::Kind::kMismatch, others,
                  fmt::format("{} on the GPU differs between {} and rank {}", nameOfCall(report),
                              roster.identify(others), roster.rank)};

@@ -14,9 +14,6 @@ using namespace std::chrono_literals;
 
 constexpr auto kTick = 10ms;
 
-// How long the ranks get to tell their side, or a death to become known.
-constexpr auto kHearing = 300ms;
-
 // Any inquiry has ended by then.
 constexpr auto kLongestInquiry = 2s;
 
@@ -84,7 +81,7 @@ void Watchdog::look() {
   const Clock::duration reported = report_.observe(trouble);
   if (trouble == kNoTrouble && nccl_ != nullptr) watchNccl();
   if (trouble == kNoTrouble) return;
-  judgeReport(monitor_, workspace_, reported > kHearing);
+  judgeReport(monitor_, workspace_, reported);
   if (reported > kLongestInquiry) {
     monitor_.fail({Failure::Kind::kTimeout,
                    {monitor_.roster().rank},
