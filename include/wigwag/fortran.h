@@ -50,7 +50,11 @@ static inline WigwagStatus wigwagArrayFromFortran(WigwagArray* array, const CFI_
   }
   const int rank = fortran->rank;  // NOLINT(bugprone-signed-char-misuse)
   for (int i = 0; i < rank && rank <= CFI_MAX_RANK; ++i) {
-    extents[rank - 1 - i] = fortran->dim[i].extent;
+    // gfortran gives an empty range, such as 5:2, an extent below 0.
+    const ptrdiff_t extent = fortran->dim[i].extent;
+    const bool isAssumedSize =
+        extent == -1 && i == rank - 1 && fortran->attribute == CFI_attribute_other;
+    extents[rank - 1 - i] = extent < 0 && !isAssumedSize ? 0 : extent;
     strides[rank - 1 - i] = fortran->dim[i].sm;
   }
   return wigwagArrayDescribe(array, fortran->base_addr, wigwagTypeOfFortran(fortran->type),

@@ -220,6 +220,9 @@ TEST(Fortran, DescriptorsConvertWithTheirDimensionsReversed) {
   EXPECT_EQ(wigwag::fromFortran(section).type, wigwag::DataType::kOpaque);
   EXPECT_EQ(wigwag::fromFortran(section).elementSize, 12U);
 
+  section.dim[1].extent = -2;
+  EXPECT_EQ(wigwag::fromFortran(section).dimensions[0].extent, 0U) << "a(:, 5:2) is empty";
+
   WigwagArray ignored;
   section.dim[1].extent = -1;
   expectRefused(wigwagArrayFromFortran(&ignored, &section), "assumed size");
