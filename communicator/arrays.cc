@@ -24,12 +24,12 @@ class ArrayCall {
  public:
   ArrayCall(const Group& group, const ArrayDescriptor& data, const Reduction& op)
       : array_(data, Access::kWrite, "allreduce", group.rank()),
-        call_(makerOf(group).allreduce(array_.asBuffer(), array_.asBuffer(), op)) {}
+        call_(group.callMaker().allreduce(array_.asBuffer(), array_.asBuffer(), op)) {}
 
   ArrayCall(const Group& group, const ArrayDescriptor& data, int root)
       : array_(data, root == group.rank() ? Access::kRead : Access::kWrite, "broadcast",
                group.rank()),
-        call_(makerOf(group).broadcast(array_.asBuffer(), array_.asBuffer(), root)) {}
+        call_(group.callMaker().broadcast(array_.asBuffer(), array_.asBuffer(), root)) {}
 
   const Call& get() {
     if (!array_.isContiguous()) call_.array = &array_;
@@ -37,8 +37,6 @@ class ArrayCall {
   }
 
  private:
-  static detail::CallMaker makerOf(const Group& group) { return {group.rank(), group.size()}; }
-
   StridedArray array_;
   Call call_;
 };

@@ -10,8 +10,7 @@ namespace wigwag {
 namespace {
 
 detail::CallMaker make(const Communicator& communicator) {
-  const detail::Group& group = detail::Group::of(communicator);
-  return {group.rank(), group.size()};
+  return detail::Group::of(communicator).callMaker();
 }
 
 void run(const Communicator& communicator, const detail::Call& call) {

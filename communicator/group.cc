@@ -115,7 +115,7 @@ std::optional<Communicator> Group::split(int colour, int key) {
         "split on rank {}: the colour is {}, but must be kNoColour or at least 0", rank(), colour));
   }
   std::vector<std::array<int, 2>> choices(roster().members.size(), {colour, key});
-  Call call = CallMaker(rank(), size()).allgather(std::span(choices));
+  Call call = callMaker().allgather(std::span(choices));
   call.signature.form = Form::kSplit;
   calls_->run(call);
   if (colour == kNoColour) return std::nullopt;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "algorithms/selection.h"
+#include "communicator/call.h"
 #include "communicator/memory_budget.h"
 #include "communicator/monitor.h"
 #include "core/file_descriptor.h"
@@ -54,6 +55,7 @@ class Group {
   Monitor& monitor() const noexcept { return *monitor_; }
   MemoryBudget& budget() const noexcept;
   Rdma& rdma() const noexcept;
+  CallMaker callMaker() const noexcept { return {rank(), size()}; }
   CallQueue& calls() const noexcept { return *calls_; }
   Mailbox& mailbox() const noexcept { return *mailbox_; }
   bool isInherited() const noexcept { return generation_ != forkGeneration(); }
