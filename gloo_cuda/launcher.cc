@@ -166,12 +166,18 @@ void Launcher::launchPhase(Launch launch, int blocks) {
   const bool isInPlace = plan.scheme == Scheme::kZeroCopy;
   const bool combines =
       plan.scheme == Scheme::kLocal || launch.phase == 1 || (launch.phase > 1 && !isInPlace);
-  if (!plan.leavesOrders() || !combines) return device_.launch(launch, blocks, stream_);
+  const bool refills =
+      plan.scheme == Scheme::kSwap && launch.phase > 0 && launch.phase < plan.meetings;
+  if (!refills && !(plan.leavesOrders() && combines)) {
+    return device_.launch(launch, blocks, stream_);
+  }
   launch.half = Launch::Half::kMoves;
   device_.launch(launch, isInPlace ? 1 : blocks, stream_);
-  device_.carryOut(&launch.at.counters->order, plan, blocksFor(plan, /*spins=*/false), stream_);
+  if (!refills) {
+    device_.carryOut(&launch.at.counters->order, plan, blocksFor(plan, /*spins=*/false), stream_);
+  }
   launch.half = Launch::Half::kArrival;
-  device_.launch(launch, 1, stream_);
+  device_.launch(launch, refills ? blocks : 1, stream_);
 }
 
 void Launcher::runInPhases(Launch& launch) {

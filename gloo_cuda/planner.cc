@@ -121,6 +121,17 @@ void Planner::cutForKernels(Plan& plan) const {
   plan.window = plan.wholeElementsIn(plan.window);
   plan.windows = windowsFor(bytes, plan.window);
   plan.meetings = std::max(1U, plan.windows + (isTwoShot ? 1 : 0));
+  if (size_ == 2 && route_.isTimeSliced && route_.path == Route::Path::kDirect) swapSlots(plan);
+}
+
+// A meeting costs a change of turn, which takes longer than the moves of a window.
+void Planner::swapSlots(Plan& plan) {
+  if (plan.premultiplies()) {
+    ++plan.meetings;  // a rank reads its own slot too, and the peer's next call may write there
+  } else if (plan.windows > 1 && !plan.leavesOrders()) {
+    plan.scheme = Scheme::kSwap;
+    plan.meetings = (plan.windows + 1) / 2;
+  }
 }
 
 // Two shots spare each rank size - 2 reads of the buffer, for one meeting more. The bounds are what

@@ -46,6 +46,7 @@ class Planner {
   Plan describe(const Call& call) const;
   void cutForRelay(Plan& plan) const;
   void cutForKernels(Plan& plan) const;
+  static void swapSlots(Plan& plan);
   bool prefersTwoShot(const Plan& plan) const;
 
   Route route_;

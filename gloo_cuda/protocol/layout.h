@@ -165,7 +165,8 @@ struct Launch {
     kProbe,    // nothing but another look at the meeting after `phase`
   };
 
-  // A user's reduction runs between the two halves of a phase.
+  // A user's reduction runs between the two halves of a phase. Scheme::kSwap reads its slots in the
+  // first half, and fills them in the second.
   enum class Half : std::uint8_t { kBoth, kMoves, kArrival };
 
   // One window of a plain allreduce, and nothing else: the call whose latency matters most.

@@ -9,7 +9,7 @@
 //   scale(to, from, bytes)                  applies the factor of a premultiplied sum
 //   sources(), targets(), combine(...)      reduces the sources, in order, into all of the targets
 //
-// The moves of one phase never depend on each other. A phase fills the slot of its own round and
+// The moves of one launch never depend on each other. A phase fills the slot of its own round and
 // reads the peers' slots of the round before, so the bus is busy in both directions.
 
 #include <cstddef>
@@ -31,11 +31,18 @@ class Moves {
     WIGWAG_NO_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       if (((turn ^ block_.index()) & 1) == 0) {
-        if (phase < plan_.windows) put(phase);
+        if (kScheme != Scheme::kSwap && phase < plan_.windows) put(phase);
       } else if (phase > 0) {
         get(phase - 1);
       }
     }
+  }
+
+  // The rest of a phase under Scheme::kSwap. It overwrites what `run` has read, so where there are
+  // both, it needs a launch of its own.
+  WIGWAG_PROTOCOL void refill(std::uint32_t phase) {
+    WIGWAG_NO_UNROLL
+    for (std::uint32_t window = 2 * phase; window < endOfPair(phase); ++window) put(window);
   }
 
   // The two phases of Launch::isShortAllreduce, without the questions that it has settled.
@@ -102,6 +109,7 @@ class Moves {
   WIGWAG_PROTOCOL void put(std::uint32_t window) {
     switch (kScheme) {
       case Scheme::kOneShot:
+      case Scheme::kSwap:
         return putParts(window);
       case Scheme::kTwoShot:
         return putPieces(window);
@@ -127,6 +135,12 @@ class Moves {
       case Scheme::kOneShot:
         if (meeting < plan_.windows) getParts(meeting);
         return;
+      case Scheme::kSwap:
+        WIGWAG_NO_UNROLL
+        for (std::uint32_t window = 2 * meeting; window < endOfPair(meeting); ++window) {
+          getParts(window);
+        }
+        return;
       case Scheme::kTwoShot:
         if (meeting < plan_.windows) reduceOwnPiece(meeting);
         if (meeting > 0) getPieces(meeting - 1);
@@ -148,9 +162,21 @@ class Moves {
   // One-shot. A slot holds one window, or one of each part. Each byte crosses the bus once on its
   // way out, and once for each rank that needs it.
 
+  // Of two ranks, each is the only reader of the other's slots. So under Scheme::kSwap it fills,
+  // besides its own free slot, the other's that it has read last.
+  WIGWAG_PROTOCOL std::byte* slotOf(int giver, std::uint32_t window) const {
+    if (kScheme != Scheme::kSwap) return at_.slot(giver, round_ + window);
+    const int isSecond = static_cast<int>(window & 1);
+    return at_.slot(giver ^ isSecond, round_ + window / 2 + isSecond);
+  }
+
+  WIGWAG_PROTOCOL std::uint32_t endOfPair(std::uint32_t meeting) const {
+    return 2 * meeting + 2 < plan_.windows ? 2 * meeting + 2 : plan_.windows;
+  }
+
   WIGWAG_PROTOCOL void putParts(std::uint32_t window) {
     if (!plan_.gives(at_.rank)) return;
-    std::byte* const slot = at_.slot(at_.rank, round_ + window);
+    std::byte* const slot = slotOf(at_.rank, window);
     const int parts = plan_.scatters() ? at_.size : 1;
     WIGWAG_NO_UNROLL
     for (int part = 0; part < parts; ++part) {
@@ -195,7 +221,7 @@ class Moves {
     if (giver == at_.rank && !plan_.premultiplies()) {
       return plan_.input + startOf(part) + window * plan_.window;
     }
-    return at_.slot(giver, round_ + window) + part * plan_.window;
+    return slotOf(giver, window) + part * plan_.window;
   }
 
   // Two-shot. A stretch of the buffer has one piece for each rank. A slot holds the others' pieces

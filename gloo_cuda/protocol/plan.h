@@ -30,6 +30,7 @@ using Word = std::uint64_t;
 // scheme says what moves in each phase, and who meets.
 enum class Scheme : std::uint8_t {
   kOneShot,    // every rank reads what it needs from the others' slots
+  kSwap,       // the same for two ranks, with two windows to a meeting
   kTwoShot,    // an allreduce in which each rank reduces one piece, and the others fetch that
   kZeroCopy,   // ranks of one CUDA context use each other's buffers
   kPair,       // one message out and one in, through the senders' slots

@@ -46,8 +46,10 @@ class Run {
     for (std::uint32_t phase = launch_.phase; isWell && phase <= last; ++phase) {
       isWell = phase == 0 || !moves() || await(phase - 1);
       if (!isWell) break;
-      if (moves()) Moves<Block, kScheme>(block_, plan_, at_, round_).run(phase);
+      Moves<Block, kScheme> data(block_, plan_, at_, round_);
+      if (moves()) data.run(phase);
       if (launch_.half == Launch::Half::kMoves) break;
+      if constexpr (kScheme == Scheme::kSwap) data.refill(phase);
       if (phase < plan_.meetings) arrive(phase, launch_.kind == Launch::Kind::kGated);
     }
     if (launch_.half == Launch::Half::kMoves) return;
@@ -375,6 +377,8 @@ WIGWAG_PROTOCOL void runLaunch(Block& block, const Launch& launch) {
   switch (launch.plan.scheme) {
     case Scheme::kOneShot:
       return Run<Block, Scheme::kOneShot>(block, launch)();
+    case Scheme::kSwap:
+      return Run<Block, Scheme::kSwap>(block, launch)();
     case Scheme::kTwoShot:
       return Run<Block, Scheme::kTwoShot>(block, launch)();
     case Scheme::kZeroCopy:

@@ -65,6 +65,36 @@ TEST_P(Promises, KeepTheirOrderAcrossStreams) {
   });
 }
 
+// A rank that is ahead fills slots for its next call while its peers still read those of the last.
+TEST_P(Promises, KeepCallsOfEveryKindApartWhenNothingLiesBetweenThem) {
+  runOn(GetParam(), [](Rank& r) {
+    constexpr std::size_t kLengths[] = {30'000, 150'000, 70'000, 210'000, 100};
+    const int previous = (r.rank + r.size - 1) % r.size;
+    std::vector<Array> arrays;
+    for (int call = 0; call < 40; ++call) {
+      arrays.push_back(r.put(times(patternOf<float>(r.rank, kLengths[call % 5]), call + 1)));
+    }
+    const Array received = r.put(std::vector<float>(kLengths[1]));
+    for (int call = 0; call < 40; ++call) {
+      if (call % 4 == 0) r.gpu.allreduce(arrays[call], r.stream, Reduction::premultipliedSum(2));
+      if (call % 2 == 1) r.gpu.allreduce(arrays[call], r.stream);
+      if (call % 4 == 2) r.gpu.broadcast(arrays[call], call / 4 % r.size, r.stream);
+      if (call % 5 != 1) continue;
+      const CudaSend send{arrays[call], (r.rank + 1) % r.size};
+      const CudaReceive receive{received, previous};
+      r.gpu.sendReceive({&send, 1}, {&receive, 1}, r.stream);
+    }
+    for (int call = 0; call < 40; ++call) {
+      const std::size_t count = kLengths[call % 5];
+      const std::vector<float> unit = call % 4 == 2 ? patternOf<float>(call / 4 % r.size, count)
+                                                    : sumOfPatterns<float>(r.size, count);
+      EXPECT_TRUE(r.get<float>(arrays[call]) == times(unit, (call + 1) * (call % 4 == 0 ? 2 : 1)))
+          << "call " << call;
+    }
+    EXPECT_TRUE(r.get<float>(received) == r.get<float>(arrays[36]));
+  });
+}
+
 // Every round takes the hardware queues away from the ranks' streams, which then all need one at
 // the same moment. In some rounds a rank is too late to be waited for, or sends a message first.
 TEST_P(CudaPromises, RunAfterMoreStreamsThanQueuesHaveBeenUsed) {
