@@ -23,8 +23,9 @@ endif()
 
 Python_add_library(wigwag_python MODULE WITH_SOABI
   backend/backend.cc backend/callback_lane.cc backend/collectives.cc backend/ctrl_c.cc backend/errors.cc
-  backend/exit.cc backend/group.cc backend/host_calls.cc backend/host_channel.cc backend/host_work.cc
-  backend/interpreter.cc backend/module.cc backend/sparse.cc backend/staging.cc backend/work.cc)
+  backend/exit.cc backend/group.cc backend/hook_order.cc backend/host_calls.cc backend/host_channel.cc
+  backend/host_work.cc backend/interpreter.cc backend/module.cc backend/sparse.cc backend/staging.cc
+  backend/turn.cc backend/work.cc)
 if(TARGET wigwag::cuda AND torch_cuda)
   set(with_cuda True)
   target_sources(wigwag_python PRIVATE

@@ -1,20 +1,16 @@
 #include "python/backend/callback_lane.h"
 
 #include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
-#include <fstream>
 #include <mutex>
-#include <string>
 #include <system_error>
 #include <thread>
 #include <utility>
+
+#include "python/backend/turn.h"
 
 namespace wigwag::python {
 namespace {
@@ -23,63 +19,28 @@ constexpr std::chrono::milliseconds kTurnLookInterval{5};
 constexpr std::chrono::milliseconds kLongestParked{20};
 // After a collective of its own, a job may just be waiting for another thread to wake it.
 constexpr std::chrono::milliseconds kLongestParkedAfterCall{250};
-constexpr std::chrono::seconds kLongestTurn{5};
 constexpr int kMostIdleThreads = 2;
 
-// Whether the thread sleeps on a futex with no timeout. A wait for a future does; one for the GIL,
-// for a clock or for a call of the library does not. False where the kernel will not say.
-bool isParked(pid_t thread) {
-  std::ifstream file("/proc/self/task/" + std::to_string(thread) + "/syscall");
-  std::string call;
-  std::string argument;
-  file >> call;
-  for (int i = 0; i < 4; ++i) file >> argument;
-  return file && call == std::to_string(SYS_futex) && argument == "0x0";
-}
-
-// One job's time at the head of its lane. It is made on the job's thread.
-class Turn {
+// Tells when a job has stalled. To be asked every few milliseconds, by one thread at a time.
+class StallTest {
  public:
-  std::shared_ptr<void> keep() {
-    hasCalled_ = true;
-    return {nullptr, [kept = keptUntil_](void*) { *kept = Clock::now(); }};
-  }
+  explicit StallTest(const Turn& turn) : turn_(turn) {}
 
-  // To be asked every few milliseconds, by one thread at a time.
   bool hasStalled(CallbackLane::Order order) {
-    const Clock::time_point now = Clock::now();
-    if (order == CallbackLane::Order::kLoose) return now - since_ >= kTurnLookInterval;
-    const bool isKept = keptUntil_.use_count() > 1;
-    since_ = isKept ? now : std::max(since_, keptUntil_->load());
-    const bool wasParked = std::exchange(isParked_, !isKept && isParked(thread_));
+    const Turn::Clock::time_point now = Turn::Clock::now();
+    if (order == CallbackLane::Order::kLoose) return now - began_ >= kTurnLookInterval;
+    const bool wasParked = std::exchange(isParked_, turn_.isParked());
     if (!wasParked || !isParked_) parkedSince_ = now;
-    return now - since_ >= kLongestTurn ||
-           now - parkedSince_ >= (hasCalled_ ? kLongestParkedAfterCall : kLongestParked);
+    return now - turn_.idleSince() >= Turn::kLongest ||
+           now - parkedSince_ >= (turn_.hasCalled() ? kLongestParkedAfterCall : kLongestParked);
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  const pid_t thread_ = gettid();
-  // Each keeper has a share, and notes when it lets go: nobody may have been watching meanwhile.
-  const std::shared_ptr<std::atomic<Clock::time_point>> keptUntil_ =
-      std::make_shared<std::atomic<Clock::time_point>>();
-  std::atomic<bool> hasCalled_ = false;
-  Clock::time_point since_ = Clock::now();
-  Clock::time_point parkedSince_;
+  const Turn& turn_;
+  const Turn::Clock::time_point began_ = Turn::Clock::now();
+  Turn::Clock::time_point parkedSince_;
   bool isParked_ = false;
 };
-
-thread_local Turn* turnOfThisThread = nullptr;
-
-void runInTurn(Turn& turn, const std::function<void()> job) noexcept {
-  turnOfThisThread = &turn;
-  try {
-    job();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): there is no caller to give it to
-  }
-  turnOfThisThread = nullptr;
-}
 
 }  // namespace
 
@@ -142,23 +103,24 @@ class CallbackLane::Crew : public std::enable_shared_from_this<Crew> {
   }
 
   void runNext(std::unique_lock<std::mutex>& lock) {
-    Turn turn;
-    turn_ = &turn;
+    const auto turn = std::make_shared<Turn>();
+    StallTest test(*turn);
+    turn_ = &test;
     std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();
     if (!jobs_.empty()) summon();
     lock.unlock();
-    runInTurn(turn, std::move(job));
+    turn->run(std::move(job));
     lock.lock();
-    if (turn_ == &turn) turn_ = nullptr;
+    if (turn_ == &test) turn_ = nullptr;
   }
 
   const Order order_;
   std::mutex mutex_;  // guards the rest
   std::condition_variable wake_;
   std::deque<std::function<void()>> jobs_;
-  Turn* turn_ = nullptr;
-  int idle_ = 0;  // threads
+  StallTest* turn_ = nullptr;  // of the job whose turn it is
+  int idle_ = 0;               // threads
   bool isClosed_ = false;
 };
 
@@ -169,9 +131,5 @@ CallbackLane::~CallbackLane() { crew_->close(); }
 void CallbackLane::post(std::function<void()> job) { crew_->post(std::move(job)); }
 
 bool CallbackLane::isBusy() const { return crew_->isBusy(); }
-
-std::shared_ptr<void> CallbackLane::keepTurn() {
-  return turnOfThisThread != nullptr ? turnOfThisThread->keep() : nullptr;
-}
 
 }  // namespace wigwag::python

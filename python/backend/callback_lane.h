@@ -33,10 +33,6 @@ class CallbackLane {
   // Whether a job would have to wait for its turn.
   bool isBusy() const;
 
-  // While the result lives, the job on this thread, if there is one, does not count as stalled. For
-  // a collective that it has called, which may be waiting for a slow rank.
-  static std::shared_ptr<void> keepTurn();
-
  private:
   class Crew;
 

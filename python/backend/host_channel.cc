@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "python/backend/host_calls.h"
+#include "python/backend/interpreter.h"
 
 namespace wigwag::python {
 
@@ -14,12 +15,17 @@ HostChannel::HostChannel(Communicator communicator, std::chrono::milliseconds ti
 }
 
 WorkPtr HostChannel::run(Operation&& operation) {
-  if (!operation.isMessage()) ledger_->awaitHook();
   ledger_->freeEnded();
   if (operation.async) return ledger_->start(communicator_, std::move(operation));
+  if (order_->isInUse()) {
+    const WorkPtr work = ledger_->start(communicator_, std::move(operation));
+    withoutGil([&work] { work->wait(); });
+    return nullptr;
+  }
   const at::TensorList held = operation.staging.held();
   RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
-  const std::shared_ptr<void> turn = CallbackLane::keepTurn();
+  const std::shared_ptr<Turn> caller = Turn::ofThisThread();
+  const std::shared_ptr<void> kept = caller ? caller->keep() : nullptr;
   for (const Call& call : operation.calls) callBlocking(communicator_, call, operation.timeout);
   operation.staging.writeBack();
   return nullptr;

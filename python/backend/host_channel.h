@@ -10,10 +10,12 @@
 
 namespace wigwag::python {
 
-// Operations on CPU tensors. Those that are not asynchronous run on the caller's thread.
+// Operations on CPU tensors. Those that are not asynchronous run on the caller's thread, unless
+// they must take their place among a DDP hook's.
 class HostChannel final : public Channel {
  public:
   HostChannel(Communicator communicator, std::chrono::milliseconds timeout);
+  ~HostChannel() override { order_->close(); }
 
   Communicator& communicator() noexcept { return communicator_; }
   std::chrono::milliseconds timeout() const noexcept { return timeout_; }
@@ -31,7 +33,8 @@ class HostChannel final : public Channel {
 
  private:
   std::atomic<std::chrono::milliseconds> timeout_;
-  const std::shared_ptr<HostLedger> ledger_ = std::make_shared<HostLedger>();
+  const std::shared_ptr<HookOrder> order_ = std::make_shared<HookOrder>(communicator_, timeout_);
+  const std::shared_ptr<HostLedger> ledger_ = std::make_shared<HostLedger>(order_);
   Communicator communicator_;  // last, so that its calls end before the ledger frees their tensors
 };
 

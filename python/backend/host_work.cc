@@ -2,7 +2,6 @@
 
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
@@ -27,41 +26,58 @@ bool isReceive(c10d::OpType type) {
   return type == c10d::OpType::RECV || type == c10d::OpType::RECVANYSOURCE;
 }
 
-// DDP's own reduction takes its futures with no GIL, and their callbacks call nothing.
-bool isInPythonHook() {
-  return torch::autograd::get_current_graph_task_id() != -1 && holdsGil() && !isInCallback();
-}
-
 }  // namespace
 
 // Its future is made when it is asked for, so a work without one involves no further thread.
 class HostLedger::HostWork final : public c10d::Work {
  public:
-  HostWork(HostLedger& ledger, Communicator& group, Operation&& operation)
-      : Work(group.rank(), operation.type, operation.name, profiledInputs(operation)),
+  HostWork(HostLedger& ledger, int rank, Operation&& operation)
+      : Work(rank, operation.type, operation.name, profiledInputs(operation)),
         operation_(std::move(operation)),
         ledger_(ledger.weak_from_this()),
+        order_(ledger.order_),
+        caller_(operation_.isMessage() ? nullptr : Turn::ofThisThread()),
         busy_(isReceive(operation_.type) ? nullptr : ledger.busy_),
-        callersTurn_(operation_.isMessage() ? nullptr : CallbackLane::keepTurn()),
-        remaining_(operation_.calls.size()) {
+        remaining_(operation_.calls.size()) {}
+
+  // `entry` is this work's place among the ledger's running ones.
+  void setEntry(Works::iterator entry) { entry_ = entry; }
+
+  void call(Communicator& group) {
+    if (caller_) callersTurn_ = caller_->keep();
     for (const Call& call : operation_.calls) {
       requests_.push_back(callAsync(group, call, operation_.timeout));
     }
   }
 
-  // `entry` is this work's place among the ledger's running ones.
-  void track(Works::iterator entry) {
-    entry_ = entry;
+  // Once it has an entry. If `call` has thrown, `refusal` ends the calls that it did not make.
+  void track(const std::exception_ptr& refusal = nullptr) {
     for (const Request& request : requests_) {
       request.onDone([this](const std::exception_ptr& error) { arrive(error); });
     }
+    for (std::size_t i = requests_.size(); i < operation_.calls.size(); ++i) arrive(refusal);
+    hasStarted_ = true;
+    hasStarted_.notify_all();
+  }
+
+  void startLate(Communicator* group) {
+    std::exception_ptr refusal;
+    try {
+      if (group == nullptr) throw AbortError("the process group was freed before this call began");
+      call(*group);
+    } catch (...) {
+      refusal = std::current_exception();
+    }
+    track(refusal);
   }
 
   void join() const {
+    awaitStart(WaitLimit(kNoTimeout));
     for (const Request& request : requests_) request.wait();
   }
 
   void limit(std::chrono::milliseconds usual, std::chrono::milliseconds longest) const {
+    if (!hasStarted_) return;
     const auto timeout = operation_.timeout.count() > 0 ? operation_.timeout : usual;
     for (const Request& request : requests_) request.setTimeout(std::min(timeout, longest));
   }
@@ -74,6 +90,7 @@ class HostLedger::HostWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     const WaitLimit limit(timeout);
+    throwingForTorch([&] { awaitStart(limit); });
     for (const Request& request : requests_) limit.wait(request);
     if (const FuturePtr future = futureOfEnded()) {
       const WaitScope waiting;
@@ -95,37 +112,19 @@ class HostLedger::HostWork final : public c10d::Work {
 
   FuturePtr getFuture() override {
     const std::shared_ptr<HostLedger> ledger = ledger_.lock();
-    if (ledger && !operation_.isMessage() && isInPythonHook()) {
-      auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
-      const std::lock_guard lock(ledger->mutex_);
-      ledger->hooked_.swap(self);
-    }
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
-    future_ = makeFuture(at::kCPU);
+    FuturePtr future = makeFuture(at::kCPU);
     if (ledger) lane_ = &ledger->laneFor(operation_);
-    if (!completed_) return future_;
+    const bool isOrdered = ledger && !operation_.isMessage();
     // Callbacks that are added to a complete future run at once, ahead of those that are due.
-    const bool mustQueue = ledger && !isSeenToEnd_ && !operation_.isMessage() && lane_->isBusy();
+    const bool mustQueue = !completed_ || (isOrdered && !isSeenToEnd_ && lane_->isBusy());
+    if (isOrdered && mustQueue) callbacks_ = order_->expect(future);
+    future_ = std::move(future);
+    if (!completed_) return future_;
     isSettled_ = true;
     mustQueue ? lane_->post(jobToSettle(*ledger)) : settler()();
     return future_;
-  }
-
-  // Until the callbacks have returned. One that stalls may be waiting for what the caller does
-  // next, or only for a busy machine, so it gets some seconds more.
-  void outwaitCallbacks() {
-    try {
-      join();
-    } catch (const Error&) {
-      return;  // the caller's collective will fail in the same way
-    }
-    const auto haveReturned = [this] { return settling_.use_count() == 1; };
-    if (haveReturned() || hasExitBegun()) return;
-    const WaitScope waiting;
-    awaitCallbacks(WaitLimit(kNoTimeout));
-    const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(5);
-    pollUntil([&] { return haveReturned() || std::chrono::steady_clock::now() > end; });
   }
 
   std::uint64_t getSequencenumber() const override { return operation_.sequence; }
@@ -164,8 +163,31 @@ class HostLedger::HostWork final : public c10d::Work {
   }
 
   std::function<void()> jobToSettle(const HostLedger& ledger) {
-    return [busy = ledger.busy_, settling = settling_, began = beganBeforeExit_,
-            settle = settler()]() mutable { runCallbacks(began, std::move(settle)); };
+    std::function<void()> settle = settler();
+    if (callbacks_) {
+      settle = [order = order_, callbacks = callbacks_, complete = std::move(settle)] {
+        order->settle(callbacks, complete);
+      };
+    }
+    return [busy = ledger.busy_, began = beganBeforeExit_, settle = std::move(settle)]() mutable {
+      runCallbacks(began, std::move(settle));
+    };
+  }
+
+  // A callback parks, which shows that it may be waiting for what is behind it. Ctrl-C aborts the
+  // group, as it does in the library's waits.
+  void awaitStart(const WaitLimit& limit) const {
+    if (hasStarted_) return;
+    const WaitScope waiting;
+    if (isInCallback() && limit.isEndless()) return hasStarted_.wait(false);
+    try {
+      pollUntil([this] { return hasStarted_.load(); }, limit);
+    } catch (const TimeoutError&) {
+      throw;
+    } catch (...) {
+      order_->abort("interrupted while it waited for a DDP hook's callbacks");
+      throw;
+    }
   }
 
   // For a caller that is about to learn that the calls have ended, and will take the future to be
@@ -188,31 +210,44 @@ class HostLedger::HostWork final : public c10d::Work {
   const Operation operation_;
   const bool beganBeforeExit_ = !hasExitBegun();
   const std::weak_ptr<HostLedger> ledger_;
+  const std::shared_ptr<HookOrder> order_;
+  const std::shared_ptr<Turn> caller_;  // if a callback has called this collective
   Works::iterator entry_;
   std::shared_ptr<void> busy_;
   std::shared_ptr<void> callersTurn_;
-  const std::shared_ptr<void> settling_ = std::make_shared<char>();  // shared by the callbacks' job
+  std::atomic<bool> hasStarted_ = false;  // until then, `requests_` is the starting thread's
 
   // Under mutex_.
   std::size_t remaining_;  // calls that have not ended
   FuturePtr future_;
-  CallbackLane* lane_ = nullptr;  // the ledger's; set with `future_`
-  bool isSettled_ = false;        // whether some thread has seen to completing `future_`
+  std::shared_ptr<HookOrder::Callbacks> callbacks_;  // if a hook has taken `future_`
+  CallbackLane* lane_ = nullptr;                     // the ledger's; set with `future_`
+  bool isSettled_ = false;  // whether some thread has seen to completing `future_`
   bool isSeenToEnd_ = false;
 
   std::vector<Request> requests_;  // last: destroying one waits for its call and its callback
 };
 
-HostLedger::HostLedger() = default;
+HostLedger::HostLedger(std::shared_ptr<HookOrder> order) : order_(std::move(order)) {}
 HostLedger::~HostLedger() = default;
 
 WorkPtr HostLedger::start(Communicator& group, Operation&& operation) {
-  auto work = c10::make_intrusive<HostWork>(*this, group, std::move(operation));
-  std::unique_lock lock(mutex_);
-  const auto entry = running_.insert(running_.end(), work);
-  lock.unlock();
-  work->track(entry);
+  const bool isQueued = !operation.isMessage() && order_->isInUse();
+  auto work = c10::make_intrusive<HostWork>(*this, group.rank(), std::move(operation));
+  if (isQueued) {
+    admit(work);
+    order_->enqueue([work](Communicator* open) { work->startLate(open); });
+  } else {
+    work->call(group);
+    admit(work);
+    work->track();
+  }
   return work;
+}
+
+void HostLedger::admit(const c10::intrusive_ptr<HostWork>& work) {
+  const std::lock_guard lock(mutex_);
+  work->setEntry(running_.insert(running_.end(), work));
 }
 
 void HostLedger::retire(Works::iterator entry) {
@@ -224,14 +259,6 @@ void HostLedger::freeEnded() {
   Works ended;  // outlives the lock
   const std::lock_guard lock(mutex_);
   ended.swap(ended_);
-}
-
-void HostLedger::awaitHook() {
-  if (isInCallback()) return;
-  std::unique_lock lock(mutex_);
-  const c10::intrusive_ptr<HostWork> work = std::move(hooked_);
-  lock.unlock();
-  if (work) withoutGil([&] { work->outwaitCallbacks(); });
 }
 
 bool HostLedger::anyIsRunning() {

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "python/backend/callback_lane.h"
+#include "python/backend/hook_order.h"
 #include "python/backend/operation.h"
 
 namespace wigwag::python {
@@ -18,16 +19,11 @@ namespace wigwag::python {
 // thread: freeing a tensor can take the GIL.
 class HostLedger : public std::enable_shared_from_this<HostLedger> {
  public:
-  HostLedger();
+  explicit HostLedger(std::shared_ptr<HookOrder> order);
   ~HostLedger();
 
   WorkPtr start(Communicator& group, Operation&& operation);
   void freeEnded();
-
-  // For a caller that is about to start a collective. A DDP hook such as PowerSGD calls collectives
-  // from its future's callbacks, which must come before the next bucket's on every rank. So this
-  // waits for the callbacks of the last future that Python took in a backward pass.
-  void awaitHook();
 
   bool anyIsRunning();
 
@@ -42,10 +38,12 @@ class HostLedger : public std::enable_shared_from_this<HostLedger> {
   class HostWork;
   using Works = std::list<c10::intrusive_ptr<HostWork>>;
 
+  void admit(const c10::intrusive_ptr<HostWork>& work);
   void retire(Works::iterator entry);
   c10::intrusive_ptr<HostWork> oldestToWaitFor();
   CallbackLane& laneFor(const Operation& operation);
 
+  const std::shared_ptr<HookOrder> order_;
   // Shared by all that `drain` waits for. Whatever starts more of it has a share until it has.
   const std::shared_ptr<void> busy_ = std::make_shared<char>();
   CallbackLane collectives_{CallbackLane::Order::kStrict};
@@ -54,7 +52,6 @@ class HostLedger : public std::enable_shared_from_this<HostLedger> {
   std::mutex mutex_;  // guards the rest
   Works running_;
   Works ended_;
-  c10::intrusive_ptr<HostWork> hooked_;
 };
 
 }  // namespace wigwag::python

@@ -36,6 +36,16 @@ void checkSignals() {
 
 bool holdsGil() noexcept { return Py_IsInitialized() != 0 && PyGILState_Check() != 0; }
 
+bool isCalledFrom(const char* function) {
+  using pybind11::object;
+  auto frame = pybind11::reinterpret_borrow<object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+    const object name = frame.attr("f_code").attr("co_name");
+    if (PyUnicode_CompareWithASCIIString(name.ptr(), function) == 0) return true;
+  }
+  return false;
+}
+
 void withoutGil(const std::function<void()>& action) {
   std::optional<pybind11::gil_scoped_release> released;
   if (holdsGil()) released.emplace();

@@ -10,6 +10,9 @@ void checkSignals();
 
 bool holdsGil() noexcept;
 
+// Whether a Python function of this name is on this thread's stack. Needs the GIL.
+bool isCalledFrom(const char* function);
+
 // Runs `action` with the GIL released, whether or not the caller holds it.
 void withoutGil(const std::function<void()>& action);
 

@@ -21,6 +21,7 @@ class WaitLimit {
   // Unlimited unless `limit` is positive.
   explicit WaitLimit(std::chrono::milliseconds limit);
 
+  bool isEndless() const noexcept { return limit_.count() <= 0; }
   void wait(const Request& request) const;
   void throwIfPassed() const;
 

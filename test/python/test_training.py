@@ -116,6 +116,26 @@ def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: b
     assert len(buckets) > 1
 
 
+@pytest.mark.jobs("cpu3")
+def test_ddp_with_powersgd_when_ranks_run_out_of_data(me: Rank) -> None:
+    def train(waits: bool) -> list[torch.Tensor]:
+        def hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+            time.sleep(0.02 * me.rank)
+            future = powerSGD_hook.powerSGD_hook(state, bucket)
+            if waits:
+                future.wait()
+            return future
+
+        model = DistributedDataParallel(network(me), bucket_cap_mb=1e-4)
+        state = powerSGD_hook.PowerSGDState(None, 2, 2, min_compression_rate=0)
+        model.register_comm_hook(state, hook)
+        with Join([model]):
+            descend(sgd(model), lambda step: error(model, batch(me, me.rank, step)), 3 + me.rank)
+        return weights(model)
+
+    same(train(waits=False), train(waits=True))
+
+
 def test_ddp_with_a_sharded_optimizer(me: Rank) -> None:
     model = DistributedDataParallel(network(me))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.5)

@@ -1,0 +1,208 @@
+#include "python/backend/hook_order.h"
+
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/engine.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "python/backend/interpreter.h"
+
+namespace wigwag::python {
+
+// A callback that is added after a later call has been made belongs after that call. So they get
+// another place behind each such call, and a marker among them tells when to go on to it.
+struct HookOrder::Callbacks {
+  const HookOrder* order;
+  FuturePtr future;
+  std::uint64_t takenAt;  // the place of the callback that took the future, or 0 for a hook
+  std::deque<Steps::iterator> places{};  // none once they have lost them
+  std::shared_ptr<Turn> turn{};          // once they run
+};
+
+namespace {
+
+constexpr std::chrono::milliseconds kHookLookInterval{50};
+
+thread_local HookOrder::Callbacks* callbacksOfThisThread = nullptr;
+
+// DDP's own reduction takes its futures with no GIL, and their callbacks call nothing. Under Join,
+// a rank that is out of data runs the hook outside a backward pass.
+bool isInHook() {
+  if (isInCallback()) return callbacksOfThisThread != nullptr;
+  return holdsGil() && (torch::autograd::get_current_graph_task_id() != -1 ||
+                        isCalledFrom("_match_all_reduce_for_bwd_pass"));
+}
+
+}  // namespace
+
+HookOrder::HookOrder(Communicator& group, const std::atomic<std::chrono::milliseconds>& timeout)
+    : timeout_(timeout), group_(&group) {}
+
+void HookOrder::close() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return !isStarting_; });
+  group_ = nullptr;
+  while (!holders_.empty()) release(*holders_.front());
+  startWhatIsDue(lock);
+  lock.unlock();
+  watcher_ = {};
+}
+
+std::shared_ptr<HookOrder::Callbacks> HookOrder::expect(const FuturePtr& future) {
+  if (hasExitBegun() || !isInHook()) return nullptr;
+  const std::lock_guard lock(mutex_);
+  if (group_ == nullptr) return nullptr;
+  if (!watcher_.joinable()) {
+    watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+  }
+  const auto place = placeOfThisThread();
+  const auto callbacks = std::make_shared<Callbacks>(this, future, numberOf(place));
+  holders_.push_back(callbacks);
+  hold(*callbacks, place);
+  isInUse_ = true;
+  return callbacks;
+}
+
+void HookOrder::settle(const std::shared_ptr<Callbacks>& callbacks,
+                       const std::function<void()>& complete) {
+  {
+    const std::lock_guard lock(mutex_);
+    callbacks->turn = Turn::ofThisThread();
+  }
+  const auto leave =
+      c10::make_scope_exit([&, outer = std::exchange(callbacksOfThisThread, callbacks.get())] {
+        callbacksOfThisThread = outer;
+        std::unique_lock lock(mutex_);
+        release(*callbacks);
+        startWhatIsDue(lock);
+      });
+  complete();
+}
+
+bool HookOrder::isInUse() const noexcept {
+  return (isInUse_ || ownCallbacks() != nullptr) && !hasExitBegun();
+}
+
+void HookOrder::enqueue(Start start) {
+  std::vector<std::shared_ptr<Callbacks>> earlier;
+  std::unique_lock lock(mutex_);
+  if (const Callbacks* const own = ownCallbacks(); own != nullptr && own->places.empty()) {
+    lock.unlock();
+    abort("a DDP hook's callback stalled until later collectives went ahead, and then called one");
+    lock.lock();
+  }
+  const auto place = placeOfThisThread();
+  steps_.insert(place, {.start = std::move(start)});
+  ++waitingCalls_;
+  isInUse_ = true;
+  for (const std::shared_ptr<Callbacks>& callbacks : holders_) {
+    if (callbacks->takenAt == numberOf(place)) hold(*earlier.emplace_back(callbacks), place);
+  }
+  startWhatIsDue(lock);
+  lock.unlock();
+
+  // A future that is complete runs the marker here, and has no use for the new place.
+  for (const std::shared_ptr<Callbacks>& callbacks : earlier) {
+    const auto marker = [this, of = callbacks.get()](c10::ivalue::Future&) {
+      if (callbacksOfThisThread == of) passPlace(*of);
+    };
+    callbacks->future->addCallback(marker, /*uses_future=*/false);
+  }
+}
+
+void HookOrder::abort(std::string_view reason) {
+  const std::lock_guard lock(mutex_);
+  if (group_ != nullptr) group_->abort(reason);
+}
+
+HookOrder::Callbacks* HookOrder::ownCallbacks() const noexcept {
+  Callbacks* const callbacks = callbacksOfThisThread;
+  return callbacks != nullptr && callbacks->order == this ? callbacks : nullptr;
+}
+
+// What this thread adds goes in front of it.
+HookOrder::Steps::iterator HookOrder::placeOfThisThread() {
+  const Callbacks* const own = ownCallbacks();
+  return own != nullptr && !own->places.empty() ? own->places.front() : steps_.end();
+}
+
+std::uint64_t HookOrder::numberOf(Steps::iterator place) const {
+  return place == steps_.end() ? 0 : place->number;
+}
+
+void HookOrder::hold(Callbacks& callbacks, Steps::iterator before) {
+  callbacks.places.push_back(steps_.insert(before, {{}, &callbacks, ++placesSoFar_}));
+}
+
+void HookOrder::passPlace(Callbacks& callbacks) {
+  std::unique_lock lock(mutex_);
+  if (callbacks.places.size() < 2) return;
+  steps_.erase(callbacks.places.front());
+  callbacks.places.pop_front();
+  startWhatIsDue(lock);
+}
+
+void HookOrder::release(Callbacks& callbacks) {
+  for (const Steps::iterator place : std::exchange(callbacks.places, {})) steps_.erase(place);
+  holders_.remove_if([released = &callbacks](const auto& any) { return any.get() == released; });
+}
+
+// One thread at a time, and without the lock: a call that ends at once may run callbacks.
+void HookOrder::startWhatIsDue(std::unique_lock<std::mutex>& lock) {
+  if (std::exchange(isStarting_, true)) return;
+  while (!steps_.empty() && steps_.front().holder == nullptr) {
+    Start start = std::move(steps_.front().start);
+    Communicator* const group = group_;
+    steps_.pop_front();
+    --waitingCalls_;
+    lock.unlock();
+    start(group);
+    start = nullptr;
+    lock.lock();
+  }
+  isStarting_ = false;
+  isInUse_ = !steps_.empty();
+  changed_.notify_all();
+}
+
+bool HookOrder::hasFailed() const {
+  try {
+    group_->check();
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+// Callbacks may be waiting for a call that is behind them. They lose their place once they have
+// been parked for long, or have called nothing for the group's timeout.
+void HookOrder::watch(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "wigwag-hooks");
+  std::uint64_t watched = 0;
+  Turn::Clock::time_point since;
+  Turn::Clock::time_point parkedSince;
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, stop, [this] { return waitingCalls_ > 0; }) &&
+         !stop.stop_requested()) {
+    changed_.wait_for(lock, stop, kHookLookInterval, [] { return false; });
+    if (waitingCalls_ == 0 || steps_.front().holder == nullptr) continue;
+    Callbacks& first = *steps_.front().holder;
+    const auto now = Turn::Clock::now();
+    const bool isNew = std::exchange(watched, steps_.front().number) != steps_.front().number;
+    since = isNew || !first.turn ? now : std::max(since, first.turn->idleSince());
+    parkedSince = first.turn && first.turn->isParked() ? std::max(parkedSince, since) : now;
+    if (hasFailed()) {
+      while (!holders_.empty()) release(*holders_.front());
+    } else if (now - parkedSince >= Turn::kLongest ||
+               std::chrono::floor<std::chrono::milliseconds>(now - since) >= timeout_.load()) {
+      release(first);
+    }
+    startWhatIsDue(lock);
+  }
+}
+
+}  // namespace wigwag::python

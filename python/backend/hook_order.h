@@ -1,0 +1,91 @@
+#pragma once
+
+#include <wigwag/communicator.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+
+#include "python/backend/turn.h"
+#include "python/backend/work.h"
+
+namespace wigwag::python {
+
+// The order in which one group's collectives on CPU tensors start while a DDP hook is at work.
+//
+// A hook such as PowerSGD calls collectives from its futures' callbacks. On one rank these run at
+// once, because the future is complete, and on another after the next bucket's hook. So the
+// callbacks of a future that a hook takes hold a place in a queue, and their calls go to that
+// place. Calls behind it start once they have returned, which gives every rank the order of the
+// first. No caller waits for that.
+class HookOrder : public std::enable_shared_from_this<HookOrder> {
+ public:
+  // Those of one future.
+  struct Callbacks;
+
+  // Makes a call on the group, or fails it if that is null. It must not throw.
+  using Start = std::function<void(Communicator*)>;
+
+  // Neither is used after `close`.
+  HookOrder(Communicator& group, const std::atomic<std::chrono::milliseconds>& timeout);
+
+  // Fails the calls that have not started.
+  void close();
+
+  // Holds a place for the callbacks of `future`, which is not complete, if a hook or one of its
+  // callbacks is taking it. Unless the result is null, `settle` must follow.
+  std::shared_ptr<Callbacks> expect(const FuturePtr& future);
+
+  // On a lane. Runs `complete`, which runs the callbacks, and then gives up their place.
+  void settle(const std::shared_ptr<Callbacks>& callbacks, const std::function<void()>& complete);
+
+  // Whether this thread's next collective must go through `enqueue`.
+  bool isInUse() const noexcept;
+
+  // Runs `start` in its place, on whichever thread frees that.
+  void enqueue(Start start);
+
+  // For a wait that ends before its call has started.
+  void abort(std::string_view reason);
+
+ private:
+  // A call, or a place.
+  struct Step {
+    Start start;
+    Callbacks* holder = nullptr;
+    std::uint64_t number = 0;  // of a place, from 1
+  };
+  using Steps = std::list<Step>;
+
+  Callbacks* ownCallbacks() const noexcept;
+  Steps::iterator placeOfThisThread();
+  std::uint64_t numberOf(Steps::iterator place) const;
+  void hold(Callbacks& callbacks, Steps::iterator before);
+  void passPlace(Callbacks& callbacks);
+  void release(Callbacks& callbacks);
+  void startWhatIsDue(std::unique_lock<std::mutex>& lock);
+  bool hasFailed() const;
+  void watch(const std::stop_token& stop);
+
+  const std::atomic<std::chrono::milliseconds>& timeout_;
+  std::atomic<bool> isInUse_ = false;
+  std::mutex mutex_;  // guards the rest, and all Callbacks
+  std::condition_variable_any changed_;
+  Communicator* group_;
+  Steps steps_;
+  std::list<std::shared_ptr<Callbacks>> holders_;
+  std::uint64_t placesSoFar_ = 0;
+  std::size_t waitingCalls_ = 0;
+  bool isStarting_ = false;
+  std::jthread watcher_;
+};
+
+}  // namespace wigwag::python

@@ -1,0 +1,236 @@
+"""In a backward pass, the collectives of callbacks and of later hooks have one order on all ranks.
+
+The calls have one size and differ in their data, so two that paired wrongly would give wrong sums.
+"""
+
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+import wigwag
+from ranks import Rank, same
+
+pytestmark = pytest.mark.jobs("cpu2")
+
+
+def in_backward(*hooks: Callable[[], object]) -> None:
+    leaf = torch.zeros((), requires_grad=True)
+    for hook in hooks:
+        leaf.register_hook(lambda _, hook=hook: hook() and None)
+    leaf.clone().backward()
+
+
+class Sums:
+    """Allreduces, each of data that its number tells from the others'."""
+
+    def __init__(self, me: Rank) -> None:
+        self.me = me
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.futures: list[Any] = []
+
+    def call(self, number: int, group: Any = None, async_op: bool = True) -> Any:
+        self.tensors[number] = self.me.mine(5) + 1000 * number
+        return dist.all_reduce(self.tensors[number], group=group, async_op=async_op)
+
+    def future(self, number: int, group: Any = None) -> Any:
+        return self.keep(self.call(number, group).get_future())
+
+    def then(self, future: Any, callback: Callable[[], object]) -> Any:
+        return self.keep(future.then(lambda _: callback() and None))
+
+    def keep(self, future: Any) -> Any:
+        self.futures.append(future)
+        return future
+
+    def check(self, count: int) -> None:
+        for future in self.futures:  # callbacks add to the list meanwhile
+            future.wait()
+        assert len(self.tensors) == count
+        for number, tensor in self.tensors.items():
+            same(tensor, (self.me.all(5) + 1000 * number).sum(0))
+
+
+def with_one_rank_ahead(me: Rank, run: Callable[[Callable[[], None]], None]) -> None:
+    """Rank 0 makes all its calls before the other makes one. That one then pauses, wherever `run`
+    asks for it, for long enough to find its futures complete."""
+    if me.rank != 0:
+        me.meet()
+    run(lambda: time.sleep(0.05 * me.rank))
+    if me.rank == 0:
+        me.meet()
+
+
+def test_callbacks_that_chain_collectives_come_before_the_next_hook(me: Rank) -> None:
+    sums = Sums(me)
+
+    def chain(number: int, pause: Callable[[], None]) -> None:
+        future = sums.future(number)
+        pause()
+        if number % 4 < 3:
+            sums.then(future, lambda: chain(number + 1, pause))
+
+    with_one_rank_ahead(
+        me, lambda pause: in_backward(lambda: chain(0, pause), lambda: chain(4, pause))
+    )
+    sums.check(8)
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["each", "both"])
+def test_a_callback_comes_after_the_calls_made_before_it_was_added(me: Rank, joined: bool) -> None:
+    sums = Sums(me)
+
+    def hook(number: int, pause: Callable[[], None]) -> None:
+        first, second = sums.future(number), sums.future(number + 1)
+        pause()
+        if joined:
+            first = second = torch.futures.collect_all([first, second])
+        sums.then(first, lambda: sums.call(number + 2, async_op=False))
+        sums.then(second, lambda: sums.call(number + 3, async_op=False))
+
+    with_one_rank_ahead(
+        me, lambda pause: in_backward(lambda: hook(0, pause), lambda: hook(4, pause))
+    )
+    sums.check(8)
+
+
+@pytest.mark.jobs("cpu3")
+def test_random_trees_of_callbacks_with_random_delays(me: Rank) -> None:
+    jitter = random.Random(me.rank)
+
+    def grow(sums: Sums, seed: int, parent: int) -> None:
+        for number in children(seed, parent):
+            time.sleep(jitter.choice([0, 0, 0.001]))
+            how = random.Random(f"{seed} how {number}").randrange(4)
+            if how == 0:
+                sums.call(number, async_op=False)
+                grow(sums, seed, number)
+                continue
+            future = sums.future(number)
+            time.sleep(jitter.choice([0, 0, 0.001]))
+            future = sums.then(future, lambda number=number: grow(sums, seed, number))
+            if how == 1:
+                future.wait()
+
+    def children(seed: int, parent: int) -> range:
+        count = 0 if parent > 20 else random.Random(f"{seed} {parent}").randint(parent == 0, 3)
+        return range(4 * parent + 1, 4 * parent + 1 + count)
+
+    def size(seed: int, parent: int) -> int:
+        return sum(1 + size(seed, child) for child in children(seed, parent))
+
+    for seed in range(25):
+        sums = Sums(me)
+        in_backward(lambda sums=sums, seed=seed: grow(sums, seed, 0))
+        sums.check(size(seed, 0))
+
+
+def test_hooks_may_take_two_groups_in_any_order(me: Rank) -> None:
+    sums = Sums(me)
+    groups = list(enumerate([None, dist.new_group()]))
+
+    def hook() -> None:
+        for index, group in groups[:: 1 if me.rank == 0 else -1]:
+            for number in range(3 * index, 3 * index + 3):
+                sums.then(sums.future(number, group), lambda: None)
+
+    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    sums.check(6)
+
+
+def behind_a_callback(
+    me: Rank, sums: Sums, callback: Callable[[], object], later: Callable[[], object]
+) -> None:
+    """On rank 0, `later` runs while `callback` is still due. Rank 1 has no callback."""
+
+    def hook() -> None:
+        future = sums.future(0)
+        if me.rank == 0:
+            sums.then(future, callback)
+        later()
+
+    with_one_rank_ahead(me, lambda _: in_backward(hook))
+
+
+def test_a_callback_keeps_its_place_while_it_works(me: Rank) -> None:
+    sums = Sums(me)
+
+    def later() -> None:
+        if me.rank == 1:
+            sums.future(1)
+        sums.future(2)
+
+    behind_a_callback(me, sums, lambda: time.sleep(5.5) or sums.future(1), later)
+    sums.check(3)
+
+
+def test_a_callback_may_wait_for_a_call_behind_it(me: Rank) -> None:
+    sums, behind = Sums(me), []
+    behind_a_callback(me, sums, lambda: behind[0].wait(), lambda: behind.append(sums.future(1)))
+    sums.check(2)
+
+
+@pytest.mark.ruins_ranks
+def test_a_callback_that_has_lost_its_place_cannot_call_a_collective(me: Rank) -> None:
+    sums, behind = Sums(me), []
+
+    def callback() -> None:
+        behind[0].wait()
+        sums.call(2, async_op=False)
+
+    behind_a_callback(me, sums, callback, lambda: behind.append(sums.future(1)))
+    with pytest.raises(RuntimeError, match=r"rank 0 .* stalled until later collectives went ahead"):
+        sums.check(2)
+        sums.call(2, async_op=False)
+
+
+def test_a_call_that_is_refused_in_its_turn_leaves_the_group_usable(me: Rank) -> None:
+    sums, works = Sums(me), []
+
+    def later() -> None:
+        if me.rank == 0:
+            works.append(dist.all_reduce(me.mine(5), dist.ReduceOp.BAND, async_op=True))
+        sums.future(1)
+
+    behind_a_callback(me, sums, lambda: None, later)
+    for work in works:
+        with pytest.raises(wigwag.ArgumentError, match="float32"):
+            work.wait()
+    sums.check(2)
+
+
+@pytest.mark.ruins_ranks
+@pytest.mark.parametrize("cause", ["abort", "ctrl_c"])
+def test_a_failure_ends_the_wait_for_a_call_behind_a_callback(me: Rank, cause: str) -> None:
+    sums, works, is_over = Sums(me), [], threading.Event()
+
+    def work_on() -> None:
+        while not is_over.is_set():
+            time.sleep(0.01)
+
+    behind_a_callback(me, sums, work_on, lambda: works.append(sums.call(1)))
+    if me.rank == 1:
+        me.meet()
+        if cause == "abort":
+            me.group.abort()
+        with pytest.raises(wigwag.AbortError):
+            works[0].wait()
+        me.meet()
+        return
+    with pytest.raises(wigwag.TimeoutError, match="can be waited for again"):
+        works[0].wait(timedelta(milliseconds=200))
+    me.meet()
+    if cause == "ctrl_c":
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            works[0].wait()
+    with pytest.raises(wigwag.AbortError):
+        works[0].wait(timedelta(seconds=20))
+    me.meet()
+    is_over.set()
