@@ -79,6 +79,11 @@ class Arena {
     return slot(rank, step_, bytes);
   }
 
+  // Whether it is.
+  bool isInboxNextOutbox(std::size_t bytes) const noexcept {
+    return size_ == 2 && bytes > kInlineBytes;
+  }
+
   // Starts to fetch `part` of the inbox of a rank that has published.
   void readAhead(int rank, std::size_t bytes, Extent part) const noexcept {
     const std::byte* start = inbox(rank, bytes) + part.offset;

@@ -284,6 +284,11 @@ void ArenaOperation::startReduction() {
   steps_ = divideRoundingUp(bytes_, filled_) + 1;
   pattern_ = {&ArenaOperation::postTwoShot, &ArenaOperation::collectTwoShot,
               &ArenaOperation::wantedOfTwoShot};
+  if (arena_.isInboxNextOutbox(filled_) && call_->signature.collective == Collective::kAllreduce &&
+      !call_->inputAt(0).isStrided() && !call_->reducer.needsPreparing()) {
+    pattern_.post = &ArenaOperation::postPair;
+    pattern_.collect = &ArenaOperation::collectPair;
+  }
 }
 
 // Everyone shows everything, and everyone reduces everything.
@@ -329,6 +334,30 @@ void ArenaOperation::collectTwoShot() {
     copyAt(call_->outputAt(theirs.offset), arena_.inbox(rank, filled_) + partOffset(rank),
            theirs.bytes);
   }
+}
+
+// The same steps for two ranks, so the other may take them the general way. Each line of the slot
+// is refilled as soon as it is read, and each loop waits for the other core and for memory at once.
+void ArenaOperation::postPair() {
+  if (step_ < 2) postTwoShot();
+}
+
+void ArenaOperation::collectPair() {
+  std::byte* const slot = arena_.outbox(filled_);
+  if (const Extent share = shareOf(rank_, step_); share.bytes > 0) {
+    const void* sources[2];
+    sources[rank_] = call_->input + share.offset;
+    sources[1 - rank_] = slot + partOffset(rank_);
+    call_->reducer.combine(call_->output + share.offset, sources, share.bytes / call_->elementSize,
+                           /*finishes=*/true, /*twin=*/slot + partOffset(rank_));
+  }
+  if (step_ == 0) return;
+  const Extent done = shareOf(1 - rank_, step_ - 1);
+  const Extent next = shareOf(1 - rank_, step_ + 1);  // never the longer one
+  std::byte* const part = slot + partOffset(1 - rank_);
+  std::byte* const output = call_->output + done.offset;
+  shiftBytes(output, part, call_->input + next.offset, next.bytes);
+  copyBytes(output + next.bytes, part + next.bytes, done.bytes - next.bytes);
 }
 
 }  // namespace wigwag::detail

@@ -73,6 +73,8 @@ class ArenaOperation final : public Operation {
   void collectOneShot();
   void postTwoShot();
   void collectTwoShot();
+  void postPair();
+  void collectPair();
   Extent shareOf(int rank, std::size_t step) const;
   Extent wantedOfTwoShot(int rank) const;
   Extent wantedWhole(int /*rank*/) const { return {0, getsResult() ? filled_ : 0}; }

@@ -97,6 +97,11 @@ InstructionSet bestInstructionSet() noexcept {
   return kBest;
 }
 
+void shiftBytes(std::byte* output, std::byte* middle, const std::byte* input, std::size_t bytes,
+                InstructionSet instructions) noexcept {
+  kernelsFor(instructions).shift(output, middle, input, bytes);
+}
+
 Reducer::Reducer(DataType type, std::size_t elementSize, const Reduction& reduction,
                  double contributions, InstructionSet instructions)
     : op_(reduction.op()),
@@ -137,7 +142,7 @@ Reducer::Reducer(DataType type, std::size_t elementSize, const Reduction& reduct
 
 void Reducer::prepare(void* output, const void* input, std::size_t count) const {
   if (scale_ != nullptr) {
-    scale_(output, &input, 1, count * elementSize_, factor_);
+    scale_(output, nullptr, &input, 1, count * elementSize_, factor_);
   } else if (output != input && count != 0) {
     std::memcpy(output, input, count * elementSize_);
   }

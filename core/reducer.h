@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "core/kernels/table.h"
@@ -15,6 +16,11 @@ enum class InstructionSet : std::uint8_t { kPortable, kAvx2, kAvx512 };
 
 // The widest set that this processor runs. All of them give the same bits.
 InstructionSet bestInstructionSet() noexcept;
+
+// Copies `middle` to `output` and `input` to `middle` in one pass, so that the cache misses of the
+// two copies overlap. The three lie apart.
+void shiftBytes(std::byte* output, std::byte* middle, const std::byte* input, std::size_t bytes,
+                InstructionSet instructions = bestInstructionSet()) noexcept;
 
 // The arithmetic of one call. Making one is a table look-up and allocates nothing.
 class Reducer {
@@ -32,13 +38,15 @@ class Reducer {
   // still to come, so an average divides now, before that rounding. Any alignment will do, and
   // `output` may be exactly any one of the sources. A built-in operation on two sources gives the
   // same bits in either order: every NaN comes out as the positive quiet one, and -0 is below +0.
-  void combine(void* output, std::span<const void* const> sources, std::size_t count,
-               bool finishes) const {
+  // A `twin` gets the result too, and may also be one of the sources.
+  void combine(void* output, std::span<const void* const> sources, std::size_t count, bool finishes,
+               void* twin = nullptr) const {
     if (function_ != nullptr) [[unlikely]] {
       combineWithFunction(output, sources, count);
+      if (twin != nullptr) std::memcpy(twin, output, count * elementSize_);
     } else {
-      (finishes ? last_ : partial_)(output, sources.data(), sources.size(), count * elementSize_,
-                                    lastScalar_);
+      (finishes ? last_ : partial_)(output, twin, sources.data(), sources.size(),
+                                    count * elementSize_, lastScalar_);
     }
   }
 

@@ -8,6 +8,7 @@
 
 #include "core/kernels/formats.h"
 #include "core/kernels/operations.h"
+#include "core/kernels/shift.h"
 #include "core/kernels/table.h"
 #include "core/kernels/vector.h"
 
@@ -47,7 +48,7 @@ WIGWAG_INLINE const std::byte* at(const void* source, std::size_t offset) {
 // Folds what does not fill a vector, in pieces of falling powers of two, which split no element.
 // Unlike a masked load or store, this touches no neighbouring cache line.
 template <class Format, class Operation>
-[[gnu::noinline]] void foldPieces(std::byte* output, const void* const* sources,
+[[gnu::noinline]] void foldPieces(std::byte* output, std::byte* twin, const void* const* sources,
                                   std::size_t sourceCount, std::size_t offset, std::size_t end,
                                   double scalar) {
   using Stored = typename Format::Stored;
@@ -59,55 +60,67 @@ template <class Format, class Operation>
     for (std::size_t i = 1; i < sourceCount; ++i) {
       result.add(loadPiece<Stored>(at(sources[i], offset), piece));
     }
-    storePiece(output + offset, piece, result.finish(scalar));
+    const Stored folded = result.finish(scalar);
+    storePiece(output + offset, piece, folded);
+    if (twin != nullptr) storePiece(twin + offset, piece, folded);
     offset += piece;
   }
 }
 
 template <class Format, class Operation>
-[[gnu::noinline]] void foldVectors(std::byte* output, const void* const* sources,
+[[gnu::noinline]] void foldVectors(std::byte* output, std::byte* twin, const void* const* sources,
                                    std::size_t sourceCount, std::size_t bytes, double scalar) {
   using Stored = typename Format::Stored;
   std::size_t offset = 0;
   if (bytes >= 32 * kVectorBytes) {  // long enough to gain from stores that split no cache line
     offset = -reinterpret_cast<std::uintptr_t>(output) & (sizeof(Stored) - kLargestPiece);
-    foldPieces<Format, Operation>(output, sources, sourceCount, 0, offset, scalar);
+    foldPieces<Format, Operation>(output, twin, sources, sourceCount, 0, offset, scalar);
   }
+  const auto store = [&](Stored folded) {
+    storeWhole(output + offset, folded);
+    if (twin != nullptr) storeWhole(twin + offset, folded);
+  };
   const std::size_t last = bytes - sizeof(Stored);
   const void* const first = sources[0];
   if (sourceCount == 2) {
-    for (const void* const second = sources[1]; offset <= last; offset += sizeof(Stored)) {
-      if constexpr (Format::kParts > 1) {
-        // Converting takes so many instructions that the processor would not look ahead by itself.
-        const std::size_t ahead = offset + 1024 < last ? offset + 1024 : last;
-        __builtin_prefetch(at(first, ahead));
-        __builtin_prefetch(at(second, ahead));
-      }
+    const void* const second = sources[1];
+    const auto foldNext = [&]() __attribute__((always_inline)) {
       Accumulator<Format, Operation> result(loadWhole<Stored>(at(first, offset)));
       result.add(loadWhole<Stored>(at(second, offset)));
-      storeWhole(output + offset, result.finish(scalar));
+      store(result.finish(scalar));
+      offset += sizeof(Stored);
+    };
+    // Converting takes so many instructions that the processor would not look ahead by itself.
+    constexpr std::size_t kAhead = 1024;
+    while (Format::kParts > 1 && offset + kAhead <= last) {
+      __builtin_prefetch(at(first, offset + kAhead));
+      __builtin_prefetch(at(second, offset + kAhead));
+      foldNext();
+      if constexpr (sizeof(Stored) < 64) foldNext();  // the rest of the cache line
     }
+    while (offset <= last) foldNext();
   } else {
     for (; offset <= last; offset += sizeof(Stored)) {
       Accumulator<Format, Operation> result(loadWhole<Stored>(at(first, offset)));
       for (std::size_t i = 1; i < sourceCount; ++i) {
         result.add(loadWhole<Stored>(at(sources[i], offset)));
       }
-      storeWhole(output + offset, result.finish(scalar));
+      store(result.finish(scalar));
     }
   }
-  foldPieces<Format, Operation>(output, sources, sourceCount, offset, bytes, scalar);
+  foldPieces<Format, Operation>(output, twin, sources, sourceCount, offset, bytes, scalar);
 }
 
-// A Kernel. All sources are read at a position before it is written, so one may be the output.
+// A Kernel. All sources are read at a position before it is written, so each output may be one.
 template <class Format, class Operation>
-void fold(void* output, const void* const* sources, std::size_t sourceCount, std::size_t bytes,
-          double scalar) {
+void fold(void* output, void* twin, const void* const* sources, std::size_t sourceCount,
+          std::size_t bytes, double scalar) {
   auto* const to = static_cast<std::byte*>(output);
+  auto* const alsoTo = static_cast<std::byte*>(twin);
   if (bytes < sizeof(typename Format::Stored)) {
-    foldPieces<Format, Operation>(to, sources, sourceCount, 0, bytes, scalar);
+    foldPieces<Format, Operation>(to, alsoTo, sources, sourceCount, 0, bytes, scalar);
   } else {
-    foldVectors<Format, Operation>(to, sources, sourceCount, bytes, scalar);
+    foldVectors<Format, Operation>(to, alsoTo, sources, sourceCount, bytes, scalar);
   }
 }
 
@@ -158,6 +171,7 @@ consteval TypeKernels complexKernels() {
 
 consteval KernelTable kernelTable() {
   KernelTable table;
+  table.shift = shift;
   const auto set = [&](DataType type, TypeKernels kernels) {
     table.types[static_cast<std::size_t>(type)] = kernels;
   };

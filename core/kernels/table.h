@@ -6,10 +6,10 @@
 
 namespace wigwag::detail {
 
-// Folds `bytes` bytes of each source into `output`. `scalar` is the factor or the divisor, for a
-// kernel that has one.
-using Kernel = void (*)(void* output, const void* const* sources, std::size_t sourceCount,
-                        std::size_t bytes, double scalar);
+// Folds `bytes` bytes of each source into `output`, and into `twin` unless that is null. `scalar`
+// is the factor or the divisor, for a kernel that has one.
+using Kernel = void (*)(void* output, void* twin, const void* const* sources,
+                        std::size_t sourceCount, std::size_t bytes, double scalar);
 
 // The kernels of one element type, null where the operation makes no sense.
 struct TypeKernels {
@@ -24,9 +24,10 @@ struct TypeKernels {
   Kernel bitXor = nullptr;
 };
 
-// Indexed by DataType.
 struct KernelTable {
-  TypeKernels types[static_cast<std::size_t>(DataType::kOpaque) + 1];
+  TypeKernels types[static_cast<std::size_t>(DataType::kOpaque) + 1];  // by DataType
+  void (*shift)(std::byte* output, std::byte* middle, const std::byte* input,
+                std::size_t bytes) = nullptr;
 };
 
 extern const KernelTable kPortableKernels;

@@ -146,10 +146,28 @@ TEST_P(Kernels, WriteExactlyTheOutputAtEveryLengthAndAlignment) {
       std::memcpy(&wanted[shift], expected.data(), bytes);
       reducer.combine(&output[shift], pointers, bytes / size, true);
       ASSERT_EQ(output, wanted) << bytes << " bytes, shifted by " << shift;
+
+      Bytes twin = second;
+      std::memcpy(twin.data() + 65 - shift, expected.data(), bytes);
+      std::ranges::fill(output, 0xa5);
+      reducer.combine(&output[shift], pointers, bytes / size, true, second.data() + 65 - shift);
+      ASSERT_TRUE(output == wanted && second == twin) << bytes << " bytes and a twin, " << shift;
     };
     for (std::size_t bytes = 0; bytes <= 144; bytes += size) check(bytes, bytes / size % 64);
     for (std::size_t shift = 0; shift < 64; ++shift) check(2304 - shift / 4 * size, shift);
   });
+}
+
+TEST_P(Kernels, ShiftExactlyTheBytesAtEveryLength) {
+  for (std::size_t bytes = 0; bytes <= 200; ++bytes) {
+    std::vector<Bytes> buffers = awkwardSources(DataType::kUInt8, 3, bytes + 8);
+    std::vector<Bytes> wanted = buffers;
+    std::memcpy(&wanted[0][1], &buffers[1][2], bytes);
+    std::memcpy(&wanted[1][2], &buffers[2][3], bytes);
+    const auto at = [&](int i) { return reinterpret_cast<std::byte*>(&buffers[i][i + 1]); };
+    shiftBytes(at(0), at(1), at(2), bytes, GetParam());
+    ASSERT_EQ(buffers, wanted) << bytes << " bytes";
+  }
 }
 
 TEST_P(Kernels, LetAnySourceBeTheOutput) {
