@@ -9,8 +9,8 @@
 //   scale(to, from, bytes)                  applies the factor of a premultiplied sum
 //   sources(), targets(), combine(...)      reduces the sources, in order, into all of the targets
 //
-// The moves of one launch never depend on each other. A phase fills the slot of its own round and
-// reads the peers' slots of the round before, so the bus is busy in both directions.
+// The moves of one launch never depend on each other. As a rule a phase fills the slot of its own
+// round and reads the peers' slots of the round before, so the bus is busy in both directions.
 
 #include <cstddef>
 #include <cstdint>

@@ -19,6 +19,7 @@ constexpr std::chrono::milliseconds kTurnLookInterval{5};
 constexpr std::chrono::milliseconds kLongestParked{20};
 // After a collective of its own, a job may just be waiting for another thread to wake it.
 constexpr std::chrono::milliseconds kLongestParkedAfterCall{250};
+constexpr std::chrono::seconds kLongestTurn{5};
 constexpr int kMostIdleThreads = 2;
 
 // Tells when a job has stalled. To be asked every few milliseconds, by one thread at a time.
@@ -31,7 +32,7 @@ class StallTest {
     if (order == CallbackLane::Order::kLoose) return now - began_ >= kTurnLookInterval;
     const bool wasParked = std::exchange(isParked_, turn_.isParked());
     if (!wasParked || !isParked_) parkedSince_ = now;
-    return now - turn_.idleSince() >= Turn::kLongest ||
+    return now - turn_.idleSince() >= kLongestTurn ||
            now - parkedSince_ >= (turn_.hasCalled() ? kLongestParkedAfterCall : kLongestParked);
   }
 

@@ -19,7 +19,7 @@ struct HookOrder::Callbacks {
   const HookOrder* order;
   FuturePtr future;
   std::uint64_t takenAt;  // the place of the callback that took the future, or 0 for a hook
-  std::deque<Steps::iterator> places{};  // none once they have lost them
+  std::deque<Steps::iterator> places{};  // none once the group has failed
   std::shared_ptr<Turn> turn{};          // once they run
 };
 
@@ -29,33 +29,32 @@ constexpr std::chrono::milliseconds kHookLookInterval{50};
 
 thread_local HookOrder::Callbacks* callbacksOfThisThread = nullptr;
 
+}  // namespace
+
 // DDP's own reduction takes its futures with no GIL, and their callbacks call nothing. Under Join,
 // a rank that is out of data runs the hook outside a backward pass.
-bool isInHook() {
+bool HookOrder::isInHook() {
   if (isInCallback()) return callbacksOfThisThread != nullptr;
   return holdsGil() && (torch::autograd::get_current_graph_task_id() != -1 ||
                         isCalledFrom("_match_all_reduce_for_bwd_pass"));
 }
 
-}  // namespace
-
-HookOrder::HookOrder(Communicator& group, const std::atomic<std::chrono::milliseconds>& timeout)
+HookOrder::HookOrder(Communicator& group, const std::atomic<Timeout>& timeout)
     : timeout_(timeout), group_(&group) {}
 
 void HookOrder::close() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !isStarting_; });
   group_ = nullptr;
-  while (!holders_.empty()) release(*holders_.front());
+  releaseAll();
   startWhatIsDue(lock);
   lock.unlock();
   watcher_ = {};
 }
 
 std::shared_ptr<HookOrder::Callbacks> HookOrder::expect(const FuturePtr& future) {
-  if (hasExitBegun() || !isInHook()) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (group_ == nullptr) return nullptr;
+  if (group_ == nullptr || hasExitBegun()) return nullptr;
   if (!watcher_.joinable()) {
     watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
@@ -83,21 +82,15 @@ void HookOrder::settle(const std::shared_ptr<Callbacks>& callbacks,
   complete();
 }
 
-bool HookOrder::isInUse() const noexcept {
-  return (isInUse_ || ownCallbacks() != nullptr) && !hasExitBegun();
-}
+bool HookOrder::isInUse() const noexcept { return isInUse_ && !hasExitBegun(); }
 
-void HookOrder::enqueue(Start start) {
+void HookOrder::enqueue(Start start, Timeout timeout) {
   std::vector<std::shared_ptr<Callbacks>> earlier;
   std::unique_lock lock(mutex_);
-  if (const Callbacks* const own = ownCallbacks(); own != nullptr && own->places.empty()) {
-    lock.unlock();
-    abort("a DDP hook's callback stalled until later collectives went ahead, and then called one");
-    lock.lock();
-  }
   const auto place = placeOfThisThread();
-  steps_.insert(place, {.start = std::move(start)});
+  steps_.insert(place, {.start = std::move(start), .timeout = timeout});
   ++waitingCalls_;
+  if (timeout.count() > 0) ownTimeouts_.insert(timeout);
   isInUse_ = true;
   for (const std::shared_ptr<Callbacks>& callbacks : holders_) {
     if (callbacks->takenAt == numberOf(place)) hold(*earlier.emplace_back(callbacks), place);
@@ -119,15 +112,11 @@ void HookOrder::abort(std::string_view reason) {
   if (group_ != nullptr) group_->abort(reason);
 }
 
-HookOrder::Callbacks* HookOrder::ownCallbacks() const noexcept {
-  Callbacks* const callbacks = callbacksOfThisThread;
-  return callbacks != nullptr && callbacks->order == this ? callbacks : nullptr;
-}
-
 // What this thread adds goes in front of it.
 HookOrder::Steps::iterator HookOrder::placeOfThisThread() {
-  const Callbacks* const own = ownCallbacks();
-  return own != nullptr && !own->places.empty() ? own->places.front() : steps_.end();
+  const Callbacks* const own = callbacksOfThisThread;
+  const bool hasPlace = own != nullptr && own->order == this && !own->places.empty();
+  return hasPlace ? own->places.front() : steps_.end();
 }
 
 std::uint64_t HookOrder::numberOf(Steps::iterator place) const {
@@ -135,7 +124,8 @@ std::uint64_t HookOrder::numberOf(Steps::iterator place) const {
 }
 
 void HookOrder::hold(Callbacks& callbacks, Steps::iterator before) {
-  callbacks.places.push_back(steps_.insert(before, {{}, &callbacks, ++placesSoFar_}));
+  callbacks.places.push_back(
+      steps_.insert(before, {.holder = &callbacks, .number = ++placesSoFar_}));
 }
 
 void HookOrder::passPlace(Callbacks& callbacks) {
@@ -151,22 +141,32 @@ void HookOrder::release(Callbacks& callbacks) {
   holders_.remove_if([released = &callbacks](const auto& any) { return any.get() == released; });
 }
 
+void HookOrder::releaseAll() {
+  while (!holders_.empty()) release(*holders_.front());
+}
+
 // One thread at a time, and without the lock: a call that ends at once may run callbacks.
 void HookOrder::startWhatIsDue(std::unique_lock<std::mutex>& lock) {
   if (std::exchange(isStarting_, true)) return;
   while (!steps_.empty() && steps_.front().holder == nullptr) {
-    Start start = std::move(steps_.front().start);
-    Communicator* const group = group_;
+    Step call = std::move(steps_.front());
     steps_.pop_front();
     --waitingCalls_;
+    ownTimeouts_.extract(call.timeout);
+    Communicator* const group = group_;
+    const std::optional<Timeout> longest = shortestOwnTimeout();
     lock.unlock();
-    start(group);
-    start = nullptr;
+    std::exchange(call.start, nullptr)(group, longest);
     lock.lock();
   }
   isStarting_ = false;
   isInUse_ = !steps_.empty();
   changed_.notify_all();
+}
+
+std::optional<HookOrder::Timeout> HookOrder::shortestOwnTimeout() const {
+  if (ownTimeouts_.empty()) return std::nullopt;
+  return *ownTimeouts_.begin();
 }
 
 bool HookOrder::hasFailed() const {
@@ -178,29 +178,27 @@ bool HookOrder::hasFailed() const {
   }
 }
 
-// Callbacks may be waiting for a call that is behind them. They lose their place once they have
-// been parked for long, or have called nothing for the group's timeout.
+// A call that went ahead of a stalled callback could pair with that callback's on another rank. So
+// places are given up only once the group has failed, which it does here at its timeout.
 void HookOrder::watch(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "wigwag-hooks");
   std::uint64_t watched = 0;
   Turn::Clock::time_point since;
-  Turn::Clock::time_point parkedSince;
   std::unique_lock lock(mutex_);
   while (changed_.wait(lock, stop, [this] { return waitingCalls_ > 0; }) &&
          !stop.stop_requested()) {
     changed_.wait_for(lock, stop, kHookLookInterval, [] { return false; });
     if (waitingCalls_ == 0 || steps_.front().holder == nullptr) continue;
-    Callbacks& first = *steps_.front().holder;
+    const Step& first = steps_.front();
+    const Turn* const turn = first.holder->turn.get();
     const auto now = Turn::Clock::now();
-    const bool isNew = std::exchange(watched, steps_.front().number) != steps_.front().number;
-    since = isNew || !first.turn ? now : std::max(since, first.turn->idleSince());
-    parkedSince = first.turn && first.turn->isParked() ? std::max(parkedSince, since) : now;
-    if (hasFailed()) {
-      while (!holders_.empty()) release(*holders_.front());
-    } else if (now - parkedSince >= Turn::kLongest ||
-               std::chrono::floor<std::chrono::milliseconds>(now - since) >= timeout_.load()) {
-      release(first);
+    const bool isNew = std::exchange(watched, first.number) != first.number;
+    since = isNew || turn == nullptr ? now : std::max(since, turn->idleSince());
+    if (std::chrono::floor<Timeout>(now - since) >= shortestOwnTimeout().value_or(timeout_)) {
+      group_->abort("a DDP hook's callback has held up later collectives until the timeout");
     }
+    if (!hasFailed()) continue;
+    releaseAll();
     startWhatIsDue(lock);
   }
 }

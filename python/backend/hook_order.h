@@ -11,6 +11,8 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string_view>
 #include <thread>
 
@@ -31,17 +33,25 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   // Those of one future.
   struct Callbacks;
 
-  // Makes a call on the group, or fails it if that is null. It must not throw.
-  using Start = std::function<void(Communicator*)>;
+  using Timeout = std::chrono::milliseconds;
+
+  // Makes a call on the group, or fails it if that is null, and must not throw. `longest` is the
+  // shortest timeout of their own that the calls behind it have, which its stalling uses up.
+  using Start = std::function<void(Communicator* group, std::optional<Timeout> longest)>;
+
+  // Whether a DDP hook or one of its callbacks runs on this thread. It may run Python's collector.
+  static bool isInHook();
 
   // Neither is used after `close`.
-  HookOrder(Communicator& group, const std::atomic<std::chrono::milliseconds>& timeout);
+  HookOrder(Communicator& group, const std::atomic<Timeout>& timeout);
+
+  Timeout timeout() const noexcept { return timeout_; }
 
   // Fails the calls that have not started.
   void close();
 
-  // Holds a place for the callbacks of `future`, which is not complete, if a hook or one of its
-  // callbacks is taking it. Unless the result is null, `settle` must follow.
+  // Holds a place for the callbacks of `future`, which a hook is taking and which is not complete.
+  // Unless the result is null, `settle` must follow.
   std::shared_ptr<Callbacks> expect(const FuturePtr& future);
 
   // On a lane. Runs `complete`, which runs the callbacks, and then gives up their place.
@@ -50,8 +60,8 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   // Whether this thread's next collective must go through `enqueue`.
   bool isInUse() const noexcept;
 
-  // Runs `start` in its place, on whichever thread frees that.
-  void enqueue(Start start);
+  // Runs `start` in its place, on whichever thread frees that. `timeout` is its own, if positive.
+  void enqueue(Start start, Timeout timeout);
 
   // For a wait that ends before its call has started.
   void abort(std::string_view reason);
@@ -59,23 +69,25 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
  private:
   // A call, or a place.
   struct Step {
-    Start start;
+    Start start{};
+    Timeout timeout{};
     Callbacks* holder = nullptr;
     std::uint64_t number = 0;  // of a place, from 1
   };
   using Steps = std::list<Step>;
 
-  Callbacks* ownCallbacks() const noexcept;
   Steps::iterator placeOfThisThread();
   std::uint64_t numberOf(Steps::iterator place) const;
   void hold(Callbacks& callbacks, Steps::iterator before);
   void passPlace(Callbacks& callbacks);
   void release(Callbacks& callbacks);
+  void releaseAll();
   void startWhatIsDue(std::unique_lock<std::mutex>& lock);
+  std::optional<Timeout> shortestOwnTimeout() const;
   bool hasFailed() const;
   void watch(const std::stop_token& stop);
 
-  const std::atomic<std::chrono::milliseconds>& timeout_;
+  const std::atomic<Timeout>& timeout_;
   std::atomic<bool> isInUse_ = false;
   std::mutex mutex_;  // guards the rest, and all Callbacks
   std::condition_variable_any changed_;
@@ -84,6 +96,7 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   std::list<std::shared_ptr<Callbacks>> holders_;
   std::uint64_t placesSoFar_ = 0;
   std::size_t waitingCalls_ = 0;
+  std::multiset<Timeout> ownTimeouts_;  // of those
   bool isStarting_ = false;
   std::jthread watcher_;
 };

@@ -60,7 +60,7 @@ class HostLedger::HostWork final : public c10d::Work {
     hasStarted_.notify_all();
   }
 
-  void startLate(Communicator* group) {
+  void startLate(Communicator* group, std::optional<std::chrono::milliseconds> longest) {
     std::exception_ptr refusal;
     try {
       if (group == nullptr) throw AbortError("the process group was freed before this call began");
@@ -69,7 +69,10 @@ class HostLedger::HostWork final : public c10d::Work {
       refusal = std::current_exception();
     }
     track(refusal);
+    if (longest) limit(order_->timeout(), *longest);
   }
+
+  bool hasStarted() const noexcept { return hasStarted_; }
 
   void join() const {
     awaitStart(WaitLimit(kNoTimeout));
@@ -112,14 +115,15 @@ class HostLedger::HostWork final : public c10d::Work {
 
   FuturePtr getFuture() override {
     const std::shared_ptr<HostLedger> ledger = ledger_.lock();
+    const bool isOrdered = ledger && !operation_.isMessage();
+    const bool isHooks = isOrdered && HookOrder::isInHook();
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
     FuturePtr future = makeFuture(at::kCPU);
     if (ledger) lane_ = &ledger->laneFor(operation_);
-    const bool isOrdered = ledger && !operation_.isMessage();
     // Callbacks that are added to a complete future run at once, ahead of those that are due.
     const bool mustQueue = !completed_ || (isOrdered && !isSeenToEnd_ && lane_->isBusy());
-    if (isOrdered && mustQueue) callbacks_ = order_->expect(future);
+    if (isHooks && mustQueue) callbacks_ = order_->expect(future);
     future_ = std::move(future);
     if (!completed_) return future_;
     isSettled_ = true;
@@ -174,8 +178,8 @@ class HostLedger::HostWork final : public c10d::Work {
     };
   }
 
-  // A callback parks, which shows that it may be waiting for what is behind it. Ctrl-C aborts the
-  // group, as it does in the library's waits.
+  // A callback parks, so that its lane goes on to the callbacks that are ahead of the call. Ctrl-C
+  // aborts the group, as it does in the library's waits.
   void awaitStart(const WaitLimit& limit) const {
     if (hasStarted_) return;
     const WaitScope waiting;
@@ -233,10 +237,18 @@ HostLedger::~HostLedger() = default;
 
 WorkPtr HostLedger::start(Communicator& group, Operation&& operation) {
   const bool isQueued = !operation.isMessage() && order_->isInUse();
+  const std::chrono::milliseconds timeout = operation.timeout;
   auto work = c10::make_intrusive<HostWork>(*this, group.rank(), std::move(operation));
   if (isQueued) {
     admit(work);
-    order_->enqueue([work](Communicator* open) { work->startLate(open); });
+    order_->enqueue([work](Communicator* open, auto longest) { work->startLate(open, longest); },
+                    timeout);
+    // Its timeout runs from now, and so while the collectives ahead of it stall.
+    if (timeout.count() > 0 && !work->hasStarted()) {
+      for (const auto& ahead : runningWorks()) {
+        if (!c10d::isP2POp(ahead->retrieveOpType())) ahead->limit(order_->timeout(), timeout);
+      }
+    }
   } else {
     work->call(group);
     admit(work);
@@ -267,10 +279,12 @@ bool HostLedger::anyIsRunning() {
 }
 
 void HostLedger::limit(std::chrono::milliseconds usual, std::chrono::milliseconds longest) {
-  std::unique_lock lock(mutex_);
-  const Works running = running_;
-  lock.unlock();
-  for (const auto& work : running) work->limit(usual, longest);
+  for (const auto& work : runningWorks()) work->limit(usual, longest);
+}
+
+HostLedger::Works HostLedger::runningWorks() {
+  const std::lock_guard lock(mutex_);
+  return running_;
 }
 
 // Null if only receives are running.

@@ -39,6 +39,7 @@ class HostLedger : public std::enable_shared_from_this<HostLedger> {
   using Works = std::list<c10::intrusive_ptr<HostWork>>;
 
   void admit(const c10::intrusive_ptr<HostWork>& work);
+  Works runningWorks();
   void retire(Works::iterator entry);
   c10::intrusive_ptr<HostWork> oldestToWaitFor();
   CallbackLane& laneFor(const Operation& operation);

@@ -16,9 +16,6 @@ class Turn : public std::enable_shared_from_this<Turn> {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // How long the jobs and calls behind a job wait for one that may be waiting for them.
-  static constexpr std::chrono::seconds kLongest{5};
-
   // Null outside a job.
   static std::shared_ptr<Turn> ofThisThread();
 

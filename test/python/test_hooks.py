@@ -158,36 +158,57 @@ def behind_a_callback(
     with_one_rank_ahead(me, lambda _: in_backward(hook))
 
 
-def test_a_callback_keeps_its_place_while_it_works(me: Rank) -> None:
+def test_a_callback_keeps_its_place_while_it_waits_for_a_slow_rank(me: Rank) -> None:
     sums = Sums(me)
+    message = dist.irecv(me.blank(5), 1).get_future() if me.rank == 0 else None
 
     def later() -> None:
         if me.rank == 1:
+            time.sleep(5.5)  # longer than a callback's turn
+            dist.send(me.mine(5), 0)
             sums.future(1)
         sums.future(2)
 
-    behind_a_callback(me, sums, lambda: time.sleep(5.5) or sums.future(1), later)
+    behind_a_callback(me, sums, lambda: message.wait() and sums.future(1), later)
     sums.check(3)
 
 
-def test_a_callback_may_wait_for_a_call_behind_it(me: Rank) -> None:
+@pytest.mark.ruins_ranks
+def test_a_callback_that_waits_for_a_call_behind_it_fails_at_the_timeout(me: Rank) -> None:
     sums, behind = Sums(me), []
-    behind_a_callback(me, sums, lambda: behind[0].wait(), lambda: behind.append(sums.future(1)))
-    sums.check(2)
+    group = dist.new_group(timeout=timedelta(seconds=60 if me.rank else 2))
+
+    def hook() -> None:
+        future = sums.future(0, group)
+        if me.rank == 0:
+            sums.then(future, lambda: behind[0].wait())
+        behind.append(sums.call(1, group))
+
+    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    with pytest.raises(wigwag.AbortError, match=r"rank 0 .* callback has held up later"):
+        behind[0].wait()
+    me.meet()
 
 
 @pytest.mark.ruins_ranks
-def test_a_callback_that_has_lost_its_place_cannot_call_a_collective(me: Rank) -> None:
-    sums, behind = Sums(me), []
+@pytest.mark.parametrize("answered", [0, 1])
+def test_a_calls_own_timeout_runs_while_it_is_behind_a_late_rank(me: Rank, answered: int) -> None:
+    sums, options = Sums(me), dist.BarrierOptions()
+    options.timeout, options.device = timedelta(seconds=2), me.device
+    works = []
 
-    def callback() -> None:
-        behind[0].wait()
-        sums.call(2, async_op=False)
+    def hook() -> None:
+        for number in range(answered if me.rank else 2):
+            sums.future(number)
+        if me.rank == 0:
+            works.append(me.group.barrier(options))
 
-    behind_a_callback(me, sums, callback, lambda: behind.append(sums.future(1)))
-    with pytest.raises(RuntimeError, match=r"rank 0 .* stalled until later collectives went ahead"):
-        sums.check(2)
-        sums.call(2, async_op=False)
+    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    for work in works:
+        with pytest.raises(wigwag.TimeoutError, match="rank 1") as raised:
+            work.wait(timedelta(seconds=30))
+        assert list(raised.value.ranks) == [1]
+    me.meet()
 
 
 def test_a_call_that_is_refused_in_its_turn_leaves_the_group_usable(me: Rank) -> None:
