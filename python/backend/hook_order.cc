@@ -6,6 +6,7 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -52,14 +53,22 @@ void HookOrder::close() {
   watcher_ = {};
 }
 
-std::shared_ptr<HookOrder::Callbacks> HookOrder::expect(const FuturePtr& future) {
+std::shared_ptr<HookOrder::Callbacks> HookOrder::expect(const FuturePtr& future,
+                                                        std::uint64_t call) {
   const std::lock_guard lock(mutex_);
   if (group_ == nullptr || hasExitBegun()) return nullptr;
   if (!watcher_.joinable()) {
     watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
-  const auto place = placeOfThisThread();
-  const auto callbacks = std::make_shared<Callbacks>(this, future, numberOf(place));
+  auto place = placeOfThisThread();
+  std::uint64_t takenAt = numberOf(place);
+  // A callback may take the future of a call that is behind it.
+  if (const auto own = std::ranges::find(place, steps_.end(), call, &Step::number);
+      own != steps_.end()) {
+    place = std::next(own);
+    takenAt = call;
+  }
+  const auto callbacks = std::make_shared<Callbacks>(this, future, takenAt);
   holders_.push_back(callbacks);
   hold(*callbacks, place);
   isInUse_ = true;
@@ -84,11 +93,12 @@ void HookOrder::settle(const std::shared_ptr<Callbacks>& callbacks,
 
 bool HookOrder::isInUse() const noexcept { return isInUse_ && !hasExitBegun(); }
 
-void HookOrder::enqueue(Start start, Timeout timeout) {
+std::uint64_t HookOrder::enqueue(Start start, Timeout timeout) {
   std::vector<std::shared_ptr<Callbacks>> earlier;
   std::unique_lock lock(mutex_);
   const auto place = placeOfThisThread();
-  steps_.insert(place, {.start = std::move(start), .timeout = timeout});
+  const std::uint64_t number = ++stepsSoFar_;
+  steps_.insert(place, {std::move(start), timeout, Turn::Clock::now(), nullptr, number});
   ++waitingCalls_;
   if (timeout.count() > 0) ownTimeouts_.insert(timeout);
   isInUse_ = true;
@@ -105,6 +115,13 @@ void HookOrder::enqueue(Start start, Timeout timeout) {
     };
     callbacks->future->addCallback(marker, /*uses_future=*/false);
   }
+  return number;
+}
+
+std::optional<HookOrder::Timeout> HookOrder::shortestOwnTimeout() {
+  const std::lock_guard lock(mutex_);
+  if (ownTimeouts_.empty()) return std::nullopt;
+  return *ownTimeouts_.begin();
 }
 
 void HookOrder::abort(std::string_view reason) {
@@ -125,7 +142,7 @@ std::uint64_t HookOrder::numberOf(Steps::iterator place) const {
 
 void HookOrder::hold(Callbacks& callbacks, Steps::iterator before) {
   callbacks.places.push_back(
-      steps_.insert(before, {.holder = &callbacks, .number = ++placesSoFar_}));
+      steps_.insert(before, {.holder = &callbacks, .number = ++stepsSoFar_}));
 }
 
 void HookOrder::passPlace(Callbacks& callbacks) {
@@ -154,9 +171,8 @@ void HookOrder::startWhatIsDue(std::unique_lock<std::mutex>& lock) {
     --waitingCalls_;
     ownTimeouts_.extract(call.timeout);
     Communicator* const group = group_;
-    const std::optional<Timeout> longest = shortestOwnTimeout();
     lock.unlock();
-    std::exchange(call.start, nullptr)(group, longest);
+    std::exchange(call.start, nullptr)(group);
     lock.lock();
   }
   isStarting_ = false;
@@ -164,9 +180,10 @@ void HookOrder::startWhatIsDue(std::unique_lock<std::mutex>& lock) {
   changed_.notify_all();
 }
 
-std::optional<HookOrder::Timeout> HookOrder::shortestOwnTimeout() const {
-  if (ownTimeouts_.empty()) return std::nullopt;
-  return *ownTimeouts_.begin();
+bool HookOrder::isOverdue(const Step& step, Turn::Clock::time_point stalledSince) const {
+  const auto waited = Turn::Clock::now() - std::max(stalledSince, step.madeAt);
+  const Timeout limit = step.timeout.count() > 0 ? step.timeout : timeout();
+  return step.holder == nullptr && std::chrono::floor<Timeout>(waited) >= limit;
 }
 
 bool HookOrder::hasFailed() const {
@@ -191,10 +208,11 @@ void HookOrder::watch(const std::stop_token& stop) {
     if (waitingCalls_ == 0 || steps_.front().holder == nullptr) continue;
     const Step& first = steps_.front();
     const Turn* const turn = first.holder->turn.get();
-    const auto now = Turn::Clock::now();
     const bool isNew = std::exchange(watched, first.number) != first.number;
-    since = isNew || turn == nullptr ? now : std::max(since, turn->idleSince());
-    if (std::chrono::floor<Timeout>(now - since) >= shortestOwnTimeout().value_or(timeout_)) {
+    const bool isStalled = !isNew && turn != nullptr;
+    since = isStalled ? std::max(since, turn->idleSince()) : Turn::Clock::now();
+    if (isStalled &&
+        std::ranges::any_of(steps_, [&](const Step& step) { return isOverdue(step, since); })) {
       group_->abort("a DDP hook's callback has held up later collectives until the timeout");
     }
     if (!hasFailed()) continue;

@@ -35,9 +35,8 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
 
   using Timeout = std::chrono::milliseconds;
 
-  // Makes a call on the group, or fails it if that is null, and must not throw. `longest` is the
-  // shortest timeout of their own that the calls behind it have, which its stalling uses up.
-  using Start = std::function<void(Communicator* group, std::optional<Timeout> longest)>;
+  // Makes a call on the group, or fails it if that is null. It must not throw.
+  using Start = std::function<void(Communicator*)>;
 
   // Whether a DDP hook or one of its callbacks runs on this thread. It may run Python's collector.
   static bool isInHook();
@@ -51,8 +50,9 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   void close();
 
   // Holds a place for the callbacks of `future`, which a hook is taking and which is not complete.
-  // Unless the result is null, `settle` must follow.
-  std::shared_ptr<Callbacks> expect(const FuturePtr& future);
+  // `call` is what `enqueue` gave for its call, or 0. Unless the result is null, `settle` must
+  // follow.
+  std::shared_ptr<Callbacks> expect(const FuturePtr& future, std::uint64_t call);
 
   // On a lane. Runs `complete`, which runs the callbacks, and then gives up their place.
   void settle(const std::shared_ptr<Callbacks>& callbacks, const std::function<void()>& complete);
@@ -61,7 +61,10 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   bool isInUse() const noexcept;
 
   // Runs `start` in its place, on whichever thread frees that. `timeout` is its own, if positive.
-  void enqueue(Start start, Timeout timeout);
+  std::uint64_t enqueue(Start start, Timeout timeout);
+
+  // Of the calls that wait. Their time runs while those ahead of them stall.
+  std::optional<Timeout> shortestOwnTimeout();
 
   // For a wait that ends before its call has started.
   void abort(std::string_view reason);
@@ -71,8 +74,9 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   struct Step {
     Start start{};
     Timeout timeout{};
+    Turn::Clock::time_point madeAt{};
     Callbacks* holder = nullptr;
-    std::uint64_t number = 0;  // of a place, from 1
+    std::uint64_t number = 0;  // from 1
   };
   using Steps = std::list<Step>;
 
@@ -83,7 +87,7 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   void release(Callbacks& callbacks);
   void releaseAll();
   void startWhatIsDue(std::unique_lock<std::mutex>& lock);
-  std::optional<Timeout> shortestOwnTimeout() const;
+  bool isOverdue(const Step& step, Turn::Clock::time_point stalledSince) const;
   bool hasFailed() const;
   void watch(const std::stop_token& stop);
 
@@ -94,7 +98,7 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   Communicator* group_;
   Steps steps_;
   std::list<std::shared_ptr<Callbacks>> holders_;
-  std::uint64_t placesSoFar_ = 0;
+  std::uint64_t stepsSoFar_ = 0;
   std::size_t waitingCalls_ = 0;
   std::multiset<Timeout> ownTimeouts_;  // of those
   bool isStarting_ = false;

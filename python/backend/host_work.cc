@@ -60,16 +60,21 @@ class HostLedger::HostWork final : public c10d::Work {
     hasStarted_.notify_all();
   }
 
-  void startLate(Communicator* group, std::optional<std::chrono::milliseconds> longest) {
-    std::exception_ptr refusal;
-    try {
-      if (group == nullptr) throw AbortError("the process group was freed before this call began");
-      call(*group);
-    } catch (...) {
-      refusal = std::current_exception();
-    }
-    track(refusal);
-    if (longest) limit(order_->timeout(), *longest);
+  // In place of those two, while a DDP hook is at work.
+  void enqueue() {
+    const auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
+    queuedAs_ = order_->enqueue([self](Communicator* group) { self->startLate(group); },
+                                operation_.timeout);
+  }
+
+  // For a call with a timeout of its own that waits behind this collective.
+  void tighten(std::chrono::milliseconds longest) {
+    if (!hasStarted_ || operation_.isMessage()) return;
+    const std::lock_guard lock(tightening_);
+    const auto usual = operation_.timeout.count() > 0 ? operation_.timeout : order_->timeout();
+    if (longest >= std::min(usual, tightenedTo_)) return;
+    tightenedTo_ = longest;
+    for (const Request& request : requests_) request.setTimeout(longest);
   }
 
   bool hasStarted() const noexcept { return hasStarted_; }
@@ -123,7 +128,7 @@ class HostLedger::HostWork final : public c10d::Work {
     if (ledger) lane_ = &ledger->laneFor(operation_);
     // Callbacks that are added to a complete future run at once, ahead of those that are due.
     const bool mustQueue = !completed_ || (isOrdered && !isSeenToEnd_ && lane_->isBusy());
-    if (isHooks && mustQueue) callbacks_ = order_->expect(future);
+    if (isHooks && mustQueue) callbacks_ = order_->expect(future, queuedAs_);
     future_ = std::move(future);
     if (!completed_) return future_;
     isSettled_ = true;
@@ -134,6 +139,18 @@ class HostLedger::HostWork final : public c10d::Work {
   std::uint64_t getSequencenumber() const override { return operation_.sequence; }
 
  private:
+  void startLate(Communicator* group) {
+    std::exception_ptr refusal;
+    try {
+      if (group == nullptr) throw AbortError("the process group was freed before this call began");
+      call(*group);
+    } catch (...) {
+      refusal = std::current_exception();
+    }
+    track(refusal);
+    if (const auto longest = order_->shortestOwnTimeout()) tighten(*longest);
+  }
+
   void arrive(std::exception_ptr error) {
     {
       const std::lock_guard lock(mutex_);
@@ -220,6 +237,10 @@ class HostLedger::HostWork final : public c10d::Work {
   std::shared_ptr<void> busy_;
   std::shared_ptr<void> callersTurn_;
   std::atomic<bool> hasStarted_ = false;  // until then, `requests_` is the starting thread's
+  std::uint64_t queuedAs_ = 0;
+
+  std::mutex tightening_;  // guards the next
+  std::chrono::milliseconds tightenedTo_ = std::chrono::milliseconds::max();
 
   // Under mutex_.
   std::size_t remaining_;  // calls that have not ended
@@ -241,13 +262,9 @@ WorkPtr HostLedger::start(Communicator& group, Operation&& operation) {
   auto work = c10::make_intrusive<HostWork>(*this, group.rank(), std::move(operation));
   if (isQueued) {
     admit(work);
-    order_->enqueue([work](Communicator* open, auto longest) { work->startLate(open, longest); },
-                    timeout);
-    // Its timeout runs from now, and so while the collectives ahead of it stall.
+    work->enqueue();
     if (timeout.count() > 0 && !work->hasStarted()) {
-      for (const auto& ahead : runningWorks()) {
-        if (!c10d::isP2POp(ahead->retrieveOpType())) ahead->limit(order_->timeout(), timeout);
-      }
+      for (const auto& ahead : runningWorks()) ahead->tighten(timeout);
     }
   } else {
     work->call(group);

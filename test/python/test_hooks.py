@@ -202,6 +202,8 @@ def test_a_calls_own_timeout_runs_while_it_is_behind_a_late_rank(me: Rank, answe
             sums.future(number)
         if me.rank == 0:
             works.append(me.group.barrier(options))
+            options.timeout = timedelta(seconds=50)  # which must not lengthen the first
+            works.append(me.group.barrier(options))
 
     with_one_rank_ahead(me, lambda _: in_backward(hook))
     for work in works:
@@ -209,6 +211,32 @@ def test_a_calls_own_timeout_runs_while_it_is_behind_a_late_rank(me: Rank, answe
             work.wait(timedelta(seconds=30))
         assert list(raised.value.ranks) == [1]
     me.meet()
+
+
+def test_a_calls_own_timeout_does_not_count_what_came_before_it(me: Rank) -> None:
+    sums, options = Sums(me), dist.BarrierOptions()
+    options.timeout, options.device = timedelta(seconds=1.5), me.device
+    may_return = threading.Event()
+    behind_a_callback(me, sums, may_return.wait, lambda: sums.future(1))
+    time.sleep(1.6)
+    me.meet()
+    work = me.group.barrier(options)
+    time.sleep(0.15)
+    may_return.set()
+    work.wait()
+    sums.check(2)
+
+
+def test_a_callback_may_take_the_future_of_a_call_behind_it(me: Rank) -> None:
+    sums, works, ran = Sums(me), [], []
+
+    def callback() -> None:
+        sums.then(works[0].get_future(), lambda: ran.append(sums.tensors[1].clone()))
+
+    behind_a_callback(me, sums, callback, lambda: works.append(sums.call(1)))
+    works[0].wait(timedelta(seconds=30))
+    sums.check(2)
+    same(ran, [sums.tensors[1]] * (1 - me.rank))
 
 
 def test_a_call_that_is_refused_in_its_turn_leaves_the_group_usable(me: Rank) -> None:
