@@ -96,9 +96,8 @@ def test_ddp_with_a_communication_hook(me: Rank, hook: str) -> None:
     check_data_parallel(me, model, tolerance=2e-3)
 
 
-@pytest.mark.jobs("cpu3")
-@pytest.mark.parametrize("waits", [False, True], ids=["as_it_is", "wrapped"])
-def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: bool) -> None:
+def with_powersgd(me: Rank, matrix_rank: int, waits: bool) -> tuple[Any, set[int]]:
+    """A model whose ranks are ever later in their hooks, and the buckets that these have seen."""
     buckets = set()
 
     def hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -110,8 +109,15 @@ def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: b
         return future
 
     model = DistributedDataParallel(network(me), bucket_cap_mb=1e-4)
-    state = powerSGD_hook.PowerSGDState(None, WIDTH, 2, min_compression_rate=0)
+    state = powerSGD_hook.PowerSGDState(None, matrix_rank, 2, min_compression_rate=0)
     model.register_comm_hook(state, hook)
+    return model, buckets
+
+
+@pytest.mark.jobs("cpu3")
+@pytest.mark.parametrize("waits", [False, True], ids=["as_it_is", "wrapped"])
+def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: bool) -> None:
+    model, buckets = with_powersgd(me, WIDTH, waits)
     check_data_parallel(me, model, tolerance=2e-3)
     assert len(buckets) > 1
 
@@ -119,18 +125,10 @@ def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: b
 @pytest.mark.jobs("cpu3")
 def test_ddp_with_powersgd_when_ranks_run_out_of_data(me: Rank) -> None:
     def train(waits: bool) -> list[torch.Tensor]:
-        def hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-            time.sleep(0.02 * me.rank)
-            future = powerSGD_hook.powerSGD_hook(state, bucket)
-            if waits:
-                future.wait()
-            return future
-
-        model = DistributedDataParallel(network(me), bucket_cap_mb=1e-4)
-        state = powerSGD_hook.PowerSGDState(None, 2, 2, min_compression_rate=0)
-        model.register_comm_hook(state, hook)
+        model, buckets = with_powersgd(me, 2, waits)
         with Join([model]):
             descend(sgd(model), lambda step: error(model, batch(me, me.rank, step)), 3 + me.rank)
+        assert len(buckets) > 1
         return weights(model)
 
     same(train(waits=False), train(waits=True))
