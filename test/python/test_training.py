@@ -3,7 +3,9 @@
 import copy
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +87,11 @@ def test_ddp(me: Rank, options: dict[str, Any]) -> None:
     check_data_parallel(me, DistributedDataParallel(network(me), **options))
 
 
+def skipping_needless_gpu_waits(me: Rank) -> Any:
+    """On a machine with a GPU, torch's PowerSGD takes the CPU for one, and raises."""
+    return mock.patch("torch.cuda.synchronize") if me.device.type == "cpu" else nullcontext()
+
+
 @pytest.mark.parametrize("hook", ["fp16", "power_sgd"])
 def test_ddp_with_a_communication_hook(me: Rank, hook: str) -> None:
     model = DistributedDataParallel(network(me))
@@ -93,7 +100,8 @@ def test_ddp_with_a_communication_hook(me: Rank, hook: str) -> None:
     else:  # of full rank, and so exact
         state = powerSGD_hook.PowerSGDState(None, WIDTH, 2, min_compression_rate=0)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    check_data_parallel(me, model, tolerance=2e-3)
+    with skipping_needless_gpu_waits(me):
+        check_data_parallel(me, model, tolerance=2e-3)
 
 
 def with_powersgd(me: Rank, matrix_rank: int, waits: bool) -> tuple[Any, set[int]]:
@@ -118,7 +126,8 @@ def with_powersgd(me: Rank, matrix_rank: int, waits: bool) -> tuple[Any, set[int
 @pytest.mark.parametrize("waits", [False, True], ids=["as_it_is", "wrapped"])
 def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: bool) -> None:
     model, buckets = with_powersgd(me, WIDTH, waits)
-    check_data_parallel(me, model, tolerance=2e-3)
+    with skipping_needless_gpu_waits(me):
+        check_data_parallel(me, model, tolerance=2e-3)
     assert len(buckets) > 1
 
 
@@ -126,7 +135,7 @@ def test_ddp_with_powersgd_in_several_buckets_and_a_slow_rank(me: Rank, waits: b
 def test_ddp_with_powersgd_when_ranks_run_out_of_data(me: Rank) -> None:
     def train(waits: bool) -> list[torch.Tensor]:
         model, buckets = with_powersgd(me, 2, waits)
-        with Join([model]):
+        with skipping_needless_gpu_waits(me), Join([model]):
             descend(sgd(model), lambda step: error(model, batch(me, me.rank, step)), 3 + me.rank)
         assert len(buckets) > 1
         return weights(model)
