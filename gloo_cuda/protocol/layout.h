@@ -43,7 +43,7 @@ struct Board {
   Word input;  // these four are for Scheme::kZeroCopy
   Word output;
   Word table;
-  Word withdrawn;
+  Word withdrawn;  // when, in nanoseconds
   alignas(128) Seat links[kEnds][kMaxParties];
 };
 

@@ -290,19 +290,26 @@ class Run {
     return !block_.syncAny(isWithdrawn);
   }
 
-  // The stream may free the buffers after this kernel, so no peer must be at work in them.
+  // The stream may free the buffers after this kernel, so no peer must be at work in them. None can
+  // be unless all had come to the call, and none starts after the first withdrawal.
   WIGWAG_PROTOCOL void withdrawBuffers() {
-    block_.store(at_.board(at_.party).withdrawn, 1);
+    Word& own = at_.board(at_.party).withdrawn;
+    if (block_.load(own) == 0) block_.store(own, block_.now());
     block_.fenceForDevice();
     const Meeting opening = meeting(0, 0);
     const Meeting closing = meeting(0, 1);
-    const Word began = block_.now();
+    Word first = block_.load(own);
     WIGWAG_NO_UNROLL
     for (int party = 0; party < at_.parties; ++party) {
-      while (block_.load(opening.flagOf(party)) == opening.flag() &&
-             block_.load(closing.flagOf(party)) != closing.flag() &&
+      if (block_.load(opening.flagOf(party)) != opening.flag()) return;
+      const Word theirs = block_.load(at_.board(party).withdrawn);
+      if (theirs != 0 && theirs < first) first = theirs;
+    }
+    WIGWAG_NO_UNROLL
+    for (int party = 0; party < at_.parties; ++party) {
+      while (block_.load(closing.flagOf(party)) != closing.flag() &&
              block_.load(at_.board(party).withdrawn) == 0 &&
-             block_.now() - began < kWithdrawalNanoseconds) {
+             block_.now() < first + kWithdrawalNanoseconds) {
         block_.pause();
       }
     }

@@ -96,6 +96,21 @@ TEST_P(Promises, NameTheRankThatHasLeft) {
   });
 }
 
+// Where kernels run one at a time, any wait of a failed one for the others adds up.
+TEST_P(Promises, ReleaseManyThreadsAsSoonAsTwo) {
+  Setting many = GetParam();
+  if (!many.isSerialised || many.isProcesses) GTEST_SKIP() << "kernels run side by side here";
+  many.size = 5;
+  drill(many, [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    if (r.rank != 1) {
+      EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count, 200ms), HasSubstr("rank 1"));
+      return;
+    }
+    std::this_thread::sleep_for(200ms);
+    gpu.abort("out of coffee");
+  });
+}
+
 TEST_P(Promises, ShowBothCallsWhenRanksDisagree) {
   drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     EXPECT_THAT(failedAllreduce<MismatchError>(r, gpu, r.rank == 1 ? 99 : count),
