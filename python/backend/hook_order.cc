@@ -182,8 +182,7 @@ void HookOrder::startWhatIsDue(std::unique_lock<std::mutex>& lock) {
 
 bool HookOrder::isOverdue(const Step& step, Turn::Clock::time_point stalledSince) const {
   const auto waited = Turn::Clock::now() - std::max(stalledSince, step.madeAt);
-  const Timeout limit = step.timeout.count() > 0 ? step.timeout : timeout();
-  return step.holder == nullptr && std::chrono::floor<Timeout>(waited) >= limit;
+  return step.holder == nullptr && std::chrono::floor<Timeout>(waited) >= timeoutOf(step.timeout);
 }
 
 bool HookOrder::hasFailed() const {

@@ -28,7 +28,7 @@ namespace wigwag::python {
 // callbacks of a future that a hook takes hold a place in a queue, and their calls go to that
 // place. Calls behind it start once they have returned, which gives every rank the order of the
 // first. No caller waits for that.
-class HookOrder : public std::enable_shared_from_this<HookOrder> {
+class HookOrder {
  public:
   // Those of one future.
   struct Callbacks;
@@ -44,7 +44,8 @@ class HookOrder : public std::enable_shared_from_this<HookOrder> {
   // Neither is used after `close`.
   HookOrder(Communicator& group, const std::atomic<Timeout>& timeout);
 
-  Timeout timeout() const noexcept { return timeout_; }
+  // That of a call: its own, if positive, or else the group's.
+  Timeout timeoutOf(Timeout own) const noexcept { return own.count() > 0 ? own : timeout_.load(); }
 
   // Fails the calls that have not started.
   void close();

@@ -29,7 +29,7 @@ class HostChannel final : public Channel {
   void setTimeout(std::chrono::milliseconds timeout) override;
 
   // Counted from now, no asynchronous call in flight may stall for longer than `longest`.
-  void limitCallsInFlight(std::chrono::milliseconds longest) { ledger_->limit(timeout_, longest); }
+  void limitCallsInFlight(std::chrono::milliseconds longest) { ledger_->limit(longest); }
 
  private:
   std::atomic<std::chrono::milliseconds> timeout_;

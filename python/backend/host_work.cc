@@ -71,8 +71,7 @@ class HostLedger::HostWork final : public c10d::Work {
   void tighten(std::chrono::milliseconds longest) {
     if (!hasStarted_ || operation_.isMessage()) return;
     const std::lock_guard lock(tightening_);
-    const auto usual = operation_.timeout.count() > 0 ? operation_.timeout : order_->timeout();
-    if (longest >= std::min(usual, tightenedTo_)) return;
+    if (longest >= std::min(order_->timeoutOf(operation_.timeout), tightenedTo_)) return;
     tightenedTo_ = longest;
     for (const Request& request : requests_) request.setTimeout(longest);
   }
@@ -84,9 +83,9 @@ class HostLedger::HostWork final : public c10d::Work {
     for (const Request& request : requests_) request.wait();
   }
 
-  void limit(std::chrono::milliseconds usual, std::chrono::milliseconds longest) const {
+  void limit(std::chrono::milliseconds longest) const {
     if (!hasStarted_) return;
-    const auto timeout = operation_.timeout.count() > 0 ? operation_.timeout : usual;
+    const auto timeout = order_->timeoutOf(operation_.timeout);
     for (const Request& request : requests_) request.setTimeout(std::min(timeout, longest));
   }
 
@@ -295,8 +294,8 @@ bool HostLedger::anyIsRunning() {
   return !running_.empty();
 }
 
-void HostLedger::limit(std::chrono::milliseconds usual, std::chrono::milliseconds longest) {
-  for (const auto& work : runningWorks()) work->limit(usual, longest);
+void HostLedger::limit(std::chrono::milliseconds longest) {
+  for (const auto& work : runningWorks()) work->limit(longest);
 }
 
 HostLedger::Works HostLedger::runningWorks() {

@@ -27,8 +27,8 @@ class HostLedger : public std::enable_shared_from_this<HostLedger> {
 
   bool anyIsRunning();
 
-  // Starts the timeouts of the running works anew, cut to `longest`. `usual` is the group's.
-  void limit(std::chrono::milliseconds usual, std::chrono::milliseconds longest);
+  // Starts the timeouts of the running works anew, cut to `longest`.
+  void limit(std::chrono::milliseconds longest);
 
   // As in Channel. Both count the callbacks that are due, unless a callback calls `drain`.
   bool isIdle() const noexcept { return busy_.use_count() == 1; }
