@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 
 HostMap::HostMap(std::span<const int> hostOf) : ranks_(hostOf.size()) {
   if (hostOf.empty()) {
@@ -36,4 +36,4 @@ HostMap::HostMap(std::span<const int> hostOf) : ranks_(hostOf.size()) {
   starts_.push_back(hostOf.size());
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 
 // All that a cost depends on.
 struct HostShape {
@@ -32,4 +32,4 @@ class HostMap {
   std::vector<std::size_t> starts_;
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms

@@ -2,8 +2,8 @@ add_executable(fault_times fault_times.cc)
 target_link_libraries(fault_times PRIVATE wigwag::wigwag fmt::fmt)
 
 # Both are header-only, so a bare copy under CMAKE_PREFIX_PATH or CMAKE_INCLUDE_PATH will do.
-find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
-find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp)
+wigwag_find_header(CLI11_INCLUDE_DIR CLI/CLI.hpp)
+wigwag_find_header(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp)
 if(NOT CLI11_INCLUDE_DIR OR NOT NLOHMANN_JSON_INCLUDE_DIR)
   message(WARNING "wigwag-bench is left out: it needs CLI11 and nlohmann-json "
     "(on Debian and Ubuntu, libcli11-dev and nlohmann-json3-dev)")
@@ -19,8 +19,7 @@ add_library(wigwag_bench STATIC
 target_include_directories(wigwag_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(wigwag_bench SYSTEM PUBLIC
   ${CLI11_INCLUDE_DIR} ${NLOHMANN_JSON_INCLUDE_DIR})
-target_compile_definitions(wigwag_bench PRIVATE
-  WIGWAG_VERSION="${PROJECT_VERSION}" WIGWAG_PEERS_FROM_BIN="${bin_to_lib}/wigwag/peers")
+target_compile_definitions(wigwag_bench PRIVATE WIGWAG_PEERS_FROM_BIN="${bin_to_lib}/wigwag/peers")
 target_link_libraries(wigwag_bench PUBLIC wigwag::wigwag fmt::fmt ${CMAKE_DL_LIBS})
 # These two are slow to optimise, and nothing in them is timed.
 set_source_files_properties(command_line.cc report_json.cc PROPERTIES COMPILE_OPTIONS -O0)

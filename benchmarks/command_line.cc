@@ -1,3 +1,5 @@
+#include <wigwag/version.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cctype>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <wigwag/version.h>
+
 #include <string>
 
 #include "benchmarks/contender.h"

@@ -98,8 +98,8 @@ void printSweepFoot(const Sweep& sweep) {
 }
 
 void printFoot(const Report& report, const Settings& settings) {
-  const char* verdict = report.hasWrongResult() ? "FAILED" : "OK";
-  printLine(fmt::format("#\n# check: {}", settings.check ? verdict : "off"));
+  const char* outcome = report.hasWrongResult() ? "FAILED" : "OK";
+  printLine(fmt::format("#\n# check: {}", settings.check ? outcome : "off"));
 }
 
 }  // namespace wigwag::bench

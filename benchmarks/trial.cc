@@ -82,7 +82,7 @@ std::vector<Score> Trial::run(std::span<Contender* const> contenders) {
 
 std::uint64_t Trial::countWrong(Contender& contender, std::size_t variant) {
   device_.write(memory_, workload_.blockBytes(), [&](std::byte* block) {
-    workload_.spoilOutput(block);
+    workload_.poisonOutput(block);
     workload_.writeInput(block, variant);
   });
   repeatsLeft_ = 0;
@@ -136,7 +136,7 @@ Batch Trial::nextBatch(std::size_t calls) {
     device_.write(memory_, bytes, [&](std::byte* memory) {
       for (std::size_t i = 0; i < blocks_; ++i) {
         std::byte* block = memory + (nextBlock_ + i) % blocks_ * stride_;
-        if (isCold) workload_.spoilOutput(block);  // takes the page faults now
+        if (isCold) workload_.poisonOutput(block);  // takes the page faults now
         workload_.writeInput(block, 0);
       }
     });

@@ -145,7 +145,7 @@ void Workload::writeInput(std::byte* block, std::size_t variant) {
   pattern_.write(block + inputOffset_, call_.inputCount, rank_, variant);
 }
 
-void Workload::spoilOutput(std::byte* block) const {
+void Workload::poisonOutput(std::byte* block) const {
   // All ones is NaN, or an integer beyond the pattern's range, or no valid bool.
   std::memset(block + outputOffset_, 0xff, call_.outputCount * sizeOf(call_.type));
 }

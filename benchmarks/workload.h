@@ -36,7 +36,7 @@ class Workload {
   void writeInput(std::byte* block, std::size_t variant);
 
   // Makes every element of the output wrong. It goes before `writeInput`, as they may overlap.
-  void spoilOutput(std::byte* block) const;
+  void poisonOutput(std::byte* block) const;
 
   // The wrong elements of the output after one call, and the changed ones of a separate input.
   std::size_t countWrong(const std::byte* block, std::size_t variant);

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstring>
 #include <map>
-#include <mutex>
 
 #include "c_api/handle.h"
+#include "core/mutex.h"
 
 #if WIGWAG_HAS_CUDA
 #include <wigwag/cuda/descriptors.h>
@@ -75,27 +75,27 @@ WigwagStatus wigwagArrayDescribe(WigwagArray* array, void* base, WigwagType type
 }
 
 WigwagStatus wigwagAllreduceArray(WigwagComm* comm, const WigwagArray* data, WigwagOp op) {
-  return c::on(comm, [&](auto& group, auto... stream) {
+  return c::withCommunicator(comm, [&](auto& group, auto... stream) {
     group.allreduceArray(descriptorOf(data), stream..., c::reductionOf(op));
   });
 }
 
 WigwagStatus wigwagBroadcastArray(WigwagComm* comm, const WigwagArray* data, int root) {
-  return c::on(comm, [&](auto& group, auto... stream) {
+  return c::withCommunicator(comm, [&](auto& group, auto... stream) {
     group.broadcastArray(descriptorOf(data), root, stream...);
   });
 }
 
 WigwagStatus wigwagSendArray(WigwagComm* comm, const WigwagArray* data, int destination,
                              int64_t tag) {
-  return c::on(comm, [&](auto& group, auto... stream) {
+  return c::withCommunicator(comm, [&](auto& group, auto... stream) {
     group.sendArray(descriptorOf(data), destination, c::tagOrStream(tag, stream...));
   });
 }
 
 WigwagStatus wigwagReceiveArray(WigwagComm* comm, const WigwagArray* data, int source, int64_t tag,
                                 WigwagReceived* received) {
-  return c::on(comm, [&](auto& group, auto... stream) {
+  return c::withCommunicator(comm, [&](auto& group, auto... stream) {
     const ArrayDescriptor array = descriptorOf(data);
     const auto last = c::tagOrStream(tag, stream...);
     c::reportReceive([&] { return group.receiveArray(array, source, last); },
@@ -107,7 +107,7 @@ WigwagStatus wigwagReceiveArray(WigwagComm* comm, const WigwagArray* data, int s
 
 namespace {
 
-// The C struct travels as the C++ one, byte for byte.
+// wigwagArraySync copies the C struct as the C++ one, byte for byte.
 static_assert(sizeof(WigwagArray) == sizeof(ArrayDescriptor) &&
               alignof(WigwagArray) == alignof(ArrayDescriptor));
 
@@ -118,8 +118,8 @@ struct ManagedArrays {
     return *all;
   }
 
-  std::mutex mutex;
-  std::map<const void*, wigwag::CudaManagedBuffer> owners;
+  wigwag::detail::Mutex mutex;
+  std::map<const void*, wigwag::CudaManagedBuffer> owners WIGWAG_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -129,16 +129,18 @@ WigwagStatus wigwagArrayAllocateManaged(WigwagArray** result) {
     c::required(result, "result") = nullptr;
     wigwag::CudaManagedBuffer memory(sizeof(WigwagArray));
     auto* const array = new (memory.data()) WigwagArray{};
-    const std::lock_guard lock(ManagedArrays::get().mutex);
-    ManagedArrays::get().owners.emplace(array, std::move(memory));
+    ManagedArrays& all = ManagedArrays::get();
+    const wigwag::detail::MutexLock lock(all.mutex);
+    all.owners.emplace(array, std::move(memory));
     *result = array;
   });
 }
 
 WigwagStatus wigwagArrayFreeManaged(WigwagArray* array) {
   return c::guarded([&] {
-    std::unique_lock lock(ManagedArrays::get().mutex);
-    const auto owner = ManagedArrays::get().owners.extract(array);
+    ManagedArrays& all = ManagedArrays::get();
+    wigwag::detail::MutexLock lock(all.mutex);
+    const auto owner = all.owners.extract(array);
     lock.unlock();
     if (array == nullptr || owner) return;
     throw ArgumentError("the descriptor is not from wigwagArrayAllocateManaged, or has been freed");

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <memory>
-#include <utility>
 
 #include "c_api/handle.h"
 
@@ -10,19 +9,15 @@ namespace c = wigwag::detail::c;
 
 namespace {
 
-// `fill` returns false if there is to be no communicator.
-template <class Fill>
-WigwagStatus makeHandle(WigwagComm** result, Fill fill) {
+// `make` returns the communicator for host buffers, or nothing if there is to be none.
+template <class Make>
+WigwagStatus makeHostHandle(WigwagComm** result, Make make) {
   return c::guarded([&] {
     c::required(result, "result") = nullptr;
     auto handle = std::make_unique<WigwagComm>();
-    if (fill(*handle)) *result = handle.release();
+    handle->host = make();
+    if (handle->host) *result = handle.release();
   });
-}
-
-template <class Make>
-WigwagStatus makeHostHandle(WigwagComm** result, Make make) {
-  return makeHandle(result, [&](WigwagComm& handle) { return (handle.host = make()).has_value(); });
 }
 
 wigwag::Communicator& hostOf(WigwagComm* comm) {
@@ -46,12 +41,14 @@ WigwagStatus wigwagCommFromDirectory(const char* directory, int rank, int size,
 }
 
 WigwagStatus wigwagCommOnDevice(WigwagComm* world, WigwagStream stream, WigwagComm** result) {
-  return makeHandle(result, [&](WigwagComm& handle) -> bool {
-    handle.stream = stream;
+  return c::guarded([&] {
+    c::required(result, "result") = nullptr;
+    auto handle = std::make_unique<WigwagComm>();
+    handle->stream = stream;
     [[maybe_unused]] wigwag::Communicator& host = hostOf(world);
 #if WIGWAG_HAS_CUDA
-    handle.gpu.emplace(host);
-    return true;
+    handle->gpu.emplace(host);
+    *result = handle.release();
 #else
     throw c::NoCudaError();
 #endif
@@ -71,21 +68,23 @@ void wigwagCommDestroy(WigwagComm* comm) {
 }
 
 WigwagStatus wigwagCommRank(const WigwagComm* comm, int* rank) {
-  return c::on(comm, [&](auto& group, auto...) { c::required(rank, "result") = group.rank(); });
+  return c::withCommunicator(
+      comm, [&](auto& group, auto...) { c::required(rank, "result") = group.rank(); });
 }
 
 WigwagStatus wigwagCommSize(const WigwagComm* comm, int* size) {
-  return c::on(comm, [&](auto& group, auto...) { c::required(size, "result") = group.size(); });
+  return c::withCommunicator(
+      comm, [&](auto& group, auto...) { c::required(size, "result") = group.size(); });
 }
 
 WigwagStatus wigwagCommSetTimeout(WigwagComm* comm, int64_t milliseconds) {
-  return c::on(comm, [&](auto& group, auto...) {
+  return c::withCommunicator(comm, [&](auto& group, auto...) {
     group.setTimeout(std::chrono::milliseconds(milliseconds));
   });
 }
 
 WigwagStatus wigwagCommAbort(WigwagComm* comm, const char* reason) {
-  return c::on(comm, [&](auto& group, auto...) {
+  return c::withCommunicator(comm, [&](auto& group, auto...) {
     group.abort(reason != nullptr ? reason : "no reason was given");
   });
 }
@@ -100,5 +99,5 @@ WigwagStatus wigwagCommSetStream(WigwagComm* comm, WigwagStream stream) {
 }
 
 WigwagStatus wigwagCommCheck(const WigwagComm* comm) {
-  return c::on(comm, [](auto& group, auto...) { group.check(); });
+  return c::withCommunicator(comm, [](auto& group, auto...) { group.check(); });
 }

@@ -39,7 +39,7 @@ WigwagStatus statusOf(const std::exception& error) noexcept {
   return isA<NoCudaError>(error) ? kWigwagCudaError : kWigwagOtherError;
 }
 
-void keep(const char* message) noexcept {
+void setLastError(const char* message) noexcept {
   try {
     lastMessage = callSite.file.data();
     if (!lastMessage.empty()) lastMessage += ':' + std::to_string(callSite.line) + ": ";
@@ -56,15 +56,15 @@ WigwagStatus recordFailure() noexcept {
   try {
     throw;
   } catch (const std::exception& error) {
-    keep(error.what());
+    setLastError(error.what());
     return statusOf(error);
   } catch (...) {
-    keep("an exception of an unknown kind");
+    setLastError("an exception of an unknown kind");
     return kWigwagOtherError;
   }
 }
 
-void forgetCallSite() noexcept { callSite.file[0] = '\0'; }
+void clearCallSite() noexcept { callSite.file[0] = '\0'; }
 
 }  // namespace wigwag::detail::c
 

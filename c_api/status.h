@@ -10,8 +10,8 @@ namespace wigwag::detail::c {
 // Makes the exception that is being handled this thread's last error.
 WigwagStatus recordFailure() noexcept;
 
-// A call site serves one call.
-void forgetCallSite() noexcept;
+// What wigwagSetCallSite set applies to one call only.
+void clearCallSite() noexcept;
 
 // The body of every C function that has a status.
 template <class Body>
@@ -22,7 +22,7 @@ WigwagStatus guarded(Body body) noexcept {
   } catch (...) {
     status = recordFailure();
   }
-  forgetCallSite();
+  clearCallSite();
   return status;
 }
 

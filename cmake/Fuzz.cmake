@@ -2,7 +2,7 @@
 #
 # A libFuzzer program under ASan and UBSan, made by Clang whatever compiles the rest. SOURCES are
 # relative to the project's root, and include those of the library that it needs. The test
-# NAME_fuzzer_build makes it, and NAME_fuzzer runs it briefly. Both have the label "fuzz".
+# NAME_fuzzer_build makes it, and NAME_fuzzer runs it briefly. Both have the labels "fuzz" and "slow".
 function(wigwag_add_fuzzer name)
   cmake_parse_arguments(PARSE_ARGV 1 fuzzer "" "" "SOURCES")
   if(WIGWAG_SANITIZE)
@@ -18,7 +18,7 @@ function(wigwag_add_fuzzer name)
   endif()
   if(NOT runtime)
     add_test(NAME ${name}_fuzzer COMMAND ${CMAKE_COMMAND} -E echo "skipped: no Clang with libFuzzer")
-    set_tests_properties(${name}_fuzzer PROPERTIES LABELS fuzz SKIP_REGULAR_EXPRESSION skipped)
+    set_tests_properties(${name}_fuzzer PROPERTIES LABELS "fuzz;slow" SKIP_REGULAR_EXPRESSION skipped)
     return()
   endif()
 
@@ -46,8 +46,8 @@ function(wigwag_add_fuzzer name)
     -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
     "-I$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
     ${batches} $<TARGET_LINKER_FILE:fmt::fmt> -Wl,-rpath,$<TARGET_FILE_DIR:fmt::fmt>
-    -o ${program})
+    -I${ISAL_INCLUDE_DIR} ${ISAL_LIBRARY} ${OPENSSL_LIBRARIES} -o ${program})
   add_test(NAME ${name}_fuzzer COMMAND ${program} -max_total_time=5 -malloc_limit_mb=64 -verbosity=0)
-  set_tests_properties(${name}_fuzzer_build PROPERTIES LABELS fuzz FIXTURES_SETUP ${name}_fuzzer)
-  set_tests_properties(${name}_fuzzer PROPERTIES LABELS fuzz FIXTURES_REQUIRED ${name}_fuzzer)
+  set_tests_properties(${name}_fuzzer_build PROPERTIES LABELS "fuzz;slow" FIXTURES_SETUP ${name}_fuzzer)
+  set_tests_properties(${name}_fuzzer PROPERTIES LABELS "fuzz;slow" FIXTURES_REQUIRED ${name}_fuzzer)
 endfunction()

@@ -24,4 +24,4 @@ configure_package_config_file(cmake/wigwagConfig.cmake.in wigwagConfig.cmake
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(wigwagConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/wigwagConfig.cmake ${PROJECT_BINARY_DIR}/wigwagConfigVersion.cmake
-  DESTINATION ${package_dir})
+  cmake/FindISAL.cmake DESTINATION ${package_dir})

@@ -1,41 +1,46 @@
 wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
-  address.cc
-  arena.cc
-  arena_operation.cc
-  arrays.cc
-  backoff.cc
-  call.cc
-  call_history.cc
-  call_queue.cc
-  call_runner.cc
-  card.cc
+  call/address.cc
+  call/call.cc
+  call/call_history.cc
+  call/call_label.cc
+  call/signature.cc
   collectives.cc
   communicator.cc
-  completion.cc
   context.cc
-  courier.cc
-  engine.cc
-  executor.cc
-  failure.cc
+  engines/executor.cc
+  engines/multi_buffer.cc
+  engines/shm_buffer.cc
+  engines/shm_operation.cc
+  fault/failure.cc
+  fault/fault_diagnosis.cc
+  fault/group_health.cc
+  fault/group_health_deaths.cc
+  fault/group_health_diagnosis.cc
+  fault/shrink_agreement.cc
   group.cc
-  inquiry.cc
-  mailbox.cc
-  mailbox_failures.cc
-  member_exchange.cc
-  membership.cc
-  memory_budget.cc
-  monitor.cc
-  monitor_inquiries.cc
-  multi_buffer.cc
-  multiplexer.cc
-  rdma_setup.cc
-  recovery.cc
-  request.cc
-  roster.cc
-  setup.cc
-  shrink.cc
-  signature.cc
-  stream.cc
-  task.cc
-  vigil.cc)
-target_compile_definitions(wigwag_communicator PRIVATE WIGWAG_VERSION="${PROJECT_VERSION}")
+  mux/multiplexer.cc
+  mux/stream.cc
+  p2p/arrays.cc
+  p2p/p2p_endpoint.cc
+  p2p/tag_matcher.cc
+  p2p/tag_matcher_failures.cc
+  progress/call_queue.cc
+  progress/call_runner.cc
+  progress/completion.cc
+  progress/pollable.cc
+  progress/progress_engine.cc
+  progress/request.cc
+  setup/failure_detector.cc
+  setup/host_check.cc
+  setup/member_exchange.cc
+  setup/membership.cc
+  setup/peer_info.cc
+  setup/roster.cc
+  setup/setup.cc
+  shrink.cc)
+
+# GCC's generic tuning clears a call's description with `rep stos`, whose start-up costs a small
+# call a tenth of its time. This tuning uses plain stores, and no newer instructions.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(wigwag_communicator PRIVATE -mtune=skylake)
+endif()

@@ -5,47 +5,49 @@
 #include <array>
 #include <utility>
 
-#include "communicator/call.h"
+#include "communicator/call/call.h"
 #include "communicator/group.h"
-#include "communicator/mailbox.h"
-#include "communicator/setup.h"
-#include "communicator/vigil.h"
-#include "rendezvous/launcher.h"
-#include "rendezvous/meeting.h"
-#include "transport/verbs/rdma.h"
+#include "communicator/p2p/tag_matcher.h"
+#include "communicator/setup/failure_detector.h"
+#include "communicator/setup/setup.h"
+#include "rendezvous/bootstrap/store_allgather.h"
+#include "rendezvous/launch/job.h"
+#include "rendezvous/launch/launcher.h"
 
 namespace wigwag {
 
-using detail::Group;
+using detail::communicator::Group;
 
 namespace {
 
-Communicator meetAt(std::shared_ptr<Store> store, int rank, int size, const Options& options) {
-  detail::Vigil vigil(store, rank, size);
-  return Group::form({detail::meetThrough(std::move(store), rank, size, options, &vigil),
-                      rank,
-                      size,
-                      nullptr,
-                      nullptr,
-                      {},
-                      &vigil},
+Communicator formAt(std::shared_ptr<Store> store, int rank, int size, const Options& options) {
+  const detail::launch::GroupOrigin origin = detail::launch::originOfGroup(rank, size);
+  detail::setup::BootstrapFailureDetector detector(store, rank, size, origin.expectsOneHost);
+  const Communicator::Exchange exchange =
+      detail::bootstrap::allgatherThrough(std::move(store), rank, size, options, &detector);
+  return Group::form({.exchange = exchange,
+                      .rank = rank,
+                      .size = size,
+                      .detector = &detector,
+                      .job = std::string(origin.identity.text()),
+                      .expectsOneHost = origin.expectsOneHost},
                      options);
 }
 
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<Store> store, int rank, int size, const Options& options)
-    : Communicator(meetAt(std::move(store), rank, size, options)) {}
+    : Communicator(formAt(std::move(store), rank, size, options)) {}
 
 Communicator Communicator::fromEnvironment(const Options& options) {
-  detail::Launch launch = detail::launchFromEnvironment(options);
+  detail::launch::Launch launch = detail::launch::launchFromEnvironment(options);
   return {std::move(launch.store), launch.rank, launch.size, options};
 }
 
 Communicator Communicator::fromExchange(const Exchange& exchange, int rank, int size,
                                         const Options& options) {
   if (!exchange) throw ArgumentError("a communicator needs an exchange, but got an empty function");
-  return Group::form({exchange, rank, size, nullptr, nullptr}, options);
+  return Group::form({exchange, rank, size}, options);
 }
 
 Communicator::Communicator(std::unique_ptr<Group> group) noexcept : group_(std::move(group)) {}
@@ -73,12 +75,12 @@ int Communicator::rank() const { return group_ ? group_->rank() : Group::of(*thi
 int Communicator::size() const { return group_ ? group_->size() : Group::of(*this).size(); }
 
 void Communicator::send(ConstBuffer data, int destination, std::int64_t tag) {
-  Request(Group::of(*this).mailbox().send(data, destination, {tag})).wait();
+  Request(Group::of(*this).tagMatcher().send(data, destination, {tag})).wait();
 }
 
 Request Communicator::sendAsync(ConstBuffer data, int destination, std::int64_t tag) {
-  detail::Mailbox& mailbox = Group::of(*this).mailbox();
-  return mailbox.start(mailbox.send(data, destination, {tag}));
+  detail::p2p::TagMatcher& tagMatcher = Group::of(*this).tagMatcher();
+  return tagMatcher.start(tagMatcher.send(data, destination, {tag}));
 }
 
 Received Communicator::receive(Buffer data, int source, std::int64_t tag) {
@@ -86,7 +88,7 @@ Received Communicator::receive(Buffer data, int source, std::int64_t tag) {
 }
 
 Received Communicator::receive(Buffer data, std::span<const int> sources, std::int64_t tag) {
-  return Request(Group::of(*this).mailbox().receive(data, sources, {tag})).received();
+  return Request(Group::of(*this).tagMatcher().receive(data, sources, {tag})).received();
 }
 
 Request Communicator::receiveAsync(Buffer data, int source, std::int64_t tag) {
@@ -94,8 +96,8 @@ Request Communicator::receiveAsync(Buffer data, int source, std::int64_t tag) {
 }
 
 Request Communicator::receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag) {
-  detail::Mailbox& mailbox = Group::of(*this).mailbox();
-  return mailbox.start(mailbox.receive(data, sources, {tag}));
+  detail::p2p::TagMatcher& tagMatcher = Group::of(*this).tagMatcher();
+  return tagMatcher.start(tagMatcher.receive(data, sources, {tag}));
 }
 
 std::optional<Communicator> Communicator::split(int colour, int key) {
@@ -107,21 +109,29 @@ Communicator Communicator::subgroup(std::span<const int> ranks) {
 }
 
 Registration Communicator::registerBuffer(ConstBuffer data) {
-  detail::Rdma& rdma = Group::of(*this).rdma();
-  detail::checkBuffer("registerBuffer", rank(), "buffer", data);
+  using detail::transport::MemoryHandles;
+  const Group& group = Group::of(*this);
+  detail::call::checkBuffer("registerBuffer", rank(), "buffer", data);
+  // A forked child has the devices' descriptors too, and would deregister its parent's memory.
+  const std::shared_ptr<MemoryHandles> handles(
+      new MemoryHandles, [generation = detail::os::forkGeneration()](MemoryHandles* owned) {
+        if (generation == detail::os::forkGeneration()) delete owned;
+      });
+  const detail::transport::Bytes bytes(static_cast<const std::byte*>(data.data()), data.bytes());
+  for (const auto& provider : group.context().mesh().providers())
+    handles->push_back(provider->registerMemory(bytes));
   Registration registration;
-  registration.ticket_ =
-      rdma.pins().add({static_cast<const std::byte*>(data.data()), data.bytes()});
+  registration.ticket_ = handles;
   return registration;
 }
 
 Communicator Communicator::shrink() { return Group::of(*this).shrink(); }
 
 void Communicator::abort(std::string_view reason) noexcept {
-  if (group_ && !group_->isInherited()) group_->monitor().abort(reason);
+  if (group_ && !group_->isInherited()) group_->health().abort(reason);
 }
 
-void Communicator::check() const { Group::of(*this).monitor().check("check"); }
+void Communicator::check() const { Group::of(*this).health().check("check"); }
 
 void Communicator::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) {
@@ -129,11 +139,11 @@ void Communicator::setTimeout(std::chrono::milliseconds timeout) {
         fmt::format("setTimeout on rank {}: the timeout is {} ms, but must be above 0", rank(),
                     timeout.count()));
   }
-  Group::of(*this).monitor().setTimeout(timeout);
+  Group::of(*this).health().setTimeout(timeout);
 }
 
 std::string Communicator::recentCalls() const {
-  return Group::of(*this).monitor().history().describe();
+  return Group::of(*this).health().history().describe();
 }
 
 }  // namespace wigwag

@@ -5,26 +5,26 @@
 #include <tuple>
 #include <utility>
 
-#include "communicator/failure.h"
+#include "communicator/fault/failure.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::communicator {
 namespace {
 
-constexpr std::chrono::milliseconds kTickInterval{50};
-
 // Every context that this process has made. Never destroyed: it is read while the process exits.
-struct Census {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Context>> contexts;
-  unsigned generation = forkGeneration();
+struct ContextRegistry {
+  Mutex mutex;
+  std::vector<std::weak_ptr<Context>> contexts WIGWAG_GUARDED_BY(mutex);
+  unsigned generation = os::forkGeneration();
+  const ContextRegistry* inherited = nullptr;  // never read; a leak checker then finds it
 };
 
 // A forked child starts a new one, since its parent's may be locked.
-Census& census() {
-  static std::atomic<Census*> current = new Census;
-  Census* found = current;
-  if (found->generation == forkGeneration()) return *found;
-  auto fresh = std::make_unique<Census>();
+ContextRegistry& contextRegistry() {
+  static std::atomic<ContextRegistry*> current = new ContextRegistry;
+  ContextRegistry* found = current;
+  if (found->generation == os::forkGeneration()) return *found;
+  auto fresh = std::make_unique<ContextRegistry>();
+  fresh->inherited = found;
   return current.compare_exchange_strong(found, fresh.get()) ? *fresh.release() : *found;
 }
 
@@ -39,38 +39,41 @@ std::shared_ptr<Context> Context::forThisThread(const Options& options) {
     if (auto context = weak.lock(); context && context->serves(options)) return context;
   }
 
-  auto context = std::make_shared<Context>(options);
+  auto context = std::make_shared<Context>(options, transport::builtInProviders(options));
   known.push_back(context);
   [[maybe_unused]] static const int registered = std::atexit(leaveAllAtExit);
-  const std::lock_guard lock(census().mutex);
-  std::erase_if(census().contexts, isExpired);
-  census().contexts.push_back(context);
+  ContextRegistry& registry = contextRegistry();
+  const MutexLock lock(registry.mutex);
+  std::erase_if(registry.contexts, isExpired);
+  registry.contexts.push_back(context);
   return context;
 }
 
 // A program that ends with groups still open has left them; it has not died.
 void Context::leaveAllAtExit() {
-  std::unique_lock lock(census().mutex);
-  const std::vector<std::weak_ptr<Context>> contexts = census().contexts;
+  ContextRegistry& registry = contextRegistry();
+  MutexLock lock(registry.mutex);
+  const std::vector<std::weak_ptr<Context>> contexts = registry.contexts;
   lock.unlock();
   for (const auto& weak : contexts) {
     const std::shared_ptr<Context> context = weak.lock();
     if (!context) continue;
-    for (const auto& [id, correspondent] : context->correspondents()) {
-      context->forsakeIfFailed(id);
-      correspondent->onExit();
+    for (const auto& [id, handler] : context->handlers()) {
+      context->abandonIfFailed(id);
+      handler->onExit();
     }
     context->shutDown();
   }
 }
 
-Context::Context(const Options& options)
+Context::Context(const Options& options, transport::Providers providers)
     : options_(options),
       budget_(options.memoryLimit),
       linger_(options.timeout),
-      engine_(Engine::start()) {
+      engine_(progress::ProgressEngine::start()) {
   try {
-    mesh_ = std::make_unique<Mesh>(options, static_cast<MeshObserver&>(*this));
+    mesh_ = std::make_unique<mesh::Mesh>(options, static_cast<mesh::MeshObserver&>(*this),
+                                         std::move(providers), budget_);
   } catch (...) {
     engine_->stop();
     throw;
@@ -84,131 +87,136 @@ Context::~Context() {
 
 void Context::shutDown() noexcept {
   const Deadline deadline = deadlineAfter(linger_);
-  const Deadline soon = deadlineAfter(std::chrono::milliseconds(100));
+  const Deadline soon = deadlineAfter(timing::kCloseAfterFailure);
   // In turns, since a peer may not take this rank's bytes before a third has taken its own.
-  for (std::vector<Multiplexer*> open = multiplexers(); !open.empty();)
-    std::erase_if(open, [&](Multiplexer* next) { return next->tryToClose(deadline, soon); });
-  // Goodbyes are small: a peer that cannot take them within a second is not listening.
-  mesh_->shutDown(deadlineAfter(std::chrono::seconds(1)));
+  for (std::vector<mux::Multiplexer*> open = multiplexers(); !open.empty();)
+    std::erase_if(open, [&](mux::Multiplexer* next) { return next->tryToClose(deadline, soon); });
+  mesh_->shutDown(deadlineAfter(timing::kGoodbyeTimeout), deadline);
 }
 
 bool Context::serves(const Options& options) const {
   const auto shared = [](const Options& all) {
     return std::tie(all.transport, all.memoryLimit, all.networkInterface, all.ports, all.advertise,
                     all.hostId, all.secret, all.tlsCertificate, all.tlsKey, all.tlsAuthority,
-                    all.rdmaDevices);
+                    all.rdmaDevices, all.linkTimeout);
   };
-  return generation_ == forkGeneration() && shared(options) == shared(options_);
+  return generation_ == os::forkGeneration() && shared(options) == shared(options_);
 }
 
-void Context::enrol(std::uint64_t id, std::shared_ptr<Correspondent> correspondent) {
-  const std::lock_guard lock(mutex_);
-  correspondents_[id] = std::move(correspondent);
+void Context::addHandler(std::uint64_t id, std::shared_ptr<fault::ControlHandler> handler) {
+  const MutexLock lock(mutex_);
+  handlers_[id] = std::move(handler);
 }
 
-void Context::forsakeIfFailed(std::uint64_t id) {
-  const std::shared_ptr<Correspondent> correspondent = correspondentOf(id);
-  if (!correspondent || !correspondent->hasFailed()) return;
-  for (Multiplexer* multiplexer : multiplexers()) multiplexer->forsake(id, id + kLanesPerGroup);
+void Context::abandonIfFailed(std::uint64_t id) {
+  const std::shared_ptr<fault::ControlHandler> handler = handlerOf(id);
+  if (!handler || !handler->hasFailed()) return;
+  for (mux::Multiplexer* multiplexer : multiplexers())
+    multiplexer->abandon(id, id + setup::kLanesPerGroup);
 }
 
-void Context::dismiss(std::uint64_t id) {
-  forsakeIfFailed(id);
+void Context::removeHandler(std::uint64_t id) {
+  abandonIfFailed(id);
   {
-    const std::lock_guard lock(mutex_);
-    correspondents_.erase(id);
+    const MutexLock lock(mutex_);
+    handlers_.erase(id);
   }
-  for (Multiplexer* multiplexer : multiplexers()) multiplexer->drop(id, id + kLanesPerGroup);
+  for (mux::Multiplexer* multiplexer : multiplexers())
+    multiplexer->drop(id, id + setup::kLanesPerGroup);
 }
 
 std::size_t Context::groupCount() const {
-  const std::lock_guard lock(mutex_);
-  return correspondents_.size();
+  const MutexLock lock(mutex_);
+  return handlers_.size();
 }
 
-std::optional<Loss> Context::lossOf(const Peer& peer) const {
-  const std::lock_guard lock(mutex_);
+std::optional<mesh::Loss> Context::lossOf(const mesh::Peer& peer) const {
+  const MutexLock lock(mutex_);
   const auto found = losses_.find(&peer);
   return found == losses_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::unique_ptr<Lane> Context::openLane(const Roster& roster, int other, LaneKind kind) {
-  Peer& peer = roster.peer(other);
-  std::unique_lock lock(mutex_);
+std::unique_ptr<mux::Lane> Context::openLane(const setup::Roster& roster, int other,
+                                             setup::LaneKind kind) {
+  return std::make_unique<mux::Lane>(multiplexerFor(roster.peer(other)),
+                                     roster.id + static_cast<std::uint64_t>(kind));
+}
+
+mux::Multiplexer& Context::multiplexerFor(mesh::Peer& peer) {
+  const MutexLock lock(mutex_);
   auto found = multiplexers_.find(&peer);
   if (found == multiplexers_.end()) {
-    // A group enrols before any of its ranks can send, so one that is not enrolled is gone.
+    // A group adds its handler before any of its ranks can send, so one with no handler is gone.
     const auto isLive = [this](std::uint64_t stream) {
-      const std::lock_guard guard(mutex_);
-      return correspondents_.contains(stream - stream % kLanesPerGroup);
+      const MutexLock guard(mutex_);
+      return handlers_.contains(stream - stream % setup::kLanesPerGroup);
     };
-    found =
-        multiplexers_.emplace(&peer, std::make_unique<Multiplexer>(peer, *engine_, isLive)).first;
+    found = multiplexers_.emplace(&peer, std::make_unique<mux::Multiplexer>(peer, *engine_, isLive))
+                .first;
   }
-  Multiplexer& multiplexer = *found->second;
-  lock.unlock();
-  return std::make_unique<Lane>(multiplexer, roster.id + static_cast<std::uint64_t>(kind));
+  return *found->second;
 }
 
 void Context::awaitNews() {
-  std::unique_lock lock(mutex_);
-  news_.wait_for(lock, std::chrono::milliseconds(5));
+  MutexLock lock(mutex_);
+  peerEvent_.waitUntil(lock, Clock::now() + timing::kPeerEventPoll);
 }
 
-std::shared_ptr<Correspondent> Context::correspondentOf(std::uint64_t id) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = correspondents_.find(id);
-  return found == correspondents_.end() ? nullptr : found->second;
+std::shared_ptr<fault::ControlHandler> Context::handlerOf(std::uint64_t id) const {
+  const MutexLock lock(mutex_);
+  const auto found = handlers_.find(id);
+  return found == handlers_.end() ? nullptr : found->second;
 }
 
-Context::Correspondents Context::correspondents() const {
-  const std::lock_guard lock(mutex_);
-  return {correspondents_.begin(), correspondents_.end()};
+Context::ControlHandlers Context::handlers() const {
+  const MutexLock lock(mutex_);
+  return handlers_;
 }
 
-std::vector<Multiplexer*> Context::multiplexers() const {
-  const std::lock_guard lock(mutex_);
-  std::vector<Multiplexer*> all;
+std::vector<mux::Multiplexer*> Context::multiplexers() const {
+  const MutexLock lock(mutex_);
+  std::vector<mux::Multiplexer*> all;
   all.reserve(multiplexers_.size());
   for (const auto& [peer, multiplexer] : multiplexers_) all.push_back(multiplexer.get());
   return all;
 }
 
-void Context::onMessage(Peer& from, std::string_view message) {
+void Context::onMessage(mesh::Peer& from, std::string_view message) {
   WireReader reader(message);
   const auto id = reader.get<std::uint64_t>();
-  const auto notice = reader.get<Notice>();
-  if (const auto correspondent = correspondentOf(id)) {
-    correspondent->onNotice(from, notice, reader);
-  } else if (notice == Notice::kHello) {
-    from.sendControl(goodbyeNotice(id, kNever, 0).bytes());
+  const auto type = reader.get<fault::ControlMessage>();
+  if (const auto handler = handlerOf(id)) {
+    handler->onControlMessage(from, type, reader);
+  } else if (type == fault::ControlMessage::kHello) {
+    from.sendControl(fault::goodbyeNotice(id, fault::kNever, 0).bytes());
   }
 }
 
-void Context::onLoss(Peer& peer, const Loss& loss) {
+void Context::onDrainRequest(mesh::Peer& from) { multiplexerFor(from).drainLink(); }
+
+void Context::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   const bool wasConnected = everConnected_.contains(&peer);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     losses_.try_emplace(&peer, loss);
   }
-  for (const auto& [id, correspondent] : correspondents())
-    correspondent->onLoss(peer, loss, wasConnected);
+  for (const auto& [id, handler] : handlers()) handler->onLoss(peer, loss, wasConnected);
   engine_->wake();
-  news_.notify_all();
+  peerEvent_.notifyAll();
 }
 
-void Context::onConnected(Peer& peer) {
+void Context::onConnected(mesh::Peer& peer) {
   everConnected_.insert(&peer);
   engine_->wake();
-  news_.notify_all();
+  peerEvent_.notifyAll();
 }
 
 Deadline Context::onTick(Clock::time_point now) {
   if (now >= nextTick_) {
-    nextTick_ = now + kTickInterval;
-    for (const auto& [id, correspondent] : correspondents()) correspondent->onTick(now);
+    nextTick_ = now + timing::kGroupTick;
+    for (const auto& [id, handler] : handlers()) handler->onTick(now);
   }
   return nextTick_;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::communicator

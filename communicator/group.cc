@@ -10,23 +10,24 @@
 #include <set>
 #include <utility>
 
-#include "communicator/arena_operation.h"
-#include "communicator/call_queue.h"
-#include "communicator/executor.h"
-#include "communicator/mailbox.h"
-#include "communicator/member_exchange.h"
-#include "communicator/setup.h"
-#include "communicator/solo_operation.h"
+#include "communicator/engines/executor.h"
+#include "communicator/engines/shm_operation.h"
+#include "communicator/engines/solo_operation.h"
+#include "communicator/p2p/tag_matcher.h"
+#include "communicator/progress/call_queue.h"
+#include "communicator/setup/member_exchange.h"
+#include "communicator/setup/setup.h"
 #include "core/options_check.h"
-#include "core/system.h"
+#include "core/os/system.h"
 
-namespace wigwag::detail {
-Communicator Group::form(const Founding& founding, const Options& options) {
+namespace wigwag::detail::communicator {
+
+Communicator Group::form(const setup::GroupInitArgs& args, const Options& options) {
   checkOptions(options);
-  if (founding.size < 1 || founding.rank < 0 || founding.rank >= founding.size) {
-    throw ArgumentError(fmt::format("a group of {} has no rank {}", founding.size, founding.rank));
+  if (args.size < 1 || args.rank < 0 || args.rank >= args.size) {
+    throw ArgumentError(fmt::format("a group of {} has no rank {}", args.size, args.rank));
   }
-  return Communicator(std::make_unique<Group>(agreeOnGroup(founding, options), options));
+  return Communicator(std::make_unique<Group>(setup::agreeOnGroup(args, options), options));
 }
 
 void Group::refuseUse(const Group* group) {
@@ -36,52 +37,58 @@ void Group::refuseUse(const Group* group) {
           : "a forked child cannot use its parent's communicator; it may form one of its own");
 }
 
-Group::Group(Agreement agreement, Options options)
-    : membership_(std::move(agreement.membership)),
-      monitor_(membership_->monitor()),
+Group::Group(setup::GroupResources resources, Options options)
+    : membership_(std::move(resources.membership)),
+      health_(membership_->health()),
       options_(std::move(options)),
-      topology_(std::move(agreement.topology)),
-      grant_(std::move(agreement.grant)) {
+      topology_(std::move(resources.topology)),
+      grant_(std::move(resources.grant)) {
   Context& context = *membership_->context();
-  const Workspace workspace{grant_.bytes()};
-  std::unique_ptr<Operation> operation;
+  const HostWorkspace workspace{grant_.bytes()};
+  std::unique_ptr<engines::Operation> operation;
   if (size() == 1) {
-    operation = std::make_unique<SoloOperation>();
-  } else if (agreement.arena.data() != nullptr) {
-    operation =
-        std::make_unique<ArenaOperation>(Arena(std::move(agreement.arena), rank(), size(),
-                                               workspace.slotBytes(), context.engine()->doorbell()),
-                                         *monitor_);
+    operation = std::make_unique<engines::SoloOperation>();
+  } else if (resources.shmBuffer.data() != nullptr) {
+    operation = std::make_unique<engines::ShmOperation>(
+        engines::ShmBuffer(std::move(resources.shmBuffer), rank(), size(), workspace.slotBytes(),
+                           context.engine()->doorbell()),
+        *health_);
   } else {
-    operation = std::make_unique<Executor>(context, *monitor_, topology_, workspace.scratchBytes(),
-                                           options_.log);
+    operation = std::make_unique<engines::Executor>(context, *health_, topology_,
+                                                    workspace.scratchBytes(), options_.log);
   }
-  calls_ = std::make_shared<CallQueue>(
-      context.engine(), monitor_, options_.interruptCheck,
-      std::make_unique<CallRunner>(*monitor_, std::move(operation), workspace.fusionBytes()));
-  mailbox_ = std::make_shared<Mailbox>(context, monitor_, options_.interruptCheck);
+  calls_ = std::make_shared<progress::CallQueue>(
+      context.engine(), health_, options_.interruptCheck,
+      std::make_unique<progress::CallRunner>(*health_, std::move(operation),
+                                             workspace.fusionBytes()));
+  tagMatcher_ = std::make_shared<p2p::TagMatcher>(context, health_, options_);
 }
 
 Group::~Group() {
   drain();
-  mailbox_->close();
+  health_->printUnreportedErrors();
+  tagMatcher_->close();
   calls_->close();
 }
 
 void Group::drain() noexcept {
   do {  // a callback of either may add work to the other
     calls_->drain();
-    mailbox_->drain();
+    tagMatcher_->drain();
   } while (calls_->hasWork());
 }
 
-Rdma& Group::rdma() const noexcept { return membership_->context()->mesh().rdma(); }
+Context& Group::context() const noexcept { return *membership_->context(); }
 
-MemoryBudget& Group::budget() const noexcept { return membership_->context()->budget(); }
+MemoryBudget& Group::budget() const noexcept { return context().budget(); }
+
+std::string_view Group::transportTo(int other) const {
+  return context().mesh().providerFor(roster().member(other)).name();
+}
 
 Options Group::currentOptions() const {
   Options options = options_;
-  options.timeout = monitor_->timeout();
+  options.timeout = health_->timeout();
   return options;
 }
 
@@ -102,11 +109,13 @@ Communicator Group::subgroup(std::span<const int> ranks) {
     if (!seen.insert(member).second) refuse(fmt::format("the list holds {} twice", member));
   }
   if (!seen.contains(rank())) refuse("this rank is not in the list; only members call it");
-  monitor_->check("subgroup");
-  const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-  return form({exchangeAmong(*mailbox_, rank(), ranks), place, static_cast<int>(ranks.size()),
-               membership_->context(), nullptr},
-              currentOptions());
+  health_->check("subgroup");
+  const auto newRank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+  Communicator group = form({setup::exchangeAmong(*tagMatcher_, rank(), ranks), newRank,
+                             static_cast<int>(ranks.size()), membership_->context(), nullptr},
+                            currentOptions());
+  if (health_->areErrorsReported()) of(group).health_->markErrorsReported();
+  return group;
 }
 
 std::optional<Communicator> Group::split(int colour, int key) {
@@ -115,8 +124,10 @@ std::optional<Communicator> Group::split(int colour, int key) {
         "split on rank {}: the colour is {}, but must be kNoColour or at least 0", rank(), colour));
   }
   std::vector<std::array<int, 2>> choices(roster().members.size(), {colour, key});
-  Call call = callMaker().allgather(std::span(choices));
-  call.signature.form = Form::kSplit;
+  const Buffer all = std::span(choices);
+  call::Call call = callBuilder().build(
+      {.collective = Collective::kAllgather, .input = callBuilder().ownPartOf(all), .output = all});
+  call.signature.form = call::Form::kSplit;
   calls_->run(call);
   if (colour == kNoColour) return std::nullopt;
 
@@ -128,29 +139,33 @@ std::optional<Communicator> Group::split(int colour, int key) {
 }
 
 Communicator Group::duplicate() {
-  Communicator twin = subgroup(allRanks());
-  of(twin).parentFailure_ = monitor_->onFailure([monitor = of(twin).monitor_](Failure failure) {
-    failure.firstDoomed = kNever;  // the two number their calls apart
-    monitor->fail(std::move(failure));
+  Communicator copy = subgroup(allRanks());
+  of(copy).health_->markErrorsReported();
+  of(copy).parentFailure_ = health_->onFailure([health = of(copy).health_](fault::Failure failure) {
+    failure.firstFailedCall = fault::kNever;  // each group numbers its own calls
+    health->fail(std::move(failure));
   });
-  return twin;
+  return copy;
 }
 
-SharedMemory Group::shareOnHost(std::size_t bytes) {
+os::SharedMemory Group::shareOnHost(std::size_t bytes) {
   const std::vector<int> ranks = allRanks();
-  const Communicator::Exchange exchange = exchangeAmong(*mailbox_, rank(), ranks);
+  const Communicator::Exchange exchange = setup::exchangeAmong(*tagMatcher_, rank(), ranks);
   const std::uint64_t key = mix(mix(roster().id, 0), ++blocksShared_);
-  std::optional<SharedBlock> block;
-  SharedMemory memory;
-  allOrNone(exchange, rank(), [&] {
-    block.emplace(membership_->context()->mesh(), *monitor_, topology_, key, bytes);
+  std::optional<setup::SharedBlock> block;
+  os::SharedMemory memory;
+  setup::allOrNone(exchange, rank(), [&] {
+    block.emplace(context().mesh(), *health_, topology_, key, bytes);
     return std::string();
   });
-  allOrNone(exchange, rank(), [&] {
-    memory = block->map([this] { monitor_->check("set-up"); });
+  setup::allOrNone(exchange, rank(), [&] {
+    memory = block->map([this] {
+      health_->failIfAnyDied();
+      health_->check("set-up");
+    });
     return std::string();
   });
   return memory;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::communicator

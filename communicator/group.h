@@ -1,5 +1,16 @@
 #pragma once
 
+// communicator/ turns the calls of a `Communicator` into bytes on links or in shared memory. A
+// `Group` is behind each Communicator, and all the groups of a rank have one `Context`.
+//
+//   setup/     forms a group               call/      checks a call's arguments
+//   progress/  queues and drives calls     engines/   runs a collective
+//   p2p/       matches messages            mux/       puts all groups on one link to each peer
+//   fault/     finds and names failures
+//
+// A blocking call is driven by its caller. The context has two threads: the progress thread, for
+// asynchronous and stalled calls, and the mesh's, for control messages.
+
 #include <wigwag/communicator.h>
 #include <wigwag/options.h>
 
@@ -9,25 +20,35 @@
 #include <span>
 #include <vector>
 
-#include "algorithms/selection.h"
-#include "communicator/call.h"
-#include "communicator/memory_budget.h"
-#include "communicator/monitor.h"
-#include "core/file_descriptor.h"
-#include "core/shared_memory.h"
+#include "algorithms/cost/selection.h"
+#include "communicator/call/call.h"
+#include "communicator/fault/group_health.h"
+#include "core/memory_budget.h"
+#include "core/os/file_descriptor.h"
+#include "core/os/shared_memory.h"
 
-namespace wigwag::detail {
-
+namespace wigwag::detail::progress {
 class CallQueue;
-class Mailbox;
-class Membership;
-struct Agreement;
-struct Founding;
+}
 
-// What is behind a Communicator: one rank's share of one group.
+namespace wigwag::detail::p2p {
+class TagMatcher;
+}
+
+namespace wigwag::detail::setup {
+class Membership;
+struct GroupResources;
+struct GroupInitArgs;
+}  // namespace wigwag::detail::setup
+
+namespace wigwag::detail::communicator {
+
+class Context;
+
+// What is behind a Communicator: one rank's side of one group.
 class Group {
  public:
-  static Communicator form(const Founding& founding, const Options& options);
+  static Communicator form(const setup::GroupInitArgs& args, const Options& options);
 
   // Throws if the communicator was moved from, or belongs to the parent of a forked process.
   static Group& of(const Communicator& communicator) {
@@ -36,29 +57,31 @@ class Group {
     return *group;
   }
 
-  Group(Agreement agreement, Options options);
+  Group(setup::GroupResources resources, Options options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
 
   // `roster().member(r)` tells, by hostKey and processKey, who shares a host or a process.
-  const Roster& roster() const noexcept { return monitor_->roster(); }
+  const setup::Roster& roster() const noexcept { return health_->roster(); }
   int rank() const noexcept { return roster().rank; }
   int size() const noexcept { return roster().size(); }
 
   // Here ranks are on one host only if they may share memory, so never under WIGWAG_TRANSPORT=tcp.
-  const Topology& topology() const noexcept { return topology_; }
+  const cost::Topology& topology() const noexcept { return topology_; }
 
-  // The timeout in force is the monitor's.
+  // The timeout in force is that of `health()`.
   const Options& options() const noexcept { return options_; }
 
-  Monitor& monitor() const noexcept { return *monitor_; }
+  fault::GroupHealth& health() const noexcept { return *health_; }
   MemoryBudget& budget() const noexcept;
-  Rdma& rdma() const noexcept;
-  CallMaker callMaker() const noexcept { return {rank(), size()}; }
-  CallQueue& calls() const noexcept { return *calls_; }
-  Mailbox& mailbox() const noexcept { return *mailbox_; }
-  bool isInherited() const noexcept { return generation_ != forkGeneration(); }
+  Context& context() const noexcept;
+  // The name of the provider of the link to another rank, such as "tcp".
+  std::string_view transportTo(int other) const;
+  call::CallBuilder callBuilder() const noexcept { return {rank(), size()}; }
+  progress::CallQueue& calls() const noexcept { return *calls_; }
+  p2p::TagMatcher& tagMatcher() const noexcept { return *tagMatcher_; }
+  bool isInherited() const noexcept { return generation_ != os::forkGeneration(); }
 
   // Waits for the calls in flight, and withdraws the receives that have met no message.
   void drain() noexcept;
@@ -68,29 +91,30 @@ class Group {
   Communicator subgroup(std::span<const int> ranks);
   Communicator shrink();
 
-  // A collective. The same ranks, with a call order of their own. It fails when this group does.
+  // A collective. The same ranks, with a call order of their own. It fails when this group does,
+  // and its errors are its owner's to report: see GroupHealth::markErrorsReported.
   Communicator duplicate();
 
   // A collective. Maps one block of zeros in all ranks of each host of `topology()`, as large as
-  // the host's first rank asks. The caller holds a grant for its share. If one rank cannot, all
+  // the host's first rank asks. The caller holds a grant for its part. If one rank cannot, all
   // throw.
-  SharedMemory shareOnHost(std::size_t bytes);
+  os::SharedMemory shareOnHost(std::size_t bytes);
 
  private:
   [[noreturn]] static void refuseUse(const Group* group);
   std::vector<int> allRanks() const;
   Options currentOptions() const;
 
-  std::shared_ptr<Membership> membership_;
-  std::shared_ptr<Monitor> monitor_;
+  std::shared_ptr<setup::Membership> membership_;
+  std::shared_ptr<fault::GroupHealth> health_;
   Options options_;
-  Topology topology_;
+  cost::Topology topology_;
   MemoryBudget::Grant grant_;
-  std::shared_ptr<CallQueue> calls_;
-  std::shared_ptr<Mailbox> mailbox_;
-  Monitor::Subscription parentFailure_;
+  std::shared_ptr<progress::CallQueue> calls_;
+  std::shared_ptr<p2p::TagMatcher> tagMatcher_;
+  fault::GroupHealth::Subscription parentFailure_;
   std::uint64_t blocksShared_ = 0;
-  unsigned generation_ = forkGeneration();
+  unsigned generation_ = os::forkGeneration();
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::communicator

@@ -1,26 +1,36 @@
-set(kernels kernels/portable.cc)
+set(kernels reduce/kernels/portable.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND kernels kernels/avx2.cc kernels/avx512.cc)
-  set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(kernels/avx512.cc PROPERTIES
+  list(APPEND kernels reduce/kernels/avx2.cc reduce/kernels/avx512.cc)
+  set_source_files_properties(reduce/kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(reduce/kernels/avx512.cc PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c")
 endif()
 # A fused multiply-add rounds differently, and only some instruction sets have one.
-set_property(SOURCE ${kernels} narrow_float.cc APPEND PROPERTY
+set_property(SOURCE ${kernels} reduce/narrow_float.cc APPEND PROPERTY
   COMPILE_OPTIONS -fno-fast-math -ffp-contract=off)
+if(NOT WIGWAG_SANITIZE)
+  # Unoptimised, the vector code is too slow even for tests.
+  set_property(SOURCE ${kernels} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
+endif()
 
 wigwag_add_part(core SOURCES
   ${kernels}
-  caches.cc
-  file_descriptor.cc
+  checksum.cc
+  cipher.cc
+  hmac.cc
+  interface_defaults.cc
   log.cc
   names.cc
-  narrow_float.cc
   options.cc
-  proof.cc
-  reducer.cc
-  shared_memory.cc
-  socket.cc
-  socket_address.cc
-  strided_array.cc
-  system.cc)
+  os/caches.cc
+  os/cpu_quota.cc
+  os/dynamic_library.cc
+  os/file_descriptor.cc
+  os/shared_memory.cc
+  os/socket.cc
+  os/socket_address.cc
+  os/system.cc
+  reduce/narrow_float.cc
+  reduce/reducer.cc
+  strided_array.cc)
+target_link_libraries(wigwag_core PRIVATE ISAL::isal OpenSSL::Crypto ${CMAKE_DL_LIBS})

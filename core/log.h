@@ -8,7 +8,7 @@
 
 namespace wigwag::detail {
 
-// Writes "wigwag: <line>" to standard error in one piece.
+// Writes "wigwag: <line>" to standard error in one write, so that lines of ranks do not mix.
 void writeLog(std::string_view line) noexcept;
 
 // Logs at `level` if the user's `threshold` (Options::log) asks for it.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "core/data_type.h"
 #include "core/spellings.h"
 
 namespace wigwag {
@@ -24,7 +25,9 @@ std::string_view nameOf(DataType type) noexcept {
       "bool",     "int8",    "uint8",   "int16",       "uint16",      "int32",
       "uint32",   "int64",   "uint64",  "float8_e4m3", "float8_e5m2", "float16",
       "bfloat16", "float32", "float64", "complex64",   "complex128",  "opaque"};
-  static_assert(std::size(kNames) == static_cast<std::size_t>(DataType::kOpaque) + 1);
+  static_assert(std::size(kNames) == static_cast<std::size_t>(DataType::kOpaque) + 1 &&
+                    !detail::isValid(static_cast<DataType>(std::size(kNames))),
+                "a DataType has no name");
   return lookUp(kNames, type);
 }
 
@@ -52,6 +55,10 @@ std::string describeRanks(std::span<const int> ranks) {
   }
   if (listed < ranks.size()) text += fmt::format(", ... ({} in all)", ranks.size());
   return text;
+}
+
+std::string describeSeconds(std::chrono::duration<double> time) {
+  return fmt::format("{:g} s", time.count());
 }
 
 }  // namespace detail

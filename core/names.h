@@ -4,6 +4,7 @@
 #include <wigwag/reduction.h>
 #include <wigwag/types.h>
 
+#include <chrono>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,5 +20,8 @@ std::string_view nameOf(Algorithm algorithm);
 
 // "rank 2", "ranks 1 and 3", "ranks 1, 3 and 4". A long list is cut short with its length.
 std::string describeRanks(std::span<const int> ranks);
+
+// Such as "2.5 s".
+std::string describeSeconds(std::chrono::duration<double> time);
 
 }  // namespace wigwag::detail

@@ -4,20 +4,24 @@
 #include <wigwag/options.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "core/interface_defaults.h"
 #include "core/options_check.h"
 #include "core/spellings.h"
+#include "core/text.h"
+#include "core/timing.h"
 
 namespace wigwag {
 namespace {
 
+using detail::environmentValue;
 using detail::kSpellings;
+using detail::parseNumber;
+using detail::trimSpaces;
 
 constexpr std::size_t kLeastMemory = std::size_t{1} << 20;
 
@@ -27,7 +31,7 @@ constexpr std::string_view kMemoryRule = "a number of bytes, at least 1M, such a
 constexpr std::string_view kPortsRule =
     "a port or a range of ports from 1 to 65535, such as 50000-50007";
 constexpr std::string_view kInterfaceRule =
-    "names of network interfaces, such as eth0 or eth0,eth1";
+    "names of network interfaces, such as eth0, eth0,eth1, ib* or ^docker*,eth1";
 constexpr std::string_view kRdmaRule =
     "names of RDMA devices, each with a port if need be, such as mlx5_0 or mlx5_0:1,mlx5_1:1";
 constexpr std::string_view kAdvertiseRule =
@@ -44,31 +48,16 @@ std::string ruleFor() {
   return text;
 }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpaces = " \t\n\v\f\r";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
 // Not std::tolower, which follows the program's locale.
 std::string lowerCase(std::string_view text) {
   std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  for (char& c : lower) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
   }
   return lower;
 }
 
 // Each parser takes a trimmed value, and gives nothing if it makes no sense.
-
-template <class Number>
-std::optional<Number> parseNumber(std::string_view text) {
-  Number number{};
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error != std::errc{} || stop != end) return std::nullopt;
-  return number;
-}
 
 template <class Enum>
 std::optional<Enum> parseChoice(std::string_view text) {
@@ -94,15 +83,15 @@ std::optional<LogLevel> parseLogLevel(std::string_view text) {
 std::optional<std::chrono::milliseconds> parseTimeout(std::string_view text) {
   const auto seconds = parseNumber<double>(text);
   if (!seconds || !std::isfinite(*seconds) || *seconds <= 0) return std::nullopt;
-  constexpr double kForEver = 1e12;  // 31 years, which the clocks can still count in nanoseconds
-  return std::chrono::milliseconds(std::llround(std::clamp(*seconds * 1000, 1.0, kForEver)));
+  const auto longest = static_cast<double>(detail::timing::kLongestTimeoutOption.count());
+  return std::chrono::milliseconds(std::llround(std::clamp(*seconds * 1000, 1.0, longest)));
 }
 
 std::optional<std::size_t> parseMemory(std::string_view text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const auto number = parseNumber<double>(text.substr(0, digits));
   if (!number) return std::nullopt;
-  const std::string unit = lowerCase(trimmed(text.substr(digits)));
+  const std::string unit = lowerCase(trimSpaces(text.substr(digits)));
   double bytes = *number;
   for (const std::string prefix : {"", "k", "m", "g", "t"}) {
     if (unit == prefix || unit == prefix + "b" || (!prefix.empty() && unit == prefix + "ib")) {
@@ -121,9 +110,9 @@ std::optional<std::uint16_t> parsePort(std::string_view text) {
 
 std::optional<PortRange> parsePorts(std::string_view text) {
   const std::size_t dash = text.find('-');
-  const auto first = parsePort(trimmed(text.substr(0, dash)));
+  const auto first = parsePort(trimSpaces(text.substr(0, dash)));
   const auto last =
-      dash == std::string_view::npos ? first : parsePort(trimmed(text.substr(dash + 1)));
+      dash == std::string_view::npos ? first : parsePort(trimSpaces(text.substr(dash + 1)));
   if (!first || !last || *first > *last) return std::nullopt;
   return PortRange{*first, *last};
 }
@@ -133,7 +122,7 @@ std::optional<std::string> parseNames(std::string_view text) {
   std::string names;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find(',', start), text.size());
-    const std::string_view name = trimmed(text.substr(start, end - start));
+    const std::string_view name = trimSpaces(text.substr(start, end - start));
     if (name.empty() || name.find_first_of(" \t/") != std::string_view::npos) return std::nullopt;
     names.append(start == 0 ? "" : ",").append(name);
     start = end + 1;
@@ -146,11 +135,6 @@ bool isIpv6Address(std::string_view text) {
   return inet_pton(AF_INET6, std::string(text.substr(0, text.find('%'))).c_str(), &address) == 1;
 }
 
-bool isHostName(std::string_view text) {
-  return !text.empty() && lowerCase(text).find_first_not_of(
-                              "abcdefghijklmnopqrstuvwxyz0123456789.-_") == std::string::npos;
-}
-
 std::optional<std::string> parseAdvertised(std::string_view text) {
   if (isIpv6Address(text)) return std::string(text);
   std::string_view host = text;
@@ -160,21 +144,15 @@ std::optional<std::string> parseAdvertised(std::string_view text) {
     host = text.substr(0, colon);
   }
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed ? isIpv6Address(host.substr(1, host.size() - 2)) : isHostName(host))
+  if (bracketed ? isIpv6Address(host.substr(1, host.size() - 2)) : detail::isHostName(host))
     return std::string(text);
   return std::nullopt;
-}
-
-// An empty variable counts as unset.
-std::string_view valueOf(const char* variable) {
-  const char* const value = std::getenv(variable);
-  return value == nullptr ? std::string_view() : trimmed(value);
 }
 
 template <class Field>
 void read(Field& field, const char* variable, std::optional<Field> (*parse)(std::string_view),
           std::string_view rule) {
-  const std::string_view value = valueOf(variable);
+  const std::string_view value = environmentValue(variable);
   if (value.empty()) return;
   const std::optional<Field> parsed = parse(value);
   if (!parsed)
@@ -182,8 +160,15 @@ void read(Field& field, const char* variable, std::optional<Field> (*parse)(std:
   field = *parsed;
 }
 
-[[noreturn]] void refuse(std::string_view field, std::string_view variable, std::string_view value,
-                         std::string_view rule) {
+std::string defaultInterfaces() {
+  const auto [variable, names] = detail::InterfaceDefaults::fromEnvironment();
+  if (names.empty() || parseNames(names)) return names;
+  throw ArgumentError(fmt::format("{} is \"{}\", but it takes names of network interfaces",
+                                  variable, environmentValue(variable)));
+}
+
+[[noreturn]] void throwInvalid(std::string_view field, std::string_view variable,
+                               std::string_view value, std::string_view rule) {
   throw ArgumentError(
       fmt::format("Options::{} ({}) is {}, but it takes {}", field, variable, value, rule));
 }
@@ -192,7 +177,18 @@ template <class Enum>
 void checkChoice(std::string_view field, std::string_view variable, Enum value) {
   const auto index = static_cast<std::size_t>(value);
   if (index >= kSpellings<Enum>.size())
-    refuse(field, variable, std::to_string(index), ruleFor<Enum>());
+    throwInvalid(field, variable, std::to_string(index), ruleFor<Enum>());
+}
+
+void checkTime(std::string_view field, std::string_view variable, std::chrono::milliseconds time) {
+  if (time.count() <= 0)
+    throwInvalid(field, variable, fmt::format("{} ms", time.count()), "a time above 0");
+}
+
+void checkText(std::string_view field, std::string_view variable, std::string_view value,
+               std::optional<std::string> (*parse)(std::string_view), std::string_view rule) {
+  if (!value.empty() && !parse(value))
+    throwInvalid(field, variable, fmt::format("\"{}\"", value), rule);
 }
 
 }  // namespace
@@ -204,17 +200,19 @@ Options Options::fromEnvironment() {
   read(options.algorithm, "WIGWAG_ALGORITHM", parseChoice<Algorithm>, ruleFor<Algorithm>());
   read(options.reproducible, "WIGWAG_REPRODUCIBLE", parseSwitch, kSwitchRule);
   read(options.timeout, "WIGWAG_TIMEOUT", parseTimeout, kTimeoutRule);
+  read(options.linkTimeout, "WIGWAG_LINK_TIMEOUT", parseTimeout, kTimeoutRule);
   read(options.memoryLimit, "WIGWAG_MEMORY_LIMIT", parseMemory, kMemoryRule);
   read(options.log, "WIGWAG_LOG", parseLogLevel, ruleFor<LogLevel>());
   read(options.networkInterface, "WIGWAG_INTERFACE", parseNames, kInterfaceRule);
+  if (options.networkInterface.empty()) options.networkInterface = defaultInterfaces();
   read(options.rdmaDevices, "WIGWAG_RDMA_DEVICES", parseNames, kRdmaRule);
   read(options.ports, "WIGWAG_PORTS", parsePorts, kPortsRule);
   read(options.advertise, "WIGWAG_ADVERTISE", parseAdvertised, kAdvertiseRule);
-  options.hostId = lowerCase(valueOf("WIGWAG_HOST_ID"));
-  options.secret = valueOf("WIGWAG_SECRET");  // folding its case would weaken it
-  options.tlsCertificate = valueOf("WIGWAG_TLS_CERTIFICATE");
-  options.tlsKey = valueOf("WIGWAG_TLS_KEY");
-  options.tlsAuthority = valueOf("WIGWAG_TLS_AUTHORITY");
+  options.hostId = lowerCase(environmentValue("WIGWAG_HOST_ID"));
+  options.secret = environmentValue("WIGWAG_SECRET");  // folding its case would weaken it
+  options.tlsCertificate = environmentValue("WIGWAG_TLS_CERTIFICATE");
+  options.tlsKey = environmentValue("WIGWAG_TLS_KEY");
+  options.tlsAuthority = environmentValue("WIGWAG_TLS_AUTHORITY");
   return options;
 }
 
@@ -223,29 +221,20 @@ void detail::checkOptions(const Options& options) {
   checkChoice("cudaPath", "WIGWAG_CUDA_PATH", options.cudaPath);
   checkChoice("algorithm", "WIGWAG_ALGORITHM", options.algorithm);
   checkChoice("log", "WIGWAG_LOG", options.log);
-  if (options.timeout.count() <= 0) {
-    refuse("timeout", "WIGWAG_TIMEOUT", fmt::format("{} ms", options.timeout.count()),
-           "a time above 0");
-  }
+  checkTime("timeout", "WIGWAG_TIMEOUT", options.timeout);
+  checkTime("linkTimeout", "WIGWAG_LINK_TIMEOUT", options.linkTimeout);
   if (options.memoryLimit < kLeastMemory) {
-    refuse("memoryLimit", "WIGWAG_MEMORY_LIMIT", std::to_string(options.memoryLimit), kMemoryRule);
+    throwInvalid("memoryLimit", "WIGWAG_MEMORY_LIMIT", std::to_string(options.memoryLimit),
+                 kMemoryRule);
   }
   if (const auto [first, last] = options.ports;
       options.ports != PortRange{} && (first == 0 || first > last)) {
-    refuse("ports", "WIGWAG_PORTS", fmt::format("{}-{}", first, last), kPortsRule);
+    throwInvalid("ports", "WIGWAG_PORTS", fmt::format("{}-{}", first, last), kPortsRule);
   }
-  if (!options.networkInterface.empty() && !parseNames(options.networkInterface)) {
-    refuse("networkInterface", "WIGWAG_INTERFACE", fmt::format("\"{}\"", options.networkInterface),
-           kInterfaceRule);
-  }
-  if (!options.rdmaDevices.empty() && !parseNames(options.rdmaDevices)) {
-    refuse("rdmaDevices", "WIGWAG_RDMA_DEVICES", fmt::format("\"{}\"", options.rdmaDevices),
-           kRdmaRule);
-  }
-  if (!options.advertise.empty() && !parseAdvertised(options.advertise)) {
-    refuse("advertise", "WIGWAG_ADVERTISE", fmt::format("\"{}\"", options.advertise),
-           kAdvertiseRule);
-  }
+  checkText("networkInterface", "WIGWAG_INTERFACE", options.networkInterface, parseNames,
+            kInterfaceRule);
+  checkText("rdmaDevices", "WIGWAG_RDMA_DEVICES", options.rdmaDevices, parseNames, kRdmaRule);
+  checkText("advertise", "WIGWAG_ADVERTISE", options.advertise, parseAdvertised, kAdvertiseRule);
 }
 
 }  // namespace wigwag

@@ -8,8 +8,8 @@
 
 namespace wigwag::detail {
 
-// How the WIGWAG_* variables spell the values of an enumeration, in their order. GCC would export
-// them along with the enumerations.
+// How the WIGWAG_* variables spell the values of an enumeration, in their order. The tables are
+// marked hidden because GCC would otherwise export them along with the enumerations.
 template <class Enum>
 inline constexpr std::nullptr_t kSpellings = nullptr;
 
@@ -29,6 +29,6 @@ template <>
 
 template <>
 [[gnu::visibility("hidden")]] inline constexpr auto kSpellings<LogLevel> =
-    std::to_array<std::string_view>({"off", "error", "info", "debug"});
+    std::to_array<std::string_view>({"off", "warn", "error", "info", "debug"});
 
 }  // namespace wigwag::detail

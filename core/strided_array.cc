@@ -8,11 +8,13 @@
 #include <string>
 #include <type_traits>
 
+#include "core/data_type.h"
+
 namespace wigwag::detail {
 namespace {
 
-// No array reaches further, which keeps every sum below from overflowing.
-constexpr std::size_t kFarthestReach = std::size_t{1} << 57;
+// No array spans more bytes, which keeps the sums of offsets below from overflowing.
+constexpr std::size_t kMaxSpanBytes = std::size_t{1} << 57;
 
 std::size_t magnitudeOf(std::ptrdiff_t stride) {
   return stride < 0 ? 0 - static_cast<std::size_t>(stride) : static_cast<std::size_t>(stride);
@@ -33,7 +35,9 @@ class OverlapSearch {
     for (std::size_t i = 0; i < count_; ++i) reach_[i + 1] = reach_[i] + last(i) * sorted[i].stride;
   }
 
-  bool findsOne() { return count_ > 0 && (dimensions_[0].stride == 0 || search(count_, 0, false)); }
+  bool findsOverlap() {
+    return count_ > 0 && (dimensions_[0].stride == 0 || search(count_, 0, false));
+  }
   bool gaveUp() const { return triesLeft_ < 0; }
 
  private:
@@ -63,11 +67,11 @@ class OverlapSearch {
   int triesLeft_ = 1 << 22;
 };
 
-// Empty if there is none.
-std::string faultOf(const ConstArrayDescriptor& array) {
+// What is wrong with the descriptor, or nothing.
+std::string findDefect(const ConstArrayDescriptor& array) {
   if (array.dimensionCount < 0 || array.dimensionCount > kMaxDimensions)
     return fmt::format("has {} dimensions, but may have 0 to 15", array.dimensionCount);
-  if (array.type > DataType::kOpaque) return "has no valid type";
+  if (!isValid(array.type)) return "has no valid type";
   if (array.elementSize == 0 ||
       (array.type != DataType::kOpaque && array.elementSize != sizeOf(array.type))) {
     return fmt::format("holds {}, which cannot have {} bytes", wigwag::nameOf(array.type),
@@ -78,11 +82,11 @@ std::string faultOf(const ConstArrayDescriptor& array) {
   if (std::ranges::count(dimensions, 0, &Dimension::extent) > 0) return {};
   if (array.base == nullptr) return "is a null pointer";
   std::size_t bytes = array.elementSize;
-  bool isTooLarge = bytes > kFarthestReach;
+  bool isTooLarge = bytes > kMaxSpanBytes;
   for (const Dimension dimension : dimensions) {
-    isTooLarge = isTooLarge || dimension.extent > kFarthestReach / bytes ||
+    isTooLarge = isTooLarge || dimension.extent > kMaxSpanBytes / bytes ||
                  (dimension.extent > 1 &&
-                  magnitudeOf(dimension.stride) > kFarthestReach / (dimension.extent - 1));
+                  magnitudeOf(dimension.stride) > kMaxSpanBytes / (dimension.extent - 1));
     if (!isTooLarge) bytes *= dimension.extent;
   }
   return isTooLarge ? "is larger than memory can be" : "";
@@ -114,10 +118,10 @@ void copyRuns(Byte* packed, std::byte* strided, std::ptrdiff_t stride, std::size
 StridedArray::StridedArray(const ConstArrayDescriptor& descriptor, Access access,
                            std::string_view where, int rank)
     : runBytes_(descriptor.elementSize) {
-  const auto refuse = [&](std::string_view fault) {
-    throw ArgumentError(fmt::format("{} on rank {}: the array {}", where, rank, fault));
+  const auto refuse = [&](std::string_view defect) {
+    throw ArgumentError(fmt::format("{} on rank {}: the array {}", where, rank, defect));
   };
-  if (const std::string fault = faultOf(descriptor); !fault.empty()) refuse(fault);
+  if (const std::string defect = findDefect(descriptor); !defect.empty()) refuse(defect);
 
   const auto all =
       std::span(descriptor.dimensions, static_cast<std::size_t>(descriptor.dimensionCount));
@@ -129,7 +133,7 @@ StridedArray::StridedArray(const ConstArrayDescriptor& descriptor, Access access
 
   if (access == Access::kRead) return;
   OverlapSearch search(dimensions(), runBytes_);
-  if (!search.findsOne()) return;
+  if (!search.findsOverlap()) return;
   refuse(search.gaveUp()
              ? "is to be written, but its strides are too tangled to rule out an overlap"
              : "is to be written, but overlaps itself");
@@ -152,7 +156,7 @@ void StridedArray::append(Dimension dimension) noexcept {
 }
 
 template <class Byte>
-void StridedArray::transfer(std::size_t offset, Byte* packed, std::size_t bytes) const noexcept {
+void StridedArray::copy(std::size_t offset, Byte* packed, std::size_t bytes) const noexcept {
   if (bytes == 0) return;
   auto* const base = static_cast<std::byte*>(whole_.data());
   if (isContiguous()) return copyRun(packed, base + offset, bytes);
@@ -186,12 +190,12 @@ void StridedArray::transfer(std::size_t offset, Byte* packed, std::size_t bytes)
 }
 
 void StridedArray::pack(std::byte* target, std::size_t offset, std::size_t bytes) const noexcept {
-  transfer(offset, target, bytes);
+  copy(offset, target, bytes);
 }
 
 void StridedArray::unpack(std::size_t offset, const std::byte* source,
                           std::size_t bytes) const noexcept {
-  transfer(offset, source, bytes);
+  copy(offset, source, bytes);
 }
 
 }  // namespace wigwag::detail

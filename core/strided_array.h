@@ -40,7 +40,7 @@ class StridedArray {
   void append(Dimension dimension) noexcept;
 
   template <class Byte>
-  void transfer(std::size_t offset, Byte* packed, std::size_t bytes) const noexcept;
+  void copy(std::size_t offset, Byte* packed, std::size_t bytes) const noexcept;
 
   Buffer whole_;
   std::size_t runBytes_;

@@ -33,7 +33,7 @@ class WireWriter {
   std::string bytes_;
 };
 
-// Reads what a WireWriter built. No length is believed beyond the bytes that are really there.
+// Reads what a WireWriter built. Throws Error rather than read past the end.
 class WireReader {
  public:
   explicit WireReader(std::string_view bytes) : rest_(bytes) {}

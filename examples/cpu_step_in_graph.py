@@ -21,25 +21,25 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("this example needs a GPU")
     asked, answered, failed = (torch.zeros(1, dtype=torch.int64).pin_memory() for _ in range(3))
-    mailbox = torch.zeros(LENGTH, dtype=torch.int64).pin_memory()
-    mailbox_on_gpu = wigwag.map_pinned_tensor(mailbox)
+    exchange = torch.zeros(LENGTH, dtype=torch.int64).pin_memory()
+    exchange_on_gpu = wigwag.map_pinned_tensor(exchange)
     seq = torch.zeros(1, dtype=torch.int64, device="cuda")
     state = torch.arange(LENGTH, device="cuda")
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         wigwag.seq_add_one(seq)  # each replay has the next number
-        mailbox_on_gpu.copy_(state * 31 % 1009)
+        exchange_on_gpu.copy_(state * 31 % 1009)
         wigwag.write_flag(asked, seq)
         wigwag.wait_flag(answered, seq, timeout=timedelta(seconds=10), failed=failed)
-        state.add_(mailbox_on_gpu)
+        state.add_(exchange_on_gpu)
 
     def serve() -> None:
         # The GPU waits for this thread, so it must not call CUDA. It touches only CPU tensors.
         for number in range(1, REPLAYS + 1):
             while asked.item() < number:
                 time.sleep(0)
-            mailbox.copy_(mailbox.sort().values)
+            exchange.copy_(exchange.sort().values)
             answered.fill_(number)
 
     threading.Thread(target=serve, daemon=True).start()

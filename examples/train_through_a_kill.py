@@ -25,7 +25,7 @@ FATAL_STEP = 10
 FEATURES = 16
 
 
-def train(model: nn.Module, step: torch.Tensor, truth: torch.Tensor, doomed: bool) -> None:
+def train(model: nn.Module, step: torch.Tensor, truth: torch.Tensor, is_victim: bool) -> None:
     """Trains until `step` reaches STEPS, from wherever rank 0 is."""
     # A failed allreduce may have succeeded on some ranks, which are then one step ahead. DDP aligns
     # the weights. An optimizer that has a state would need that broadcast too.
@@ -33,12 +33,11 @@ def train(model: nn.Module, step: torch.Tensor, truth: torch.Tensor, doomed: boo
     replica = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     while step < STEPS:
-        if doomed and step == FATAL_STEP:
+        if is_victim and step == FATAL_STEP:
             os.kill(os.getpid(), signal.SIGKILL)
         inputs = torch.randn(32, FEATURES, device=truth.device)
         optimizer.zero_grad()
         (replica(inputs) - inputs @ truth.T).square().mean().backward()
-        dist.barrier()  # a GPU's failure is raised here, before its NaN reaches the weights
         optimizer.step()
         step += 1
 
@@ -53,7 +52,7 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     model, step = nn.Linear(FEATURES, 1, bias=False, device=args.device), torch.tensor(0)
     while step < STEPS:
         try:
-            train(model, step, truth, doomed=rank == 0)
+            train(model, step, truth, is_victim=rank == 0)
         except wigwag.Error as error:
             start = time.perf_counter()
             lost = wigwag.shrink()

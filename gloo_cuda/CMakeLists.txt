@@ -1,11 +1,16 @@
-if(NOT CMAKE_CUDA_COMPILER_LOADED)
-  wigwag_report(CUDA CMAKE_CUDA_COMPILER_LOADED "" "no (needs the CUDA Toolkit, 12.0 or later)")
+if(NOT cuda_works)
+  wigwag_report(CUDA cuda_works "" "no (needs a working CUDA Toolkit, 12.0 or later: see probes/CUDA.log)")
   return()
 endif()
 
 # Only the header is needed now. The library is loaded by the jobs that use it.
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PATH_SUFFIXES include)
+wigwag_find_header(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PATH_SUFFIXES include)
+set(nccl_works FALSE)
 if(NCCL_INCLUDE_DIR)
+  wigwag_try_link(nccl_works "#include <nccl.h>\nint main() { return ncclInProgress; }"
+    INCLUDES ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(nccl_works)
   set(nccl nccl/nccl_group.cc)
 else()
   set(nccl nccl/no_nccl.cc)
@@ -15,26 +20,31 @@ include(FoldSource.cmake)
 
 wigwag_add_part(gpu USES communicator SOURCES
   ${CMAKE_CURRENT_BINARY_DIR}/fold_source.cc
-  communicator.cc
-  cuda_group.cc
-  cuda_group_calls.cc
-  device_array.cc
-  device_pointer.cc
+  ${nccl}
+  api/communicator.cc
+  api/device_array.cc
+  api/device_pointer.cc
+  api/status.cc
   devices/cuda_device.cc
   devices/host_block.cc
   devices/host_device.cc
   devices/host_operands.cc
-  exchange.cc
+  group/cuda_group.cc
+  group/cuda_group_calls.cc
+  group/device_error.cc
+  group/exchange.cc
+  group/failure_domain.cc
+  group/path_choice.cc
+  group/watchdog.cc
+  group/workspace.cc
   kernels/kernels.cu
-  launcher.cc
-  lineup.cc
-  messages.cc
-  ${nccl}
+  launch/launch_sequencer.cc
+  launch/kernel_launcher.cc
+  launch/messages.cc
+  launch/planner.cc
+  launch/replicas.cc
   nccl/nccl_path.cc
-  planner.cc
-  relay.cc
-  replicas.cc
-  route.cc
+  proxy/proxy.cc
   runtime/compiled_reduction.cc
   runtime/compilers.cc
   runtime/cuda_platform.cc
@@ -48,12 +58,8 @@ wigwag_add_part(gpu USES communicator SOURCES
   runtime/profiler.cc
   runtime/reclaimer.cc
   runtime/runtime.cc
-  status.cc
-  tracing.cc
-  verdicts.cc
-  watchdog.cc
-  workspace.cc)
-if(NCCL_INCLUDE_DIR)
+  tracing.cc)
+if(nccl_works)
   target_include_directories(wigwag_gpu SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 endif()
 
@@ -82,4 +88,4 @@ set_property(TARGET wigwag PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURE
 
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
 wigwag_report(CUDA CUDAToolkit_FOUND "${CUDAToolkit_VERSION}, for ${architectures}" "")
-wigwag_report(NCCL NCCL_INCLUDE_DIR "yes, loaded at run time" "no (needs nccl.h)")
+wigwag_report(NCCL nccl_works "yes, loaded at run time" "no (needs nccl.h, 2.14 or later)")

@@ -22,19 +22,22 @@ if(torch_version VERSION_LESS 2.11)
 endif()
 
 Python_add_library(wigwag_python MODULE WITH_SOABI
-  backend/backend.cc backend/callback_lane.cc backend/collectives.cc backend/ctrl_c.cc backend/errors.cc
-  backend/exit.cc backend/group.cc backend/hook_order.cc backend/host_calls.cc backend/host_channel.cc
-  backend/host_work.cc backend/interpreter.cc backend/module.cc backend/sparse.cc backend/staging.cc
-  backend/turn.cc backend/work.cc)
+  backend/c10d/backend.cc backend/c10d/collectives.cc backend/c10d/future.cc backend/c10d/torch_group.cc
+  backend/c10d/torch_op.cc backend/c10d/sparse.cc backend/c10d/staging.cc backend/c10d/work.cc
+  backend/host/call_order.cc backend/host/callback.cc
+  backend/host/host_backend.cc backend/host/host_work.cc backend/host/thread_pool.cc
+  backend/interpreter/ctrl_c.cc backend/interpreter/error_log.cc backend/interpreter/errors.cc
+  backend/interpreter/exit.cc backend/interpreter/interpreter.cc backend/module.cc)
 if(TARGET wigwag::cuda AND torch_cuda)
   set(with_cuda True)
   target_sources(wigwag_python PRIVATE
-    backend/cuda_channel.cc backend/cuda_messenger.cc backend/cuda_payload.cc
-    backend/cuda_timeouts.cc backend/cuda_work.cc backend/flags.cc)
+    backend/cuda/cuda_backend.cc backend/cuda/cuda_failures.cc backend/cuda/cuda_gates.cc
+    backend/cuda/cuda_p2p.cc backend/cuda/cuda_payload.cc backend/cuda/cuda_timeouts.cc
+    backend/cuda/cuda_work.cc backend/cuda/flags.cc)
   target_link_libraries(wigwag_python PRIVATE wigwag::cuda)
 else()
   set(with_cuda False)
-  target_sources(wigwag_python PRIVATE backend/no_cuda.cc)
+  target_sources(wigwag_python PRIVATE backend/cuda/no_cuda.cc)
 endif()
 wigwag_report(Python with_cuda "for torch ${torch_version}" "for torch ${torch_version}, CPU tensors only")
 

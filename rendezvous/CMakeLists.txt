@@ -1,31 +1,37 @@
 # Only the headers of hiredis are needed here: the library is loaded when a RedisStore is made.
-find_path(WIGWAG_HIREDIS_INCLUDE_DIR hiredis/hiredis.h)
+wigwag_find_header(WIGWAG_HIREDIS_INCLUDE_DIR hiredis/hiredis.h)
+set(hiredis_works FALSE)
 if(WIGWAG_HIREDIS_INCLUDE_DIR)
-  set(resp resp.cc)
-  set_source_files_properties(resp.cc PROPERTIES
+  wigwag_try_link(hiredis_works
+    "#include <hiredis/hiredis.h>\nint main() { return sizeof &redisFreeCommand; }"
+    INCLUDES ${WIGWAG_HIREDIS_INCLUDE_DIR})
+endif()
+if(hiredis_works)
+  set(resp stores/resp.cc)
+  set_source_files_properties(stores/resp.cc PROPERTIES
     COMPILE_OPTIONS "-idirafter;${WIGWAG_HIREDIS_INCLUDE_DIR}")
 else()
-  set(resp resp_absent.cc)
+  set(resp stores/resp_absent.cc)
 endif()
 
-wigwag_report(hiredis WIGWAG_HIREDIS_INCLUDE_DIR "yes" "no (not found), so no RedisStore")
+wigwag_report(hiredis hiredis_works "yes" "no (not found), so no RedisStore")
 
-wigwag_add_part(rendezvous USES core SOURCES
-  connection.cc
-  file_store.cc
-  job.cc
-  launcher.cc
-  meeting.cc
-  memory_store.cc
-  noticeboard.cc
-  patience.cc
-  prefix_store.cc
-  redis_store.cc
+wigwag_add_part(rendezvous USES core transport SOURCES
   ${resp}
-  store_client.cc
-  store_protocol.cc
-  store_server.cc
-  tcp_store.cc
-  will.cc)
-target_link_libraries(wigwag_rendezvous PRIVATE ${CMAKE_DL_LIBS})
-target_link_libraries(wigwag PRIVATE ${CMAKE_DL_LIBS})
+  bootstrap/rendezvous_keys.cc
+  bootstrap/store_allgather.cc
+  launch/job.cc
+  launch/job_identity.cc
+  launch/launcher.cc
+  stores/file_store.cc
+  stores/memory_store.cc
+  stores/on_disconnect_key.cc
+  stores/prefix_store.cc
+  stores/private_file.cc
+  stores/redis_store.cc
+  stores/secret_file.cc
+  stores/store_client.cc
+  stores/store_connection.cc
+  stores/store_protocol.cc
+  stores/store_server.cc
+  stores/tcp_store.cc)

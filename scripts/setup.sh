@@ -12,7 +12,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 export WIGWAG_VENV=${WIGWAG_VENV:-$PWD/.venv}
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-3} # the tests mostly wait
+export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-4} # the tests mostly wait
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 python=$WIGWAG_VENV/bin/python
 
@@ -94,6 +94,13 @@ for path in sys.path:
 PY
 }
 
+package_of() {
+  case $1 in
+    xdist) echo pytest-xdist ;;
+    *) echo "${1//_/-}" ;;
+  esac
+}
+
 # set_up_python MODULE...: torch, what pip needs to build the backend, and each MODULE.
 set_up_python() {
   set_up_venv
@@ -101,7 +108,7 @@ set_up_python() {
   headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
   [[ -f $headers/Python.h ]] || apt_install python3-dev
   for module in torch scikit_build_core "$@"; do
-    has_module "$python" "$module" || missing+=("${module//_/-}")
+    has_module "$python" "$module" || missing+=("$(package_of "$module")")
   done
   pip_install "${missing[@]}"
 }
@@ -124,8 +131,10 @@ set_up_cpp() {
   has_header CLI/CLI.hpp || missing+=(libcli11-dev)
   has_header nlohmann/json.hpp || missing+=(nlohmann-json3-dev)
   has_header openssl/ssl.h || missing+=(libssl-dev)
+  has_header isa-l/crc.h || missing+=(libisal-dev)
   has_header hiredis/hiredis.h || missing+=(libhiredis-dev)
   has_header infiniband/verbs.h || missing+=(libibverbs-dev)
+  has_header hwloc.h || missing+=(libhwloc-dev)
   apt_install "${missing[@]}"
 
   # The compiler and the CMake that Ubuntu 22.04 starts with are both too old.

@@ -1,19 +1,13 @@
-find_package(OpenSSL 1.1.1 QUIET)
-wigwag_report(OpenSSL OPENSSL_FOUND "${OPENSSL_VERSION}" "no (not found), so no TLS")
-
 wigwag_add_part(transport
   SOURCES
-    acceptor.cc addresses.cc channel.cc conduit.cc dial.cc endpoint.cc handshake.cc lifelines.cc
-    mesh.cc mesh_peer.cc poller.cc shm/doorbell.cc shm/shm_link.cc tcp/listeners.cc tcp/shares.cc
-    tcp/striped_link.cc tcp/striping.cc tcp/tcp_link.cc tcp/tcp_socket.cc
+    connect/acceptor.cc connect/addresses.cc connect/dial.cc connect/endpoint.cc
+    connect/framed_socket.cc connect/handshake.cc connect/liveness_connections.cc connect/poller.cc
+    connect/socket_stream.cc connect/tcp_socket.cc connect/tls.cc doorbell.cc
+    mesh/control_channel.cc mesh/data_channel.cc mesh/idle_connection.cc mesh/mesh.cc
+    mesh/mesh_peer.cc mesh/outage.cc providers.cc resume/frame_reader.cc resume/frame_writer.cc
+    resume/resend_buffer.cc resume/resumable_link.cc shm/shm_provider.cc tcp/stripe_balancer.cc
+    tcp/striped_link.cc tcp/tcp_link.cc tcp/tcp_provider.cc
   USES core)
 
-set(WIGWAG_HAS_TLS ${OPENSSL_FOUND} CACHE INTERNAL "Whether TLS is built")
-if(WIGWAG_HAS_TLS)
-  target_sources(wigwag_transport PRIVATE tcp/tls.cc)
-  target_link_libraries(wigwag_transport PRIVATE OpenSSL::SSL)
-  target_link_libraries(wigwag PRIVATE ${OPENSSL_SSL_LIBRARY} ${OPENSSL_CRYPTO_LIBRARY})
-else()
-  target_sources(wigwag_transport PRIVATE tcp/tls_absent.cc)
-endif()
+target_link_libraries(wigwag_transport PRIVATE OpenSSL::SSL)
 add_subdirectory(verbs)

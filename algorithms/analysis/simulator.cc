@@ -12,7 +12,7 @@
 // A discrete-event simulation. Each rank goes through the executor's ticks: it reduces, sends one
 // message to each peer, and goes on once it has its own messages and no link is fuller than its
 // window. A message between hosts queues at the sender's link and again at the receiver's.
-namespace wigwag::detail {
+namespace wigwag::detail::analysis {
 namespace {
 
 // Finds or adds the entry for `peer`. `indexOfPeer` need not be cleared along with `entries`.
@@ -80,7 +80,7 @@ struct HostLink {
 
 class Simulator::Run {
  public:
-  Run(const Simulator& simulator, double bytes, const NetworkModel& network, int calls)
+  Run(const Simulator& simulator, double bytes, const cost::NetworkModel& network, int calls)
       : simulator_(simulator),
         network_(network),
         slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_,
@@ -117,7 +117,7 @@ class Simulator::Run {
     return simulator_.hostOf_[message.from] == simulator_.hostOf_[message.to];
   }
 
-  const LinkModel& linkOf(const Message& message) const {
+  const cost::LinkModel& linkOf(const Message& message) const {
     return isLocal(message) ? network_.local : network_.remote;
   }
 
@@ -165,11 +165,12 @@ class Simulator::Run {
       if (start % slices_.stride != 0) {
         continue;
       }
-      const double segment = start == lastStart_ ? slices_.lastSegmentBytes : slices_.segmentBytes;
-      operandBytes += round->operands * segment;
-      for (const Transfer& transfer : round->transfers) {
+      const double sliceBytes =
+          start == lastStart_ ? slices_.lastSegmentBytes : slices_.segmentBytes;
+      operandBytes += round->operands * sliceBytes;
+      for (const PeerChunks& transfer : round->transfers) {
         Traffic& traffic = entryFor(transfer.peer, traffic_, indexOfPeer_);
-        traffic.bytesOut += transfer.chunksOut * (segment + kModelHeaderBytes);
+        traffic.bytesOut += transfer.chunksOut * (sliceBytes + cost::kModelHeaderBytes);
         traffic.receives = traffic.receives || transfer.chunksIn > 0;
       }
     }
@@ -207,7 +208,7 @@ class Simulator::Run {
 
   void send(Message message) {
     RankState& state = ranks_[message.from];
-    const LinkModel& link = linkOf(message);
+    const cost::LinkModel& link = linkOf(message);
     const double start = state.busyUntil + link.overhead;
     state.busyUntil = message.sentAt = start + copyTime(message);
     if (isLocal(message)) {
@@ -250,8 +251,8 @@ class Simulator::Run {
   }
 
   const Simulator& simulator_;
-  const NetworkModel& network_;
-  ModelSlices slices_;
+  const cost::NetworkModel& network_;
+  cost::ModelSlices slices_;
   std::int64_t lastStart_;  // the tick in which a call's last slice starts
   std::int64_t ticksPerCall_;
   std::int64_t ticks_;
@@ -264,11 +265,12 @@ class Simulator::Run {
   double now_ = 0;
 };
 
-Simulator::Simulator(const Topology& topology, Collective collective, Recipe recipe, int root)
+Simulator::Simulator(const cost::Topology& topology, Collective collective,
+                     collectives::AlgorithmId id, int root)
     : hostOf_(topology.hostOf) {
   std::vector<int> indexOfPeer(hostOf_.size());
   for (int rank = 0; rank < topology.size(); ++rank) {
-    const Schedule schedule = buildSchedule(topology, collective, recipe, rank, root);
+    const schedule::Schedule schedule = cost::buildSchedule(topology, collective, id, rank, root);
     chunks_ = schedule.chunks;
     rounds_ = schedule.rounds;
     scratchSlots_ = schedule.scratchSlots;
@@ -276,37 +278,38 @@ Simulator::Simulator(const Topology& topology, Collective collective, Recipe rec
   }
 }
 
-double Simulator::seconds(double bytes, const NetworkModel& network, int calls) const {
+double Simulator::seconds(double bytes, const cost::NetworkModel& network, int calls) const {
   return Run(*this, bytes, network, calls).finish() / calls;
 }
 
-double Simulator::messages(double bytes, const NetworkModel& network) const {
+double Simulator::messages(double bytes, const cost::NetworkModel& network) const {
   double perSlice = 0;
   for (const std::vector<Round>& rounds : busyRounds_) {
     for (const Round& round : rounds) {
       perSlice += static_cast<double>(std::ranges::count_if(
-          round.transfers, [](const Transfer& transfer) { return transfer.chunksOut > 0; }));
+          round.transfers, [](const PeerChunks& transfer) { return transfer.chunksOut > 0; }));
     }
   }
-  return perSlice * ModelSlices(bytes, chunks_, rounds_, scratchSlots_, network.scratchBytes).count;
+  return perSlice *
+         cost::ModelSlices(bytes, chunks_, rounds_, scratchSlots_, network.scratchBytes).count;
 }
 
-std::vector<Simulator::Round> Simulator::busyRoundsOf(const Schedule& schedule,
+std::vector<Simulator::Round> Simulator::busyRoundsOf(const schedule::Schedule& schedule,
                                                       std::vector<int>& indexOfPeer) {
   std::vector<Round> rounds;
-  for (const Step& step : schedule.steps) {
+  for (const schedule::Step& step : schedule.steps) {
     if (rounds.empty() || rounds.back().number != step.round) {
       rounds.emplace_back().number = step.round;
     }
     Round& round = rounds.back();
-    if (step.kind == StepKind::kReduce) {
+    if (step.kind == schedule::StepKind::kReduce) {
       round.operands += step.operandCount;
-    } else if (step.kind != StepKind::kCopy) {
-      Transfer& transfer = entryFor(step.peer, round.transfers, indexOfPeer);
-      ++(step.kind == StepKind::kSend ? transfer.chunksOut : transfer.chunksIn);
+    } else if (step.kind != schedule::StepKind::kCopy) {
+      PeerChunks& transfer = entryFor(step.peer, round.transfers, indexOfPeer);
+      ++(step.kind == schedule::StepKind::kSend ? transfer.chunksOut : transfer.chunksIn);
     }
   }
   return rounds;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::analysis

@@ -4,20 +4,134 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <stdexcept>
+#include <string_view>
 
-#include "algorithms/analysis/rules.h"
 #include "core/hash.h"
 
-// The schedules run round by round on symbols. Each rank's contribution to a chunk is a 64-bit
-// fingerprint and a reduction adds them, so a result that lacks one, or has one twice, has the
-// wrong sum (but for odds of 2^-64). A second hash follows the shape of the expression, which
-// decides the rounding. Every send meets its receive within the round, so nothing can deadlock.
-//
-// One run serves in place and out of place. An input chunk and its output chunk are separate
-// memory, except that the input may not be read once the output has changed, nor while it is
-// changing.
-namespace wigwag::detail {
+namespace wigwag::detail::analysis {
 namespace {
+
+using schedule::Place;
+using schedule::Schedule;
+using schedule::Space;
+using schedule::Step;
+using schedule::StepKind;
+
+// Ends a verification. It never leaves findFault.
+struct ScheduleFault : std::runtime_error {
+  ScheduleFault(int rank, int round, std::string_view what)
+      : std::runtime_error(fmt::format("rank {}, round {}: {}", rank, round, what)) {}
+};
+
+// Which buffers a collective gives each rank. It does not ask the builder, whose mistakes it would
+// then share.
+struct BufferRules {
+  Collective collective;
+  int size;
+  int root;
+  CollectiveTraits traits = traitsOf(collective);
+
+  bool holds(BufferShape shape, int rank, int chunk) const {
+    if (shape == BufferShape::kWholeAtRoot) return rank == root;
+    return shape != BufferShape::kOwnPart || chunk == rank;
+  }
+  bool hasInput(int rank, int chunk) const { return holds(traits.input, rank, chunk); }
+  bool hasOutput(int rank, int chunk) const { return holds(traits.output, rank, chunk); }
+
+  bool allowsChunks(int chunks) const {
+    if (traits.gathers() || traits.scatters() || traits.exchanges()) return chunks == size;
+    return traits.movesData() ? chunks >= 1 : chunks == 1;
+  }
+};
+
+constexpr bool isTransfer(StepKind kind) {
+  return kind != StepKind::kCopy && kind != StepKind::kReduce;
+}
+
+// The rules that need no data: order, ranges, and who may touch what.
+class FormChecker {
+ public:
+  FormChecker(const BufferRules& rules, int rank, const Schedule& schedule)
+      : rules_(rules), rank_(rank), schedule_(schedule) {}
+
+  // `model` is another rank's schedule, with which this one must agree.
+  void checkAgainst(const Schedule& model) {
+    require(schedule_.chunks == model.chunks && schedule_.rounds == model.rounds &&
+                schedule_.scratchSlots == model.scratchSlots,
+            "the ranks disagree on chunks, rounds or slots");
+    require(schedule_.rounds >= 0 && schedule_.scratchSlots >= 0, "a count is negative");
+    require(rules_.allowsChunks(schedule_.chunks), "the wrong number of chunks");
+    require(!rules_.traits.hasOwnCounts || schedule_.scratchSlots == 0,
+            "an alltoallv uses scratch");
+    for (const Step& step : schedule_.steps) check(step);
+  }
+
+ private:
+  void require(bool holds, const char* fault) const {
+    if (!holds) {
+      throw ScheduleFault(rank_, round_, fault);
+    }
+  }
+
+  void check(const Step& step) {
+    checkOrder(step);
+    if (isTransfer(step.kind)) {
+      require(step.peer >= 0 && step.peer < rules_.size && step.peer != rank_,
+              "the peer is not another rank");
+    }
+    if (step.kind == StepKind::kReceiveReduce || step.kind == StepKind::kReduce) {
+      require(reduces(rules_.collective), "reduces in a collective that has no reduction");
+    } else {
+      require(!step.finishes, "`finishes` on a step that does not reduce");
+    }
+
+    if (step.kind == StepKind::kReduce) {
+      require(step.firstOperand >= 0 && step.operandCount >= 1 &&
+                  step.firstOperand + step.operandCount <= std::ssize(schedule_.operands),
+              "the operands are out of range");
+      for (const Place operand : schedule_.operandsOf(step)) {
+        check(operand);
+      }
+    } else if (step.kind != StepKind::kReceive) {
+      check(step.source);
+    }
+    if (step.kind != StepKind::kSend) {
+      require(step.target.space != Space::kInput, "writes the input");
+      check(step.target);
+    }
+  }
+
+  void checkOrder(const Step& step) {
+    require(step.round >= round_, "the steps are not sorted by round");
+    transfersBegan_ = transfersBegan_ && step.round == round_;
+    round_ = step.round;
+    require(round_ < schedule_.rounds, "a step lies beyond the last round");
+    require(isTransfer(step.kind) || !transfersBegan_, "a local step is listed after a transfer");
+    transfersBegan_ = isTransfer(step.kind);
+  }
+
+  void check(Place place) const {
+    require(place.chunk >= 0 && place.chunk < schedule_.chunks, "the chunk is out of range");
+    switch (place.space) {
+      case Space::kInput:
+        require(rules_.hasInput(rank_, place.chunk), "touches an input that it does not have");
+        break;
+      case Space::kOutput:
+        require(rules_.hasOutput(rank_, place.chunk), "touches an output that it does not have");
+        break;
+      case Space::kScratch:
+        require(place.slot >= 0 && place.slot < schedule_.scratchSlots, "the slot is out of range");
+        break;
+    }
+  }
+
+  const BufferRules& rules_;
+  int rank_;
+  const Schedule& schedule_;
+  int round_ = 0;
+  bool transfersBegan_ = false;
+};
 
 struct Symbol {
   std::uint64_t sum = 0;
@@ -39,11 +153,19 @@ struct Cell {
   int writtenIn = -1;
 };
 
-struct Parcel {
+struct SentSymbol {
   int from;
   Symbol symbol;
 };
 
+// The schedules run round by round on symbols. Each rank's contribution to a chunk is a 64-bit
+// fingerprint and a reduction adds them, so a result that lacks one, or has one twice, has the
+// wrong sum (but for odds of 2^-64). A second hash follows the shape of the expression, which
+// decides the rounding. Every send meets its receive within the round, so nothing can deadlock.
+//
+// One run serves in place and out of place. An input chunk and its output chunk are separate
+// memory, except that the input may not be read once the output has changed, nor while it is
+// changing.
 class SymbolicRun {
  public:
   SymbolicRun(std::span<const Schedule> schedules, const BufferRules& rules)
@@ -53,8 +175,8 @@ class SymbolicRun {
         cellsPerRank_(chunks_ + schedules.front().scratchSlots),
         cells_(schedules.size() * cellsPerRank_),
         nextStep_(schedules.size()),
-        inboxes_(schedules.size()),
-        nextParcel_(schedules.size()) {
+        pending_(schedules.size()),
+        nextMessage_(schedules.size()) {
     if (reduces(rules.collective)) {
       for (int chunk = 0; chunk < chunks_; ++chunk) {
         Symbol total = inputOf(0, chunk);
@@ -68,16 +190,16 @@ class SymbolicRun {
       }
     }
     if (isBarrier()) {
-      heardOf_.resize(schedules.size() * wordsPerRank());
+      entered_.resize(schedules.size() * wordsPerRank());
       for (int rank = 0; rank < rules.size; ++rank) {
-        heardOf_[rank * wordsPerRank() + rank / 64] = std::uint64_t{1} << (rank % 64);
+        entered_[rank * wordsPerRank() + rank / 64] = std::uint64_t{1} << (rank % 64);
       }
     }
   }
 
   void run() {
     for (round_ = 0; round_ < schedules_.front().rounds; ++round_) {
-      heardOfBefore_ = heardOf_;
+      enteredBefore_ = entered_;
       for (rank_ = 0; rank_ < rules_.size; ++rank_) {
         workAndSend();
       }
@@ -90,7 +212,7 @@ class SymbolicRun {
   void checkResults(bool inRankOrder) {
     for (rank_ = 0; rank_ < rules_.size; ++rank_) {
       if (isBarrier()) {
-        checkHeardOfAll();
+        checkAllEntered();
         continue;
       }
       for (int chunk = 0; chunk < chunks_; ++chunk) {
@@ -110,15 +232,15 @@ class SymbolicRun {
     }
   }
 
-  bool isBarrier() const { return rules_.collective == Collective::kBarrier; }
+  bool isBarrier() const { return !rules_.traits.movesData(); }
   std::size_t wordsPerRank() const { return (schedules_.size() + 63) / 64; }
 
   int lengthOf(int rank, Place place) const {
-    if (rules_.collective == Collective::kAlltoallv) {
+    if (rules_.traits.hasOwnCounts) {
       return place.space == Space::kInput ? rank * chunks_ + place.chunk
                                           : place.chunk * chunks_ + rank;
     }
-    return rules_.collective == Collective::kAlltoall ? 0 : place.chunk;
+    return rules_.traits.exchanges() ? 0 : place.chunk;
   }
 
   Symbol inputOf(int rank, int chunk) const {
@@ -126,16 +248,26 @@ class SymbolicRun {
     return {fingerprint, fingerprint, lengthOf(rank, {Space::kInput, chunk})};
   }
 
+  // The definition of each collective.
   Symbol expectedOutput(int chunk) const {
-    if (reduces(rules_.collective)) {
-      return totals_[chunk];
+    switch (rules_.collective) {
+      case Collective::kAllreduce:
+      case Collective::kReduce:
+      case Collective::kReduceScatter:
+        return totals_[chunk];
+      case Collective::kBroadcast:
+      case Collective::kScatter:
+        return inputOf(rules_.root, chunk);
+      case Collective::kAllgather:
+      case Collective::kGather:
+        return inputOf(chunk, chunk);
+      case Collective::kAlltoall:
+      case Collective::kAlltoallv:
+        return inputOf(chunk, rank_);
+      case Collective::kBarrier:
+        break;
     }
-    if (rules_.isAlltoall()) {
-      return inputOf(chunk, rank_);
-    }
-    const bool fromRoot =
-        rules_.collective == Collective::kBroadcast || rules_.collective == Collective::kScatter;
-    return inputOf(fromRoot ? rules_.root : chunk, chunk);
+    return {};
   }
 
   // An input chunk has the cell of the output chunk that it may be.
@@ -146,7 +278,7 @@ class SymbolicRun {
 
   Symbol read(Place place, bool byTransfer) {
     Cell& cell = cellOf(rank_, place);
-    if (place.space == Space::kInput && rules_.isAlltoall()) {
+    if (place.space == Space::kInput && rules_.traits.exchanges()) {
       return inputOf(rank_, place.chunk);
     }
     if (byTransfer) {
@@ -191,7 +323,7 @@ class SymbolicRun {
   void workAndSend() {
     for (const Step& step : stepsOfRound()) {
       if (step.kind == StepKind::kSend) {
-        inboxes_[step.peer].push_back({rank_, isBarrier() ? Symbol() : read(step.source, true)});
+        pending_[step.peer].push_back({rank_, isBarrier() ? Symbol() : read(step.source, true)});
       } else if (step.kind == StepKind::kCopy && !isBarrier()) {
         write(step.target, read(step.source, false));
       } else if (step.kind == StepKind::kReduce) {
@@ -205,37 +337,37 @@ class SymbolicRun {
     }
   }
 
-  // The inbox is sorted by sender, and keeps each sender's order.
+  // A rank's pending messages are sorted by sender, and keep each sender's order.
   void receive() {
-    std::vector<Parcel>& inbox = inboxes_[rank_];
-    for (std::size_t index = inbox.size(); index-- > 0;) {
-      nextParcel_[inbox[index].from] = index;
+    std::vector<SentSymbol>& pending = pending_[rank_];
+    for (std::size_t index = pending.size(); index-- > 0;) {
+      nextMessage_[pending[index].from] = index;
     }
     const std::span<const Step> steps = stepsOfRound();
     for (const Step& step : steps) {
       if (step.kind == StepKind::kReceive || step.kind == StepKind::kReceiveReduce) {
-        const std::size_t index = nextParcel_[step.peer]++;
-        if (index >= inbox.size() || inbox[index].from != step.peer) {
+        const std::size_t index = nextMessage_[step.peer]++;
+        if (index >= pending.size() || pending[index].from != step.peer) {
           fail(fmt::format("a receive from rank {} has no send", step.peer));
         }
-        inbox[index].from = -1;
-        deliver(step, inbox[index].symbol);
+        pending[index].from = -1;
+        deliver(step, pending[index].symbol);
       }
     }
-    for (const Parcel& parcel : inbox) {
-      if (parcel.from >= 0) {
-        fail(fmt::format("a send from rank {} has no receive", parcel.from));
+    for (const SentSymbol& message : pending) {
+      if (message.from >= 0) {
+        fail(fmt::format("a send from rank {} has no receive", message.from));
       }
     }
-    inbox.clear();
+    pending.clear();
     nextStep_[rank_] += steps.size();
   }
 
   void deliver(const Step& step, const Symbol& received) {
     if (isBarrier()) {
       for (std::size_t word = 0; word < wordsPerRank(); ++word) {
-        heardOf_[rank_ * wordsPerRank() + word] |=
-            heardOfBefore_[step.peer * wordsPerRank() + word];
+        entered_[rank_ * wordsPerRank() + word] |=
+            enteredBefore_[step.peer * wordsPerRank() + word];
       }
       return;
     }
@@ -263,7 +395,7 @@ class SymbolicRun {
       fault = "does not hold each contribution exactly once";
     } else if (inRankOrder && result.shape != expected.shape) {
       fault = "is not one reduction in rank order";
-    } else if (rules_.collective == Collective::kAllreduce &&
+    } else if (rules_.traits.output == BufferShape::kWhole &&
                result.shape != cellOf(0, place).symbol.shape) {
       fault = "may differ from rank 0's in its bits";
     }
@@ -272,9 +404,9 @@ class SymbolicRun {
     }
   }
 
-  void checkHeardOfAll() const {
+  void checkAllEntered() const {
     for (int other = 0; other < rules_.size; ++other) {
-      if ((heardOf_[rank_ * wordsPerRank() + other / 64] >> (other % 64) & 1) == 0) {
+      if ((entered_[rank_ * wordsPerRank() + other / 64] >> (other % 64) & 1) == 0) {
         fail(fmt::format("may leave the barrier before rank {} has entered it", other));
       }
     }
@@ -287,12 +419,12 @@ class SymbolicRun {
   std::vector<Cell> cells_;     // for each rank, its output and then its scratch
   std::vector<Symbol> totals_;  // for each chunk, the reduction in rank order
   std::vector<std::size_t> nextStep_;
-  std::vector<std::vector<Parcel>> inboxes_;
-  std::vector<std::size_t> nextParcel_;  // by sender, in the inbox at hand
+  std::vector<std::vector<SentSymbol>> pending_;
+  std::vector<std::size_t> nextMessage_;  // by sender, among the messages of `rank_`
 
-  // A barrier carries no data, only news: a bit for each rank that is known to have entered.
-  std::vector<std::uint64_t> heardOf_;
-  std::vector<std::uint64_t> heardOfBefore_;
+  // A barrier carries no data. Each rank has a bit for each rank that it knows to have entered.
+  std::vector<std::uint64_t> entered_;
+  std::vector<std::uint64_t> enteredBefore_;
 
   int rank_ = 0;
   int round_ = 0;
@@ -300,12 +432,12 @@ class SymbolicRun {
 
 }  // namespace
 
-std::vector<Schedule> buildAllSchedules(const Topology& topology, Collective collective,
-                                        Recipe recipe, int root) {
+std::vector<Schedule> buildAllSchedules(const cost::Topology& topology, Collective collective,
+                                        collectives::AlgorithmId id, int root) {
   std::vector<Schedule> schedules;
   schedules.reserve(topology.hostOf.size());
   for (int rank = 0; rank < topology.size(); ++rank) {
-    schedules.push_back(buildSchedule(topology, collective, recipe, rank, root));
+    schedules.push_back(cost::buildSchedule(topology, collective, id, rank, root));
   }
   return schedules;
 }
@@ -318,7 +450,7 @@ std::optional<std::string> findFault(std::span<const Schedule> schedules, Collec
   }
   try {
     for (int rank = 0; rank < rules.size; ++rank) {
-      checkForm(rules, rank, schedules[rank], schedules.front());
+      FormChecker(rules, rank, schedules[rank]).checkAgainst(schedules.front());
     }
     SymbolicRun run(schedules, rules);
     run.run();
@@ -329,4 +461,4 @@ std::optional<std::string> findFault(std::span<const Schedule> schedules, Collec
   return std::nullopt;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::analysis

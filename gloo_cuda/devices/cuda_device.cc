@@ -8,87 +8,92 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <utility>
 #include <vector>
 
-#include "core/clock.h"
 #include "core/hash.h"
-#include "core/system.h"
+#include "core/mutex.h"
+#include "core/os/system.h"
+#include "core/timing.h"
 #include "core/wire.h"
 #include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/protocol/one_shot.h"
 #include "gloo_cuda/runtime/compiled_reduction.h"
 #include "gloo_cuda/runtime/driver.h"
 #include "gloo_cuda/runtime/launch.h"
 #include "gloo_cuda/runtime/platform.h"
 #include "gloo_cuda/runtime/reclaimer.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 namespace {
+
+using runtime::require;
 
 int numberIn(const char* variable, int usual) {
   const char* const text = std::getenv(variable);
   return text != nullptr && std::atoi(text) > 0 ? std::atoi(text) : usual;
 }
 
-DeviceFacts factsOf(int ordinal) {
-  static const std::uint64_t process = randomId();
+DeviceInfo infoOf(int ordinal) {
+  static const std::uint64_t process = os::randomId();
   cudaDeviceProp properties{};
   require(cudaGetDeviceProperties(&properties, ordinal), "query the GPU");
-  DeviceFacts facts;
-  std::ranges::copy(properties.uuid.bytes, facts.gpu.begin());
-  facts.context = mix(process, static_cast<std::uint64_t>(ordinal));
-  facts.process = process;
-  facts.multiprocessors = properties.multiProcessorCount;
-  facts.queues =
+  DeviceInfo info;
+  std::ranges::copy(properties.uuid.bytes, info.gpu.begin());
+  info.context = mix(process, static_cast<std::uint64_t>(ordinal));
+  info.process = process;
+  info.multiprocessors = properties.multiProcessorCount;
+  info.queues =
       numberIn("CUDA_LAUNCH_BLOCKING", 0) > 0 ? 1 : numberIn("CUDA_DEVICE_MAX_CONNECTIONS", 8);
-  facts.gpusInProcess = cudaDeviceCount();
-  facts.canRunNccl = true;
-  return facts;
+  info.gpusInProcess = cudaDeviceCount();
+  info.canRunNccl = true;
+  return info;
 }
 
 // All ranks on a GPU share one. Once a process has used more streams than it has hardware queues,
 // the driver may put one rank's kernel behind another's that waits for it.
 std::shared_ptr<CudaStream> housekeepingStream(int ordinal) {
-  static std::mutex mutex;
-  static std::map<int, std::weak_ptr<CudaStream>> streams;
-  const std::lock_guard lock(mutex);
-  std::shared_ptr<CudaStream> stream = streams[ordinal].lock();
-  if (!stream) streams[ordinal] = stream = std::make_shared<CudaStream>(ordinal);
+  static struct {
+    Mutex mutex;
+    std::map<int, std::weak_ptr<CudaStream>> byGpu WIGWAG_GUARDED_BY(mutex);
+  } streams;
+  const MutexLock lock(streams.mutex);
+  std::shared_ptr<CudaStream> stream = streams.byGpu[ordinal].lock();
+  if (!stream) streams.byGpu[ordinal] = stream = std::make_shared<CudaStream>(ordinal);
   return stream;
 }
 
-const void* kernelFor(const Launch& launch) {
-  const Plan& plan = launch.plan;
-  const bool isAligned =
-      !isStrided(plan.output) &&
-      (reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output)) % kPackBytes == 0;
+const void* kernelFor(const KernelLaunch& launch) {
+  const KernelPlan& plan = launch.plan;
+  const Word addresses = reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output);
+  const bool isAligned = !protocol::isStrided(plan.output) && addresses % protocol::kPackBytes == 0;
   const bool isSum = plan.signature.op == ReduceOp::kSum ||
                      (plan.signature.op == ReduceOp::kAverage && plan.dividesByPowerOfTwo());
-  const void* const special = launch.isShortAllreduce() && isAligned && isSum
-                                  ? shortSumKernel(plan.signature.type)
+  const void* const special = protocol::ShortAllreduce::serves(launch) && isAligned && isSum
+                                  ? kernels::shortSumKernel(plan.signature.type)
                                   : nullptr;
-  return special != nullptr ? special : callKernel();
+  return special != nullptr ? special : kernels::callKernel();
 }
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) : ordinal_(ordinal), facts_(factsOf(ordinal)), mark_(ordinal) {
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal), info_(infoOf(ordinal)), mark_(ordinal) {
     const CudaDeviceGuard onDevice(ordinal_);
-    for (const void* kernel : {callKernel(), uploadKernel(), flagKernel()})
-      kernels_[kernel] = loadKernel(kernel);
-    for (int type = 0; type < static_cast<int>(DataType::kOpaque); ++type) {
-      if (const void* kernel = shortSumKernel(static_cast<DataType>(type)))
-        kernels_[kernel] = loadKernel(kernel);
+    for (const void* kernel :
+         {kernels::callKernel(), kernels::uploadKernel(), kernels::flagKernel()})
+      kernels_[kernel] = runtime::loadKernel(kernel);
+    for (int type = 0; isValid(static_cast<DataType>(type)); ++type) {
+      if (const void* kernel = kernels::shortSumKernel(static_cast<DataType>(type)))
+        kernels_[kernel] = runtime::loadKernel(kernel);
     }
-    canStartEarly_ = canStartEarly(kernels_.at(callKernel()));
+    canStartEarly_ = runtime::canStartEarly(kernels_.at(kernels::callKernel()));
   }
 
-  const DeviceFacts& facts() const override { return facts_; }
+  const DeviceInfo& info() const override { return info_; }
 
   Memory allocate(std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    Memory memory = own(Allocation::kOnDevice, allocateOnDevice(bytes));
+    Memory memory = own(runtime::Allocation::kOnDevice, runtime::allocateOnDevice(bytes));
     const CudaStream& stream = *housekeeping_;
     require(cudaMemsetAsync(memory.get(), 0, bytes, *stream), "clear GPU memory");
     stream.synchronize();
@@ -97,8 +102,8 @@ class CudaDevice final : public Device {
 
   Memory pin(Memory host, std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    registerPinned(host.get(), bytes);
-    const Memory registration = own(Allocation::kRegistered, host.get(), host);
+    runtime::registerPinned(host.get(), bytes);
+    const Memory registration = own(runtime::Allocation::kRegistered, host.get(), host);
     return {registration, deviceView(host.get())};
   }
 
@@ -111,13 +116,13 @@ class CudaDevice final : public Device {
 
   Memory importMemory(const std::string& handle) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    return own(Allocation::kShared, openShared(WireReader(handle).get<cudaIpcMemHandle_t>()));
+    return own(runtime::Allocation::kShared,
+               runtime::openShared(WireReader(handle).get<cudaIpcMemHandle_t>()));
   }
 
   Reach reach(const void* address) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    cudaPointerAttributes attributes{};
-    require(cudaPointerGetAttributes(&attributes, address), "look an address up");
+    const cudaPointerAttributes attributes = runtime::attributesOf(address);
     if (attributes.type == cudaMemoryTypeUnregistered) return Reach::kNone;
     if (attributes.type == cudaMemoryTypeDevice) {
       return attributes.device == ordinal_ ? Reach::kDirect : Reach::kByCopy;
@@ -147,13 +152,14 @@ class CudaDevice final : public Device {
     return {.id = number + 1, .isShared = stream == nullptr || stream == cudaStreamLegacy};
   }
 
-  void launch(const Launch& launch, int blocks, Stream stream) override {
-    launchKernel(kernels_.at(kernelFor(launch)), &launch, blocks, kBlockThreads, stream,
-                 launch.mayStartEarly && canStartEarly_ ? Start::kEarly : Start::kInOrder);
+  void launch(const KernelLaunch& launch, int blocks, Stream stream) override {
+    runtime::launchKernel(
+        kernels_.at(kernelFor(launch)), &launch, blocks, kernels::kBlockThreads, stream,
+        launch.mayStartEarly && canStartEarly_ ? runtime::Start::kEarly : runtime::Start::kInOrder);
   }
 
-  void requireRunnable(const Plan& plan) override {
-    const CompiledReduction* const code = CompiledReduction::of(*plan.custom);
+  void requireRunnable(const KernelPlan& plan) override {
+    const runtime::CompiledReduction* const code = runtime::CompiledReduction::of(*plan.custom);
     if (code == nullptr) {
       throw ArgumentError("a custom reduction is host code. For the GPU use compileReduction.");
     }
@@ -168,14 +174,15 @@ class CudaDevice final : public Device {
     }
   }
 
-  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override {
-    CudaPlatform::get().launch(CompiledReduction::of(*plan.custom)->kernel,
-                               {dim3(blocks), dim3(kBlockThreads), 0, stream}, order);
+  void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+                     Stream stream) override {
+    CudaPlatform::get().launch(runtime::CompiledReduction::of(*plan.custom)->kernel,
+                               {dim3(blocks), dim3(kernels::kBlockThreads), 0, stream}, task);
   }
 
   void upload(Word* to, std::span<const Word> words, Stream stream) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    uploadWords(to, words, stream);
+    runtime::uploadWords(to, words, stream);
   }
 
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
@@ -184,12 +191,14 @@ class CudaDevice final : public Device {
     require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy a buffer");
   }
 
-  // CUDA does not promise it, but the driver makes an event only between other threads' calls. One
-  // of those may be a copy that waits for a collective, and then a pause has to do.
-  void awaitOtherLaunches() override {
-    if (Reclaimer::isQuiet()) return static_cast<void>(CudaEvent(ordinal_));
-    const Deadline end = Clock::now() + std::chrono::microseconds(30);
-    while (Clock::now() < end) cpuRelax();
+  // An empty kernel takes the risk of a shared queue, in place of one that waits. If another
+  // thread's launch lands behind it, the queue is that stream's, so it is done twice.
+  void claimQueue(Stream stream) override {
+    const kernels::Upload nothing{};
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      runtime::launchKernel(kernels_.at(kernels::uploadKernel()), &nothing, 1, 1, stream);
+      awaitOtherLaunches();
+    }
   }
 
   void awaitZero(const Word* word, Stream stream) override {
@@ -244,18 +253,26 @@ class CudaDevice final : public Device {
   }
 
  private:
-  Memory own(Allocation kind, void* address, std::shared_ptr<void> kept = {}) const {
+  Memory own(runtime::Allocation kind, void* address, std::shared_ptr<void> kept = {}) const {
     return {static_cast<std::byte*>(address),
             [kind, device = ordinal_, kept = std::move(kept)](std::byte* data) {
-              release(kind, data, device, kept);
+              runtime::release(kind, data, device, kept);
             }};
+  }
+
+  // CUDA does not promise it, but the driver makes an event only between other threads' calls. One
+  // of those may be a copy that waits for a collective, and then a pause has to do.
+  void awaitOtherLaunches() const {
+    if (runtime::Reclaimer::isQuiet()) return static_cast<void>(CudaEvent(ordinal_));
+    const Deadline end = Clock::now() + timing::kGpuLaunchLatency;
+    while (Clock::now() < end) os::cpuRelax();
   }
 
   // Older toolkits cannot tell, and there the launch fails.
   void requireOwn([[maybe_unused]] Stream stream) const {
 #if CUDART_VERSION >= 12080
     int owner = ordinal_;
-    if (facts_.gpusInProcess > 1) require(cudaStreamGetDevice(stream, &owner), "query a stream");
+    if (info_.gpusInProcess > 1) require(cudaStreamGetDevice(stream, &owner), "query a stream");
     if (owner == ordinal_) return;
     throw ArgumentError(
         fmt::format("the stream belongs to GPU {}, but this rank uses GPU {}", owner, ordinal_));
@@ -270,7 +287,7 @@ class CudaDevice final : public Device {
   }
 
   int ordinal_;
-  DeviceFacts facts_;
+  DeviceInfo info_;
   std::map<const void*, CudaKernel> kernels_;  // looking one up in CUDA takes its locks
   bool canStartEarly_ = false;
   CudaEvent mark_;
@@ -290,8 +307,7 @@ bool liesInCapturedAllocation(const void* address, Stream stream) {
   if (count > 0) require(cudaGraphGetNodes(graph, nodes.data(), &count), "query a capture");
   return std::ranges::any_of(nodes, [&](cudaGraphNode_t node) {
     // The runtime has no name for some kinds of node, such as a stream's wait.
-    static const auto typeOf =
-        reinterpret_cast<decltype(&cuGraphNodeGetType)>(driverFunction("cuGraphNodeGetType"));
+    const auto typeOf = WIGWAG_DRIVER(cuGraphNodeGetType);
     CUgraphNodeType type{};
     if (typeOf(node, &type) != CUDA_SUCCESS || type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return false;
     cudaMemAllocNodeParams made{};
@@ -304,4 +320,4 @@ std::unique_ptr<Device> makeCudaDevice(int ordinal) {
   return std::make_unique<CudaDevice>(ordinal);
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

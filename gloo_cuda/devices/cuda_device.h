@@ -4,7 +4,7 @@
 
 #include "gloo_cuda/devices/device.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 
 // GPU number `ordinal`, with its kernels loaded. No call on it changes the current device.
 std::unique_ptr<Device> makeCudaDevice(int ordinal);
@@ -12,4 +12,4 @@ std::unique_ptr<Device> makeCudaDevice(int ordinal);
 // Whether the capture that `stream` is in, if any, has allocated `address`.
 bool liesInCapturedAllocation(const void* address, Stream stream);
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

@@ -8,11 +8,11 @@
 #include <span>
 #include <string>
 
-#include "gloo_cuda/protocol/layout.h"
+#include "gloo_cuda/gpu.h"
 
 struct CUstream_st;
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 
 using Stream = CUstream_st*;
 
@@ -20,7 +20,7 @@ using Stream = CUstream_st*;
 using Memory = std::shared_ptr<std::byte>;
 
 // What the ranks tell each other of their devices.
-struct DeviceFacts {
+struct DeviceInfo {
   std::array<char, 16> gpu{};  // the same in every process
   std::uint64_t context = 0;   // equal where ranks can use each other's addresses
   std::uint64_t process = 0;
@@ -37,14 +37,15 @@ struct StreamState {
   bool isShared = false;      // every thread of the process means the same stream by this name
 };
 
-// All that the collectives ask of a GPU. Calls with a stream only enqueue. Any may throw Error.
+// All that the collectives ask of a GPU: CUDA, a rank with host buffers, or the tests' simulation.
+// Calls with a stream only enqueue. Any may throw Error.
 class Device {
  public:
   enum class Reach : std::uint8_t { kDirect, kByCopy, kNone };
 
   virtual ~Device() = default;
 
-  virtual const DeviceFacts& facts() const = 0;
+  virtual const DeviceInfo& info() const = 0;
 
   // Zeroed memory of the device.
   virtual Memory allocate(std::size_t bytes) = 0;
@@ -61,16 +62,18 @@ class Device {
   // Throws ArgumentError if the stream is not this device's.
   virtual StreamState inspect(Stream stream) = 0;
 
-  virtual void launch(const Launch& launch, int blocks, Stream stream) = 0;
+  virtual void launch(const KernelLaunch& launch, int blocks, Stream stream) = 0;
   // These two are for a user's reduction. The first throws ArgumentError if it cannot run here.
-  virtual void requireRunnable(const Plan& plan) = 0;
-  virtual void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) = 0;
+  virtual void requireRunnable(const KernelPlan& plan) = 0;
+  virtual void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+                             Stream stream) = 0;
   // Takes the words now, and writes them when the stream comes to it.
   virtual void upload(Word* to, std::span<const Word> words, Stream stream) = 0;
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
 
-  // Lets the launches that other threads have begun reach their hardware queues, as best it can.
-  virtual void awaitOtherLaunches() {}
+  // Gets `stream` a hardware queue of its own, as best it can, while other threads may be
+  // launching.
+  virtual void claimQueue(Stream /*stream*/) {}
 
   // These hold the stream without occupying the GPU, and have no deadline.
   virtual void awaitZero(const Word* word, Stream stream) = 0;
@@ -87,4 +90,4 @@ class Device {
   virtual bool isLost() noexcept = 0;
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

@@ -2,21 +2,22 @@
 
 #include <array>
 #include <cstring>
+#include <thread>
 
-#include "communicator/layout.h"
-#include "core/reducer.h"
+#include "core/clock.h"
+#include "core/reduce/reducer.h"
 #include "gloo_cuda/devices/host_operands.h"
-#include "gloo_cuda/polling.h"
-#include "gloo_cuda/protocol/run.h"
+#include "gloo_cuda/protocol/kernel_loop.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 namespace {
 
-// The `Block` of protocol/run.h, with one thread. Its atomics are sequentially consistent, so it
-// needs no fences.
+// The `Block` of protocol/primitives.h, with one thread. Its atomics are sequentially consistent,
+// so it needs no fences.
 class HostBlock {
  public:
-  HostBlock(const Launch& launch, int index, int blocks, const std::function<void()>& beforeAccess)
+  HostBlock(const KernelLaunch& launch, int index, int blocks,
+            const std::function<void()>& beforeAccess)
       : plan_(launch.plan),
         at_(launch.at),
         index_(index),
@@ -46,33 +47,35 @@ class HostBlock {
   Word add(Word& word, Word value) const { return access(word).fetch_add(value); }
 
   static Word now() { return Clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
-  static void pause() { std::this_thread::sleep_for(std::chrono::microseconds(20)); }
+  static void pause() { std::this_thread::sleep_for(timing::kMemoryPoll.shortest); }
 
   const std::byte** sources() { return sources_.data(); }
   std::byte** targets() { return targets_.data(); }
 
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, unsigned /*skew*/) const {
-    const Extent own = shareOf(bytes);
+    const schedule::Extent own = ownRangeOf(bytes);
     if (own.bytes > 0 && to != from) copyOnHost(at_.operandAt(to), at_.operandAt(from), own);
   }
 
   void scale(std::byte* to, const std::byte* from, std::size_t bytes) const {
-    const Extent own = shareOf(bytes);
+    const schedule::Extent own = ownRangeOf(bytes);
     if (own.bytes == 0) return;
     reducer().prepare(to + own.offset, from + own.offset, own.bytes / elementSize());
   }
 
   void combine(int sources, int targets, std::size_t bytes) const {
-    Order own;
-    Order& order = plan_.custom != nullptr && index_ == 0 ? at_.emptyOrder() : own;
-    at_.describe(order, sources_.data(), sources, targets_.data(), targets, bytes);
-    if (plan_.custom == nullptr) carryOutOnHost(order, reducer(), shareOf(bytes));
+    protocol::ReduceTask own;
+    protocol::ReduceTask& task = plan_.custom != nullptr && index_ == 0 ? at_.emptyTask() : own;
+    at_.describe(task, sources_.data(), sources, targets_.data(), targets, bytes);
+    if (plan_.custom == nullptr) reduceOnHost(task, reducer(), ownRangeOf(bytes));
   }
 
-  void spoil(std::byte* to, std::size_t bytes) const {
-    const Operand output = at_.operandAt(to);
+  void poison(std::byte* to, std::size_t bytes, bool withOnes) const {
+    const protocol::Operand output = at_.operandAt(to);
     const std::size_t run = output.layout != nullptr ? output.layout->runBytes : bytes;
-    for (std::size_t done = 0; done < bytes; done += run) std::memset(output.at(done), 0xff, run);
+    for (std::size_t done = 0; done < bytes; done += run) {
+      std::memset(output.at(done), withOnes ? 0xff : 0, run);
+    }
   }
 
  private:
@@ -81,33 +84,35 @@ class HostBlock {
     return std::atomic_ref(const_cast<Word&>(word));
   }
 
-  Extent shareOf(std::size_t bytes) const {
+  schedule::Extent ownRangeOf(std::size_t bytes) const {
     if (beforeAccess_) beforeAccess_();
-    return Extent{0, bytes}.piece(index_, roundUp(divideRoundingUp(bytes, blocks_), kPackBytes));
+    return schedule::Extent{0, bytes}.slice(
+        index_,
+        schedule::roundUp(schedule::divideRoundingUp(bytes, blocks_), protocol::kPackBytes));
   }
 
   std::size_t elementSize() const { return sizeOf(plan_.signature.type); }
 
-  Reducer reducer() const {
+  reduce::Reducer reducer() const {
     return {plan_.signature.type, elementSize(), plan_.reduction(), plan_.contributions};
   }
 
-  const Plan& plan_;
-  const Addresses& at_;
+  const KernelPlan& plan_;
+  const protocol::Addresses& at_;
   int index_;
   int blocks_;
   const std::function<void()>& beforeAccess_;
-  std::array<const std::byte*, kMaxSources> sources_{};
-  std::array<std::byte*, kMaxSources> targets_{};
+  std::array<const std::byte*, protocol::kMaxSources> sources_{};
+  std::array<std::byte*, protocol::kMaxSources> targets_{};
 };
 
 }  // namespace
 
-void runBlockOnHost(const Launch& launch, int index, int blocks,
+void runBlockOnHost(const KernelLaunch& launch, int index, int blocks,
                     const std::function<void()>& beforeAccess) {
   HostBlock block(launch, index, blocks, beforeAccess);
-  if (!launch.isShortAllreduce()) return runLaunch(block, launch);
-  Run<HostBlock, Scheme::kOneShot>(block, launch).runShortAllreduce();
+  if (!protocol::ShortAllreduce::serves(launch)) return protocol::runLaunch(block, launch);
+  protocol::KernelLoop<HostBlock, protocol::ShortAllreduce>(block, launch).runInOneStep();
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

@@ -5,19 +5,19 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/shared_memory.h"
-#include "core/system.h"
+#include "core/os/shared_memory.h"
+#include "core/os/system.h"
+#include "core/wait.h"
 #include "gloo_cuda/devices/host_block.h"
 #include "gloo_cuda/devices/host_operands.h"
-#include "gloo_cuda/polling.h"
 #include "gloo_cuda/runtime/compiled_reduction.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 
-HostDevice::HostDevice() : facts_{.context = randomId(), .isHost = true} {}
+HostDevice::HostDevice() : info_{.context = os::randomId(), .isHost = true} {}
 
 Memory HostDevice::allocate(std::size_t bytes) {
-  const auto pages = std::make_shared<SharedMemory>(SharedMemory::createFile(bytes));
+  const auto pages = std::make_shared<os::SharedMemory>(os::SharedMemory::createFile(bytes));
   return {pages, pages->data()};
 }
 
@@ -29,18 +29,19 @@ Memory HostDevice::importMemory(const std::string& /*handle*/) {
   throw SetupError("a rank with host buffers cannot map GPU memory");
 }
 
-void HostDevice::launch(const Launch& launch, int /*blocks*/, Stream /*stream*/) {
+void HostDevice::launch(const KernelLaunch& launch, int /*blocks*/, Stream /*stream*/) {
   runBlockOnHost(launch, 0, 1);
 }
 
-void HostDevice::requireRunnable(const Plan& plan) {
-  if (CompiledReduction::of(*plan.custom) == nullptr) return;
+void HostDevice::requireRunnable(const KernelPlan& plan) {
+  if (runtime::CompiledReduction::of(*plan.custom) == nullptr) return;
   throw ArgumentError("a rank with host buffers takes a Reduction::custom, not a compiled one");
 }
 
-void HostDevice::carryOut(const Order* order, const Plan& plan, int /*blocks*/, Stream /*stream*/) {
-  const Reducer reducer(plan.signature.type, plan.elementSize, *plan.custom, 1);
-  carryOutOnHost(*order, reducer, {0, order->bytes});
+void HostDevice::runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan,
+                               int /*blocks*/, Stream /*stream*/) {
+  const reduce::Reducer reducer(plan.signature.type, plan.elementSize, *plan.custom, 1);
+  reduceOnHost(*task, reducer, {0, task->bytes});
 }
 
 void HostDevice::upload(Word* to, std::span<const Word> words, Stream /*stream*/) {
@@ -52,11 +53,11 @@ void HostDevice::copy(void* to, const void* from, std::size_t bytes, Stream /*st
 }
 
 void HostDevice::awaitZero(const Word* word, Stream /*stream*/) {
-  pollUntil([&] { return loadWord(*word) == 0; });
+  waitUntil([&] { return loadWord(*word) == 0; });
 }
 
 void HostDevice::awaitAtLeast(const Word* word, Word value, Stream /*stream*/) {
-  pollUntil([&] { return loadWord(*word) >= value; });
+  waitUntil([&] { return loadWord(*word) >= value; });
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

@@ -2,7 +2,7 @@
 
 #include "gloo_cuda/devices/device.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 
 // For a rank with host buffers among ranks with GPU buffers. It has no streams: each call does its
 // work at once, on the caller's thread.
@@ -10,7 +10,7 @@ class HostDevice : public Device {
  public:
   HostDevice();
 
-  const DeviceFacts& facts() const override { return facts_; }
+  const DeviceInfo& info() const override { return info_; }
 
   Memory allocate(std::size_t bytes) override;
   Memory pin(Memory host, std::size_t /*bytes*/) override { return host; }
@@ -19,9 +19,10 @@ class HostDevice : public Device {
   Reach reach(const void* /*address*/) override { return Reach::kDirect; }
 
   StreamState inspect(Stream /*stream*/) override { return {.id = 1}; }
-  void launch(const Launch& launch, int blocks, Stream stream) override;
-  void requireRunnable(const Plan& plan) override;
-  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override;
+  void launch(const KernelLaunch& launch, int blocks, Stream stream) override;
+  void requireRunnable(const KernelPlan& plan) override;
+  void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+                     Stream stream) override;
   void upload(Word* to, std::span<const Word> words, Stream stream) override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
   void awaitZero(const Word* word, Stream stream) override;
@@ -36,7 +37,7 @@ class HostDevice : public Device {
   bool isLost() noexcept override { return false; }
 
  private:
-  DeviceFacts facts_;
+  DeviceInfo info_;
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

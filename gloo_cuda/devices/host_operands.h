@@ -1,15 +1,17 @@
 #pragma once
 
-// The host's way through operands that may be strided. Each works on `part` of their bytes.
+// Copying and reducing on the host, for operands that may be strided. Each works on `range` of
+// their bytes.
 
-#include "communicator/layout.h"
-#include "core/reducer.h"
-#include "gloo_cuda/protocol/order.h"
+#include "algorithms/schedule/geometry.h"
+#include "core/reduce/reducer.h"
+#include "gloo_cuda/protocol/reduce_task.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::devices {
 
-void copyOnHost(Operand to, Operand from, Extent part);
+void copyOnHost(protocol::Operand to, protocol::Operand from, schedule::Extent range);
 
-void carryOutOnHost(const Order& order, const Reducer& reducer, Extent part);
+void reduceOnHost(const protocol::ReduceTask& task, const reduce::Reducer& reducer,
+                  schedule::Extent range);
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::devices

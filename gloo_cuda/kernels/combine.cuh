@@ -10,12 +10,12 @@
 #include "gloo_cuda/kernels/packs.cuh"
 #include "gloo_cuda/protocol/layout.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 
 // The buffers of one pass, in shared memory.
-struct Combination {
-  const std::byte* sources[kMaxSources];
-  std::byte* targets[kMaxSources];
+struct Operands {
+  const std::byte* sources[protocol::kMaxSources];
+  std::byte* targets[protocol::kMaxSources];
 };
 
 struct Arithmetic {
@@ -50,7 +50,7 @@ __device__ __forceinline__ Pack narrowPack(const typename Format::Value* values)
 
 // For aligned buffers of whole packs. Two sources' loads are in flight at a time.
 template <class Format, int kPacks>
-__device__ __forceinline__ void sumPacks(const Combination& buffers, const Arithmetic& how,
+__device__ __forceinline__ void sumPacks(const Operands& buffers, const Arithmetic& how,
                                          std::size_t bytes) {
   constexpr int kCount = kPerPack<Format>;
   const std::size_t stride = threadsInGrid() * kPackBytes;
@@ -100,7 +100,7 @@ __device__ __forceinline__ void sumPacks(const Combination& buffers, const Arith
 }
 
 template <class Format, int kPacks = 4>
-__device__ __forceinline__ void sumAligned(const Combination& buffers, const Arithmetic& how,
+__device__ __forceinline__ void sumAligned(const Operands& buffers, const Arithmetic& how,
                                            std::size_t bytes) {
   using Stored = typename Format::Stored;
   sumPacks<Format, kPacks>(buffers, how, bytes - bytes % kPackBytes);
@@ -135,7 +135,7 @@ class Lanes {
     change(how.type, [&]<class T, int kCount>(T(&values)[kCount]) {
       T others[kCount];
       memcpy(others, next.words_, sizeof others);
-      fold(values, others, how.op, how.type >= DataType::kComplex64);
+      fold(values, others, how.op, isComplex(how.type));
     });
   }
 
@@ -164,7 +164,7 @@ class Lanes {
     });
   }
 
-  // A division is long, so there is one, and the values take turns in front of it.
+  // A division takes many instructions, so the loop has only one, and rotates the values past it.
   template <class T, int kCount>
   __device__ __forceinline__ static void scale(T (&values)[kCount], const Arithmetic& how) {
 #pragma unroll 1
@@ -188,8 +188,8 @@ class Lanes {
   unsigned words_[kPackBytes] = {};
 };
 
-// A source is loaded a turn before it is used.
-__device__ __forceinline__ void combineAnyPacks(const Combination& buffers, const Arithmetic& how,
+// A source is loaded one iteration before it is used.
+__device__ __forceinline__ void combineAnyPacks(const Operands& buffers, const Arithmetic& how,
                                                 std::size_t bytes) {
 #pragma unroll 1
   for (std::size_t at = threadInGrid() * kPackBytes; at < bytes;
@@ -212,7 +212,7 @@ __device__ __forceinline__ void combineAnyPacks(const Combination& buffers, cons
   }
 }
 
-inline __device__ __noinline__ void combinePacks(const Combination& buffers, Arithmetic how,
+inline __device__ __noinline__ void combinePacks(const Operands& buffers, Arithmetic how,
                                                  std::size_t bytes) {
   unsigned misalignment = 0;
 #pragma unroll 1
@@ -228,4 +228,4 @@ inline __device__ __noinline__ void combinePacks(const Combination& buffers, Ari
   combineAnyPacks(buffers, how, bytes);
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

@@ -2,9 +2,12 @@
 
 // The kernel of a user's reduction. NVRTC compiles it, after the source that defines `combine`.
 
-#include "gloo_cuda/protocol/order.h"
+#include "gloo_cuda/protocol/reduce_task.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
+
+using protocol::Address;
+using protocol::ReduceTask;
 
 template <class Result, class Left, class Right>
 __device__ Result resultOf(Result (*)(Left, Right));
@@ -22,15 +25,15 @@ union Cell {
 
 // The fewest whole packs of 16 bytes that hold whole elements.
 inline constexpr unsigned kLowestBit = sizeof(Element) & -sizeof(Element);
-inline constexpr unsigned kBundlePacks = sizeof(Element) / (kLowestBit < 16 ? kLowestBit : 16);
-inline constexpr unsigned kBundleBytes = 16 * kBundlePacks;
+inline constexpr unsigned kGroupPacks = sizeof(Element) / (kLowestBit < 16 ? kLowestBit : 16);
+inline constexpr unsigned kGroupBytes = 16 * kGroupPacks;
 inline constexpr unsigned kPacksInFlight = 4;
 
-struct Bundle {
+struct PackGroup {
   // Volatile, so that no cache keeps what a peer wrote to a slot two rounds ago.
   __device__ void load(Address from) {
 #pragma unroll
-    for (unsigned i = 0; i < kBundlePacks; ++i) {
+    for (unsigned i = 0; i < kGroupPacks; ++i) {
       asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(packs[i].x), "=r"(packs[i].y), "=r"(packs[i].z), "=r"(packs[i].w)
                    : "l"(from + 16 * i));
@@ -39,22 +42,22 @@ struct Bundle {
 
   __device__ void store(Address to) const {
 #pragma unroll
-    for (unsigned i = 0; i < kBundlePacks; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, packs[i]);
+    for (unsigned i = 0; i < kGroupPacks; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, packs[i]);
   }
 
-  __device__ void absorb(const Bundle& next) {
-    Cell left[kBundleBytes / sizeof(Element)];
-    Cell right[kBundleBytes / sizeof(Element)];
-    memcpy(left, packs, kBundleBytes);
-    memcpy(right, next.packs, kBundleBytes);
+  __device__ void absorb(const PackGroup& next) {
+    Cell left[kGroupBytes / sizeof(Element)];
+    Cell right[kGroupBytes / sizeof(Element)];
+    memcpy(left, packs, kGroupBytes);
+    memcpy(right, next.packs, kGroupBytes);
 #pragma unroll
-    for (unsigned i = 0; i < kBundleBytes / sizeof(Element); ++i) {
+    for (unsigned i = 0; i < kGroupBytes / sizeof(Element); ++i) {
       left[i].value = ::combine(left[i].value, right[i].value);
     }
-    memcpy(packs, left, kBundleBytes);
+    memcpy(packs, left, kGroupBytes);
   }
 
-  uint4 packs[kBundlePacks];
+  uint4 packs[kGroupPacks];
 };
 
 __device__ inline Address foldThreads() { return Address{gridDim.x} * blockDim.x; }
@@ -62,28 +65,28 @@ __device__ inline Address foldThread() { return Address{blockIdx.x} * blockDim.x
 
 // For aligned, contiguous operands. The first two sources' loads are in flight together.
 template <unsigned kCount>
-__device__ void foldBundles(const Order& order, Address bytes) {
-  const Address stride = foldThreads() * kBundleBytes;
-  for (Address at = foldThread() * kBundleBytes; at < bytes; at += kCount * stride) {
+__device__ void foldPackGroups(const ReduceTask& task, Address bytes) {
+  const Address stride = foldThreads() * kGroupBytes;
+  for (Address at = foldThread() * kGroupBytes; at < bytes; at += kCount * stride) {
     const auto forEach = [&](auto step) {
 #pragma unroll
       for (unsigned i = 0; i < kCount; ++i) {
         if (at + i * stride < bytes) step(i, at + i * stride);
       }
     };
-    Bundle results[kCount] = {};
-    Bundle next[kCount] = {};
-    const Address first = order.source(0).address;
+    PackGroup results[kCount] = {};
+    PackGroup next[kCount] = {};
+    const Address first = task.source(0).address;
     forEach([&](unsigned i, Address offset) { results[i].load(first + offset); });
 #pragma unroll 1
-    for (int source = 1; source < order.sourceCount; ++source) {
-      const Address from = order.source(source).address;
+    for (int source = 1; source < task.sourceCount; ++source) {
+      const Address from = task.source(source).address;
       forEach([&](unsigned i, Address offset) { next[i].load(from + offset); });
       forEach([&](unsigned i, Address) { results[i].absorb(next[i]); });
     }
 #pragma unroll 1
-    for (int target = 0; target < order.targetCount; ++target) {
-      const Address to = order.targets[target].address;
+    for (int target = 0; target < task.targetCount; ++target) {
+      const Address to = task.targets[target].address;
       forEach([&](unsigned i, Address offset) { results[i].store(to + offset); });
     }
   }
@@ -103,20 +106,20 @@ __device__ inline bool isInWords(const char* place) {
 }
 
 // For anything else, from byte `start` on.
-__device__ inline void foldElements(const Order& order, Address start) {
-  for (Address at = start + foldThread() * sizeof(Element); at < order.bytes;
+__device__ inline void foldElements(const ReduceTask& task, Address start) {
+  for (Address at = start + foldThread() * sizeof(Element); at < task.bytes;
        at += foldThreads() * sizeof(Element)) {
     Cell result;
 #pragma unroll 1
-    for (int source = 0; source < order.sourceCount; ++source) {
-      const char* const from = order.source(source).at(at);
+    for (int source = 0; source < task.sourceCount; ++source) {
+      const char* const from = task.source(source).at(at);
       Cell next;
       isInWords(from) ? loadAs<unsigned>(next, from) : loadAs<char>(next, from);
       result.value = source == 0 ? next.value : ::combine(result.value, next.value);
     }
 #pragma unroll 1
-    for (int target = 0; target < order.targetCount; ++target) {
-      char* const to = order.targets[target].at(at);
+    for (int target = 0; target < task.targetCount; ++target) {
+      char* const to = task.targets[target].at(at);
       isInWords(to) ? memcpy(__builtin_assume_aligned(to, 4), &result, sizeof(Element))
                     : memcpy(to, &result, sizeof(Element));
     }
@@ -124,27 +127,27 @@ __device__ inline void foldElements(const Order& order, Address start) {
 }
 
 extern "C" __global__ void __launch_bounds__(WIGWAG_BLOCK_THREADS, 2)
-    wigwagFold(const Order* given) {
-  __shared__ Order order;
-  for (unsigned i = threadIdx.x; i < sizeof order / sizeof(Address); i += blockDim.x) {
-    reinterpret_cast<Address*>(&order)[i] = reinterpret_cast<const Address*>(given)[i];
+    wigwagFold(const ReduceTask* given) {
+  __shared__ ReduceTask task;
+  for (unsigned i = threadIdx.x; i < sizeof task / sizeof(Address); i += blockDim.x) {
+    reinterpret_cast<Address*>(&task)[i] = reinterpret_cast<const Address*>(given)[i];
   }
   __syncthreads();
-  if (order.bytes == 0) return;
+  if (task.bytes == 0) return;
 
-  const auto isAwkward = [](Operand operand) {
+  const auto isUnaligned = [](protocol::Operand operand) {
     return operand.layout != nullptr || operand.address % 16 != 0;
   };
   const int own = static_cast<int>(threadIdx.x);
   const bool isRagged =
-      __syncthreads_or((own < order.sourceCount && isAwkward(order.source(own))) ||
-                       (own < order.targetCount && isAwkward(order.targets[own]))) != 0;
+      __syncthreads_or((own < task.sourceCount && isUnaligned(task.source(own))) ||
+                       (own < task.targetCount && isUnaligned(task.targets[own]))) != 0;
   Address done = 0;
-  if constexpr (kBundlePacks <= kPacksInFlight) {
-    if (!isRagged) done = order.bytes - order.bytes % kBundleBytes;
-    foldBundles<(kPacksInFlight + kBundlePacks - 1) / kBundlePacks>(order, done);
+  if constexpr (kGroupPacks <= kPacksInFlight) {
+    if (!isRagged) done = task.bytes - task.bytes % kGroupBytes;
+    foldPackGroups<(kPacksInFlight + kGroupPacks - 1) / kGroupPacks>(task, done);
   }
-  foldElements(order, done);
+  foldElements(task, done);
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-// How elements lie in memory, and the arithmetic on them. It gives the bits that core/kernels
+// How elements lie in memory, and the arithmetic on them. It gives the bits that core/reduce
 // gives: narrow floats accumulate in float32, and every NaN is stored as the positive quiet one.
 
 #include <wigwag/reduction.h>
@@ -10,7 +10,7 @@
 
 #include "gloo_cuda/protocol/plan.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 
 // A format names the type that is `Stored` and the `Value` that arithmetic is done in.
 template <class T>
@@ -66,7 +66,7 @@ struct BrainFloat {
 
 // The 8-bit floats. The one without infinities saturates.
 template <int kFractionBits, bool kHasInfinity>
-struct Quarter {
+struct Fp8 {
   using Stored = std::uint8_t;
   using Value = float;
 
@@ -155,9 +155,9 @@ __device__ __forceinline__ void withFormat(DataType type, Visit visit) {
     case DataType::kUInt16:
       return visit(Native<std::uint16_t>{});
     case DataType::kFloat8E4M3:
-      return visit(Quarter<3, false>{});
+      return visit(Fp8<3, false>{});
     case DataType::kFloat8E5M2:
-      return visit(Quarter<2, true>{});
+      return visit(Fp8<2, true>{});
     case DataType::kFloat16:
       return visit(Half{});
     case DataType::kBFloat16:
@@ -168,9 +168,14 @@ __device__ __forceinline__ void withFormat(DataType type, Visit visit) {
     case DataType::kFloat64:
     case DataType::kComplex128:
       return visit(Native<double>{});
-    default:  // the bits of the wide integers are their value
-      return visit(Native<unsigned>{});
+    case DataType::kInt32:
+    case DataType::kUInt32:
+    case DataType::kInt64:
+    case DataType::kUInt64:
+    case DataType::kOpaque:
+      break;
   }
+  visit(Native<unsigned>{});  // the bits of the wide integers are their value
 }
 
 // Calls `visit` with a value of the type that the arithmetic on `type` is done in.
@@ -183,4 +188,4 @@ __device__ __forceinline__ void withValueType(DataType type, Visit visit) {
   isFloating(type) ? visit(float{}) : visit(int{});
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

@@ -2,10 +2,14 @@
 #include "gloo_cuda/kernels/kernels.h"
 #include "gloo_cuda/kernels/packs.cuh"
 #include "gloo_cuda/kernels/words.cuh"
-#include "gloo_cuda/protocol/run.h"
+#include "gloo_cuda/protocol/kernel_loop.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 namespace {
+
+using protocol::KernelLaunch;
+using protocol::KernelPlan;
+using protocol::Word;
 
 constexpr int kShortSumPacks = 2;
 
@@ -22,10 +26,10 @@ __device__ void awaitEarlierKernel() {
 #endif
 }
 
-// The `Block` of protocol/moves.h and protocol/run.h.
+// The `Block` of protocol/primitives.h.
 class CudaBlock {
  public:
-  __device__ CudaBlock(const Launch& launch, Combination& buffers)
+  __device__ CudaBlock(const KernelLaunch& launch, Operands& buffers)
       : launch_(launch), buffers_(buffers) {}
 
   __device__ static int thread() { return threadIdx.x; }
@@ -49,7 +53,7 @@ class CudaBlock {
   __device__ void release() const {
     launch_.at.isOneContext ? releaseToDevice() : releaseToSystem();
   }
-  __device__ static void releaseToDevice() { gpu::releaseToDevice(); }
+  __device__ static void releaseToDevice() { kernels::releaseToDevice(); }
   __device__ static void fenceForDevice() { __threadfence(); }
   __device__ static void fenceForHost() { __threadfence_system(); }
 
@@ -76,8 +80,8 @@ class CudaBlock {
   }
 
   __device__ void combine(int sources, int targets, std::size_t bytes) const {
-    if (WIGWAG_RARELY(launch_.plan.custom != nullptr)) return leaveOrder(sources, targets, bytes);
-    const Signature& signature = launch_.plan.signature;
+    if (WIGWAG_RARELY(launch_.plan.custom != nullptr)) return leaveTask(sources, targets, bytes);
+    const call::Signature& signature = launch_.plan.signature;
     Arithmetic how{sources, targets, signature.type, signature.op, 1, 1};
     if (how.op == ReduceOp::kAverage) {
       const double divisor = launch_.plan.contributions;
@@ -94,20 +98,21 @@ class CudaBlock {
     apply(how, bytes);
   }
 
-  __device__ static void spoil(std::byte* to, std::size_t bytes) {
+  __device__ static void poison(std::byte* to, std::size_t bytes, bool withOnes) {
+    const unsigned bits = withOnes ? ~0U : 0U;
 #pragma unroll 1
     for (std::size_t offset = thread() * kPackBytes; offset < bytes;
          offset += threads() * kPackBytes) {
-      storePack(to, offset, bytes, {~0U, ~0U, ~0U, ~0U});
+      storePack(to, offset, bytes, {bits, bits, bits, bits});
     }
   }
 
  private:
-  __device__ void leaveOrder(int sources, int targets, std::size_t bytes) const {
-    const Addresses& at = launch_.at;
+  __device__ void leaveTask(int sources, int targets, std::size_t bytes) const {
+    const protocol::Addresses& at = launch_.at;
     sync();
     if (index() == 0 && thread() == 0) {
-      at.describe(at.emptyOrder(), buffers_.sources, sources, buffers_.targets, targets, bytes);
+      at.describe(at.emptyTask(), buffers_.sources, sources, buffers_.targets, targets, bytes);
     }
     sync();
   }
@@ -119,8 +124,8 @@ class CudaBlock {
   }
 
  protected:
-  const Launch& launch_;
-  Combination& buffers_;
+  const KernelLaunch& launch_;
+  Operands& buffers_;
 };
 
 // For the calls of shortSumKernel. It has no code for anything else.
@@ -134,7 +139,7 @@ class SumBlock : public CudaBlock {
   }
 
   __device__ void combine(int sources, int targets, std::size_t bytes) const {
-    const Plan& plan = launch_.plan;
+    const KernelPlan& plan = launch_.plan;
     const float factor =
         plan.signature.op == ReduceOp::kAverage ? reciprocalOf(plan.contributions) : 1;
     sync();
@@ -144,24 +149,24 @@ class SumBlock : public CudaBlock {
 
 template <class Format>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    wigwagShortSum(const __grid_constant__ Launch launch) {
-  __shared__ Combination buffers;
+    wigwagShortSum(const __grid_constant__ KernelLaunch launch) {
+  __shared__ Operands buffers;
   awaitEarlierKernel();
   SumBlock<Format> block(launch, buffers);
-  Run<SumBlock<Format>, Scheme::kOneShot>(block, launch).runShortAllreduce();
+  protocol::KernelLoop<SumBlock<Format>, protocol::ShortAllreduce>(block, launch).runInOneStep();
 }
 
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    wigwagCall(const __grid_constant__ Launch launch) {
-  __shared__ Combination buffers;
+    wigwagCall(const __grid_constant__ KernelLaunch launch) {
+  __shared__ Operands buffers;
   if (threadIdx.x == 0) addressesOfBlock() = &launch.at;
   awaitEarlierKernel();
   CudaBlock block(launch, buffers);
-  runLaunch(block, launch);
+  protocol::runLaunch(block, launch);
 }
 
 __global__ void wigwagUpload(const __grid_constant__ Upload upload) {
-  upload.to[threadIdx.x] = upload.words[threadIdx.x];
+  if (upload.to != nullptr) upload.to[threadIdx.x] = upload.words[threadIdx.x];
 }
 
 __device__ void awaitFlag(const FlagStep& step, Word value) {
@@ -192,15 +197,14 @@ __global__ void wigwagFlag(const FlagStep step) {
 const void* callKernel() { return reinterpret_cast<const void*>(&wigwagCall); }
 
 const void* shortSumKernel(DataType type) {
-  if (type == DataType::kFloat32)
-    return reinterpret_cast<const void*>(&wigwagShortSum<Native<float>>);
-  if (type == DataType::kBFloat16)
-    return reinterpret_cast<const void*>(&wigwagShortSum<BrainFloat>);
-  return type == DataType::kFloat16 ? reinterpret_cast<const void*>(&wigwagShortSum<Half>)
-                                    : nullptr;
+  const auto kernel = type == DataType::kFloat32    ? &wigwagShortSum<Native<float>>
+                      : type == DataType::kBFloat16 ? &wigwagShortSum<BrainFloat>
+                      : type == DataType::kFloat16  ? &wigwagShortSum<Half>
+                                                    : nullptr;
+  return reinterpret_cast<const void*>(kernel);
 }
 
 const void* uploadKernel() { return reinterpret_cast<const void*>(&wigwagUpload); }
 const void* flagKernel() { return reinterpret_cast<const void*>(&wigwagFlag); }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

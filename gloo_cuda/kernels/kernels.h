@@ -8,11 +8,12 @@
 // Kernels are named by their address, for cudaLaunchKernel, and each takes one argument. That keeps
 // everything but the device code out of nvcc's hands.
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 
 inline constexpr int kBlockThreads = 256;
 
-// Takes a Launch, and runs in blocks of kBlockThreads. It may start early: see runtime/launch.h.
+// Takes a KernelLaunch, and runs in blocks of kBlockThreads. It may start early: see
+// runtime/launch.h.
 const void* callKernel();
 
 // The same, but faster, for a short allreduce of aligned buffers that is a sum, or an average over
@@ -22,7 +23,7 @@ const void* shortSumKernel(DataType type);
 struct Upload {
   static constexpr std::size_t kMaxWords = 128;
 
-  std::uint64_t* to;
+  std::uint64_t* to;  // null for a launch that is to have no effect
   std::uint64_t words[kMaxWords];
 };
 
@@ -47,4 +48,4 @@ struct FlagStep {
 // the first time, and so be loaded, while another waits.
 const void* flagKernel();
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

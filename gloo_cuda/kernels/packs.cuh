@@ -10,14 +10,16 @@
 #include "gloo_cuda/kernels/strided.cuh"
 #include "gloo_cuda/protocol/plan.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
+
+using protocol::kPackBytes;
 
 using Pack = uint4;
 static_assert(sizeof(Pack) == kPackBytes);
 
 // A strided array counts as misaligned, which keeps it out of the fast loops.
 __device__ __forceinline__ unsigned misalignmentOf(const void* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % kPackBytes | isStrided(address);
+  return reinterpret_cast<std::uintptr_t>(address) % kPackBytes | protocol::isStrided(address);
 }
 
 // Volatile, so that no cache keeps what a peer wrote to a slot two rounds ago.
@@ -59,7 +61,7 @@ __device__ __forceinline__ void storeUnits(std::byte* to, Pack pack, unsigned by
 }
 
 __device__ __forceinline__ Pack loadRagged(const std::byte* from, unsigned bytes) {
-  if (isStrided(from)) return gatherPack(from, bytes);
+  if (protocol::isStrided(from)) return gatherPack(from, bytes);
   const unsigned grain = misalignmentOf(from) | bytes;
   if (grain % 4 == 0) return loadUnits<std::uint32_t>(from, bytes);
   return grain % 2 == 0 ? loadUnits<std::uint16_t>(from, bytes)
@@ -67,7 +69,7 @@ __device__ __forceinline__ Pack loadRagged(const std::byte* from, unsigned bytes
 }
 
 __device__ __forceinline__ void storeRagged(std::byte* to, Pack pack, unsigned bytes) {
-  if (isStrided(to)) return scatterPack(to, pack, bytes);
+  if (protocol::isStrided(to)) return scatterPack(to, pack, bytes);
   const unsigned grain = misalignmentOf(to) | bytes;
   if (grain % 4 == 0) return storeUnits<std::uint32_t>(to, pack, bytes);
   grain % 2 == 0 ? storeUnits<std::uint16_t>(to, pack, bytes)
@@ -138,4 +140,4 @@ inline __device__ __noinline__ void copyPacks(std::byte* to, const std::byte* fr
   }
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

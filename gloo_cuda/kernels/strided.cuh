@@ -8,18 +8,18 @@
 
 #include "gloo_cuda/protocol/layout.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 
 // Where to look for layouts. A kernel sets it before its first barrier.
-__device__ __forceinline__ const Addresses*& addressesOfBlock() {
-  __shared__ const Addresses* at;
+__device__ __forceinline__ const protocol::Addresses*& addressesOfBlock() {
+  __shared__ const protocol::Addresses* at;
   return at;
 }
 
 // Calls `visit` with each unit, and its place in the pack in bits.
 template <class Visit>
 __device__ __forceinline__ void forEachUnit(const std::byte* address, unsigned bytes, Visit visit) {
-  const Operand array = addressesOfBlock()->operandAt(address);
+  const protocol::Operand array = addressesOfBlock()->operandAt(address);
   const unsigned all = static_cast<unsigned>(array.address) | bytes | array.layout->grain;
   const unsigned unit = all & -all;
 #pragma unroll 1
@@ -47,4 +47,4 @@ inline __device__ __noinline__ void scatterPack(std::byte* to, uint4 pack, unsig
               [&]<class Unit>(volatile Unit& unit, unsigned at) { unit = Unit(bits >> at); });
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

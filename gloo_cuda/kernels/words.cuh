@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cuda/atomic>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::kernels {
 
 using SystemWord = cuda::atomic_ref<std::uint64_t, cuda::thread_scope_system>;
 
@@ -35,4 +35,4 @@ __device__ __forceinline__ std::uint64_t nanosecondsNow() {
   return now;
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::kernels

@@ -1,6 +1,5 @@
 #include "gloo_cuda/nccl/nccl_group.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 #include <nccl.h>
 #include <wigwag/cuda/runtime.h>
@@ -8,63 +7,44 @@
 #include <algorithm>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "communicator/group.h"
-#include "core/system.h"
+#include "core/os/dynamic_library.h"
+#include "core/os/system.h"
+#include "core/timing.h"
+#include "core/wait.h"
 #include "core/wire.h"
-#include "gloo_cuda/exchange.h"
+#include "gloo_cuda/group/exchange.h"
 #include "gloo_cuda/runtime/platform.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::nccl {
 namespace {
 
-// A process that has loaded NCCL already, as torch does, shares that copy.
-class Library {
-  std::string failure_;
-  void* const handle_ = open();
-
-  void* open() {
-    void* const handle = dlopen("libnccl.so.2", RTLD_NOW);
-    if (handle == nullptr) failure_ = dlerror();
-    return handle;
-  }
-
-  void* find(const char* name) {
-    void* const function = handle_ != nullptr ? dlsym(handle_, name) : nullptr;
-    if (function == nullptr && failure_.empty()) {
-      failure_ = fmt::format("libnccl.so.2 is too old: it has no {}", name);
-    }
-    return function;
-  }
-
- public:
-  const std::string& failure() const { return failure_; }
-
-#define WIGWAG_NCCL(name) \
-  decltype(&::name) const name = reinterpret_cast<decltype(&::name)>(find(#name))
-  WIGWAG_NCCL(ncclGetUniqueId);
-  WIGWAG_NCCL(ncclCommInitRank);
-  WIGWAG_NCCL(ncclCommDestroy);
-  WIGWAG_NCCL(ncclCommAbort);
-  WIGWAG_NCCL(ncclCommGetAsyncError);
-  WIGWAG_NCCL(ncclGetErrorString);
-  WIGWAG_NCCL(ncclGetLastError);
-  WIGWAG_NCCL(ncclGroupStart);
-  WIGWAG_NCCL(ncclGroupEnd);
-  WIGWAG_NCCL(ncclAllReduce);
-  WIGWAG_NCCL(ncclReduce);
-  WIGWAG_NCCL(ncclReduceScatter);
-  WIGWAG_NCCL(ncclBroadcast);
-  WIGWAG_NCCL(ncclAllGather);
-  WIGWAG_NCCL(ncclSend);
-  WIGWAG_NCCL(ncclRecv);
-#undef WIGWAG_NCCL
+struct NcclApi {
+  os::DynamicLibrary library{std::vector<std::string>{"libnccl.so.2"}};
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclGetUniqueId);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclCommInitRank);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclCommDestroy);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclCommAbort);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclCommGetAsyncError);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclGetErrorString);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclGetLastError);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclGroupStart);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclGroupEnd);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclAllReduce);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclReduce);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclReduceScatter);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclBroadcast);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclAllGather);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclSend);
+  WIGWAG_DYNAMIC_FUNCTION(library, ncclRecv);
 };
 
-const Library& api() {
-  static const auto* const library = new Library;
-  return *library;
+const NcclApi& api() {
+  static const auto* const loaded = new NcclApi;
+  return *loaded;
 }
 
 std::string describe(ncclResult_t result) {
@@ -79,29 +59,18 @@ void requireOfNccl(ncclResult_t result) {
       fmt::format("NCCL failed: {}. WIGWAG_CUDA_PATH=host does without it.", describe(result)));
 }
 
-ncclDataType_t typeOf(DataType type) {
-  switch (type) {
-    case DataType::kInt8:
-      return ncclInt8;
-    case DataType::kInt32:
-      return ncclInt32;
-    case DataType::kUInt32:
-      return ncclUint32;
-    case DataType::kInt64:
-      return ncclInt64;
-    case DataType::kUInt64:
-      return ncclUint64;
-    case DataType::kFloat16:
-      return ncclFloat16;
-    case DataType::kBFloat16:
-      return ncclBfloat16;
-    case DataType::kFloat32:
-      return ncclFloat32;
-    case DataType::kFloat64:
-      return ncclFloat64;
-    default:
-      return ncclUint8;
+// Empty for a type that NCCL only moves, as bytes.
+std::optional<ncclDataType_t> typeOf(DataType type) {
+  constexpr std::pair<DataType, ncclDataType_t> kTypes[] = {
+      {DataType::kInt8, ncclInt8},       {DataType::kUInt8, ncclUint8},
+      {DataType::kInt32, ncclInt32},     {DataType::kUInt32, ncclUint32},
+      {DataType::kInt64, ncclInt64},     {DataType::kUInt64, ncclUint64},
+      {DataType::kFloat16, ncclFloat16}, {DataType::kBFloat16, ncclBfloat16},
+      {DataType::kFloat32, ncclFloat32}, {DataType::kFloat64, ncclFloat64}};
+  for (const auto& [ours, theirs] : kTypes) {
+    if (ours == type) return theirs;
   }
+  return {};
 }
 
 ncclRedOp_t operationOf(ReduceOp op) {
@@ -134,14 +103,14 @@ class RealNcclGroup final : public NcclGroup {
     std::byte* const in = scratch.data();
     std::byte* const out = in + scratch.size() / 2;
     for (const std::size_t count : {std::size_t{1}, most / 16, most}) {
-      allreduce({in, count * size, DataType::kFloat32}, out, ReduceOp::kSum, *stream);
-      reduce({in, count * size, DataType::kFloat32}, out, ReduceOp::kSum, 0, *stream);
-      reduceScatter(in, {out, count, DataType::kFloat32}, ReduceOp::kSum, *stream);
+      run({Collective::kAllreduce, in, out, count * size, 0, DataType::kFloat32}, *stream);
+      run({Collective::kReduce, in, out, count * size, 0, DataType::kFloat32}, *stream);
+      run({Collective::kReduceScatter, in, out, count, 0, DataType::kFloat32}, *stream);
       const std::size_t bytes = count * sizeof(float);
-      broadcast(in, out, bytes, 0, *stream);
-      allgather(in, out, bytes, *stream);
-      std::vector<Outgoing> sends;
-      std::vector<Incoming> receives;
+      run({Collective::kBroadcast, in, out, bytes}, *stream);
+      run({Collective::kAllgather, in, out, bytes}, *stream);
+      std::vector<launch::Outgoing> sends;
+      std::vector<launch::Incoming> receives;
       for (int peer = 0; peer < static_cast<int>(size); ++peer) {
         sends.push_back({in, bytes, peer});
         receives.push_back({out + peer * bytes, bytes, peer});
@@ -154,49 +123,53 @@ class RealNcclGroup final : public NcclGroup {
 
   const std::vector<int>& members() const override { return members_; }
 
-  void allreduce(ConstBuffer input, void* output, ReduceOp op, Stream stream) override {
-    launch([&] {
-      return api().ncclAllReduce(input.data(), output, input.count(), typeOf(input.type()),
-                                 operationOf(op), handle_, stream);
-    });
+  // NCCL keeps partial sums in the type, which a float16 average would overflow.
+  bool reduces(DataType type, ReduceOp op) const override {
+    const bool isSafeAverage = isFloating(type) && type != DataType::kFloat16;
+    return typeOf(type) && (op == ReduceOp::kSum || op == ReduceOp::kProduct ||
+                            (op == ReduceOp::kAverage && isSafeAverage));
   }
 
-  void reduce(ConstBuffer input, void* output, ReduceOp op, int root, Stream stream) override {
-    launch([&] {
-      return api().ncclReduce(input.data(), output, input.count(), typeOf(input.type()),
-                              operationOf(op), root, handle_, stream);
-    });
-  }
-
-  void reduceScatter(const void* input, Buffer output, ReduceOp op, Stream stream) override {
-    launch([&] {
-      return api().ncclReduceScatter(input, output.data(), output.count(), typeOf(output.type()),
-                                     operationOf(op), handle_, stream);
-    });
-  }
-
-  void broadcast(const void* input, void* output, std::size_t bytes, int root,
-                 Stream stream) override {
-    launch([&] {
-      return api().ncclBroadcast(input != nullptr ? input : output, output, bytes, ncclUint8, root,
-                                 handle_, stream);
-    });
-  }
-
-  void allgather(const void* input, void* output, std::size_t partBytes, Stream stream) override {
-    launch(
-        [&] { return api().ncclAllGather(input, output, partBytes, ncclUint8, handle_, stream); });
+  bool run(const NcclCall& call, devices::Stream stream) override {
+    const ncclDataType_t type = typeOf(call.type).value();
+    const ncclRedOp_t op = operationOf(call.op);
+    const auto launchWith = [&](auto* function, auto... arguments) {
+      const void* const input = call.input != nullptr ? call.input : call.output;
+      launch([&] {
+        return function(input, call.output, call.count, type, arguments..., handle_, stream);
+      });
+      return true;
+    };
+    switch (call.collective) {
+      case Collective::kAllreduce:
+        return launchWith(api().ncclAllReduce, op);
+      case Collective::kReduce:
+        return launchWith(api().ncclReduce, op, call.root);
+      case Collective::kReduceScatter:
+        return launchWith(api().ncclReduceScatter, op);
+      case Collective::kBroadcast:
+        return launchWith(api().ncclBroadcast, call.root);
+      case Collective::kAllgather:
+        return launchWith(api().ncclAllGather);
+      case Collective::kGather:
+      case Collective::kScatter:
+      case Collective::kAlltoall:
+      case Collective::kAlltoallv:
+      case Collective::kBarrier:
+        break;
+    }
+    return false;
   }
 
   // The end of a group gives the first error within it.
-  void exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                Stream stream) override {
+  void exchange(std::span<const launch::Outgoing> sends, std::span<const launch::Incoming> receives,
+                devices::Stream stream) override {
     launch([&] {
       api().ncclGroupStart();
-      for (const Outgoing& out : sends) {
+      for (const launch::Outgoing& out : sends) {
         api().ncclSend(out.data, out.bytes, ncclUint8, out.peer, handle_, stream);
       }
-      for (const Incoming& in : receives) {
+      for (const launch::Incoming& in : receives) {
         api().ncclRecv(in.data, in.bytes, ncclUint8, in.peer, handle_, stream);
       }
       return api().ncclGroupEnd();
@@ -212,14 +185,14 @@ class RealNcclGroup final : public NcclGroup {
   // A launch that lasts is itself waiting for the stream, and only the abort can release it.
   void abort() noexcept override {
     if (isAborted_.exchange(true)) return;
-    const std::unique_lock lock(launching_, std::chrono::milliseconds(200));
+    const std::unique_lock lock(launching_, timing::kGpuNcclLaunchTimeout);
     end(api().ncclCommAbort);
   }
 
  private:
   // NCCL returns to the thread's device afterwards, which must not mean a new context on GPU 0.
   void end(ncclResult_t (*how)(ncclComm_t)) noexcept {
-    cleanUpOn(device_, [&] {
+    runtime::cleanUpOn(device_, [&] {
       how(handle_);
       return cudaSuccess;
     });
@@ -238,51 +211,55 @@ class RealNcclGroup final : public NcclGroup {
   int device_;
   ncclComm_t handle_ = nullptr;
   bool isConnected_ = false;
-  std::timed_mutex launching_;
+  std::timed_mutex launching_;  // keeps an abort from freeing handle_ under a launch
   std::atomic<bool> isAborted_ = false;
 };
 
 }  // namespace
 
-std::string NcclGroup::whyUnavailable() { return api().failure(); }
+std::string NcclGroup::whyUnavailable() { return api().library.error(); }
 
 // NCCL's set-up has no deadline and does not notice a death, so it runs on a thread that can be
 // left behind.
 std::unique_ptr<NcclGroup> NcclGroup::form(Communicator& ranks, std::span<std::byte> scratch) {
-  const Group& group = Group::of(ranks);
+  const communicator::Group& group = communicator::Group::of(ranks);
   const std::vector<int>& hostOf = group.topology().hostOf;
   const int rank = ranks.rank();
   std::vector<int> members;
   for (int other = 0; other < ranks.size(); ++other) {
     if (hostOf[other] == hostOf[rank]) members.push_back(other);
   }
-  const std::vector<std::string> ids = onAllRanks(ranks, [&] {
+  const std::vector<std::string> ids = group::onAllRanks(ranks, [&] {
     ncclUniqueId id{};
     if (rank == members.front()) requireOfNccl(api().ncclGetUniqueId(&id));
     return WireWriter().put(id).bytes();
   });
 
   const auto connect = std::make_shared<std::packaged_task<std::unique_ptr<NcclGroup>()>>(
-      [=, id = WireReader(ids[members.front()]).get<ncclUniqueId>(), device = currentDevice()] {
+      [=, id = WireReader(ids[members.front()]).get<ncclUniqueId>(),
+       device = runtime::currentDevice()] {
         auto nccl = std::make_unique<RealNcclGroup>(members, rank, id, device);
         nccl->connect(scratch);
         return nccl;
       });
   std::future<std::unique_ptr<NcclGroup>> connected = connect->get_future();
-  startThread("wigwag-nccl", [connect] { (*connect)(); }).detach();
-  Monitor& monitor = group.monitor();
-  const Deadline deadline = deadlineAfter(monitor.timeout());
+  os::startThread("wigwag-nccl", [connect] { (*connect)(); }).detach();
+  fault::GroupHealth& health = group.health();
+  const auto isConnected = [&] {
+    if (connected.wait_for(Clock::duration::zero()) == std::future_status::ready) return true;
+    health.failIfAnyDied();
+    health.check("set-up");
+    return false;
+  };
   try {
-    while (connected.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
-      monitor.check("set-up");
-      if (group.options().interruptCheck) group.options().interruptCheck();
-      if (Clock::now() > deadline) throw TimeoutError("NCCL did not connect in WIGWAG_TIMEOUT");
+    if (!waitUntil(isConnected, deadlineAfter(health.timeout()), group.options().interruptCheck)) {
+      throw TimeoutError("NCCL did not connect in WIGWAG_TIMEOUT");
     }
     return connected.get();
   } catch (...) {
-    monitor.abort(std::current_exception());
+    health.abort(std::current_exception());
     throw;
   }
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::nccl

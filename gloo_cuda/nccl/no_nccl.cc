@@ -2,7 +2,7 @@
 
 #include "gloo_cuda/nccl/nccl_group.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::nccl {
 
 std::string NcclGroup::whyUnavailable() { return "this Wigwag was built without nccl.h"; }
 
@@ -11,4 +11,4 @@ std::unique_ptr<NcclGroup> NcclGroup::form(Communicator& /*ranks*/,
   throw SetupError(whyUnavailable());
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::nccl

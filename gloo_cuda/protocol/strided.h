@@ -1,8 +1,8 @@
 #pragma once
 
-// Strided arrays in the protocol. It sees one as a contiguous buffer at a made-up address, and only
+// Strided arrays in the protocol. It sees one as a contiguous buffer at a tagged address, and only
 // the loads and stores look up where a byte really is. So an array is packed straight into the
-// slots, a window at a time, and a peer cannot tell it from a plain buffer.
+// slots, a slice at a time, and a peer cannot tell it from a plain buffer.
 //
 // NVRTC compiles this file too, so it includes nothing.
 
@@ -12,11 +12,11 @@
 #define WIGWAG_ANYWHERE inline
 #endif
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::protocol {
 
 using Address = unsigned long long;
 
-// A made-up address has this bit, the party whose array it is, and the offset in the packed bytes.
+// A tagged address has this bit, the peer whose array it is, and the offset in the packed bytes.
 inline constexpr Address kStridedBit = Address{1} << 62;
 inline constexpr int kOffsetBits = 48;
 
@@ -24,7 +24,7 @@ WIGWAG_ANYWHERE bool isStrided(const void* address) {
   return (reinterpret_cast<Address>(address) & kStridedBit) != 0;
 }
 
-WIGWAG_ANYWHERE int partyOfStrided(const void* address) {
+WIGWAG_ANYWHERE int ownerOfStrided(const void* address) {
   return static_cast<int>((reinterpret_cast<Address>(address) ^ kStridedBit) >> kOffsetBits);
 }
 
@@ -32,7 +32,7 @@ WIGWAG_ANYWHERE Address offsetOfStrided(const void* address) {
   return reinterpret_cast<Address>(address) % (Address{1} << kOffsetBits);
 }
 
-// A StridedArray as kernels read it, in its party's table. A run holds whole elements.
+// A StridedArray as kernels read it, in its peer's table. A run holds whole elements.
 struct StridedLayout {
   struct Axis {
     Address extent;
@@ -53,8 +53,8 @@ struct StridedLayout {
   char* base;
   Address runBytes;
   unsigned axisCount;  // at least 1
-  unsigned grain;      // the widest of 1, 2, 4 and 8 bytes that all runs are aligned and cut for
+  unsigned grain;      // the largest of 1, 2, 4 and 8 that divides every run's address and length
   Axis axes[15];       // the fastest first
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::protocol

@@ -7,7 +7,7 @@
 #include "gloo_cuda/runtime/platform.h"
 
 namespace wigwag {
-namespace detail::gpu {
+namespace detail::gpu::runtime {
 
 // The text of kernels/fold.cuh and what it includes.
 extern const char* const kFoldSource;
@@ -26,8 +26,8 @@ CudaSource CompiledReduction::sourceOf(const std::string& combine, std::size_t e
   }
   return {.text = combine + "\n#line 1 \"wigwag_fold.cuh\"\n" + kFoldSource,
           .options = {fmt::format("-DWIGWAG_ELEMENT_BYTES={}", elementSize),
-                      fmt::format("-DWIGWAG_BLOCK_THREADS={}", kBlockThreads), "-fmad=false",
-                      "-default-device"}};
+                      fmt::format("-DWIGWAG_BLOCK_THREADS={}", kernels::kBlockThreads),
+                      "-fmad=false", "-default-device"}};
 }
 
 void CompiledReduction::operator()(void* /*accumulator*/, const void* /*next*/,
@@ -35,12 +35,13 @@ void CompiledReduction::operator()(void* /*accumulator*/, const void* /*next*/,
   throw Error("a compiled reduction runs only on the GPU. For host buffers use Reduction::custom.");
 }
 
-}  // namespace detail::gpu
+}  // namespace detail::gpu::runtime
 
 Reduction compileReduction(const std::string& source, std::size_t elementSize) {
-  using detail::gpu::CompiledReduction;
+  using detail::gpu::runtime::CompiledReduction;
   const CudaSource whole = CompiledReduction::sourceOf(source, elementSize);
-  const CudaModule module = CudaPlatform::get().compile(detail::gpu::currentDevice(), whole);
+  const CudaModule module =
+      CudaPlatform::get().compile(detail::gpu::runtime::currentDevice(), whole);
   return Reduction::custom(CompiledReduction{module.kernel("wigwagFold"), elementSize});
 }
 

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 
 // The function of a Reduction that compileReduction has made.
 struct CompiledReduction {
@@ -18,8 +18,8 @@ struct CompiledReduction {
   // Throws: it cannot run on the host.
   void operator()(void* accumulator, const void* next, std::size_t count) const;
 
-  CudaKernel kernel;  // takes the address of an Order, and runs in blocks of kBlockThreads
+  CudaKernel kernel;  // takes the address of a ReduceTask, and runs in blocks of kBlockThreads
   std::size_t elementSize = 0;
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

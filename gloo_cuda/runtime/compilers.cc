@@ -1,6 +1,5 @@
 #include "gloo_cuda/runtime/compilers.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -11,7 +10,9 @@
 #include <memory>
 #include <vector>
 
-namespace wigwag::detail::gpu {
+#include "core/os/dynamic_library.h"
+
+namespace wigwag::detail::gpu::runtime {
 namespace {
 
 // Those of `names` that exist in a CUDA Toolkit: the user's, or the one that built this library.
@@ -29,17 +30,19 @@ std::vector<std::string> inToolkits(std::initializer_list<std::string> names) {
   return paths;
 }
 
+// Where the loader looks by itself, and then in the toolkits.
+std::vector<std::string> placesOf(const std::string& file) {
+  std::vector<std::string> paths =
+      inToolkits({"lib64/" + file, "lib/" + file, "nvvm/lib64/" + file});
+  paths.insert(paths.begin(), file);
+  return paths;
+}
+
 // Both compilers have a C interface in which 0 means success. Calling it by name needs no header.
 class CompilerLibrary {
  public:
-  explicit CompilerLibrary(const std::string& file) : file_(file) {
-    std::vector<std::string> paths =
-        inToolkits({"lib64/" + file, "lib/" + file, "nvvm/lib64/" + file});
-    paths.insert(paths.begin(), file);
-    for (const std::string& path : paths) {
-      if (handle_ == nullptr) handle_ = dlopen(path.c_str(), RTLD_NOW);
-    }
-    if (handle_ != nullptr) return;
+  explicit CompilerLibrary(const std::string& file) : file_(file), library_(placesOf(file)) {
+    if (library_.isLoaded()) return;
     throw CudaError(fmt::format(
         "cannot compile: {} was not found. Install the CUDA Toolkit, and set CUDA_HOME to it.",
         file));
@@ -47,9 +50,9 @@ class CompilerLibrary {
 
   template <class... Arguments>
   int attempt(const char* name, Arguments... arguments) const {
-    void* const function = dlsym(handle_, name);
+    auto* const function = library_.find<int(Arguments...)>(name);
     if (function == nullptr) throw CudaError(fmt::format("{} has no {}", file_, name));
-    return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+    return function(arguments...);
   }
 
   template <class... Arguments>
@@ -95,7 +98,7 @@ class CompilerLibrary {
 
  private:
   std::string file_;
-  void* handle_ = nullptr;
+  os::DynamicLibrary library_;
 };
 
 // A GPU that is newer than NVRTC gets PTX, which its driver compiles.
@@ -170,4 +173,4 @@ Image compileImage(const CudaSource& source, int architecture) {
   throw ArgumentError("compile: the language is not a CudaLanguage");
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

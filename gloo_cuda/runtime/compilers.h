@@ -6,7 +6,7 @@
 
 #include <string>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 
 // What the driver can load.
 struct Image {
@@ -18,4 +18,4 @@ struct Image {
 // compiler is not installed.
 Image compileImage(const CudaSource& source, int architecture);
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

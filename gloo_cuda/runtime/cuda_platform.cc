@@ -2,8 +2,8 @@
 #include <wigwag/cuda/platform.h>
 
 #include <map>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "gloo_cuda/runtime/image_cache.h"
 #include "gloo_cuda/runtime/launch.h"
 #include "gloo_cuda/runtime/module.h"
@@ -13,11 +13,12 @@
 namespace wigwag {
 namespace {
 
-using detail::gpu::require;
+namespace runtime = detail::gpu::runtime;
+using runtime::require;
 
 struct PlatformDevice {
-  std::mutex loading;
-  std::map<const detail::gpu::Image*, detail::LoadedModule> modules;
+  detail::Mutex loading;
+  std::map<const runtime::Image*, runtime::LoadedModule> modules WIGWAG_GUARDED_BY(loading);
 };
 
 template <class Void>
@@ -53,7 +54,7 @@ struct CudaPlatform::State {
 
   std::vector<PlatformDevice> devices;
   std::string whyNoDevices;
-  detail::gpu::ImageCache images;
+  runtime::ImageCache images;
 };
 
 // Never destroyed: threads may still launch while the process exits.
@@ -135,9 +136,9 @@ void CudaPlatform::synchronize(int device) const {
 CudaModule CudaPlatform::compile(int device, const CudaSource& source) {
   const int architecture = 10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
                            attribute(device, cudaDevAttrComputeCapabilityMinor);
-  const detail::gpu::Image& image = state_->images.get(source, architecture);
+  const runtime::Image& image = state_->images.get(source, architecture);
   PlatformDevice& own = state_->at(device);
-  const std::lock_guard lock(own.loading);
+  const detail::MutexLock lock(own.loading);
   return CudaModule(own.modules.try_emplace(&image, image, device).first->second);
 }
 
@@ -148,14 +149,14 @@ void CudaPlatform::setDumpDirectory(const std::string& directory) {
 void CudaPlatform::launchWithAddresses(CudaKernel kernel, const CudaLaunch& how, void** arguments) {
   if (kernel.function == nullptr) throw ArgumentError("launch: the kernel is empty");
   state_->at(kernel.device);
-  detail::gpu::launchWithAddresses(kernel, how, arguments);
+  runtime::launchWithAddresses(kernel, how, arguments);
 }
 
-void CudaPlatform::setProfiling(bool isOn) noexcept { detail::gpu::Profiler::isOn = isOn; }
+void CudaPlatform::setProfiling(bool isOn) noexcept { runtime::Profiler::isOn = isOn; }
 
 std::vector<CudaKernelTime> CudaPlatform::takeProfile(int device) {
   const CudaDeviceGuard onDevice = state_->enter(device);
-  return detail::gpu::Profiler::of(device).take();
+  return runtime::Profiler::of(device).take();
 }
 
 }  // namespace wigwag

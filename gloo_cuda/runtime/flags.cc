@@ -10,25 +10,22 @@
 namespace wigwag {
 namespace {
 
-using detail::gpu::FlagStep;
+namespace runtime = detail::gpu::runtime;
+using detail::gpu::kernels::FlagStep;
 
 // The device's address of a flag. A kernel that used a bad one would end the whole context.
 std::uint64_t* onDevice(const std::uint64_t* word, std::string_view role) {
-  cudaPointerAttributes attributes{};
-  if (word != nullptr) {
-    detail::gpu::require(cudaPointerGetAttributes(&attributes, word), "look an address up");
-  }
-  if (attributes.type == cudaMemoryTypeUnregistered || attributes.devicePointer == nullptr ||
-      reinterpret_cast<std::uintptr_t>(word) % sizeof *word != 0) {
+  void* const address = runtime::deviceAddressOf(word, sizeof *word);
+  if (address == nullptr) {
     throw ArgumentError(
         fmt::format("the {} must be an aligned 64-bit word in pinned or device memory", role));
   }
-  return static_cast<std::uint64_t*>(attributes.devicePointer);
+  return static_cast<std::uint64_t*>(address);
 }
 
 void enqueue(const FlagStep& step, cudaStream_t stream) {
-  detail::gpu::launchKernel(detail::gpu::findKernel(detail::gpu::flagKernel()), &step, 1, 1,
-                            stream);
+  runtime::launchKernel(runtime::findKernel(detail::gpu::kernels::flagKernel()), &step, 1, 1,
+                        stream);
 }
 
 void enqueueWait(FlagStep step, cudaStream_t stream, const CudaWaitLimits& limits) {

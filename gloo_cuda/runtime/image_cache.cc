@@ -6,7 +6,7 @@
 #include <fstream>
 #include <utility>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 namespace {
 
 void dumpImage(const Image& image, int architecture, const std::string& directory) {
@@ -20,12 +20,12 @@ void dumpImage(const Image& image, int architecture, const std::string& director
 }  // namespace
 
 const Image& ImageCache::get(const CudaSource& source, int architecture) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Entry& entry = entries_[{architecture, source.language, source.text, source.options}];
   const std::string directory = dumpDirectory_;
   lock.unlock();
 
-  const std::lock_guard compiling(entry.compiling);
+  const MutexLock compiling(entry.compiling);
   if (entry.image) return *entry.image;
   Image image = compileImage(source, architecture);
   if (!directory.empty()) dumpImage(image, architecture, directory);
@@ -38,8 +38,8 @@ void ImageCache::setDumpDirectory(const std::string& directory) {
   if (error) {
     throw ArgumentError(fmt::format("cannot dump binaries to {}: {}", directory, error.message()));
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   dumpDirectory_ = directory;
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

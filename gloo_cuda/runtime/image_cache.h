@@ -1,15 +1,15 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "core/mutex.h"
 #include "gloo_cuda/runtime/compilers.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 
 // Compiles each source once for each architecture. Thread-safe: a thread waits only for the
 // compilation of its own source.
@@ -23,13 +23,14 @@ class ImageCache {
 
  private:
   struct Entry {
-    std::mutex compiling;
-    std::optional<Image> image;  // empty after a failure, so that the next use tries again
+    Mutex compiling;
+    std::optional<Image> image WIGWAG_GUARDED_BY(compiling);  // empty after a failure
   };
 
-  std::mutex mutex_;
-  std::map<std::tuple<int, CudaLanguage, std::string, std::vector<std::string>>, Entry> entries_;
-  std::string dumpDirectory_;
+  Mutex mutex_;
+  std::map<std::tuple<int, CudaLanguage, std::string, std::vector<std::string>>, Entry> entries_
+      WIGWAG_GUARDED_BY(mutex_);
+  std::string dumpDirectory_ WIGWAG_GUARDED_BY(mutex_);
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

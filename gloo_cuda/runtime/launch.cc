@@ -9,7 +9,7 @@
 #include "gloo_cuda/runtime/driver.h"
 #include "gloo_cuda/runtime/profiler.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 namespace {
 
 int attributeOf(CudaKernel kernel, CUfunction_attribute which) {
@@ -80,12 +80,12 @@ void launchKernel(CudaKernel kernel, const void* argument, int blocks, int threa
 }
 
 void uploadWords(std::uint64_t* to, std::span<const std::uint64_t> words, cudaStream_t stream) {
-  for (std::size_t done = 0; done < words.size(); done += Upload::kMaxWords) {
-    const std::size_t count = std::min(words.size() - done, Upload::kMaxWords);
-    Upload part{to + done, {}};
+  for (std::size_t done = 0; done < words.size(); done += kernels::Upload::kMaxWords) {
+    const std::size_t count = std::min(words.size() - done, kernels::Upload::kMaxWords);
+    kernels::Upload part{to + done, {}};
     std::ranges::copy(words.subspan(done, count), part.words);
-    launchKernel(findKernel(uploadKernel()), &part, 1, static_cast<int>(count), stream);
+    launchKernel(findKernel(kernels::uploadKernel()), &part, 1, static_cast<int>(count), stream);
   }
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 
 enum class Start : std::uint8_t {
   kInOrder,
@@ -29,4 +29,4 @@ void launchKernel(CudaKernel kernel, const void* argument, int blocks, int threa
 // Takes the words now, and writes them when the stream comes to it.
 void uploadWords(std::uint64_t* to, std::span<const std::uint64_t> words, cudaStream_t stream);
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

@@ -10,10 +10,11 @@
 namespace wigwag {
 namespace {
 
-using detail::gpu::Allocation;
+namespace runtime = detail::gpu::runtime;
+using runtime::Allocation;
 
 auto releaserOf(Allocation kind) {
-  return [kind, device = detail::gpu::currentDevice()](void* data) { release(kind, data, device); };
+  return [kind, device = runtime::currentDevice()](void* data) { release(kind, data, device); };
 }
 
 }  // namespace
@@ -47,32 +48,31 @@ void CudaAllocation::own(void* data, std::size_t bytes, std::function<void(void*
 
 CudaPinnedBuffer::CudaPinnedBuffer(std::size_t bytes) {
   if (bytes == 0) return;
-  own(detail::gpu::allocatePinned(bytes), bytes, releaserOf(Allocation::kPinned));
+  own(runtime::allocatePinned(bytes), bytes, releaserOf(Allocation::kPinned));
   std::memset(data(), 0, bytes);
 }
 
 CudaDeviceBuffer::CudaDeviceBuffer(std::size_t bytes) {
   if (bytes == 0) return;
-  own(detail::gpu::allocateOnDevice(bytes), bytes, releaserOf(Allocation::kOnDevice));
+  own(runtime::allocateOnDevice(bytes), bytes, releaserOf(Allocation::kOnDevice));
 }
 
 CudaManagedBuffer::CudaManagedBuffer(std::size_t bytes) {
   if (bytes == 0) return;
-  own(detail::gpu::allocateManaged(bytes), bytes, releaserOf(Allocation::kOnDevice));
+  own(runtime::allocateManaged(bytes), bytes, releaserOf(Allocation::kOnDevice));
 }
 
 CudaStreamBuffer::CudaStreamBuffer(std::size_t bytes, cudaStream_t stream) {
   if (stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
   if (bytes == 0) return;
-  own(detail::gpu::allocateOnStream(bytes, stream), bytes,
-      [stream, device = detail::gpu::currentDevice()](void* data) {
-        detail::gpu::releaseOnStream(data, device, stream);
+  own(runtime::allocateOnStream(bytes, stream), bytes,
+      [stream, device = runtime::currentDevice()](void* data) {
+        runtime::releaseOnStream(data, device, stream);
       });
 }
 
 void* deviceView(void* pinned) {
-  cudaPointerAttributes attributes{};
-  detail::gpu::require(cudaPointerGetAttributes(&attributes, pinned), "look an address up");
+  const cudaPointerAttributes attributes = runtime::attributesOf(pinned);
   if (attributes.type != cudaMemoryTypeHost || attributes.devicePointer == nullptr) {
     throw ArgumentError(
         "deviceView: the address is not in pinned, mapped host memory. Take it from a "

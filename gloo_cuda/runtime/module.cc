@@ -8,11 +8,11 @@
 #include "gloo_cuda/runtime/driver.h"
 
 namespace wigwag {
-namespace detail {
+namespace detail::gpu::runtime {
 
-LoadedModule::LoadedModule(const gpu::Image& image, int device) : device_(device) {
+LoadedModule::LoadedModule(const Image& image, int device) : device_(device) {
   const CudaDeviceGuard onDevice(device);
-  const gpu::BesideCaptures relaxed;
+  const CaptureModeGuard relaxed;
   std::array<char, 8192> log{};
   std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
   std::array<void*, 2> values{log.data(), std::bit_cast<void*>(log.size() - 1)};
@@ -25,12 +25,12 @@ LoadedModule::LoadedModule(const gpu::Image& image, int device) : device_(device
                                        cudaGetErrorString(static_cast<cudaError_t>(status)),
                                        log.data()));
   }
-  gpu::require(status, "load compiled code");
+  require(status, "load compiled code");
 }
 
 // The driver loads a kernel here, and so never at its first launch.
 CudaKernel LoadedModule::kernel(const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
   const CudaDeviceGuard onDevice(device_);
   CudaKernel kernel{.device = device_};
@@ -39,7 +39,7 @@ CudaKernel LoadedModule::kernel(const std::string& name) {
   if (status == CUDA_ERROR_NOT_FOUND || name.empty()) {
     throw ArgumentError(fmt::format(R"(the module has no kernel "{}". Is it extern "C"?)", name));
   }
-  gpu::require(status, "load a kernel");
+  require(status, "load a kernel");
   return kernels_[name] = kernel;
 }
 
@@ -51,11 +51,11 @@ Buffer LoadedModule::variable(const std::string& name) const {
   if (status == CUDA_ERROR_NOT_FOUND || name.empty()) {
     throw ArgumentError(fmt::format(R"(the module has no variable "{}")", name));
   }
-  gpu::require(status, "look a variable up");
+  require(status, "look a variable up");
   return {std::bit_cast<void*>(address), bytes, DataType::kUInt8};
 }
 
-}  // namespace detail
+}  // namespace detail::gpu::runtime
 
 CudaKernel CudaModule::kernel(const std::string& name) const { return loaded_->kernel(name); }
 Buffer CudaModule::variable(const std::string& name) const { return loaded_->variable(name); }

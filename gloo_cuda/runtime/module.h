@@ -3,20 +3,20 @@
 #include <wigwag/cuda/module.h>
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "core/mutex.h"
 #include "gloo_cuda/runtime/compilers.h"
 
 struct CUmod_st;
 
-namespace wigwag::detail {
+namespace wigwag::detail::gpu::runtime {
 
 // An image on one device. It is never unloaded: that would wait for every kernel, and a graph may
 // still hold one of its own. Thread-safe.
 class LoadedModule {
  public:
-  LoadedModule(const gpu::Image& image, int device);
+  LoadedModule(const Image& image, int device);
 
   CudaKernel kernel(const std::string& name);
   Buffer variable(const std::string& name) const;
@@ -24,8 +24,8 @@ class LoadedModule {
  private:
   const int device_;
   CUmod_st* module_ = nullptr;
-  std::mutex mutex_;
-  std::map<std::string, CudaKernel> kernels_;
+  Mutex mutex_;
+  std::map<std::string, CudaKernel> kernels_ WIGWAG_GUARDED_BY(mutex_);
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::gpu::runtime

@@ -1,20 +1,20 @@
 #include "gloo_cuda/runtime/platform.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 #include <wigwag/cuda/runtime.h>
 
 #include <utility>
 
+#include "core/os/dynamic_library.h"
 #include "gloo_cuda/runtime/reclaimer.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 namespace {
 
 template <class Allocate>
 void acquire(const std::string& what, Allocate allocate) {
   Reclaimer::sweep();
-  const BesideCaptures relaxed;
+  const CaptureModeGuard relaxed;
   const std::lock_guard lock(CudaShared::getMutex());
   require(allocate(), what);
 }
@@ -53,9 +53,21 @@ int currentDevice() {
   return device;
 }
 
+cudaPointerAttributes attributesOf(const void* address) {
+  cudaPointerAttributes attributes{};
+  require(cudaPointerGetAttributes(&attributes, address), "look an address up");
+  return attributes;
+}
+
+void* deviceAddressOf(const void* data, std::size_t alignment) {
+  if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % alignment != 0) return nullptr;
+  const cudaPointerAttributes attributes = attributesOf(data);
+  return attributes.type != cudaMemoryTypeUnregistered ? attributes.devicePointer : nullptr;
+}
+
 void* driverFunction(const char* name) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  void* const function = driver != nullptr ? dlsym(driver, name) : nullptr;
+  static const auto* const driver = new os::DynamicLibrary({"libcuda.so.1"});
+  void* const function = driver->find<void>(name);
   if (function == nullptr) throw CudaError(fmt::format("the CUDA driver has no {}", name));
   return function;
 }
@@ -98,7 +110,7 @@ void* openShared(const cudaIpcMemHandle_t& handle) {
 void release(Allocation kind, void* address, int device, std::shared_ptr<void> keptTillThen) {
   Reclaimer::free([kind, address, device, kept = std::move(keptTillThen)] {
     cleanUpOn(device, [&] {
-      const BesideCaptures relaxed;
+      const CaptureModeGuard relaxed;
       const std::lock_guard lock(CudaShared::getMutex());
       return releaseNow(kind, address);
     });
@@ -129,6 +141,8 @@ CudaKernel findKernel(const void* kernel) {
   return loaded;
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime
 
-void wigwag::detail::checkCuda(cudaError_t status, const char* what) { gpu::require(status, what); }
+void wigwag::detail::checkCuda(cudaError_t status, const char* what) {
+  gpu::runtime::require(status, what);
+}

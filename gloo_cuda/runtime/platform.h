@@ -10,12 +10,17 @@
 #include <memory>
 #include <string_view>
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 
 // Throws CudaError, or ResourceError for a lack of memory, as "cannot <what>: <why>".
 void require(cudaError_t status, std::string_view what);
 
 int currentDevice();
+
+cudaPointerAttributes attributesOf(const void* address);
+
+// The device's address of `data`. Null unless it is aligned, and in memory that kernels can use.
+void* deviceAddressOf(const void* data, std::size_t alignment);
 
 // Runs `release`, which gives CUDA's status, on `device`. An error is dropped: the context is then
 // broken or gone, and what was to be released with it.
@@ -25,17 +30,17 @@ void cleanUpOn(int device, Release release) noexcept {
     const CudaDeviceGuard onDevice(device);
     if (release() != cudaSuccess) cudaGetLastError();
   } catch (const Error&) {
-    // Likewise.
+    // The device cannot even be made current.
   }
 }
 
-// Lets this thread allocate, free and query without spoiling a capture that is under way.
-class BesideCaptures {
+// Lets this thread allocate, free and query without invalidating a capture that is under way.
+class CaptureModeGuard {
  public:
-  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
-  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  CaptureModeGuard() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  CaptureModeGuard(const CaptureModeGuard&) = delete;
+  CaptureModeGuard& operator=(const CaptureModeGuard&) = delete;
+  ~CaptureModeGuard() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
@@ -61,4 +66,4 @@ void releaseOnStream(void* address, int device, cudaStream_t stream) noexcept;
 CudaKernel loadKernel(const void* kernel);
 CudaKernel findKernel(const void* kernel);
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

@@ -9,7 +9,7 @@
 
 #include "gloo_cuda/runtime/driver.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 namespace {
 
 std::string nameOfKernel(cudaFunction_t function) {
@@ -56,14 +56,14 @@ void Profiler::time(cudaFunction_t function, cudaStream_t stream,
   require(cudaStreamIsCapturing(stream, &status), "query a stream");
   if (status != cudaStreamCaptureStatusNone) return launch();
 
-  const BesideCaptures relaxed;
+  const CaptureModeGuard relaxed;
   Span span{function, newEvent(), newEvent()};
   require(cudaEventRecord(span.start.get(), stream), "record an event");
   launch();
   require(cudaEventRecord(span.end.get(), stream), "record an event");
 
   // Adding up what has ended keeps the events few, however long nobody takes the profile.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   running_.push_back(std::move(span));
   while (!running_.empty() && cudaEventQuery(running_.front().end.get()) == cudaSuccess) {
     add(running_.front(), totals_);
@@ -73,12 +73,12 @@ void Profiler::time(cudaFunction_t function, cudaStream_t stream,
 
 // It waits without the lock: a timed kernel may be waiting for one that is yet to be launched.
 std::vector<CudaKernelTime> Profiler::take() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::deque<Span> running = std::exchange(running_, {});
   Totals totals = std::exchange(totals_, {});
   lock.unlock();
 
-  const BesideCaptures relaxed;
+  const CaptureModeGuard relaxed;
   for (const Span& span : running) {
     require(cudaEventSynchronize(span.end.get()), "wait for a timed kernel");
     add(span, totals);
@@ -92,4 +92,4 @@ std::vector<CudaKernelTime> Profiler::take() {
   return times;
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

@@ -7,10 +7,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
-namespace wigwag::detail::gpu {
+#include "core/mutex.h"
+
+namespace wigwag::detail::gpu::runtime {
 
 // Times the launches on one device, which must be current. Thread-safe.
 class Profiler {
@@ -37,9 +38,9 @@ class Profiler {
   static Event newEvent();
   static void add(const Span& span, Totals& totals);
 
-  std::mutex mutex_;
-  std::deque<Span> running_;
-  Totals totals_;
+  Mutex mutex_;
+  std::deque<Span> running_ WIGWAG_GUARDED_BY(mutex_);
+  Totals totals_ WIGWAG_GUARDED_BY(mutex_);
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

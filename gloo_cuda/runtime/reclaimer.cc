@@ -5,42 +5,37 @@
 #include <utility>
 #include <vector>
 
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
-namespace wigwag::detail::gpu {
+namespace wigwag::detail::gpu::runtime {
 namespace {
-
-struct Enrolled {
-  std::mutex* launches;
-  std::function<bool()> isQuiet;
-};
 
 struct Orphan {
   std::shared_ptr<void> object;
   std::function<bool()> isReady;
 };
 
-struct Books {
-  const unsigned generation = forkGeneration();
+struct FreeList {
+  const unsigned generation = os::forkGeneration();
 
-  std::mutex freeing;  // guards the enrolled; taken before `waiting`
-  std::list<Enrolled> enrolled;
+  Mutex freeing;  // taken before `waiting`
+  std::vector<Reclaimer::Registration*> groups WIGWAG_GUARDED_BY(freeing);
 
-  std::mutex waiting;
-  std::list<Orphan> orphans;
-  std::vector<std::function<void()>> releases;
+  Mutex waiting;
+  std::list<Orphan> orphans WIGWAG_GUARDED_BY(waiting);
+  std::vector<std::function<void()>> releases WIGWAG_GUARDED_BY(waiting);
 };
 
 // Never destroyed: CUDA may release a graph while the process exits.
-Books& books() {
-  static auto* const instance = new Books;
+FreeList& freeList() {
+  static auto* const instance = new FreeList;
   return *instance;
 }
 
 void dropOrphans() {
   std::list<Orphan> ready;  // destroyed after the lock, since that frees memory
-  const std::lock_guard lock(books().waiting);
-  std::list<Orphan>& orphans = books().orphans;
+  const MutexLock lock(freeList().waiting);
+  std::list<Orphan>& orphans = freeList().orphans;
   for (auto next = orphans.begin(); next != orphans.end();) {
     const auto orphan = next++;
     if (!orphan->isReady || orphan->isReady()) ready.splice(ready.end(), orphans, orphan);
@@ -48,61 +43,68 @@ void dropOrphans() {
 }
 
 bool hasReleases() {
-  const std::lock_guard lock(books().waiting);
-  return !books().releases.empty();
+  const MutexLock lock(freeList().waiting);
+  return !freeList().releases.empty();
 }
 
-void runReleases() {
-  if (!hasReleases()) return;
-  const std::lock_guard freeing(books().freeing);
-  std::vector<std::unique_lock<std::mutex>> held;
-  for (const Enrolled& each : books().enrolled) {
-    if (!held.emplace_back(*each.launches, std::try_to_lock) || !each.isQuiet()) return;
+// Locks the groups from number `next` on, and frees the memory if all of them are quiet.
+void releaseIfQuiet(FreeList& list, std::size_t next) WIGWAG_REQUIRES(list.freeing) {
+  if (next < list.groups.size()) {
+    const Reclaimer::Registration& group = *list.groups[next];
+    if (!group.launches.tryLock()) return;
+    const MutexLock lock(group.launches, std::adopt_lock);
+    if (group.isQuiet()) releaseIfQuiet(list, next + 1);
+    return;
   }
-  std::unique_lock lock(books().waiting);
-  const std::vector<std::function<void()>> releases = std::exchange(books().releases, {});
+  MutexLock lock(list.waiting);
+  const std::vector<std::function<void()>> releases = std::exchange(list.releases, {});
   lock.unlock();
   for (const auto& release : releases) release();
 }
 
 // A forked child has neither the parent's CUDA context nor its threads.
-bool isInherited() { return books().generation != forkGeneration(); }
+bool isInherited() { return freeList().generation != os::forkGeneration(); }
 
 }  // namespace
 
-std::shared_ptr<void> Reclaimer::enrol(std::mutex& launches, std::function<bool()> isQuiet) {
-  const std::lock_guard lock(books().freeing);
-  const auto entry =
-      books().enrolled.insert(books().enrolled.end(), {&launches, std::move(isQuiet)});
-  return {nullptr, [entry](void*) {
-            const std::lock_guard guard(books().freeing);
-            books().enrolled.erase(entry);
-          }};
+Reclaimer::Registration::Registration(Mutex& ofLaunches, std::function<bool()> check)
+    : launches(ofLaunches), isQuiet(std::move(check)) {
+  const MutexLock lock(freeList().freeing);
+  freeList().groups.push_back(this);
+}
+
+Reclaimer::Registration::~Registration() {
+  const MutexLock lock(freeList().freeing);
+  std::erase(freeList().groups, this);
 }
 
 void Reclaimer::free(std::function<void()> release) {
   if (isInherited()) return;
   {
-    const std::lock_guard lock(books().waiting);
-    books().releases.push_back(std::move(release));
+    const MutexLock lock(freeList().waiting);
+    freeList().releases.push_back(std::move(release));
   }
   sweep();
 }
 
 void Reclaimer::adopt(std::shared_ptr<void> object, std::function<bool()> isReady) {
-  const std::lock_guard lock(books().waiting);
-  books().orphans.push_back({std::move(object), std::move(isReady)});
+  const MutexLock lock(freeList().waiting);
+  freeList().orphans.push_back({std::move(object), std::move(isReady)});
 }
 
 bool Reclaimer::isQuiet() {
-  const std::unique_lock lock(books().freeing, std::try_to_lock);
-  return lock && std::ranges::all_of(books().enrolled, [](auto& each) { return each.isQuiet(); });
+  FreeList& list = freeList();
+  if (!list.freeing.tryLock()) return false;
+  const MutexLock lock(list.freeing, std::adopt_lock);
+  return std::ranges::all_of(list.groups, [](const auto* group) { return group->isQuiet(); });
 }
 
 void Reclaimer::sweep() {
   if (isInherited()) return;
   dropOrphans();
-  runReleases();
+  if (!hasReleases()) return;
+  const MutexLock lock(freeList().freeing);
+  releaseIfQuiet(freeList(), 0);
 }
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

@@ -2,18 +2,26 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 
-namespace wigwag::detail::gpu {
+#include "core/mutex.h"
+
+namespace wigwag::detail::gpu::runtime {
 
 // Freeing CUDA memory waits for all kernels of the process, and keeps other threads from launching
 // meanwhile. If one of those kernels waits for a rank that has yet to launch, nothing moves again.
 // So memory is freed only while no communicator has a call in flight, and is kept until then.
 class Reclaimer {
  public:
-  // Until the result is destroyed, memory is freed only with `launches` locked and `isQuiet` true.
-  [[nodiscard]] static std::shared_ptr<void> enrol(std::mutex& launches,
-                                                   std::function<bool()> isQuiet);
+  // While it lives, memory is freed only with `launches` locked and `isQuiet` true.
+  struct Registration {
+    Registration(Mutex& ofLaunches, std::function<bool()> check);
+    Registration(const Registration&) = delete;
+    Registration& operator=(const Registration&) = delete;
+    ~Registration();
+
+    Mutex& launches;
+    const std::function<bool()> isQuiet;
+  };
 
   // Runs `release` now if it may, or else in a later sweep.
   static void free(std::function<void()> release);
@@ -27,4 +35,4 @@ class Reclaimer {
   static bool isQuiet();
 };
 
-}  // namespace wigwag::detail::gpu
+}  // namespace wigwag::detail::gpu::runtime

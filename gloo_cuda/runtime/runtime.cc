@@ -5,24 +5,28 @@
 #include <map>
 #include <utility>
 
+#include "core/mutex.h"
 #include "gloo_cuda/runtime/driver.h"
 
 namespace wigwag {
 namespace {
 
-using detail::gpu::cleanUpOn;
-using detail::gpu::currentDevice;
-using detail::gpu::require;
+using detail::gpu::runtime::cleanUpOn;
+using detail::gpu::runtime::currentDevice;
+using detail::gpu::runtime::require;
 
-std::mutex ownMutex;
+std::mutex ownMutex;  // CudaShared describes it
 std::atomic<std::mutex*> sharedMutex{&ownMutex};
 
 // The one that the CUDA runtime uses. It is held until the process ends, as the runtime holds it.
 CUcontext primaryContextOf(int device) {
-  static std::mutex mutex;
-  static auto* const contexts = new std::map<int, CUcontext>;
-  const std::lock_guard lock(mutex);
-  CUcontext& context = (*contexts)[device];
+  struct Contexts {
+    detail::Mutex mutex;
+    std::map<int, CUcontext> byDevice WIGWAG_GUARDED_BY(mutex);
+  };
+  static auto* const contexts = new Contexts;
+  const detail::MutexLock lock(contexts->mutex);
+  CUcontext& context = contexts->byDevice[device];
   if (context != nullptr) return context;
   CUdevice handle = 0;
   require(WIGWAG_DRIVER(cuDeviceGet)(&handle, device), "use the GPU");

@@ -5,11 +5,10 @@
 // Each call does what the C++ call of that name does. Counts are elements. No exception comes out:
 // a call returns a status, and wigwagLastError has the message.
 
-// NOLINTBEGIN(modernize-*,performance-enum-size): this is C.
-
 #include <stddef.h>
 #include <stdint.h>
 #include <wigwag/export.h>
+#include <wigwag/version.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -17,7 +16,7 @@ extern "C" {
 
 // The three kinds of constant are plain ints, so that any other value can be passed and refused.
 
-/// One for each class of error. The communicator stays usable after kWigwagArgumentError.
+/// Success, or the class of the error. The communicator stays usable after kWigwagArgumentError.
 typedef int WigwagStatus;
 enum {
   kWigwagSuccess = 0,
@@ -82,7 +81,7 @@ WIGWAG_API const char* wigwagLastError(void);
 /// If this thread's next call fails, its message begins with "file:line: ". `file` is copied.
 WIGWAG_API void wigwagSetCallSite(const char* file, int line);
 
-/// Makes `call` with its call site set, and has its status.
+/// Makes `call` with its call site set, and evaluates to its status.
 #define WIGWAG_CALL(call) (wigwagSetCallSite(__FILE__, __LINE__), (call))
 
 // Communicators. The options come from the WIGWAG_* variables. On failure `*result` is null.
@@ -90,7 +89,7 @@ WIGWAG_API void wigwagSetCallSite(const char* file, int line);
 /// Under mpirun or srun, or from RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
 WIGWAG_API WigwagStatus wigwagCommFromEnvironment(WigwagComm** result);
 
-/// Meets the other ranks through files in a directory that they all see.
+/// Finds the other ranks through files in a directory that they all see.
 WIGWAG_API WigwagStatus wigwagCommFromDirectory(const char* directory, int rank, int size,
                                                 WigwagComm** result);
 
@@ -99,7 +98,7 @@ WIGWAG_API WigwagStatus wigwagCommFromDirectory(const char* directory, int rank,
 WIGWAG_API WigwagStatus wigwagCommOnDevice(WigwagComm* world, WigwagStream stream,
                                            WigwagComm** result);
 
-/// These two take a communicator for host buffers. kWigwagNoColour gives a null result.
+/// Split and shrink take a communicator for host buffers. kWigwagNoColour gives a null result.
 WIGWAG_API WigwagStatus wigwagCommSplit(WigwagComm* comm, int colour, int key, WigwagComm** result);
 WIGWAG_API WigwagStatus wigwagCommShrink(WigwagComm* comm, WigwagComm** result);
 
@@ -117,8 +116,8 @@ WIGWAG_API WigwagStatus wigwagCommSetStream(WigwagComm* comm, WigwagStream strea
 /// The communicator's error, if it has failed. On a GPU, call it after waiting for the stream.
 WIGWAG_API WigwagStatus wigwagCommCheck(const WigwagComm* comm);
 
-// Collectives. `count` is that of one rank's part, and `counts` has one for each rank. A buffer
-// that only the root uses may be null elsewhere. A reduction is in place if input is output.
+// Collectives. `count` is the length of one rank's part, and `counts` has one for each rank. A
+// buffer that only the root uses may be null elsewhere. A reduction is in place if input is output.
 
 WIGWAG_API WigwagStatus wigwagAllreduce(WigwagComm* comm, const void* input, void* output,
                                         size_t count, WigwagType type, WigwagOp op);
@@ -203,5 +202,3 @@ WIGWAG_API WigwagStatus wigwagArraySync(WigwagArray* deviceCopy, const WigwagArr
 #ifdef __cplusplus
 }
 #endif
-
-// NOLINTEND(modernize-*,performance-enum-size)

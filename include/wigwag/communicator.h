@@ -2,6 +2,7 @@
 
 #include <wigwag/array.h>
 #include <wigwag/buffer.h>
+#include <wigwag/collective_op.h>
 #include <wigwag/export.h>
 #include <wigwag/options.h>
 #include <wigwag/reduction.h>
@@ -18,11 +19,11 @@
 #include <string_view>
 #include <vector>
 
-namespace wigwag {
-
-namespace detail {
+namespace wigwag::detail::communicator {
 class Group;
 }
+
+namespace wigwag {
 
 /// As the source of a receive: whichever rank sends first.
 inline constexpr int kAnySource = -1;
@@ -45,26 +46,27 @@ class [[nodiscard]] Registration {
 
 /// One rank's handle on a group of ranks, for collectives and messages on host buffers.
 ///
-/// All ranks make the same collective calls in the same order. Each call has an `Async` twin, which
+/// All ranks make the same collective calls in the same order. Each call has an `Async` form, which
 /// returns at once and copies its counts. Any thread may call. Inputs are never modified, and may
 /// overlap an output only in the ways that a call names as in place.
 ///
 /// An `ArgumentError` leaves the communicator usable. So does a message to or from a rank that has
-/// left. Any other `Error` is final: later calls throw it again, and `shrink` is the way on. A call
-/// never ends, well or badly, while its buffers are in use.
+/// left. Any other `Error` is final: later calls throw it again, and only `shrink` recovers. A call
+/// never returns or throws while the library still uses its buffers. A rank's death fails the
+/// communicator only once a call needs that rank.
 class WIGWAG_API Communicator {
  public:
   /// Takes this rank's bytes and returns those of all ranks, in rank order.
   using Exchange = std::function<std::vector<std::string>(const std::string&)>;
 
-  /// Meets the other ranks through `store`. A store can serve several communicators in turn.
+  /// Finds the other ranks through `store`. A store can serve several communicators in turn.
   Communicator(std::shared_ptr<Store> store, int rank, int size,
                const Options& options = Options::fromEnvironment());
 
   /// Under mpirun or srun, or from RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
   static Communicator fromEnvironment(const Options& options = Options::fromEnvironment());
 
-  /// Meets the other ranks through an allgather that you already have, as <wigwag/mpi.h> does.
+  /// Finds the other ranks through an allgather that you already have, as <wigwag/mpi.h> does.
   static Communicator fromExchange(const Exchange& exchange, int rank, int size,
                                    const Options& options = Options::fromEnvironment());
 
@@ -86,11 +88,12 @@ class WIGWAG_API Communicator {
   Request allreduceAsync(Buffer data, const Reduction& op = {});
   Request allreduceAsync(ConstBuffer input, Buffer output, const Reduction& op = {});
 
-  /// Reduces over several like buffers on each rank and over the ranks; all get the result.
+  /// Reduces over several buffers of one length on each rank, and over the ranks. Every one of
+  /// those buffers gets the result.
   void allreduceReplicas(std::span<const Buffer> replicas, const Reduction& op = {});
   Request allreduceReplicasAsync(std::span<const Buffer> replicas, const Reduction& op = {});
 
-  /// Allreduces each of some buffers of one type by itself, but fuses the small ones.
+  /// One allreduce for each buffer of `batch`, with the small ones fused. All have one type.
   void allreduceBatch(std::span<const Buffer> batch, const Reduction& op = {});
   Request allreduceBatchAsync(std::span<const Buffer> batch, const Reduction& op = {});
 
@@ -148,9 +151,15 @@ class WIGWAG_API Communicator {
   void barrier();
   Request barrierAsync();
 
-  // Messages, apart from the order of the collectives. Those with one source and tag stay in order.
+  /// Any of the collectives, chosen at run time.
+  void run(const CollectiveOp& op);
+  Request runAsync(const CollectiveOp& op);
 
-  /// Ends when `data` may be reused. A large message waits for its receiver.
+  // Point-to-point messages. They are not ordered with the collectives, but those with one source
+  // and tag arrive in order.
+
+  /// Ends when `data` may be reused and the message would outlive this process. A large message
+  /// waits for its receiver.
   void send(ConstBuffer data, int destination, std::int64_t tag = 0);
   Request sendAsync(ConstBuffer data, int destination, std::int64_t tag = 0);
 
@@ -161,8 +170,8 @@ class WIGWAG_API Communicator {
   Request receiveAsync(Buffer data, int source, std::int64_t tag = 0);
   Request receiveAsync(Buffer data, std::span<const int> sources, std::int64_t tag = 0);
 
-  // Strided arrays. Other ranks may meet these with the plain calls. An array is packed a small
-  // piece at a time, and nothing between its elements is touched. One that is to be written must
+  // Strided arrays. Other ranks may match these with the plain calls. An array is packed a small
+  // slice at a time, and nothing between its elements is touched. One that is to be written must
   // not overlap itself. The descriptor is copied.
 
   void allreduceArray(const ArrayDescriptor& data, const Reduction& op = {});
@@ -192,13 +201,14 @@ class WIGWAG_API Communicator {
   /// Fails this communicator on every rank, with an `AbortError` that carries `reason`.
   void abort(std::string_view reason) noexcept;
 
-  /// After a failure, every survivor calls this once and gets a working communicator of them all,
-  /// in their old order. They agree by themselves on who is left. A rank that is frozen or cut off
-  /// is fenced out, and going on takes a majority of the ranks that are not proved dead: a rank
-  /// that is left out or in the minority gets a `PeerError`.
+  /// After a failure or a death, every survivor calls this once and gets a working communicator of
+  /// them all, in their old order. They agree by themselves on who is left. A rank that is frozen
+  /// or cut off is fenced out, and going on takes a majority of the ranks that are not proved dead,
+  /// or half with the lowest. A rank that is left out or in the minority gets a `PeerError`.
   Communicator shrink();
 
-  /// Throws the communicator's error, if it has failed.
+  /// Throws the communicator's error, if it has failed. The death of a rank that no call has needed
+  /// is not a failure.
   void check() const;
 
   /// Changes `Options::timeout` for this rank.
@@ -208,10 +218,10 @@ class WIGWAG_API Communicator {
   std::string recentCalls() const;
 
  private:
-  friend class detail::Group;
-  explicit Communicator(std::unique_ptr<detail::Group> group) noexcept;
+  friend class detail::communicator::Group;
+  explicit Communicator(std::unique_ptr<detail::communicator::Group> group) noexcept;
 
-  std::unique_ptr<detail::Group> group_;
+  std::unique_ptr<detail::communicator::Group> group_;
 };
 
 }  // namespace wigwag

@@ -6,6 +6,7 @@
 #include <wigwag/cuda/communicator.h>
 #include <wigwag/cuda/descriptors.h>
 #include <wigwag/cuda/device_pointer.h>
+#include <wigwag/cuda/failure_domain.h>
 #include <wigwag/cuda/flags.h>
 #include <wigwag/cuda/memory.h>
 #include <wigwag/cuda/module.h>

@@ -9,7 +9,7 @@
 
 namespace wigwag {
 
-/// Every failure of the library. Its message spells a guilty rank as "rank 2".
+/// The base of all errors of the library. Its message names a rank at fault as "rank 2".
 class WIGWAG_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> ranks = {})

@@ -1,11 +1,10 @@
 #pragma once
 
-// Descriptors from Fortran's, for C and C++. It is all in this header, because each Fortran
-// compiler has its own CFI_cdesc_t: compile it with that compiler's <ISO_Fortran_binding.h>.
+// Converts Fortran's array descriptors, for C and C++. It is all in this header, because each
+// Fortran compiler has its own CFI_cdesc_t: compile it with that compiler's
+// <ISO_Fortran_binding.h>.
 //
 // The dimensions are reversed, so the elements keep Fortran's order, with the first index fastest.
-
-// NOLINTBEGIN(modernize-*): this is C.
 
 #include <ISO_Fortran_binding.h>
 #include <stdbool.h>  // CFI_type_Bool may name _Bool, which C++ lacks
@@ -60,8 +59,6 @@ static inline WigwagStatus wigwagArrayFromFortran(WigwagArray* array, const CFI_
   return wigwagArrayDescribe(array, fortran->base_addr, wigwagTypeOfFortran(fortran->type),
                              fortran->elem_len, rank, extents, strides);
 }
-
-// NOLINTEND(modernize-*)
 
 #ifdef __cplusplus
 

@@ -16,9 +16,9 @@ enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kVerbs };
 /// How GPU buffers travel. A forced choice that cannot be had is an error.
 enum class CudaPath : std::uint8_t { kAuto, kDirect, kNccl, kHost };
 
-/// A family of schedules. A collective that the family has no schedule for is chosen by cost.
+/// A family of algorithms. For a collective that the family lacks, the cheapest one is chosen.
 enum class Algorithm : std::uint8_t {
-  kAuto,  ///< the shared-memory arena on one host, otherwise the cheapest schedule
+  kAuto,  ///< a shared-memory buffer on one host, otherwise the cheapest algorithm
   kRing,
   kRecursiveDoubling,
   kHalvingDoubling,
@@ -32,8 +32,14 @@ enum class Algorithm : std::uint8_t {
   kHierarchical,
 };
 
-/// What the library prints to standard error.
-enum class LogLevel : std::uint8_t { kOff, kError, kInfo, kDebug };
+/// What the library prints to standard error. Each level includes those before it.
+enum class LogLevel : std::uint8_t {
+  kOff,
+  kWarn,   ///< faults that no exception tells of, such as a link that broke and was mended
+  kError,  ///< a communicator's first failure, which its caller also gets as an exception
+  kInfo,
+  kDebug,
+};
 
 /// TCP ports from `first` to `last`. The default lets the system choose.
 struct PortRange {
@@ -45,7 +51,8 @@ struct PortRange {
 
 /// The settings of one communicator. Start from `fromEnvironment()` to honour the variables.
 struct WIGWAG_API Options {
-  /// The defaults, changed by whichever WIGWAG_* variables are set. Throws `ArgumentError`.
+  /// The defaults, changed by whichever WIGWAG_* variables are set. Without WIGWAG_INTERFACE, it
+  /// reads GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. Throws `ArgumentError`.
   static Options fromEnvironment();
 
   Transport transport = Transport::kAuto;  ///< WIGWAG_TRANSPORT
@@ -58,18 +65,18 @@ struct WIGWAG_API Options {
   /// WIGWAG_TIMEOUT, in seconds: how long set-up may take, and a call may wait with nothing moving.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 
-  /// WIGWAG_MEMORY_LIMIT: the bytes of scratch, arena and pinned memory that a rank may hold over
+  /// WIGWAG_MEMORY_LIMIT: the bytes of scratch, shared and pinned memory that a rank may hold over
   /// all its groups.
   std::size_t memoryLimit = std::size_t{64} << 20;
 
-  LogLevel log = LogLevel::kOff;  ///< WIGWAG_LOG
+  LogLevel log = LogLevel::kWarn;  ///< WIGWAG_LOG
 
-  std::string networkInterface;  ///< WIGWAG_INTERFACE: names, separated by commas
+  std::string networkInterface;  ///< WIGWAG_INTERFACE: such as eth0,ib* or ^docker*
   std::string rdmaDevices;       ///< WIGWAG_RDMA_DEVICES: name or name:port, separated by commas
   PortRange ports;               ///< WIGWAG_PORTS: where to listen
   std::string advertise;         ///< WIGWAG_ADVERTISE: the host or host:port that peers should dial
   std::string hostId;            ///< WIGWAG_HOST_ID: ranks that differ in it share no memory
-  std::string secret;            ///< WIGWAG_SECRET: what ranks and the built-in store ask for
+  std::string secret;            ///< WIGWAG_SECRET: replaces ~/.config/wigwag/secret
 
   // TLS between ranks. Each is the path of a PEM file.
   std::string tlsCertificate;  ///< WIGWAG_TLS_CERTIFICATE: this rank's chain; it turns TLS on
@@ -79,6 +86,13 @@ struct WIGWAG_API Options {
   /// Called about ten times a second on a thread that is blocked in a call. If it throws, the
   /// communicator is aborted and the call ends with that exception. Python's Ctrl-C comes this way.
   std::function<void()> interruptCheck;
+
+  /// Makes a message that is shorter than its receive on this rank a `MismatchError`, as one that
+  /// is longer always is. It has no variable.
+  bool exactReceives = false;
+
+  /// WIGWAG_LINK_TIMEOUT, in seconds: how long a broken or silent connection is dialled again.
+  std::chrono::milliseconds linkTimeout = std::chrono::minutes(2);
 };
 
 }  // namespace wigwag

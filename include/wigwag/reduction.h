@@ -47,7 +47,9 @@ class Reduction {
   }
 
   /// A reduction of your own. It must be associative, and commutative too unless
-  /// `Options::reproducible` fixes the order. It may run on the library's thread.
+  /// `Options::reproducible` fixes the order. It may run on the library's thread. On any thread it
+  /// runs in the default floating-point mode: round to nearest, with subnormal numbers and no
+  /// traps.
   static Reduction custom(Function function) {
     Reduction reduction(ReduceOp::kCustom);
     reduction.function_ = std::make_shared<const Function>(std::move(function));

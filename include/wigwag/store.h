@@ -8,13 +8,13 @@
 #include <optional>
 #include <string>
 
-namespace wigwag {
-namespace detail {
-class Will;
-}  // namespace detail
+namespace wigwag::detail::stores {
+class OnDisconnectKey;
+}
 
+namespace wigwag {
 /// A table of byte strings that all ranks can reach, used only while they find each other.
-/// Derive from it to meet through a service that you already run. It must be thread-safe.
+/// Derive from it to use a service that you already run. It must be thread-safe.
 ///
 /// A store can serve one communicator after another, and what they leave in it does no harm.
 /// Communicators that are set up at the same time each need a `PrefixStore` of their own.
@@ -43,7 +43,7 @@ class WIGWAG_API MemoryStore final : public Store {
   std::unique_ptr<State> state_;
 };
 
-/// A part of another store: every key gets `prefix` and a slash in front.
+/// A view of another store, in which every key gets `prefix` and a slash in front.
 class WIGWAG_API PrefixStore final : public Store {
  public:
   PrefixStore(std::string prefix, std::shared_ptr<Store> store);
@@ -52,7 +52,7 @@ class WIGWAG_API PrefixStore final : public Store {
   std::optional<std::string> get(const std::string& key) override;
 
  private:
-  friend class detail::Will;
+  friend class detail::stores::OnDisconnectKey;
 
   std::string prefix_;
   std::shared_ptr<Store> store_;
@@ -75,8 +75,9 @@ class WIGWAG_API FileStore final : public Store {
 
 /// A table that one process, usually rank 0, serves to the others from a thread.
 ///
-/// Of the options it uses `timeout`, `secret` and `interruptCheck`. Destroying the server waits for
-/// clients that are still reading, at most 10 seconds.
+/// Of the options it uses `timeout`, `secret`, `log` and `interruptCheck`. With no `secret`, a
+/// client of another host must have the same ~/.config/wigwag/secret, which is made at first use.
+/// Destroying the server waits for clients that are still reading, at most 10 seconds.
 class WIGWAG_API TcpStore final : public Store {
  public:
   enum class Role : std::uint8_t { kClient, kServer };
@@ -94,7 +95,7 @@ class WIGWAG_API TcpStore final : public Store {
   std::optional<std::string> get(const std::string& key) override;
 
  private:
-  friend class detail::Will;
+  friend class detail::stores::OnDisconnectKey;
 
   std::unique_ptr<Store> end_;
   std::uint16_t port_;

@@ -54,13 +54,19 @@ constexpr std::size_t sizeOf(DataType type) noexcept {
       return 8;
     case DataType::kComplex128:
       return 16;
-    default:
-      return 1;
+    case DataType::kBool:
+    case DataType::kInt8:
+    case DataType::kUInt8:
+    case DataType::kFloat8E4M3:
+    case DataType::kFloat8E5M2:
+    case DataType::kOpaque:
+      break;
   }
+  return 1;
 }
 
 /// Storage for a floating-point format that C++20 lacks. Conversion rounds to nearest, ties to
-/// even.
+/// even, whatever the thread's floating-point mode.
 template <DataType kType, class Bits>
 struct WIGWAG_API NarrowFloat {
   NarrowFloat() = default;

@@ -4,6 +4,8 @@
 
 #include <wigwag/array.h>
 #include <wigwag/buffer.h>
+#include <wigwag/call_label.h>
+#include <wigwag/collective_op.h>
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
 #include <wigwag/options.h>
@@ -11,3 +13,4 @@
 #include <wigwag/request.h>
 #include <wigwag/store.h>
 #include <wigwag/types.h>
+#include <wigwag/version.h>

@@ -1,11 +1,12 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "python/backend/backend.h"
-#include "python/backend/ctrl_c.h"
-#include "python/backend/errors.h"
-#include "python/backend/exit.h"
-#include "python/backend/flags.h"
+#include "python/backend/c10d/backend.h"
+#include "python/backend/c10d/future.h"
+#include "python/backend/cuda/cuda_failures.h"
+#include "python/backend/interpreter/ctrl_c.h"
+#include "python/backend/interpreter/errors.h"
+#include "python/backend/interpreter/exit.h"
 
 namespace wigwag::python {
 namespace {
@@ -37,16 +38,42 @@ void bindBackend(py::module_& module) {
       .def("subgroup", &Backend::subgroup, releasingGil)
       .def("recent_calls", &Backend::recentCalls, releasingGil);
   module.def("create_backend", &Backend::create, releasingGil);
-  module.def("prepare_for_exit", &prepareForExit, releasingGil);
-  module.def("watch_for_ctrl_c", &watchForCtrlC);
-  module.def("note_signals_handled", &noteSignalsHandled);
+  module.def("prepare_for_exit", &interpreter::prepareForExit, releasingGil);
+  module.def("note_escaped", &interpreter::noteEscaped);
+  module.def("raising_quoted_errors", &interpreter::raisingQuotedErrors);
+  module.def("fail_at_exit", &interpreter::failAtExit);
+  module.def("begin_job", [] {
+    host::Callback::restartCounts();
+    cuda::forgetSeenCudaFailures();
+  });
+  module.def("watch_for_ctrl_c", &interpreter::watchForCtrlC);
+  module.def("note_signals_handled", &interpreter::noteSignalsHandled);
+}
+
+// Python refuses to set an attribute of a class that is written in C.
+void setMethod(const py::type& type, const py::str& name, const py::object& method) {
+  auto* const object = reinterpret_cast<PyTypeObject*>(type.ptr());
+  py::reinterpret_borrow<py::dict>(object->tp_dict)[name] = method;
+  PyType_Modified(object);
+}
+
+void bindGates(py::module_& module) {
+  module.def("gate_operators", &cuda::gateOperators);
+  module.def("raise_cuda_failure", &cuda::throwCudaFailure);
+  module.def("await_cuda_calls", &cuda::awaitCudaCalls);
+  module.def("gate_broadcasts", [](bool isOn) { return std::exchange(gatesBroadcasts, isOn); });
+  module.def("set_method", &setMethod);
 }
 
 }  // namespace
 }  // namespace wigwag::python
 
 PYBIND11_MODULE(_C, module) {
-  wigwag::python::registerErrors();
+  wigwag::python::interpreter::registerErrors();
   wigwag::python::bindBackend(module);
-  wigwag::python::bindFlags(module);
+  wigwag::python::bindFutures(module);
+  wigwag::python::bindCombinedWork(module);
+  wigwag::python::host::WorkRegistry::bindWorks(module);
+  wigwag::python::bindGates(module);
+  wigwag::python::cuda::bindFlags(module);
 }

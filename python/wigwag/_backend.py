@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 NAME = "wigwag"
 
 # The backend that the last `shrink` made. Until it is the default group's, it waits to become that.
-# Then new groups are carved out of it, since the store may have died with rank 0.
+# Then new groups are made as its subgroups, since the store may have died with rank 0.
 _survivors: _C.Backend | None = None
 _survivors_await_group = False
 
@@ -37,6 +37,9 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
 
     _skip_flight_recorder()
     _extension.watch_for_ctrl_c()
+    _extension.finish_calls_at_exit(os.getpid())
+    if not dist.is_initialized():
+        _C.begin_job()
     if _survivors is not None:
         if _survivors_await_group:
             return _survivors
@@ -83,6 +86,18 @@ def recent_calls(group: dist.ProcessGroup | None = None) -> str:
     if backend is None:
         raise ArgumentError("recent_calls needs a process group whose backend is wigwag")
     return backend.recent_calls()
+
+
+def check() -> None:
+    """Waits for the current CUDA stream, and raises the error of any CUDA call that has failed.
+
+    `backward()` and `optimizer.step()` do this by themselves. Call it before an update of weights
+    or other state that is written by hand, and that a collective has fed since the last of those.
+    """
+    _extension.load()
+    from wigwag import _C
+
+    _C.await_cuda_calls()
 
 
 def shrink() -> list[int]:

@@ -2,16 +2,20 @@
 
 import atexit
 import functools
-import importlib
+import multiprocessing.util
+import os
 import signal
 import sys
 import threading
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from wigwag import _build_info
+from wigwag._errors import ArgumentError, Error
 
-_WITNESS = signal.SIGRTMAX - 3  # never sent; see backend/ctrl_c.h
+_MARKER_SIGNAL = signal.SIGRTMAX - 3  # never sent; see backend/interpreter/ctrl_c.h
 
 
 def _minor_version(version: str) -> list[str]:
@@ -27,15 +31,67 @@ def load() -> None:
             f"{torch.__version__}, whose C++ interface differs. Rebuild it in its source folder: "
             "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall ."
         )
-    importlib.import_module("wigwag._C")
+    from wigwag import _futures, _gates  # these import the module
+
+    _futures.install()
+    if _build_info.WITH_CUDA and torch.version.cuda:  # else torch lacks some of the functions
+        _gates.install()
+    _finish_destroying_before_raising()
     atexit.register(_prepare_for_exit)
+
+
+def _finish_destroying_before_raising() -> None:
+    """A backend that reports an unseen error interrupts torch, which has yet to forget it."""
+    destroy = dist.destroy_process_group
+
+    @functools.wraps(destroy)
+    def destroy_whole(*args: Any, **kwargs: Any) -> None:
+        try:
+            destroy(*args, **kwargs)
+        except ArgumentError:
+            raise
+        except Error:
+            destroy_whole(*args, **kwargs)  # that backend is closed, and raises no more
+            raise
+
+    dist.destroy_process_group = destroy_whole
+
+
+def _is_forked_child() -> bool:
+    """Such a child of multiprocessing ends with `os._exit`, but runs its finalizers first."""
+    return (
+        multiprocessing.parent_process() is not None
+        and multiprocessing.get_start_method() != "spawn"
+    )
+
+
+@functools.cache
+def finish_calls_at_exit(pid: int) -> None:
+    """Acts once for each process."""
+    if _is_forked_child():
+        multiprocessing.util.Finalize(None, _prepare_for_exit, exitpriority=-100)
 
 
 def _prepare_for_exit() -> None:
     from wigwag import _C
 
-    uncaught = getattr(sys, "last_value", None)
-    _C.prepare_for_exit(None if uncaught is None else f"it is exiting on {uncaught!r}")
+    ends_interpreter = not _is_forked_child()
+    uncaught = getattr(sys, "last_value", None) if ends_interpreter else sys.exc_info()[1]
+    if isinstance(uncaught, SystemExit) and not uncaught.code:
+        uncaught = None
+    failure = None if uncaught is None else f"it is exiting on {uncaught!r}"
+    unseen = _C.prepare_for_exit(failure, ends_interpreter)
+    # A failing child has yet to print its traceback. But `sys.last_value` proves no failure, since
+    # pytest and the interactive prompt set it too.
+    if unseen is None or (failure and not ends_interpreter):
+        return
+    print(f"wigwag: a call failed, and its error was never raised: {unseen}", file=sys.stderr)
+    if ends_interpreter:
+        _C.fail_at_exit()
+    else:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
 
 
 def watch_for_ctrl_c() -> None:
@@ -45,13 +101,13 @@ def watch_for_ctrl_c() -> None:
     if (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        and signal.getsignal(_WITNESS) in (signal.SIG_DFL, _on_witness)
+        and signal.getsignal(_MARKER_SIGNAL) in (signal.SIG_DFL, _on_marker_signal)
     ):
-        signal.signal(_WITNESS, _on_witness)
-        _C.watch_for_ctrl_c(_WITNESS)
+        signal.signal(_MARKER_SIGNAL, _on_marker_signal)
+        _C.watch_for_ctrl_c(_MARKER_SIGNAL)
 
 
-def _on_witness(number: int, frame: object) -> None:
+def _on_marker_signal(number: int, frame: object) -> None:
     from wigwag import _C
 
     _C.note_signals_handled()

@@ -1,9 +1,10 @@
-wigwag_add_test(algorithms USES analysis SOURCES
+wigwag_add_test(algorithms USES analysis SHARDS 2 SOURCES
   cost_test.cc
+  geometry_test.cc
   schedules_test.cc
   verifier_test.cc)
 
-find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
+wigwag_find_header(CLI11_INCLUDE_DIR CLI/CLI.hpp)
 if(WIGWAG_TOOLS AND CLI11_INCLUDE_DIR AND NOT WIGWAG_SANITIZE)
   add_executable(wigwag-simulate simulate.cc)
   target_include_directories(wigwag-simulate SYSTEM PRIVATE ${CLI11_INCLUDE_DIR})

@@ -7,11 +7,11 @@
 #include <map>
 
 #include "algorithms/analysis/simulator.h"
-#include "algorithms/methods.h"
+#include "algorithms/collectives/algorithm_table.h"
 #include "core/names.h"
 #include "test/algorithms/placements.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 namespace {
 
 using enum Algorithm;
@@ -21,8 +21,8 @@ constexpr double kLatency = 1e-3;
 constexpr double kBandwidth = 1e6;
 
 // Processors that cost nothing, beside a slow network.
-NetworkModel networkOf(double latency, double bandwidth) {
-  NetworkModel network;
+cost::NetworkModel networkOf(double latency, double bandwidth) {
+  cost::NetworkModel network;
   network.remote = {.latency = latency, .bandwidth = bandwidth, .window = 1e30};
   network.local = {.bandwidth = 1e30, .window = 1e30};
   network.reduceRate = 1e30;
@@ -30,8 +30,9 @@ NetworkModel networkOf(double latency, double bandwidth) {
 }
 
 TEST(Simulator, CountsTheLatenciesOfTheTextbook) {
-  const auto latencies = [](int hosts, Collective collective, Recipe recipe) {
-    return Simulator(inBlocks(hosts, 1), collective, recipe).seconds(8, networkOf(kLatency, 1e30)) /
+  const auto latencies = [](int hosts, Collective collective, collectives::AlgorithmId id) {
+    return analysis::Simulator(inBlocks(hosts, 1), collective, id)
+               .seconds(8, networkOf(kLatency, 1e30)) /
            kLatency;
   };
   EXPECT_NEAR(latencies(16, kAllreduce, {kRing}), 2 * 15, 1e-6);
@@ -45,71 +46,76 @@ TEST(Simulator, CountsTheLatenciesOfTheTextbook) {
 
 TEST(Simulator, CountsTheTrafficOfTheTextbook) {
   constexpr double kBytes = 256 << 20;
-  const auto buffers = [](const Topology& topology, Collective collective, Recipe recipe) {
-    return Simulator(topology, collective, recipe).seconds(kBytes, networkOf(0, kBandwidth)) /
+  const auto buffers = [](const cost::Topology& topology, Collective collective,
+                          collectives::AlgorithmId id) {
+    return analysis::Simulator(topology, collective, id).seconds(kBytes, networkOf(0, kBandwidth)) /
            (kBytes / kBandwidth);
   };
-  const Topology eight = inBlocks(8, 1);
+  const cost::Topology eight = inBlocks(8, 1);
   EXPECT_NEAR(buffers(eight, kAllreduce, {kRing}), 2 * 7 / 8.0, 0.01);
   EXPECT_NEAR(buffers(eight, kReduceScatter, {kRing}), 7 / 8.0, 0.01);
   EXPECT_NEAR(buffers(eight, kBroadcast, {kBinomialTree}), 3, 0.01);
   EXPECT_NEAR(buffers(eight, kBroadcast, {kRing}), 1, 0.01);
   EXPECT_NEAR(buffers(eight, kGather, {kDirect}), 7 / 8.0, 0.01);
 
-  EXPECT_EQ(Simulator(eight, kAllreduce, {kRing}).messages(8, {}), 8 * 2 * 7);
+  EXPECT_EQ(analysis::Simulator(eight, kAllreduce, {kRing}).messages(8, {}), 8 * 2 * 7);
 
   // The ranks of a host share its link.
-  const Topology twoHosts = inBlocks(8, 4);
+  const cost::Topology twoHosts = inBlocks(8, 4);
   EXPECT_NEAR(buffers(twoHosts, kAlltoall, {kDirect}), 2, 0.01);
   EXPECT_NEAR(buffers(twoHosts, kAllreduce, {.algorithm = kRing, .hierarchical = true}), 1, 0.01);
 }
 
 TEST(Selection, IsNeverFarFromTheBestInTheSimulator) {
-  for (const Topology& topology : {inBlocks(2, 1), inBlocks(7, 1), inBlocks(32, 1), inBlocks(8, 4),
-                                   inBlocks(48, 8), dealtTo(23, 5)}) {
-    const Selector selector(topology);
+  for (const cost::Topology& topology : {inBlocks(2, 1), inBlocks(7, 1), inBlocks(32, 1),
+                                         inBlocks(8, 4), inBlocks(48, 8), dealtTo(23, 5)}) {
+    const cost::Selector selector(topology);
     for (const Collective collective : kEveryCollective) {
       if (collective == kAlltoallv) continue;  // its choice cannot depend on the size
       // One choice serves all roots, so it is judged by a host's first rank and by another.
-      std::multimap<Recipe, Simulator> simulators;
-      for (const Recipe recipe : recipesFor(collective)) {
+      std::multimap<collectives::AlgorithmId, analysis::Simulator> simulators;
+      for (const collectives::AlgorithmId id : collectives::algorithmsFor(collective)) {
         for (int root = 0; root < (hasRoot(collective) ? 2 : 1); ++root) {
-          simulators.emplace(recipe, Simulator(topology, collective, recipe, root));
+          simulators.emplace(id, analysis::Simulator(topology, collective, id, root));
         }
       }
       const std::size_t largest = collective == kBarrier ? 8
                                   : WIGWAG_SANITIZED     ? 1 << 20
                                                          : 32 << 20;
       for (std::size_t bytes = 8; bytes <= largest; bytes *= 4) {
-        std::map<Recipe, double> seconds;
-        for (const auto& [recipe, simulator] : simulators) {
-          seconds[recipe] += simulator.seconds(static_cast<double>(bytes), {});
+        std::map<collectives::AlgorithmId, double> seconds;
+        for (const auto& [id, simulator] : simulators) {
+          seconds[id] += simulator.seconds(static_cast<double>(bytes), {});
         }
         const auto best =
             *std::ranges::min_element(seconds, {}, [](const auto& entry) { return entry.second; });
-        const Recipe chosen = selector.choose(collective, bytes);
+        const collectives::AlgorithmId chosen = selector.choose(collective, bytes);
         EXPECT_LT(seconds[chosen] / best.second, 1.3)
             << nameOf(collective) << " of " << bytes << " bytes among " << topology.size()
-            << " ranks: " << describe(chosen) << ", not " << describe(best.first);
+            << " ranks: " << collectives::describe(chosen) << ", not "
+            << collectives::describe(best.first);
       }
     }
   }
 }
 
 TEST(Selection, TakesAForcedAlgorithmWhereverItServes) {
-  Topology topology = inBlocks(12, 4);
-  const Selector byCost(topology);
+  cost::Topology topology = inBlocks(12, 4);
+  const cost::Selector byCost(topology);
   for (int index = 1; index <= static_cast<int>(kHierarchical); ++index) {
     topology.forced = static_cast<Algorithm>(index);
-    const Selector selector(topology);
-    const auto isForced = [&](Recipe recipe) { return recipe.family() == topology.forced; };
+    const cost::Selector selector(topology);
+    const auto isForced = [&](collectives::AlgorithmId id) {
+      return id.family() == topology.forced;
+    };
     for (const Collective collective : kEveryCollective) {
       for (const std::size_t bytes : {std::size_t{0}, std::size_t{5000}, ~std::size_t{0}}) {
-        const Recipe chosen = selector.choose(collective, bytes);
-        EXPECT_TRUE(std::ranges::any_of(recipesFor(collective), isForced)
+        const collectives::AlgorithmId chosen = selector.choose(collective, bytes);
+        EXPECT_TRUE(std::ranges::any_of(collectives::algorithmsFor(collective), isForced)
                         ? isForced(chosen)
                         : chosen == byCost.choose(collective, bytes))
-            << nameOf(topology.forced) << " " << nameOf(collective) << ": " << describe(chosen);
+            << nameOf(topology.forced) << " " << nameOf(collective) << ": "
+            << collectives::describe(chosen);
       }
     }
   }
@@ -117,14 +123,30 @@ TEST(Selection, TakesAForcedAlgorithmWhereverItServes) {
 
 TEST(Selection, SendsTheFewestSmallMessagesOverLoopback) {
   for (const int ranks : {4, 8, 16}) {
-    Topology topology = inBlocks(ranks, 1);
-    topology.isLoopback = true;
-    EXPECT_EQ(Selector(topology).choose(kAllreduce, 1024).family(), kRecursiveDoubling) << ranks;
+    cost::Topology topology = inBlocks(ranks, 1);
+    topology.remote = kLoopbackCost;
+    EXPECT_EQ(cost::Selector(topology).choose(kAllreduce, 1024).family(), kRecursiveDoubling)
+        << ranks;
   }
 }
 
+// With a shorter latency, an algorithm with more hops and less traffic pays off at a smaller size.
+TEST(Selection, FollowsTheCostOfTheLinks) {
+  const auto leastBytesForRing = [](const LinkCost& remote) {
+    cost::Topology topology = inBlocks(16, 1);
+    topology.remote = remote;
+    const cost::Selector selector(topology);
+    std::size_t bytes = 1;
+    while (bytes != 0 && selector.choose(kAllreduce, bytes).family() != kRing) bytes *= 2;
+    return bytes;
+  };
+  const std::size_t withShortLatency = leastBytesForRing({1e-6, 0.2e-6, kSocketCost.bandwidth});
+  EXPECT_GT(withShortLatency, 0);
+  EXPECT_LT(withShortLatency, leastBytesForRing(kSocketCost));
+}
+
 TEST(Selection, OfAReproducibleReductionIsAlwaysDirect) {
-  const Selector selector({inBlocks(64, 8).hostOf, kRing, /*reproducible=*/true});
+  const cost::Selector selector({inBlocks(64, 8).hostOf, kRing, /*reproducible=*/true});
   for (std::size_t bytes = 1; bytes != 0; bytes *= 16) {
     for (const Collective collective : {kAllreduce, kReduce, kReduceScatter}) {
       EXPECT_EQ(selector.choose(collective, bytes).family(), kDirect);
@@ -134,11 +156,11 @@ TEST(Selection, OfAReproducibleReductionIsAlwaysDirect) {
 }
 
 TEST(Selection, OfAnAlltoallvIgnoresTheSizeWhichRanksDoNotShare) {
-  const Selector selector(inBlocks(64, 8));
+  const cost::Selector selector(inBlocks(64, 8));
   for (std::size_t bytes = 1; bytes != 0; bytes *= 16) {
     EXPECT_EQ(selector.choose(kAlltoallv, bytes), selector.choose(kAlltoallv, 0));
   }
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms

@@ -1,32 +1,34 @@
 #pragma once
 
-#include <vector>
+#include <array>
 
-#include "algorithms/selection.h"
+#include "algorithms/cost/selection.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 
-inline constexpr Collective kEveryCollective[] = {
-    Collective::kAllreduce, Collective::kReduce, Collective::kReduceScatter, Collective::kBroadcast,
-    Collective::kAllgather, Collective::kGather, Collective::kScatter,       Collective::kAlltoall,
-    Collective::kAlltoallv, Collective::kBarrier};
+inline constexpr auto kEveryCollective = [] {
+  std::array<Collective, kCollectiveCount> all{};
+  for (int index = 0; index < kCollectiveCount; ++index)
+    all[index] = static_cast<Collective>(index);
+  return all;
+}();
 
 // Consecutive ranks fill one host after another. The last host may have fewer.
-inline Topology inBlocks(int size, int perHost) {
-  Topology topology;
+inline cost::Topology inBlocks(int size, int perHost) {
+  cost::Topology topology;
   for (int rank = 0; rank < size; ++rank) {
     topology.hostOf.push_back(rank / perHost);
   }
   return topology;
 }
 
-// The ranks are dealt to the hosts like cards, so none is next to another of its host.
-inline Topology dealtTo(int size, int hosts) {
-  Topology topology;
+// Consecutive ranks go to different hosts, so none is next to another of its host.
+inline cost::Topology dealtTo(int size, int hosts) {
+  cost::Topology topology;
   for (int rank = 0; rank < size; ++rank) {
     topology.hostOf.push_back(rank % hosts);
   }
   return topology;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms

@@ -10,24 +10,24 @@
 #include <vector>
 
 #include "algorithms/analysis/simulator.h"
-#include "algorithms/cost.h"
+#include "algorithms/cost/cost.h"
 #include "core/names.h"
 #include "test/algorithms/placements.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 namespace {
 
-// Beyond these, an answer takes minutes and gigabytes.
+// Beyond these, a simulation takes minutes and gigabytes.
 constexpr int kMostRanks = 4096;
 constexpr double kMostMessages = 2e7;
 
-struct Question {
+struct Arguments {
   Collective collective = Collective::kAllreduce;
   int hosts = 16;
   int perHost = 1;
   std::vector<std::size_t> sizes = {8, 16 << 10, 1 << 20, 64 << 20};
-  double microseconds = NetworkModel().remote.latency * 1e6;
-  double gigabytes = NetworkModel().remote.bandwidth / 1e9;
+  double microseconds = cost::NetworkModel().remote.latency * 1e6;
+  double gigabytes = cost::NetworkModel().remote.bandwidth / 1e9;
   Algorithm algorithm = Algorithm::kAuto;
   bool reproducible = false;
   bool all = false;
@@ -46,78 +46,79 @@ CLI::Option* addChoice(CLI::App& app, const std::string& flag, Enum& value, Enum
   return app.add_option_function<std::string>(flag, store)->check(CLI::IsMember(names));
 }
 
-void addFlags(CLI::App& app, Question& question) {
+void addFlags(CLI::App& app, Arguments& arguments) {
   app.option_defaults()->always_capture_default();
-  addChoice(app, "collective", question.collective, Collective::kBarrier)->required();
-  app.add_option("--hosts", question.hosts)->check(CLI::Range(1, kMostRanks));
-  app.add_option("--per-host", question.perHost, "Ranks on each host")->check(CLI::Range(1, 256));
-  app.add_option("--sizes", question.sizes, "Bytes in the larger buffer, such as 8,16K,64M")
+  addChoice(app, "collective", arguments.collective, kEveryCollective.back())->required();
+  app.add_option("--hosts", arguments.hosts)->check(CLI::Range(1, kMostRanks));
+  app.add_option("--per-host", arguments.perHost, "Ranks on each host")->check(CLI::Range(1, 256));
+  app.add_option("--sizes", arguments.sizes, "Bytes in the larger buffer, such as 8,16K,64M")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(CLI::Range(std::size_t{0}, std::size_t{1} << 36))
       ->transform(CLI::AsSizeValue(false));
-  app.add_option("--latency", question.microseconds, "Between hosts, in microseconds")
+  app.add_option("--latency", arguments.microseconds, "Between hosts, in microseconds")
       ->check(CLI::Range(0.001, 1e9));
-  app.add_option("--bandwidth", question.gigabytes, "Of a host's link, in GB/s")
+  app.add_option("--bandwidth", arguments.gigabytes, "Of a host's link, in GB/s")
       ->check(CLI::Range(1e-9, 1e9));
-  addChoice(app, "--algorithm", question.algorithm, Algorithm::kHierarchical)
+  addChoice(app, "--algorithm", arguments.algorithm, Algorithm::kHierarchical)
       ->description("As WIGWAG_ALGORITHM");
-  app.add_flag("--reproducible", question.reproducible, "As WIGWAG_REPRODUCIBLE");
-  app.add_flag("--all", question.all, "Price every schedule; a star marks the library's choice");
-  app.add_option("--calls", question.calls, "Give the mean of this many calls, back to back")
+  app.add_flag("--reproducible", arguments.reproducible, "As WIGWAG_REPRODUCIBLE");
+  app.add_flag("--all", arguments.all, "Price every schedule; a star marks the library's choice");
+  app.add_option("--calls", arguments.calls, "Give the mean of this many calls, back to back")
       ->check(CLI::Range(1, 1000));
 }
 
-void answer(const Question& question) {
-  if (question.hosts * question.perHost > kMostRanks) {
+void printTimes(const Arguments& arguments) {
+  if (arguments.hosts * arguments.perHost > kMostRanks) {
     throw std::runtime_error(
         fmt::format("--hosts times --per-host must not exceed {}", kMostRanks));
   }
-  Topology topology = inBlocks(question.hosts * question.perHost, question.perHost);
-  topology.forced = question.algorithm;
-  topology.reproducible = question.reproducible;
-  const Selector selector(topology);
+  cost::Topology topology = inBlocks(arguments.hosts * arguments.perHost, arguments.perHost);
+  topology.forced = arguments.algorithm;
+  topology.reproducible = arguments.reproducible;
+  const cost::Selector selector(topology);
   const HostShape shape = HostMap(topology.hostOf).shape();
-  const Collective collective = question.collective;
+  const Collective collective = arguments.collective;
 
   // The processors' part in the latency stays what it is, as far as it fits.
-  NetworkModel network;
-  if (question.reproducible) network.takeReproducibleScratch(shape.ranks);
-  network.remote.latency = question.microseconds / 1e6;
+  cost::NetworkModel network;
+  if (arguments.reproducible) network.takeReproducibleScratch(shape.ranks);
+  network.remote.latency = arguments.microseconds / 1e6;
   network.remote.overhead = std::min(network.remote.overhead, network.remote.latency / 2);
-  network.remote.bandwidth = question.gigabytes * 1e9;
+  network.remote.bandwidth = arguments.gigabytes * 1e9;
 
   fmt::print("{:>12} {:>14} {:>14}  schedule\n", "bytes", "simulated_us", "closed_form_us");
-  std::map<Recipe, Simulator> simulators;
-  for (const std::size_t size : question.sizes) {
-    const double bytes = collective == Collective::kBarrier ? 0 : static_cast<double>(size);
-    const Recipe chosen = selector.choose(collective, size);
-    for (const Recipe recipe : question.all ? recipesFor(collective) : std::vector{chosen}) {
-      const Simulator& simulator =
-          simulators.try_emplace(recipe, topology, collective, recipe).first->second;
-      const double estimate =
-          estimateSeconds(methodOf(collective, recipe), recipe.hierarchical, shape, bytes, network);
+  std::map<collectives::AlgorithmId, analysis::Simulator> simulators;
+  for (const std::size_t size : arguments.sizes) {
+    const double bytes = traitsOf(collective).movesData() ? static_cast<double>(size) : 0;
+    const collectives::AlgorithmId chosen = selector.choose(collective, size);
+    for (const collectives::AlgorithmId id :
+         arguments.all ? collectives::algorithmsFor(collective) : std::vector{chosen}) {
+      const analysis::Simulator& simulator =
+          simulators.try_emplace(id, topology, collective, id).first->second;
+      const double estimate = cost::estimateSeconds(collectives::methodOf(collective, id),
+                                                    id.hierarchical, shape, bytes, network);
       const std::string simulated =
-          simulator.messages(bytes, network) * question.calls > kMostMessages
+          simulator.messages(bytes, network) * arguments.calls > kMostMessages
               ? "skipped"
-              : fmt::format("{:.1f}", simulator.seconds(bytes, network, question.calls) * 1e6);
+              : fmt::format("{:.1f}", simulator.seconds(bytes, network, arguments.calls) * 1e6);
       fmt::print("{:>12.0f} {:>14} {:>14.1f}  {}{}\n", bytes, simulated, estimate * 1e6,
-                 describe(recipe), question.all && recipe == chosen ? " *" : "");
+                 collectives::describe(id), arguments.all && id == chosen ? " *" : "");
       std::fflush(stdout);
     }
   }
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms
 
 int main(int argc, char** argv) {
   try {
     CLI::App app("Prices Wigwag's schedules on a modelled network.", "wigwag-simulate");
-    wigwag::detail::Question question;
-    wigwag::detail::addFlags(app, question);
+    wigwag::detail::algorithms::Arguments arguments;
+    wigwag::detail::algorithms::addFlags(app, arguments);
     CLI11_PARSE(app, argc, argv);
-    wigwag::detail::answer(question);
+    wigwag::detail::algorithms::printTimes(arguments);
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "wigwag-simulate: %s\n", error.what());

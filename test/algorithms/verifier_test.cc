@@ -7,49 +7,53 @@
 #include <stdexcept>
 #include <utility>
 
-#include "algorithms/methods.h"
+#include "algorithms/collectives/algorithm_table.h"
 #include "test/algorithms/placements.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::algorithms {
 namespace {
 
 using testing::HasSubstr;
 using enum Algorithm;
 using enum Collective;
-using enum Space;
-using StepKind::kReceive;
-using StepKind::kReceiveReduce;
-using StepKind::kSend;
+using enum schedule::Space;
+using schedule::StepKind::kReceive;
+using schedule::StepKind::kReceiveReduce;
+using schedule::StepKind::kSend;
 
 // The schedules of four ranks, right until a test breaks them.
-class Sabotage {
+class EditedSchedules {
  public:
-  Sabotage(Collective collective, Algorithm algorithm, bool oneShot = false)
+  EditedSchedules(Collective collective, Algorithm algorithm, bool oneShot = false)
       : collective_(collective),
-        schedules_(buildAllSchedules(inBlocks(4, 1), collective, {algorithm, oneShot}, 0)) {
+        schedules_(
+            analysis::buildAllSchedules(inBlocks(4, 1), collective, {algorithm, oneShot}, 0)) {
     EXPECT_EQ(fault(), "none");
   }
 
   std::string fault(bool inRankOrder = false) const {
-    return findFault(schedules_, collective_, 0, inRankOrder).value_or("none");
+    return analysis::findFault(schedules_, collective_, 0, inRankOrder).value_or("none");
   }
 
-  Schedule& of(int rank) { return schedules_[rank]; }
+  schedule::Schedule& of(int rank) { return schedules_[rank]; }
 
-  std::vector<Step>::iterator find(int rank, StepKind kind, int round) {
-    const auto step = std::ranges::find_if(
-        of(rank).steps, [&](const Step& step) { return step.kind == kind && step.round == round; });
+  std::vector<schedule::Step>::iterator find(int rank, schedule::StepKind kind, int round) {
+    const auto step = std::ranges::find_if(of(rank).steps, [&](const schedule::Step& step) {
+      return step.kind == kind && step.round == round;
+    });
     if (step == of(rank).steps.end()) {
       throw std::logic_error("the schedule has no such step");
     }
     return step;
   }
 
-  void drop(int rank, StepKind kind, int round) { of(rank).steps.erase(find(rank, kind, round)); }
+  void drop(int rank, schedule::StepKind kind, int round) {
+    of(rank).steps.erase(find(rank, kind, round));
+  }
 
   // A new last round on every rank.
   int addRound() {
-    for (Schedule& schedule : schedules_) {
+    for (schedule::Schedule& schedule : schedules_) {
       ++schedule.rounds;
     }
     return of(0).rounds - 1;
@@ -57,24 +61,25 @@ class Sabotage {
 
  private:
   Collective collective_;
-  std::vector<Schedule> schedules_;
+  std::vector<schedule::Schedule> schedules_;
 };
 
 TEST(Verifier, RejectsAnyScheduleWithAnyOneStepDroppedOrRedirected) {
-  const Topology topology = dealtTo(5, 2);
+  const cost::Topology topology = dealtTo(5, 2);
   for (const Collective collective : kEveryCollective) {
-    for (const Recipe recipe : recipesFor(collective)) {
-      SCOPED_TRACE(describe(recipe) + " " + std::string(nameOf(collective)));
-      std::vector<Schedule> schedules = buildAllSchedules(topology, collective, recipe, 3);
-      for (Schedule& schedule : schedules) {
-        const std::vector<Step> steps = schedule.steps;
+    for (const collectives::AlgorithmId id : collectives::algorithmsFor(collective)) {
+      SCOPED_TRACE(collectives::describe(id) + " " + std::string(nameOf(collective)));
+      std::vector<schedule::Schedule> schedules =
+          analysis::buildAllSchedules(topology, collective, id, 3);
+      for (schedule::Schedule& schedule : schedules) {
+        const std::vector<schedule::Step> steps = schedule.steps;
         for (std::size_t index = 0; index < steps.size(); ++index) {
           schedule.steps.erase(schedule.steps.begin() + static_cast<std::ptrdiff_t>(index));
-          EXPECT_NE(findFault(schedules, collective, 3), std::nullopt);
+          EXPECT_NE(analysis::findFault(schedules, collective, 3), std::nullopt);
           schedule.steps = steps;
           if (steps[index].peer >= 0) {
             schedule.steps[index].peer = (steps[index].peer + 1) % topology.size();
-            EXPECT_NE(findFault(schedules, collective, 3), std::nullopt);
+            EXPECT_NE(analysis::findFault(schedules, collective, 3), std::nullopt);
             schedule.steps = steps;
           }
         }
@@ -84,40 +89,40 @@ TEST(Verifier, RejectsAnyScheduleWithAnyOneStepDroppedOrRedirected) {
 }
 
 TEST(Verifier, RejectsASendWithNoReceive) {
-  Sabotage ring(kAllreduce, kRing);
+  EditedSchedules ring(kAllreduce, kRing);
   ring.drop(2, kReceiveReduce, 1);
   EXPECT_EQ(ring.fault(), "rank 2, round 1: a send from rank 1 has no receive");
 }
 
 TEST(Verifier, RejectsAReceiveWithNoSend) {
-  Sabotage ring(kAllreduce, kRing);
+  EditedSchedules ring(kAllreduce, kRing);
   ring.drop(1, kSend, 1);
   EXPECT_EQ(ring.fault(), "rank 2, round 1: a receive from rank 1 has no send");
 }
 
 TEST(Verifier, RejectsASendAndAReceiveInDifferentRounds) {
-  Sabotage tree(kBroadcast, kBinomialTree);
+  EditedSchedules tree(kBroadcast, kBinomialTree);
   tree.find(1, kReceive, 1)->round = 2;
   EXPECT_THAT(tree.fault(), HasSubstr("has no receive"));
 }
 
 TEST(Verifier, RejectsADroppedTransfer) {
-  Sabotage tree(kReduce, kBinomialTree);
+  EditedSchedules tree(kReduce, kBinomialTree);
   tree.drop(2, kSend, 1);
   tree.drop(0, kReceiveReduce, 1);
   EXPECT_THAT(tree.fault(), HasSubstr("does not hold each contribution exactly once"));
 
-  Sabotage gather(kGather, kDirect);
+  EditedSchedules gather(kGather, kDirect);
   gather.drop(1, kSend, 0);
   gather.drop(0, kReceive, 0);
   EXPECT_THAT(gather.fault(), HasSubstr("output chunk 1 is never written"));
 }
 
 TEST(Verifier, RejectsAChunkCountedTwice) {
-  Sabotage tree(kReduce, kBinomialTree);
+  EditedSchedules tree(kReduce, kBinomialTree);
   const int round = tree.addRound();
   for (const auto& [rank, kind] : {std::pair(1, kSend), std::pair(0, kReceiveReduce)}) {
-    Step again = *tree.find(rank, kind, 0);
+    schedule::Step again = *tree.find(rank, kind, 0);
     again.round = round;
     again.source.space = rank == 0 ? kOutput : kInput;
     tree.of(rank).steps.push_back(again);
@@ -126,66 +131,66 @@ TEST(Verifier, RejectsAChunkCountedTwice) {
 }
 
 TEST(Verifier, RejectsOneContributionCountedInPlaceOfAnother) {
-  Sabotage direct(kReduce, kDirect, true);
+  EditedSchedules direct(kReduce, kDirect, true);
   direct.of(0).operands[2] = direct.of(0).operands[1];
-  direct.find(0, StepKind::kReduce, 1)->finishes = false;
+  direct.find(0, schedule::StepKind::kReduce, 1)->finishes = false;
   EXPECT_THAT(direct.fault(), HasSubstr("does not hold each contribution exactly once"));
 }
 
 TEST(Verifier, RejectsRanksThatMayRoundDifferently) {
-  Sabotage doubling(kAllreduce, kRecursiveDoubling);
+  EditedSchedules doubling(kAllreduce, kRecursiveDoubling);
   std::swap(doubling.of(3).operands[2], doubling.of(3).operands[3]);
   EXPECT_THAT(doubling.fault(), HasSubstr("may differ from rank 0's in its bits"));
 }
 
 TEST(Verifier, KnowsWhatIsReproducible) {
-  Sabotage direct(kReduceScatter, kDirect);
+  EditedSchedules direct(kReduceScatter, kDirect);
   EXPECT_EQ(direct.fault(true), "none");
   std::swap(direct.of(1).operands[2], direct.of(1).operands[3]);
   EXPECT_EQ(direct.fault(), "none");
   EXPECT_THAT(direct.fault(true), HasSubstr("not one reduction in rank order"));
-  EXPECT_THAT(Sabotage(kReduce, kBinomialTree).fault(true), HasSubstr("not one reduction"));
+  EXPECT_THAT(EditedSchedules(kReduce, kBinomialTree).fault(true), HasSubstr("not one reduction"));
 }
 
 TEST(Verifier, RejectsAnAverageThatDividesEarlyTwiceOrNever) {
-  Sabotage early(kAllreduce, kRing);
+  EditedSchedules early(kAllreduce, kRing);
   early.find(1, kReceiveReduce, 1)->finishes = true;
   EXPECT_THAT(early.fault(), HasSubstr("not the full reduction"));
 
-  Sabotage twice(kAllreduce, kRing);
+  EditedSchedules twice(kAllreduce, kRing);
   twice.find(1, kReceive, 3)->finishes = true;
   EXPECT_THAT(twice.fault(), HasSubstr("does not reduce"));
 
-  Sabotage never(kAllreduce, kRing);
+  EditedSchedules never(kAllreduce, kRing);
   never.find(1, kReceiveReduce, 2)->finishes = false;
   EXPECT_THAT(never.fault(), HasSubstr("`finishes` is missing"));
 }
 
 TEST(Verifier, RejectsWhatIsOnlyRightOutOfPlace) {
   // The input is sent while a transfer writes the output.
-  Sabotage during(kAllreduce, kRecursiveDoubling);
+  EditedSchedules during(kAllreduce, kRecursiveDoubling);
   during.find(0, kReceive, 0)->target = {kOutput, 0};
   during.of(0).operands[1] = {kOutput, 0};
   EXPECT_THAT(during.fault(), HasSubstr("a transfer writes what another one reads"));
 
-  Sabotage after(kReduce, kDirect, true);
+  EditedSchedules after(kReduce, kDirect, true);
   after.find(0, kReceive, 0)->target = {kOutput, 0};
   after.of(0).operands[1] = {kOutput, 0};
   EXPECT_THAT(after.fault(), HasSubstr("already overwritten if the call is in place"));
 }
 
 TEST(Verifier, RejectsWhatIsOnlyRightInPlace) {
-  Sabotage ring(kAllreduce, kRing);
+  EditedSchedules ring(kAllreduce, kRing);
   ring.find(0, kSend, 0)->source.space = kOutput;
   EXPECT_THAT(ring.fault(), HasSubstr("reads what was never written"));
 }
 
 TEST(Verifier, RejectsRacesWithinARound) {
-  Sabotage writes(kReduceScatter, kDirect);
+  EditedSchedules writes(kReduceScatter, kDirect);
   (writes.find(0, kReceive, 0) + 1)->target = writes.find(0, kReceive, 0)->target;
   EXPECT_THAT(writes.fault(), HasSubstr("two transfers write the same place"));
 
-  Sabotage reads(kReduceScatter, kDirect);
+  EditedSchedules reads(kReduceScatter, kDirect);
   const auto first = reads.find(0, kReceive, 0);
   (first + 1)->kind = kReceiveReduce;
   (first + 1)->source = first->target;
@@ -193,72 +198,74 @@ TEST(Verifier, RejectsRacesWithinARound) {
 }
 
 TEST(Verifier, RejectsTransfersListedInDifferentOrders) {
-  Sabotage bruck(kAllgather, kBruck);
+  EditedSchedules bruck(kAllgather, kBruck);
   std::iter_swap(bruck.find(0, kSend, 1), bruck.find(0, kSend, 1) + 2);
   EXPECT_THAT(bruck.fault(), HasSubstr("the chunks may differ in length"));
 
   // Here all chunks are equally long, and only the fingerprints tell.
-  Sabotage alltoall(kAlltoall, kBruck);
+  EditedSchedules alltoall(kAlltoall, kBruck);
   std::iter_swap(alltoall.find(0, kSend, 0), alltoall.find(0, kSend, 0) + 2);
   EXPECT_THAT(alltoall.fault(), HasSubstr("does not hold each contribution exactly once"));
 }
 
 TEST(Verifier, RejectsAChunkAtTheWrongLength) {
-  Sabotage ring(kReduceScatter, kRing);
+  EditedSchedules ring(kReduceScatter, kRing);
   ring.find(0, kSend, 1)->source.chunk = 0;
   EXPECT_THAT(ring.fault(), HasSubstr("reads a chunk at another's length"));
 
-  Sabotage uneven(kAlltoallv, kPairwise);
+  EditedSchedules uneven(kAlltoallv, kPairwise);
   uneven.find(0, kSend, 0)->source.chunk = 2;
   EXPECT_THAT(uneven.fault(), HasSubstr("the chunks may differ in length"));
 }
 
 TEST(Verifier, RejectsABarrierThatLetsARankThrough) {
-  Sabotage barrier(kBarrier, kDissemination);
+  EditedSchedules barrier(kBarrier, kDissemination);
   barrier.drop(0, kSend, 1);
   barrier.drop(2, kReceive, 1);
   EXPECT_THAT(barrier.fault(), HasSubstr("may leave the barrier before rank 0 has entered it"));
 
-  // News cannot be passed on in the round in which it arrives.
-  Sabotage hasty(kBarrier, kDissemination);
+  // A signal cannot be passed on in the round in which it arrives.
+  EditedSchedules oneRound(kBarrier, kDissemination);
   for (int rank = 0; rank < 4; ++rank) {
-    for (Step& step : hasty.of(rank).steps) {
+    for (schedule::Step& step : oneRound.of(rank).steps) {
       step.round = 0;
     }
   }
-  EXPECT_THAT(hasty.fault(), HasSubstr("may leave the barrier"));
+  EXPECT_THAT(oneRound.fault(), HasSubstr("may leave the barrier"));
 }
 
 TEST(Verifier, RejectsMalformedSchedules) {
   // Rank 2 of a binomial reduce receives into scratch in round 0, and sends that in round 1.
-  const std::pair<void (*)(Schedule&), const char*> cases[] = {
-      {[](Schedule& s) { s.steps[0].target.space = kInput; }, "writes the input"},
-      {[](Schedule& s) { s.steps[0].target.space = kOutput; }, "output that it does not have"},
-      {[](Schedule& s) { s.steps[0].target.slot = 1; }, "slot is out of range"},
-      {[](Schedule& s) { s.steps[0].source.chunk = 1; }, "chunk is out of range"},
-      {[](Schedule& s) { s.steps[0].peer = 2; }, "not another rank"},
-      {[](Schedule& s) { s.steps[0].peer = 4; }, "not another rank"},
-      {[](Schedule& s) { s.steps[0].kind = StepKind::kReduce; }, "operands are out of range"},
-      {[](Schedule& s) { s.steps[1].round = s.rounds; }, "beyond the last round"},
-      {[](Schedule& s) { std::swap(s.steps[0], s.steps[1]); }, "not sorted by round"},
-      {[](Schedule& s) { s.steps[1] = Step(); }, "listed after a transfer"},
-      {[](Schedule& s) { ++s.rounds; }, "disagree"},
-      {[](Schedule& s) { ++s.chunks; }, "disagree"},
-      {[](Schedule& s) { ++s.scratchSlots; }, "disagree"},
+  const std::pair<void (*)(schedule::Schedule&), const char*> cases[] = {
+      {[](schedule::Schedule& s) { s.steps[0].target.space = kInput; }, "writes the input"},
+      {[](schedule::Schedule& s) { s.steps[0].target.space = kOutput; },
+       "output that it does not have"},
+      {[](schedule::Schedule& s) { s.steps[0].target.slot = 1; }, "slot is out of range"},
+      {[](schedule::Schedule& s) { s.steps[0].source.chunk = 1; }, "chunk is out of range"},
+      {[](schedule::Schedule& s) { s.steps[0].peer = 2; }, "not another rank"},
+      {[](schedule::Schedule& s) { s.steps[0].peer = 4; }, "not another rank"},
+      {[](schedule::Schedule& s) { s.steps[0].kind = schedule::StepKind::kReduce; },
+       "operands are out of range"},
+      {[](schedule::Schedule& s) { s.steps[1].round = s.rounds; }, "beyond the last round"},
+      {[](schedule::Schedule& s) { std::swap(s.steps[0], s.steps[1]); }, "not sorted by round"},
+      {[](schedule::Schedule& s) { s.steps[1] = schedule::Step(); }, "listed after a transfer"},
+      {[](schedule::Schedule& s) { ++s.rounds; }, "disagree"},
+      {[](schedule::Schedule& s) { ++s.chunks; }, "disagree"},
+      {[](schedule::Schedule& s) { ++s.scratchSlots; }, "disagree"},
   };
   for (const auto& [damage, fault] : cases) {
-    Sabotage tree(kReduce, kBinomialTree);
+    EditedSchedules tree(kReduce, kBinomialTree);
     damage(tree.of(2));
     EXPECT_THAT(tree.fault(), HasSubstr(fault));
   }
 
-  Sabotage broadcast(kBroadcast, kBinomialTree);
+  EditedSchedules broadcast(kBroadcast, kBinomialTree);
   broadcast.find(2, kSend, 1)->source.space = kInput;
   EXPECT_THAT(broadcast.fault(), HasSubstr("input that it does not have"));
   broadcast.find(2, kReceive, 0)->kind = kReceiveReduce;
   EXPECT_THAT(broadcast.fault(), HasSubstr("has no reduction"));
 
-  Sabotage uneven(kAlltoallv, kDirect);
+  EditedSchedules uneven(kAlltoallv, kDirect);
   uneven.of(0).scratchSlots = 1;
   EXPECT_THAT(uneven.fault(), HasSubstr("uses scratch"));
   uneven.of(0).chunks = 3;
@@ -266,4 +273,4 @@ TEST(Verifier, RejectsMalformedSchedules) {
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::algorithms

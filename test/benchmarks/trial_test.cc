@@ -74,7 +74,7 @@ void idle(const Call&, void*, void*, const std::function<void()>&) {}
 
 TEST(Check, CountsOneWrongElementInEveryCollective) {
   onRanks(3, [](Communicator& world) {
-    const auto spoilLast = [&](const Call& call, void*, void* output, const auto& real) {
+    const auto poisonLast = [&](const Call& call, void*, void* output, const auto& real) {
       real();
       if (world.rank() == 1) static_cast<float*>(output)[call.outputCount - 1] *= 1.001F;
     };
@@ -85,7 +85,7 @@ TEST(Check, CountsOneWrongElementInEveryCollective) {
       for (const bool inPlace : {false, true}) {
         const Call call = callOf(collective, inPlace);
         EXPECT_EQ(scoreOf(world, call, 60'000, brief(), honest).wrong, 0);
-        EXPECT_EQ(scoreOf(world, call, 60'000, brief(), spoilLast).wrong, 2);  // before and after
+        EXPECT_EQ(scoreOf(world, call, 60'000, brief(), poisonLast).wrong, 2);  // before and after
         EXPECT_GT(scoreOf(world, call, 24, brief(), idle).wrong, 0);
       }
     }

@@ -41,6 +41,27 @@ void onTwoRanks(const std::function<void(WigwagComm*, int)>& body) {
   std::filesystem::remove_all(directory);
 }
 
+TEST(CApi, PrintsAtDestructionAnErrorThatNoCallHasReturned) {
+  for (const bool checks : {false, true}) {
+    testing::internal::CaptureStderr();
+    onTwoRanks([&](WigwagComm* world, int rank) {
+      WigwagComm* other = nullptr;
+      EXPECT_SUCCESS(wigwagCommSplit(world, 0, 0, &other));
+      EXPECT_SUCCESS(wigwagBarrier(other));
+      // Both failures travel on one connection, so the first is known once the second is.
+      if (rank == 1) {
+        EXPECT_SUCCESS(wigwagCommAbort(world, "the disk is full"));
+        EXPECT_SUCCESS(wigwagCommAbort(other, "a signal"));
+      }
+      EXPECT_EQ(wigwagBarrier(other), kWigwagAbortError);
+      wigwagCommDestroy(other);
+      EXPECT_TRUE(!checks || wigwagCommCheck(world) == kWigwagAbortError);
+    });
+    const std::string printed = testing::internal::GetCapturedStderr();
+    EXPECT_THAT(printed, testing::MatchesRegex(checks ? "" : "[^\n]*the disk is full\n"));
+  }
+}
+
 // `memory` has room for 9 ints, which the host can read after `wait`. Rank 0 starts each call with
 // the input 1 2 3 4, rank 1 with 10 20 30 40, and both with an output of zeros.
 void expectEveryCall(WigwagComm* comm, int rank, int* memory, const std::function<void()>& wait) {

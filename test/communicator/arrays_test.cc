@@ -144,7 +144,7 @@ TEST(ArrayArguments, AreRefusedAndLeaveTheCommunicatorUsable) {
 }
 
 TEST(StridedArray, PacksAnyRangeAndIsRefusedExactlyIfItOverlaps) {
-  std::mt19937 random(5);  // NOLINT(cert-msc51-cpp): the same cases every time
+  std::mt19937 random(5);  // the same cases every time
   std::vector<std::uint8_t> memory(4096);
   std::iota(memory.begin(), memory.end(), 0);
   int overlapping = 0;

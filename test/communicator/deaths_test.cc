@@ -11,10 +11,8 @@
 #include <array>
 #include <csignal>
 #include <fstream>
-#include <thread>
 
-#include "communicator/group.h"
-#include "core/socket.h"
+#include "core/os/socket.h"
 #include "test/communicator/helpers.h"
 
 namespace wigwag::test {
@@ -30,6 +28,16 @@ void meet(Communicator& world, const Counter& arrived) {
   expectAllreduceWorks(world, 77);
   ++*arrived;
   waitUntil([&] { return *arrived >= world.size(); });
+}
+
+// Options whose interrupt check calls `hook`, if it is set. A rank in `shrink` does that each time
+// that it has asked the others.
+Options optionsWithHook(const std::function<void()>& hook) {
+  Options options = testOptions();
+  options.interruptCheck = [&hook] {
+    if (hook) hook();
+  };
+  return options;
 }
 
 std::vector<int> oldRanksIn(Communicator& group, int oldRank) {
@@ -52,7 +60,7 @@ TEST_P(Deaths, AreToldToEveryRankWithHostAndPidDespiteAForkedChild) {
       }
       (void)raise(SIGKILL);
     }
-    // Even ranks wait for a living rank, so only the control channel can tell them.
+    // Even ranks wait for a living rank, so only the control connections can tell them.
     std::array value{0};
     const auto error = errorOf<PeerError>([&] {
       if (world.rank() % 2 == 0) world.receive(std::span(value), (world.rank() + 2) % 10);
@@ -72,7 +80,7 @@ TEST_P(Deaths, FailEveryGroupOfTheRankAndLetThemEndInAnyOrder) {
   RankProcesses ranks(3, GetParam(), [&](Communicator& world) {
     std::vector<std::optional<Communicator>> groups;
     for (int i = 0; i < 3; ++i) groups.push_back(world.split(0));
-    auto spared = world.split(world.rank() == 2 ? kNoColour : 0);
+    auto unaffected = world.split(world.rank() == 2 ? kNoColour : 0);
     meet(world, arrived);
     if (world.rank() == 2) (void)raise(SIGKILL);
     const auto start = Clock::now();
@@ -83,14 +91,16 @@ TEST_P(Deaths, FailEveryGroupOfTheRankAndLetThemEndInAnyOrder) {
       group.reset();
     }
     EXPECT_LT(Clock::now() - start, kPromptly);
-    expectAllreduceWorks(*spared);
+    expectAllreduceWorks(*unaffected);
   });
   ranks.joinAllBut({2});
 }
 
 TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
   const Counter arrived;
+  const Counter timedOut;
   const Counter recovered;
+  const ScopedTestClock clock;
   RankProcesses ranks(3, GetParam(), [&](Communicator& world) {
     meet(world, arrived);
     if (world.rank() == 1) {
@@ -105,10 +115,15 @@ TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
                                     HasSubstr("allreduce of 77 float32")));
     EXPECT_THAT(error.ranks(), ElementsAre(1));
     world.setTimeout(1min);
+    ++*timedOut;
     Communicator rest = world.shrink();
     EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(0, 2));
     ++*recovered;
   });
+  ranks.awaitSignals({1});
+  advanceClockInSteps(400ms);
+  waitUntil([&] { return *timedOut == 2; });
+  advanceClockInSteps(1s);
   ranks.join(0);
   ranks.join(2);
   EXPECT_EQ(*recovered, 2);
@@ -126,9 +141,7 @@ TEST_P(Deaths, AForkedChildNeitherUsesNorDisturbsItsParent) {
         world.barrier();
       } catch (const ArgumentError&) {
         request = {};
-        {
-          const Communicator inherited = std::move(world);
-        }
+        leave(world);
         _exit(7);
       }
       _exit(1);
@@ -182,12 +195,13 @@ TEST(KillingEveryRank, LeavesNoFileBehind) {
 TEST(AnotherUser, IsDroppedAtARanksUnixSocket) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   RankProcesses ranks(1, Placement::kOneHost, [](Communicator& world) {
-    const detail::Endpoint& self = detail::Group::of(world).roster().member(0);
-    const detail::SocketAddress address = self.unixAddress();
+    const detail::connect::Endpoint& self =
+        detail::communicator::Group::of(world).roster().member(0);
+    const detail::os::SocketAddress address = self.unixAddress();
     // A silent caller of the rank's own user has 10 s to speak.
     const auto isDroppedAs = [&](uid_t user, int milliseconds) {
       EXPECT_EQ(syscall(SYS_setresuid, -1, user, -1), 0);  // this thread alone
-      const detail::FileDescriptor socket = detail::startConnect(address);
+      const detail::os::FileDescriptor socket = detail::os::startConnect(address);
       EXPECT_EQ(syscall(SYS_setresuid, -1, 0, -1), 0);
       EXPECT_TRUE(socket);
       pollfd end{socket.get(), POLLRDHUP, 0};
@@ -224,14 +238,15 @@ TEST(Limits, OnDescriptorsAreNamedToEveryRank) {
 
 TEST(Limits, OnMemoryAreNamedToEveryRank) {
   if (WIGWAG_SANITIZED) GTEST_SKIP() << "a sanitizer cannot live without new mappings";
-  // Of the arena, its maker runs out and then a rank that maps it; then an end of a link does.
-  for (const auto& [pauper, splits] : {std::pair{0, true}, {1, true}, {0, false}, {1, false}}) {
+  // Of the shared-memory buffer, its maker runs out and then a rank that maps it; then an end of a
+  // link does.
+  for (const auto& [limited, splits] : {std::pair{0, true}, {1, true}, {0, false}, {1, false}}) {
     const Counter arrived;
     RankProcesses ranks(
-        2, Placement::kOneHost, [&, pauper = pauper, splits = splits](Communicator& world) {
+        2, Placement::kOneHost, [&, limited = limited, splits = splits](Communicator& world) {
           if (splits) world.split(0);
           meet(world, arrived);
-          if (world.rank() == pauper) {
+          if (world.rank() == limited) {
             std::size_t pages = 0;
             std::ifstream("/proc/self/statm") >> pages;
             const rlim_t bytes = pages * static_cast<rlim_t>(getpagesize()) + (256 << 10);
@@ -274,30 +289,59 @@ TEST_P(Shrink, GoesOnWithoutRankZeroAndAgainWithoutAnother) {
 
 TEST_P(Shrink, NeedsNoMajorityOfRanksThatAreProvedDead) {
   const Counter arrived;
-  RankProcesses ranks(5, GetParam(), [&](Communicator& world) {
+  const Counter asked;
+  std::function<void()> hook;
+  const auto body = [&](Communicator& world) {
     meet(world, arrived);
     if (world.rank() == 1) (void)raise(SIGKILL);
     errorOf<PeerError>([&] { world.barrier(); });
     if (world.rank() < 3) {  // these die while the others are agreeing
-      std::this_thread::sleep_for(30ms * (1 + world.rank()));
+      waitUntil([&] { return *asked >= 2; });
       (void)raise(SIGKILL);
     }
+    hook = [&] { ++*asked; };
     Communicator rest = world.shrink();
     EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(3, 4));
-  });
-  ranks.joinAllBut({0, 1, 2});
+  };
+  RankProcesses(5, GetParam(), body, optionsWithHook(hook)).joinAllBut({0, 1, 2});
+}
+
+TEST_P(Shrink, GoesOnIfARankDiesAtAnyPointInIt) {
+  for (int fatal = 1; fatal <= 5; ++fatal) {
+    const Counter arrived;
+    std::function<void()> hook;
+    const auto body = [&](Communicator& world) {
+      const int rank = world.rank();
+      meet(world, arrived);
+      if (rank == 0) {
+        hook = [checks = 0, fatal]() mutable {
+          if (++checks == fatal) (void)raise(SIGKILL);
+        };
+      }
+      world = world.shrink();
+      if (rank == 0) (void)raise(SIGKILL);
+      if (world.size() == 4) {
+        EXPECT_THAT(errorOf<PeerError>([&] { world.barrier(); }).ranks(), ElementsAre(0));
+        world = world.shrink();
+      }
+      EXPECT_THAT(oldRanksIn(world, rank), ElementsAre(1, 2, 3));
+    };
+    RankProcesses(4, GetParam(), body, optionsWithHook(hook)).joinAllBut({0});
+  }
 }
 
 TEST(ShrinkWithARankThatFreezesInIt, GoesOnSoonAndNeverGivesThatRankAJob) {
   const Counter arrived;
-  const Counter isShrinking;
+  const Counter asked;
   const Counter isFrozen;
-  RankProcesses ranks(4, Placement::kOneHost, [&](Communicator& world) {
+  const ScopedTestClock clock;
+  std::function<void()> hook;
+  const auto body = [&](Communicator& world) {
     meet(world, arrived);
     if (world.rank() == 3) (void)raise(SIGKILL);
     errorOf<PeerError>([&] { world.barrier(); });
     if (world.rank() == 0) {
-      *isShrinking = 1;
+      hook = [&] { ++*asked; };
       EXPECT_THROW(world.shrink(), PeerError);
       return;
     }
@@ -306,12 +350,13 @@ TEST(ShrinkWithARankThatFreezesInIt, GoesOnSoonAndNeverGivesThatRankAJob) {
     Communicator rest = world.shrink();
     EXPECT_LT(Clock::now() - start, kPromptly);
     EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(1, 2));
-  });
-  waitUntil([&] { return *isShrinking == 1; });
-  std::this_thread::sleep_for(300ms);
+  };
+  RankProcesses ranks(4, Placement::kOneHost, body, optionsWithHook(hook));
+  waitUntil([&] { return *asked >= 3; });
   ranks.signal(0, SIGSTOP);
   ranks.awaitSignals({0});
   *isFrozen = 1;
+  advanceClockInSteps(2s);  // not all of the limit, so that the live ranks have time to answer
   ranks.join(1);
   ranks.join(2);
   ranks.signal(0, SIGCONT);
@@ -324,31 +369,83 @@ TEST(LeavingAfterAFailure, IsPromptThoughAFrozenRankHasNotReadItsData) {
     std::optional<Communicator> healthy = world.split(0);
     meet(world, arrived);
     if (world.rank() == 1) (void)raise(SIGSTOP);
-    world.setTimeout(300ms);
+    world.setTimeout(50ms);
     std::vector<int> values(4'000'000);
     errorOf<TimeoutError>([&] { world.broadcast(std::span(values), 0); });
     const auto start = Clock::now();
-    {
-      const Communicator ended = std::move(world);
-    }
+    leave(world);
     healthy.reset();
     EXPECT_LT(Clock::now() - start, kPromptly);
   });
   ranks.joinAllBut({1});
 }
 
-TEST(ShrinkInAMinority, IsRefused) {
+// Two of four ranks freeze, and the others run `afterwards` once they have timed out.
+void freezeHalf(const std::vector<int>& frozen,
+                const std::function<void(Communicator&)>& afterwards) {
   const Counter arrived;
+  const Counter timedOut;
+  const ScopedTestClock clock;
   RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {
     meet(world, arrived);
-    if (world.rank() >= 2) (void)raise(SIGSTOP);
+    if (std::ranges::binary_search(frozen, world.rank())) (void)raise(SIGSTOP);
     world.setTimeout(300ms);
     errorOf<TimeoutError>([&] { world.barrier(); });
+    ++*timedOut;
+    afterwards(world);
+  });
+  waitUntil([&] { return *timedOut == 2; });
+  advanceClockInSteps(1s);
+  ranks.joinAllBut(frozen);
+}
+
+TEST(ShrinkInAnEvenSplit, IsRefusedToTheHalfWithoutTheLowestRank) {
+  freezeHalf({0, 3}, [](Communicator& world) {
     const auto error = errorOf<PeerError>([&] { world.shrink(); });
     EXPECT_THAT(error.what(), HasSubstr("minority"));
-    EXPECT_THAT(error.ranks(), ElementsAre(2, 3));
+    EXPECT_THAT(error.ranks(), ElementsAre(0, 3));
   });
-  ranks.joinAllBut({2, 3});
+}
+
+// Rank 1 holds rank 2's vote, and might go on by it. So that rank's death must not make a half of
+// 0.
+TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
+  const Counter arrived;
+  const Counter questions;
+  const ScopedTestClock clock;
+  Options options = testOptions();
+  bool isVoter = false;
+  options.interruptCheck = [&] {
+    if (isVoter && ++*questions == 40) (void)raise(SIGKILL);  // it is called for each question
+  };
+  RankProcesses ranks(
+      3, Placement::kTcp,
+      [&](Communicator& world) {
+        meet(world, arrived);
+        if (world.rank() == 0) (void)raise(SIGSTOP);
+        while (world.rank() == 1) pause();
+        isVoter = world.rank() == 2;
+        EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("minority"));
+      },
+      options);
+  ranks.awaitSignals({0});
+  waitUntil([&] {
+    advanceClock(20ms);
+    return *questions == 40;
+  });
+  ranks.signal(1, SIGSTOP);
+  ranks.awaitSignals({1, 2});
+  ranks.signal(0, SIGCONT);
+  ranks.joinAllBut({1, 2});
+}
+
+TEST(ShrinkInAnEvenSplit, LetsTheHalfWithTheLowestRankGoOn) {
+  freezeHalf({1, 2}, [](Communicator& world) {
+    world.setTimeout(1min);
+    Communicator half = world.shrink();
+    EXPECT_EQ(half.size(), 2);
+    half.barrier();
+  });
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "core/wire.h"
-#include "rendezvous/meeting.h"
+#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/communicator/helpers.h"
 
 namespace wigwag::test {
@@ -15,7 +15,8 @@ namespace {
 WIGWAG_ON_EACH_PLACEMENT(Mismatch);
 WIGWAG_ON_EACH_PLACEMENT(Failures);
 
-// Rank 2 makes the odd call. Every rank must hear of both versions, by its next call at the latest.
+// Rank 2 makes the odd call. Every rank must learn of both versions, by its next call at the
+// latest.
 void expectOddRankNamed(Placement placement, const std::function<void(Communicator&, bool)>& call,
                         const std::string& odd, const std::string& usual,
                         bool hasPureSenders = false) {
@@ -59,6 +60,24 @@ TEST_P(Mismatch, OfTypesOrOperationsNamesTheOddRank) {
         world.allreduce(std::span(values), isOdd ? ReduceOp::kMax : ReduceOp::kSum);
       },
       "max", "sum");
+}
+
+TEST_P(Mismatch, OfLabelsNamesTheOddRank) {
+  expectOddRankNamed(
+      GetParam(),
+      [](Communicator& world, bool isOdd) {
+        std::vector<std::byte> bytes(64 * world.size());
+        const ScopedCallLabel label({.type = isOdd ? 7U : 8U});
+        world.allgather(Buffer(bytes.data(), bytes.size(), DataType::kOpaque));
+      },
+      "(type 7)", "(type 8)");
+  expectOddRankNamed(
+      GetParam(),
+      [](Communicator& world, bool isOdd) {
+        const ScopedCallLabel label({.origin = isOdd ? 0xabcU : 0U});
+        world.barrierAsync().wait();
+      },
+      "barrier from callback 00000abc", "barrier");
 }
 
 TEST_P(Mismatch, OfCollectivesOrRootsNamesTheOddRank) {
@@ -105,11 +124,20 @@ TEST_P(Mismatch, OfOnePairsCountsInAnAlltoallvFailsAll) {
 }
 
 TEST_P(Failures, ALateRankIsNamedWithItsLastCall) {
+  std::latch entered(3);
   std::latch failed(3);
   runRanks(4, GetParam(), [&](Communicator& world) {
     expectAllreduceWorks(world, 77);
-    if (world.rank() == 2) failed.wait();
-    world.setTimeout(300ms);
+    if (world.rank() == 2) {
+      failed.wait();
+      waitUntil([&] { return healthOf(world).hasFailed(); });  // the news may be on its way
+    }
+    const std::jthread other([&] {
+      if (world.rank() == 2) return;
+      awaitCall(world, 2);
+      entered.arrive_and_wait();
+      world.setTimeout(1ms);
+    });
     const auto error = errorOf<TimeoutError>([&] { world.barrier(); });
     if (world.rank() != 2) failed.count_down();
     EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 2"), HasSubstr("alive"),
@@ -133,7 +161,7 @@ TEST_P(Failures, ACallsOwnTimeoutRunsWithNobodyWaiting) {
       EXPECT_THROW(request.setTimeout(0ms), ArgumentError);
       request.setTimeout(50ms);
       const auto error = errorOf<TimeoutError>([&] {
-        while (!request.isDone()) std::this_thread::sleep_for(1ms);
+        waitUntil([&] { return request.isDone(); });
         request.wait();
       });
       failed.count_down();
@@ -143,15 +171,19 @@ TEST_P(Failures, ACallsOwnTimeoutRunsWithNobodyWaiting) {
 }
 
 TEST_P(Failures, ACallsOwnTimeoutMayBeLongerThanTheGroups) {
+  const ScopedTestClock clock;
+  std::latch waited(1);
   runRanks(2, GetParam(), [&](Communicator& world) {
     world.barrier();
     if (world.rank() == 1) {
-      std::this_thread::sleep_for(800ms);
+      waited.wait();
       return world.barrier();
     }
     const Request request = world.barrierAsync();
     request.setTimeout(1min);
     world.setTimeout(20ms);
+    advanceClockInSteps(800ms);
+    waited.count_down();
     EXPECT_NO_THROW(request.wait());
     world.setTimeout(1min);
   });
@@ -161,12 +193,65 @@ TEST_P(Failures, AMessageThatNeverComesTimesOut) {
   std::latch failed(1);
   runRanks(2, GetParam(), [&](Communicator& world) {
     if (world.rank() == 1) return failed.wait();
-    world.setTimeout(200ms);
+    world.setTimeout(20ms);
     std::array value{0};
     const auto error = errorOf<TimeoutError>([&] { world.receive(std::span(value), 1, 42); });
     failed.count_down();
     EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("tag 42")));
   });
+}
+
+TEST_P(Failures, AMessageThatNobodyWaitsForNeverTimesOut) {
+  const ScopedTestClock clock;
+  runRanks(2, GetParam(), [&](Communicator& world) {
+    const int other = 1 - world.rank();
+    const auto sent = patternOf<int>(world.rank(), 70'000);
+    std::vector<int> early(sent.size());
+    std::vector<int> late(sent.size());
+    world.barrier();
+    const Request receiving = world.receiveAsync(std::span(early), other, 1);
+    const Request sending = world.sendAsync(std::span(sent), other, 2);
+    receiving.onDone([](const std::exception_ptr&) {});
+    EXPECT_FALSE(receiving.waitFor(1ms));
+    world.setTimeout(50ms);
+    for (int poll = 0; poll < 4; ++poll) {
+      (void)sending.isDone();
+      advanceClockInSteps(200ms);
+    }
+    world.setTimeout(1min);
+    expectAllreduceWorks(world);
+    world.receive(std::span(late), other, 2);
+    world.send(std::span(sent), other, 1);
+    receiving.wait();
+    sending.wait();
+    EXPECT_TRUE(early == patternOf<int>(other, sent.size()));
+    EXPECT_TRUE(late == early);
+  });
+}
+
+TEST_P(Failures, AMessagesTimeoutCountsFromTheStartOfTheWait) {
+  const ScopedTestClock clock;
+  for (const std::string_view wait : {"wait", "waitFor", "destructor"}) {
+    SCOPED_TRACE(wait);
+    std::latch failed(1);
+    runRanks(2, GetParam(), [&](Communicator& world) {
+      if (world.rank() == 1) return failed.wait();
+      const auto sent = patternOf<int>(0, 70'000);
+      world.setTimeout(50ms);
+      Request request = world.sendAsync(std::span(sent), 1, 42);
+      advanceClockInSteps(260ms);
+      const auto start = Clock::now();
+      const auto error = errorOf<TimeoutError>([&] {
+        if (wait == "wait") request.wait();
+        if (wait == "waitFor") request.waitFor(1min);
+        request = {};
+        world.check();
+      });
+      failed.count_down();
+      EXPECT_GE(Clock::now() - start, 50ms);
+      EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("tag 42")));
+    });
+  }
 }
 
 TEST_P(Failures, ATimeoutBlamesNeitherTheCallerNorRanksThatHaveLeft) {
@@ -175,9 +260,7 @@ TEST_P(Failures, ATimeoutBlamesNeitherTheCallerNorRanksThatHaveLeft) {
   runRanks(8, GetParam(), [&](Communicator& world) {
     if (world.rank() == 2) return failed.wait();
     if (world.rank() != 0) {
-      {
-        const Communicator ended = std::move(world);
-      }
+      leave(world);
       return left.count_down();
     }
     left.wait();
@@ -194,10 +277,15 @@ TEST_P(Failures, ATimeoutBlamesNeitherTheCallerNorRanksThatHaveLeft) {
 TEST_P(Failures, AMemberThatIsMissingFromASubgroupIsNamedToTheOthers) {
   for (const bool leaves : {false, true}) {
     std::latch failed(2);
+    std::latch started(1);
+    const ScopedTestClock clock;
     runRanks(3, GetParam(), [&](Communicator& world) {
       if (world.rank() == 2) return leaves ? void() : failed.wait();
       if (!leaves) world.setTimeout(1s);
-      if (world.rank() == 0) std::this_thread::sleep_for(100ms);
+      // The leader comes later than rank 1, whose timeout would therefore be the first to end.
+      if (world.rank() == 1) started.count_down();
+      started.wait();
+      if (world.rank() == 0) advanceClockInSteps(100ms);
       const auto error = errorOf<Error>([&] { world.subgroup(std::array{0, 1, 2}); });
       failed.arrive_and_wait();
       EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
@@ -208,20 +296,27 @@ TEST_P(Failures, AMemberThatIsMissingFromASubgroupIsNamedToTheOthers) {
 TEST_P(Failures, ASlowRankIsWaitedForWithLittleProcessorTime) {
   runRanks(3, GetParam(), [](Communicator& world) {
     expectAllreduceWorks(world);
-    const std::clock_t before = std::clock();
-    if (world.rank() == 1) std::this_thread::sleep_for(1500ms);
+    if (world.rank() == 1) {
+      const std::clock_t before = std::clock();
+      std::this_thread::sleep_for(500ms);
+      EXPECT_LT(std::clock() - before, 2 * 0.5 * 0.05 * CLOCKS_PER_SEC) << "two ranks, at 5%";
+    }
     expectAllreduceWorks(world);
-    EXPECT_LT(std::clock() - before, 2 * 1.5 * 0.05 * CLOCKS_PER_SEC) << "two ranks, at 5%";
   });
 }
 
 TEST_P(Failures, ARankThatHasLeftFailsOnlyTheCallsThatNeedIt) {
-  runRanks(4, GetParam(), [](Communicator& world) {
+  std::latch sent(1);
+  runRanks(4, GetParam(), [&](Communicator& world) {
     auto values = patternOf<int>(world.rank(), 5000);
-    if (world.rank() != 1) std::this_thread::sleep_for(50ms);
-    world.broadcast(std::span(values), 1);
+    if (world.rank() != 1) sent.wait();
+    const Request request = world.broadcastAsync(std::span(values), 1);
+    const bool isRoot = world.rank() == 1;
+    if (isRoot && request.waitFor(50ms)) leave(world);  // where a root can finish alone
+    if (isRoot) sent.count_down();
+    request.wait();
     EXPECT_EQ(values, patternOf<int>(1, 5000));
-    if (world.rank() == 1) return;
+    if (isRoot) return;
     const auto error = errorOf<PeerError>([&] { world.barrier(); });
     EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("left")));
     EXPECT_THAT(error.ranks(), ElementsAre(1));
@@ -229,6 +324,7 @@ TEST_P(Failures, ARankThatHasLeftFailsOnlyTheCallsThatNeedIt) {
 }
 
 TEST_P(Failures, AbortFromAnotherThreadEndsEveryKindOfWaitOnEveryRank) {
+  std::latch entered(3);
   std::latch failed(3);
   runRanks(4, GetParam(), [&](Communicator& world) {
     world.barrier();
@@ -237,7 +333,8 @@ TEST_P(Failures, AbortFromAnotherThreadEndsEveryKindOfWaitOnEveryRank) {
     std::vector<float> message(100'000);
     const Request receiving = world.receiveAsync(std::span(message), kAnySource, 9);
     const std::jthread other([&] {
-      std::this_thread::sleep_for(200ms);
+      awaitCall(world, 2);
+      entered.arrive_and_wait();
       if (world.rank() == 1) world.abort("the disk is full");
     });
     const auto error = errorOf<AbortError>([&] { world.allreduce(std::span(values)); });
@@ -245,6 +342,68 @@ TEST_P(Failures, AbortFromAnotherThreadEndsEveryKindOfWaitOnEveryRank) {
     errorOf<AbortError>([&] { world.check(); });
     failed.count_down();
     EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("the disk is full")));
+  });
+}
+
+// In these, rank 1 finishes its part of a call to root 0, and the group fails in a later call.
+TEST(AnEarlierCall, FailsPromptlyAfterAnAbortIfARankHasNotMadeIt) {
+  std::latch entered(1);
+  std::latch failed(1);
+  runRanks(3, Placement::kTcp, [&](Communicator& world) {
+    if (world.rank() == 2) return failed.wait();
+    const std::array part{world.rank()};
+    std::array<int, 3> all{};
+    const Request request = world.gatherAsync(std::span(part), std::span(all), 0);
+    if (world.rank() == 1) {
+      request.wait();
+      entered.wait();
+      world.abort("the disk is full");
+      return failed.wait();
+    }
+    awaitCall(world, 1);
+    entered.count_down();
+    EXPECT_THAT(errorOf<AbortError>([&] { request.wait(); }).ranks(), ElementsAre(1));
+    failed.count_down();
+  });
+}
+
+TEST(AnEarlierCall, SucceedsAfterAnAbortIfEveryRankIsInItHoweverSlow) {
+  std::latch entered(3);
+  std::latch waited(1);
+  Options options = testOptions();
+  options.algorithm = Algorithm::kRing;  // a chain, from rank 1 through rank 2
+  const auto body = [&](Communicator& world) {
+    const auto slowSum = Reduction::custom<int>([&](int a, int b) {
+      if (world.rank() == 2) waited.wait();
+      return a + b;
+    });
+    std::array value{world.rank() + 1};
+    const Request request = world.reduceAsync(std::span(value), 0, slowSum);
+    awaitCall(world, 1);
+    entered.arrive_and_wait();
+    if (world.rank() == 0) {
+      waitUntil([&] { return healthOf(world).hasFailed(); });
+      EXPECT_NO_THROW(EXPECT_FALSE(request.waitFor(700ms)));  // longer than a diagnosis
+      waited.count_down();
+    }
+    request.wait();
+    if (world.rank() == 1) world.abort("the disk is full");
+    EXPECT_TRUE(world.rank() != 0 || value[0] == 6);
+    errorOf<AbortError>([&] { world.barrier(); });
+  };
+  runRanks(3, Placement::kTcp, body, options);
+}
+
+TEST(AnEarlierCall, FailsPromptlyAfterADeathIfARankHasLeftWithoutMakingIt) {
+  std::latch failed(1);
+  runRanks(3, Placement::kTcp, [&](Communicator& world) {
+    Communicator group = world.subgroup(std::array{0, 1, 2});
+    if (world.rank() == 2) leave(group);  // its links stay up, for `world`
+    if (world.rank() != 0) return failed.wait();
+    waitUntil([&] { return healthOf(group).departureOf(2).has_value(); });
+    healthOf(group).failOnDeath(1, /*sequence=*/2);
+    errorOf<PeerError>([&] { group.barrier(); });
+    failed.count_down();
   });
 }
 
@@ -309,8 +468,9 @@ TEST(SetUp, NamesTheRankWhoseOptionsDiffer) {
 TEST(SetUp, NamesTheRankWhoseVersionDiffers) {
   const auto store = std::make_shared<MemoryStore>();
   runThreads(3, [&](int rank) {
-    const detail::Exchange meet = detail::meetThrough(store, rank, 3, testOptions());
-    // A later version's card begins alike, and nothing can be said of the rest.
+    const detail::bootstrap::Exchange meet =
+        detail::bootstrap::allgatherThrough(store, rank, 3, testOptions());
+    // A later version's PeerInfo begins alike, and nothing can be said of the rest.
     const auto exchange = [&](const std::string& part) {
       return meet(rank == 2 ? part[0] + detail::WireWriter().putString("Wigwag 99.0").bytes()
                             : part);
@@ -323,7 +483,9 @@ TEST(SetUp, NamesTheRankWhoseVersionDiffers) {
 }
 
 TEST(SetUp, AdmitsNoRankThatCanReadTheStoreButLacksTheSecret) {
+  const ScopedTestClock clock;
   for (const Placement placement : {Placement::kOneHost, Placement::kTcp}) {
+    const std::jthread other([] { advanceClockInSteps(2s); });  // a refused dial is tried again
     const auto store = std::make_shared<MemoryStore>();
     runThreads(2, [&](int rank) {
       Options options = place(testOptions(), placement, rank);

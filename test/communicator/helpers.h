@@ -10,8 +10,10 @@
 #include <span>
 #include <string>
 
+#include "communicator/group.h"
 #include "test/support/processes.h"
 #include "test/support/ranks.h"
+#include "test/support/test_clock.h"
 
 namespace wigwag::test {
 
@@ -45,6 +47,33 @@ inline void expectAllreduceWorks(Communicator& group, std::size_t count = 1001) 
   auto values = patternOf<float>(group.rank(), count);
   group.allreduce(std::span(values));
   EXPECT_TRUE(values == sumOfPatterns<float>(group.size(), count));
+}
+
+inline detail::fault::GroupHealth& healthOf(const Communicator& group) {
+  return detail::communicator::Group::of(group).health();
+}
+
+// Waits until this rank has begun its collective number `sequence`.
+inline void awaitCall(const Communicator& group, std::uint64_t sequence) {
+  waitUntil([&] { return healthOf(group).history().entered() >= sequence; });
+}
+
+// Ends the communicator, so that this rank leaves its group.
+inline void leave(Communicator& group) { const Communicator ended = std::move(group); }
+
+// The test clock, for one test only. Under it every sleeper wakes now and then, which would hide a
+// lost wake-up in the other tests.
+struct ScopedTestClock {
+  ScopedTestClock() { useTestClock(); }
+  ~ScopedTestClock() { detail::Clock::replace(nullptr); }
+};
+
+// Passes `time` in small steps, so that periodic work runs about as often as it would really.
+inline void advanceClockInSteps(std::chrono::milliseconds time) {
+  waitUntil([&] {
+    advanceClock(20ms);
+    return (time -= 20ms) <= 0ms;
+  });
 }
 
 // Entries of a folder in /proc/self, such as "fd" or "task".

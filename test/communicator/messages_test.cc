@@ -2,7 +2,6 @@
 #include <atomic>
 #include <latch>
 #include <set>
-#include <thread>
 
 #include "test/communicator/helpers.h"
 
@@ -149,7 +148,9 @@ TEST_P(Messages, ThatAreSmallNeverWaitForAReceiverThatHoldsNone) {
 }
 
 TEST_P(Messages, ThatKeepComingKeepLaterReceivesFromTimingOut) {
-  runRanks(2, GetParam(), [](Communicator& world) {
+  const ScopedTestClock clock;
+  std::atomic<std::ptrdiff_t> received = 0;
+  runRanks(2, GetParam(), [&](Communicator& world) {
     std::array<int, 30> values{};
     std::vector<Request> receives;
     world.barrier();
@@ -157,9 +158,12 @@ TEST_P(Messages, ThatKeepComingKeepLaterReceivesFromTimingOut) {
     for (int& value : values) {
       if (world.rank() == 1) {
         receives.push_back(world.receiveAsync(std::span(&value, 1), 0));
+        receives.back().setTimeout(1s);
+        receives.back().onDone([&](const std::exception_ptr&) { ++received; });
         continue;
       }
-      std::this_thread::sleep_for(45ms);
+      waitUntil([&] { return received == &value - values.data(); });
+      advanceClock(45ms);
       world.send(std::span(&(value = 7), 1), 1);
     }
     for (const Request& receive : receives) receive.wait();
@@ -168,24 +172,33 @@ TEST_P(Messages, ThatKeepComingKeepLaterReceivesFromTimingOut) {
 }
 
 TEST_P(Messages, ReachOneThreadAfterAnothersCallbackHasWaited) {
+  std::latch added(1);
+  std::latch waiting(1);
+  std::latch returned(1);
   std::latch answered(1);
   runRanks(2, GetParam(), [&](Communicator& world) {
     std::array value{0};
     if (world.rank() == 1) {
-      std::this_thread::sleep_for(50ms);
+      added.wait();
       world.barrier();
-      for (const int tag : {1, 2}) {
-        std::this_thread::sleep_for(50ms);
-        world.send(std::span(value), 0, tag);
-      }
+      waiting.wait();
+      world.send(std::span(value), 0, 1);
+      returned.wait();
+      world.send(std::span(value), 0, 2);
       return answered.wait();
     }
     std::array other{0};
     const Request last = world.receiveAsync(std::span(other), 1, 2);
-    std::this_thread::sleep_for(100ms);
     const Request first = world.barrierAsync();
-    first.onDone([&](const std::exception_ptr&) { world.receive(std::span(value), 1, 1); });
+    first.onDone([&](const std::exception_ptr&) {
+      const Request request = world.receiveAsync(std::span(value), 1, 1);
+      EXPECT_FALSE(request.waitFor(10ms));  // long enough to sleep
+      waiting.count_down();
+      request.wait();
+    });
+    added.count_down();
     first.wait();
+    returned.count_down();
     const auto start = Clock::now();
     waitUntil([&] { return last.isDone(); });
     answered.count_down();
@@ -226,6 +239,65 @@ TEST_P(Messages, ThatAreTooLongFailBothRanks) {
       world.receive(std::span(values), 0);
     });
     EXPECT_THAT(error.what(), AllOf(HasSubstr("100000 int32"), HasSubstr("10 int32")));
+  });
+}
+
+TEST_P(Messages, ThatAreShortFailBothRanksIfReceivesAreExact) {
+  Options options = testOptions();
+  options.exactReceives = true;
+  for (const auto& [kind, count] : {std::pair<std::string_view, std::size_t>{"world", 0},
+                                    {"world", 70'000},
+                                    {"subgroup", 10},
+                                    {"shrunk", 10}}) {
+    const auto body = [kind = kind, count = count](Communicator& world) {
+      if (kind == "subgroup") world = world.subgroup(std::array{0, 1});
+      if (kind == "shrunk") world = world.shrink();
+      auto values = patternOf<int>(world.rank(), count + 1);
+      world.rank() == 0 ? world.send(std::span(values), 1)
+                        : void(world.receive(std::span(values), 0));
+      EXPECT_TRUE(values == patternOf<int>(0, count + 1));
+      const auto error = errorOf<MismatchError>([&] {
+        if (world.rank() == 0) world.send(std::span(values).first(count), 1);
+        world.receive(std::span(values), 1 - world.rank());
+      });
+      EXPECT_THAT(error.what(), AllOf(HasSubstr("sent " + std::to_string(count) + " int32"),
+                                      HasSubstr("expects " + std::to_string(count + 1))));
+    };
+    runRanks(2, GetParam(), body, options);
+  }
+}
+
+TEST_P(Messages, CarryTheTypeLabelThatTheyWerePostedUnder) {
+  for (const std::size_t count : {10, 70'000}) {
+    for (const int source : {0, 1}) {
+      runRanks(2, GetParam(), [&](Communicator& world) {
+        const auto sent = patternOf<int>(source, count);
+        std::vector<int> got(count);
+        const auto exchange = [&](CallLabel ofSend, CallLabel ofReceive) {
+          std::array<Request, 2> requests;
+          if (const ScopedCallLabel label(ofSend); world.rank() == source)
+            requests[0] = world.sendAsync(std::span(sent), 1);
+          if (const ScopedCallLabel label(ofReceive); world.rank() == 1)
+            requests[1] = world.receiveAsync(std::span(got), source);
+          for (const Request& request : requests) request.wait();
+          world.barrier();
+        };
+        exchange({.type = 7, .origin = 1}, {.type = 7, .origin = 2});
+        EXPECT_TRUE(world.rank() == 0 || got == sent);
+        EXPECT_THAT(errorOf<MismatchError>([&] { exchange({.type = 7}, {.type = 8}); }).what(),
+                    AllOf(HasSubstr("type label 7"), HasSubstr("type label 8")));
+      });
+    }
+  }
+}
+
+TEST_P(Messages, ThatFormAGroupCarryNoLabel) {
+  runRanks(2, GetParam(), [](Communicator& world) {
+    std::optional<ScopedCallLabel> label;
+    if (world.rank() == 1) label.emplace(CallLabel{.type = 7});
+    Communicator pair = world.subgroup(std::array{0, 1});
+    label.reset();
+    expectAllreduceWorks(pair);
   });
 }
 

@@ -1,4 +1,4 @@
-// Ranks that die, or only seem to, while they meet at a store.
+// Ranks that die, or only seem to, while they form a group through a store.
 
 #include <fmt/core.h>
 #include <sys/prctl.h>
@@ -11,10 +11,10 @@
 #include <list>
 #include <thread>
 
-#include "communicator/setup.h"
-#include "core/socket_address.h"
-#include "rendezvous/meeting.h"
-#include "rendezvous/noticeboard.h"
+#include "communicator/setup/setup.h"
+#include "core/os/socket_address.h"
+#include "rendezvous/bootstrap/rendezvous_keys.h"
+#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/communicator/helpers.h"
 #include "test/rendezvous/fixtures.h"
 
@@ -22,9 +22,9 @@ namespace wigwag::test {
 namespace {
 
 // One rank. A failed expectation in it fails the test.
-class Attendant {
+class RankProcess {
  public:
-  explicit Attendant(const std::function<void()>& body) {
+  explicit RankProcess(const std::function<void()>& body) {
     (void)std::fflush(nullptr);
     pid_ = fork();
     if (pid_ < 0) throw std::runtime_error("cannot fork");
@@ -34,9 +34,9 @@ class Attendant {
     (void)std::fflush(nullptr);
     _exit(testing::Test::HasFailure() ? 1 : 0);
   }
-  Attendant(const Attendant&) = delete;
-  Attendant& operator=(const Attendant&) = delete;
-  ~Attendant() {
+  RankProcess(const RankProcess&) = delete;
+  RankProcess& operator=(const RankProcess&) = delete;
+  ~RankProcess() {
     if (pid_ > 0) die();
   }
 
@@ -58,9 +58,9 @@ class Attendant {
 };
 
 // Calls `after` with each key that has been set.
-class TappedStore final : public Store {
+class ObservedStore final : public Store {
  public:
-  TappedStore(std::shared_ptr<Store> store, std::function<void(const std::string&)> after)
+  ObservedStore(std::shared_ptr<Store> store, std::function<void(const std::string&)> after)
       : store_(std::move(store)), after_(std::move(after)) {}
 
   void set(const std::string& key, const std::string& value) override {
@@ -79,46 +79,48 @@ class SetUpDeaths : public testing::Test {
   std::shared_ptr<Store> files() const { return std::make_shared<FileStore>(folder_.path()); }
 
   void awaitArrivalOf(int rank) const {
-    waitUntil([&] { return files()->get(fmt::format("wigwag/entry/{}", rank)).has_value(); });
+    waitUntil([&] { return files()->get(fmt::format("wigwag/join/{}", rank)).has_value(); });
   }
 
-  void expectToHearOf(int victim, const std::shared_ptr<Store>& store, int rank, int size) const {
+  void expectDeathOf(int victim, const std::shared_ptr<Store>& store, int rank, int size) const {
     const auto error = errorOf<SetupError>([&] { Communicator(store, rank, size, testOptions()); });
     EXPECT_THAT(error.what(), HasSubstr(fmt::format("rank {} ({}, pid {}) died", victim,
-                                                    detail::hostName(), victimPid_->load())));
+                                                    detail::os::hostName(), victimPid_->load())));
     EXPECT_THAT(error.ranks(), ElementsAre(victim));
   }
 
-  void meetAndWork(int rank, int size) const {
+  void formAndWork(int rank, int size) const {
     Communicator world(files(), rank, size, testOptions());
     expectAllreduceWorks(world);
   }
 
   void expectAllToEndWell() {
-    for (Attendant& rank : others_) EXPECT_EQ(rank.join(), 0);
+    for (RankProcess& rank : others_) EXPECT_EQ(rank.join(), 0);
     others_.clear();
   }
 
   const ScratchDirectory folder_;
   const Shared<std::atomic<pid_t>> victimPid_;
-  std::list<Attendant> others_;
+  std::list<RankProcess> others_;
 };
 
-// Ranks 1 and 2 never come, so the meeting would last until the timeout. Nor need rank 0 be there.
+// Ranks 1 and 2 never come, so set-up would last until the timeout. Nor need rank 0 be there.
 TEST_F(SetUpDeaths, WhileRanksAreMissingAreToldToAllDespiteAForkedChild) {
   for (const auto& [victim, present] :
        {std::pair{4, std::vector{0, 3, 5, 6}}, {0, {3, 4, 5, 6}}, {3, {4, 5, 6}}}) {
     const auto store = std::make_shared<PrefixStore>(std::to_string(victim), files());
     for (const int rank : present) {
-      others_.emplace_back([&, victim = victim] { expectToHearOf(victim, store, rank, 7); });
+      others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, 7); });
     }
-    // A rank posts its badge again once it has looked round.
-    detail::meeting::Noticeboard board(store);
+    // A rank publishes its address again once it has looked for the others.
+    detail::bootstrap::RendezvousKeys keys(store);
     for (const int rank : present) {
-      waitUntil([&] { return board.badge(rank).value_or(detail::meeting::Badge{}).pulse > 1; });
+      waitUntil([&] {
+        return keys.readAddress(rank).value_or(detail::bootstrap::AddressRecord{}).version > 1;
+      });
     }
     const Shared<std::atomic<bool>> isOver;
-    Attendant dying([&, victim = victim] {
+    RankProcess dying([&, victim = victim] {
       *victimPid_ = getpid();
       Options options = testOptions();
       options.interruptCheck = [&, checks = 0]() mutable {
@@ -136,21 +138,22 @@ TEST_F(SetUpDeaths, WhileRanksAreMissingAreToldToAllDespiteAForkedChild) {
 
 // The victim dies the moment that it has written to the store for the nth time.
 TEST_F(SetUpDeaths, AreToldWhicheverRoundTheyComeIn) {
-  for (const auto& [victim, key] : {std::pair{2, "wigwag/entry/"}, {0, "wigwag/verdict/"}}) {
+  for (const auto& [victim, key] : {std::pair{2, "wigwag/join/"}, {0, "wigwag/result/"}}) {
     for (const int fatal : {1, 2}) {
       const auto store = std::make_shared<PrefixStore>(fmt::format("{}{}", victim, fatal), files());
       for (const int rank : {0, 1, 2, 3}) {
         if (rank == victim) continue;
-        others_.emplace_back([&, victim = victim] { expectToHearOf(victim, store, rank, 4); });
+        others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, 4); });
       }
-      if (victim != 0) waitUntil([&] { return store->get("wigwag/invitation").has_value(); });
-      Attendant dying([&, victim = victim, key = key] {
+      if (victim != 0) waitUntil([&] { return store->get("wigwag/epoch").has_value(); });
+      RankProcess dying([&, victim = victim, key = key] {
         *victimPid_ = getpid();
         int writes = 0;
-        const auto tapped = std::make_shared<TappedStore>(store, [&](const std::string& written) {
-          if (written.starts_with(key) && ++writes == fatal) (void)raise(SIGKILL);
-        });
-        Communicator(tapped, victim, 4, testOptions());
+        const auto observed =
+            std::make_shared<ObservedStore>(store, [&](const std::string& written) {
+              if (written.starts_with(key) && ++writes == fatal) (void)raise(SIGKILL);
+            });
+        Communicator(observed, victim, 4, testOptions());
       });
       expectAllToEndWell();
     }
@@ -158,38 +161,38 @@ TEST_F(SetUpDeaths, AreToldWhicheverRoundTheyComeIn) {
 }
 
 TEST_F(SetUpDeaths, OfAnEarlierRunAreHeldAgainstNobody) {
-  // That run leaves the badges of dead ranks, and an obituary.
-  for (const int rank : {0, 1}) others_.emplace_back([&] { expectToHearOf(2, files(), rank, 4); });
+  // That run leaves the addresses of dead ranks, and the record of a death.
+  for (const int rank : {0, 1}) others_.emplace_back([&] { expectDeathOf(2, files(), rank, 4); });
   awaitArrivalOf(1);
-  waitUntil([&] { return files()->get("wigwag/invitation").has_value(); });
-  Attendant earlier([&] {
+  waitUntil([&] { return files()->get("wigwag/epoch").has_value(); });
+  RankProcess earlier([&] {
     *victimPid_ = getpid();
-    meetAndWork(2, 4);
+    formAndWork(2, 4);
   });
   awaitArrivalOf(2);
   earlier.die();
   expectAllToEndWell();
 
   for (const int rank : {1, 3, 0, 2}) {
-    others_.emplace_back([&] { meetAndWork(rank, 4); });
+    others_.emplace_back([&] { formAndWork(rank, 4); });
     if (rank != 1 && rank != 2) std::this_thread::sleep_for(400ms);
   }
   expectAllToEndWell();
 }
 
 TEST_F(SetUpDeaths, AreNotSeenInAStoppedRankOrInOneThatHasFinishedAndLeft) {
-  Attendant slow([&] { Communicator(files(), 1, 3, testOptions()); });
+  RankProcess slow([&] { Communicator(files(), 1, 3, testOptions()); });
   others_.emplace_back([&] { Communicator(files(), 0, 3, testOptions()); });
   awaitArrivalOf(1);
   std::this_thread::sleep_for(250ms);
   slow.signal(SIGSTOP);
-  // This one reads the last verdict long after the others have gone.
+  // This one reads the last round's result long after the others have gone.
   others_.emplace_back([&] {
     int entries = 0;
-    const auto tapped = std::make_shared<TappedStore>(files(), [&](const std::string& key) {
-      if (key.starts_with("wigwag/entry/") && ++entries == 3) std::this_thread::sleep_for(400ms);
+    const auto observed = std::make_shared<ObservedStore>(files(), [&](const std::string& key) {
+      if (key.starts_with("wigwag/join/") && ++entries == 3) std::this_thread::sleep_for(400ms);
     });
-    Communicator(tapped, 2, 3, testOptions());
+    Communicator(observed, 2, 3, testOptions());
   });
   std::this_thread::sleep_for(500ms);
   slow.signal(SIGCONT);
@@ -197,33 +200,34 @@ TEST_F(SetUpDeaths, AreNotSeenInAStoppedRankOrInOneThatHasFinishedAndLeft) {
   expectAllToEndWell();
 }
 
-// Rank 1 cannot take rank 0's lifeline, and stops listening after a second. Rank 2 comes later.
+// Rank 1 cannot take rank 0's liveness connection, and stops listening after a second. Rank 2 comes
+// later.
 TEST_F(SetUpDeaths, AreNotSeenInARankThatIsOutOfDescriptors) {
   const SparePort port;
   const auto connect = [&](TcpStore::Role role) {
     return std::make_shared<TcpStore>("127.0.0.1", port, role);
   };
-  const auto expectToHearOfTheLimit = [](const std::shared_ptr<Store>& store, int rank) {
+  const auto expectLimitError = [](const std::shared_ptr<Store>& store, int rank) {
     const auto error = errorOf<SetupError>([&] { Communicator(store, rank, 3, testOptions()); });
     EXPECT_THAT(error.what(), HasSubstr("ulimit -n"));
     EXPECT_THAT(error.ranks(), ElementsAre(1));
   };
   others_.emplace_back([&] {
     const auto store = connect(TcpStore::Role::kServer);
-    waitUntil([&] { return store->get("wigwag/entry/1").has_value(); });
-    expectToHearOfTheLimit(store, 0);
+    waitUntil([&] { return store->get("wigwag/join/1").has_value(); });
+    expectLimitError(store, 0);
   });
   others_.emplace_back([&] {
     std::vector<int> held;
-    const auto tapped = std::make_shared<TappedStore>(
+    const auto observed = std::make_shared<ObservedStore>(
         connect(TcpStore::Role::kClient), [&](const std::string& key) {
-          if (!key.starts_with("wigwag/badge/")) return;
+          if (!key.starts_with("wigwag/address/")) return;
           for (int spare = dup(1); spare >= 0; spare = dup(1)) held.push_back(spare);
         });
     const rlimit limit{64, 64};
     ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
     try {
-      const Communicator world(tapped, 1, 3, testOptions());
+      const Communicator world(observed, 1, 3, testOptions());
       ADD_FAILURE() << "set-up succeeded";
     } catch (const Error& error) {
       for (const int spare : held) close(spare);  // a sanitizer needs one to look at an exception
@@ -232,12 +236,12 @@ TEST_F(SetUpDeaths, AreNotSeenInARankThatIsOutOfDescriptors) {
   });
   others_.emplace_back([&] {
     const auto store = connect(TcpStore::Role::kClient);
-    waitUntil([board = detail::meeting::Noticeboard(store)]() mutable {
-      const auto badge = board.badge(1);
-      return badge && badge->endpoint.empty();
+    waitUntil([keys = detail::bootstrap::RendezvousKeys(store)]() mutable {
+      const auto address = keys.readAddress(1);
+      return address && address->endpoint.empty();
     });
     std::this_thread::sleep_for(400ms);
-    expectToHearOfTheLimit(store, 2);
+    expectLimitError(store, 2);
   });
   expectAllToEndWell();
 }
@@ -250,8 +254,8 @@ TEST(SetUpFailures, NameTheCauseAndNotABystander) {
   const auto store = std::make_shared<MemoryStore>();
   inParallel(3, [&](int rank) {
     const auto run = [&] {
-      detail::allOrNone(detail::meetThrough(store, rank, 3, testOptions()), rank,
-                        steps.at(static_cast<std::size_t>(rank)));
+      detail::setup::allOrNone(detail::bootstrap::allgatherThrough(store, rank, 3, testOptions()),
+                               rank, steps.at(static_cast<std::size_t>(rank)));
     };
     if (rank == 2) {
       EXPECT_THROW(run(), ResourceError);

@@ -1,5 +1,11 @@
 wigwag_add_test(core USES core SOURCES
+  ../support/test_clock.cc
+  cipher_test.cc
+  hmac_test.cc
   options_test.cc
   reducer_test.cc
   reference_arithmetic.cc
-  system_test.cc)
+  socket_test.cc
+  system_test.cc
+  traits_test.cc
+  wait_test.cc)

@@ -19,17 +19,22 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-// The options when only `variable` is set.
-Options optionsWith(const char* variable, const std::string& value) {
-  std::string entry = variable + ("=" + value);
-  char* entries[] = {entry.data(), nullptr};
+// The options when only these variables ("NAME=value") are set.
+Options optionsWith(std::vector<std::string> variables) {
+  std::vector<char*> entries;
+  for (std::string& variable : variables) entries.push_back(variable.data());
+  entries.push_back(nullptr);
   struct Restore {
     char** original;
     ~Restore() { environ = original; }
-  } const restore{std::exchange(environ, entries)};
+  } const restore{std::exchange(environ, entries.data())};
   Options options = Options::fromEnvironment();
   EXPECT_NO_THROW(checkOptions(options));
   return options;
+}
+
+Options optionsWith(const char* variable, const std::string& value) {
+  return optionsWith({variable + ("=" + value)});
 }
 
 TEST(Options, IgnoreCaseAndSurroundingSpaces) {
@@ -38,6 +43,7 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
   EXPECT_EQ(optionsWith("WIGWAG_ALGORITHM", "Halving-Doubling").algorithm,
             Algorithm::kHalvingDoubling);
   EXPECT_EQ(optionsWith("WIGWAG_LOG", " DEBUG").log, LogLevel::kDebug);
+  EXPECT_EQ(optionsWith("WIGWAG_LINK_TIMEOUT", "2.5").linkTimeout.count(), 2500);
   EXPECT_EQ(optionsWith("WIGWAG_LOG", "1").log, LogLevel::kInfo);
   EXPECT_TRUE(optionsWith("WIGWAG_REPRODUCIBLE", " True ").reproducible);
   EXPECT_FALSE(optionsWith("WIGWAG_REPRODUCIBLE", "OFF").reproducible);
@@ -48,6 +54,33 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
   EXPECT_EQ(optionsWith("WIGWAG_TLS_CERTIFICATE", " Rank.pem ").tlsCertificate, "Rank.pem");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_KEY", "Rank.key").tlsKey, "Rank.key");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_AUTHORITY", "CA.pem").tlsAuthority, "CA.pem");
+}
+
+TEST(Options, TakeTheInterfacesOfGlooAndNccl) {
+  EXPECT_EQ(optionsWith("GLOO_SOCKET_IFNAME", "eth0, eth1,").networkInterface, "eth0,eth1");
+  for (const auto& [value, names] : {std::pair{"eth,ib0:1", "eth*,ib0*"},
+                                     {"=eth0,eth1", "eth0,eth1"},
+                                     {"^docker,lo", "^docker*,lo*"},
+                                     {"^=lo", "^lo"},
+                                     {"lo,eth", "lo*,eth*"},
+                                     {"lo", ""},
+                                     {"=lo", ""},
+                                     {"^", ""}}) {
+    EXPECT_EQ(optionsWith("NCCL_SOCKET_IFNAME", value).networkInterface, names) << value;
+  }
+  EXPECT_THAT([] { optionsWith("NCCL_SOCKET_IFNAME", "eth0 eth1"); },
+              ThrowsMessage<ArgumentError>(HasSubstr("NCCL_SOCKET_IFNAME is \"eth0 eth1\"")));
+}
+
+TEST(Options, PreferTheirOwnInterfacesAndThenGloosUnlessThoseAreLoopback) {
+  const auto chosen = [](const std::string& own, const std::string& gloo) {
+    return optionsWith(
+               {"WIGWAG_INTERFACE=" + own, "GLOO_SOCKET_IFNAME=" + gloo, "NCCL_SOCKET_IFNAME==ib0"})
+        .networkInterface;
+  };
+  EXPECT_EQ(chosen("lo", "eth0"), "lo");
+  EXPECT_EQ(chosen("", "eth0"), "eth0");
+  EXPECT_EQ(chosen("", "lo"), "ib0");
 }
 
 TEST(Options, TakeAnEmptyVariableAsUnset) {
@@ -90,7 +123,8 @@ TEST(Options, RefuseNonsenseAndSayWhatTheVariableTakes) {
       {"WIGWAG_TRANSPORT", "auto, shm, tcp or verbs", {"udp", "tcp,shm", "1"}},
       {"WIGWAG_CUDA_PATH", "auto, direct, nccl or host", {"fused"}},
       {"WIGWAG_ALGORITHM", "ring, recursive_doubling", {"rin"}},
-      {"WIGWAG_LOG", "off, error, info or debug", {"loud", "9"}},
+      {"WIGWAG_LOG", "off, warn, error, info or debug", {"loud", "9"}},
+      {"WIGWAG_LINK_TIMEOUT", "a number of seconds above 0", {"0", "soon"}},
       {"WIGWAG_REPRODUCIBLE", "true", {"2", "maybe"}},
       {"WIGWAG_TIMEOUT", "seconds", {"0", "-1", "nan", "inf", "5s", "1,5", "1e999", "soon"}},
       {"WIGWAG_MEMORY_LIMIT", "64M", {"64", "-1M", "M", "1X", "1..5G", "99999999999T"}},
@@ -115,7 +149,8 @@ TEST(Options, RefuseFieldsThatMakeNoSense) {
       {"cudaPath (WIGWAG_CUDA_PATH)", [](Options& o) { o.cudaPath = static_cast<CudaPath>(4); }},
       {"algorithm (WIGWAG_ALGORITHM)",
        [](Options& o) { o.algorithm = static_cast<Algorithm>(99); }},
-      {"log (WIGWAG_LOG)", [](Options& o) { o.log = static_cast<LogLevel>(4); }},
+      {"log (WIGWAG_LOG)", [](Options& o) { o.log = static_cast<LogLevel>(5); }},
+      {"linkTimeout (WIGWAG_LINK_TIMEOUT)", [](Options& o) { o.linkTimeout = {}; }},
       {"timeout (WIGWAG_TIMEOUT)", [](Options& o) { o.timeout = 0ms; }},
       {"memoryLimit (WIGWAG_MEMORY_LIMIT)", [](Options& o) { o.memoryLimit = 64; }},
       {"ports (WIGWAG_PORTS)", [](Options& o) { o.ports = {9, 8}; }},
@@ -123,9 +158,9 @@ TEST(Options, RefuseFieldsThatMakeNoSense) {
       {"networkInterface (WIGWAG_INTERFACE)", [](Options& o) { o.networkInterface = ","; }},
       {"advertise (WIGWAG_ADVERTISE)", [](Options& o) { o.advertise = "a:b"; }},
   };
-  for (const auto& [field, spoil] : cases) {
+  for (const auto& [field, invalidate] : cases) {
     Options options;
-    spoil(options);
+    invalidate(options);
     EXPECT_THAT([&] { checkOptions(options); }, ThrowsMessage<ArgumentError>(HasSubstr(field)));
   }
 }

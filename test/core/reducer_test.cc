@@ -1,4 +1,4 @@
-#include "core/reducer.h"
+#include "core/reduce/reducer.h"
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>
@@ -11,7 +11,9 @@
 #include <limits>
 #include <random>
 
+#include "core/data_type.h"
 #include "test/core/reference_arithmetic.h"
+#include "test/support/float_modes.h"
 
 namespace wigwag::detail {
 namespace {
@@ -32,15 +34,12 @@ std::vector<Enum> allBefore(Enum end) {
   return values;
 }
 
-bool isFloating(DataType type) {
-  return type >= DataType::kFloat8E4M3 && type != DataType::kOpaque;
-}
-
 bool makesSense(DataType type, ReduceOp op) {
   if (type == DataType::kOpaque) return false;
   if (op == ReduceOp::kAverage) return type != DataType::kBool;
-  if (op == ReduceOp::kMin || op == ReduceOp::kMax) return type < DataType::kComplex64;
-  if (op >= ReduceOp::kBitAnd && op <= ReduceOp::kBitXor) return !isFloating(type);
+  if (op == ReduceOp::kMin || op == ReduceOp::kMax) return !isComplex(type);
+  if (op == ReduceOp::kBitAnd || op == ReduceOp::kBitOr || op == ReduceOp::kBitXor)
+    return !isFloating(type);
   return op != ReduceOp::kPremultipliedSum || isFloating(type);
 }
 
@@ -56,8 +55,7 @@ void forEachPair(const Body& body) {
 
 // Random bits rarely give a zero, a NaN or two floats of like size, so those are mixed in.
 std::vector<Bytes> awkwardSources(DataType type, std::size_t sourceCount, std::size_t count) {
-  const bool complex = type == DataType::kComplex64 || type == DataType::kComplex128;
-  const std::size_t size = sizeOf(type) / (complex ? 2 : 1);
+  const std::size_t size = sizeOf(type) / (isComplex(type) ? 2 : 1);
   const std::uint64_t sign = std::uint64_t{1} << (8 * size - 1);
   const std::uint64_t infinity = size == 8                     ? 0x7ffULL << 52
                                  : size == 4                   ? 0xffULL << 23
@@ -80,7 +78,8 @@ std::vector<Bytes> awkwardSources(DataType type, std::size_t sourceCount, std::s
   return sources;
 }
 
-Bytes combined(const Reducer& reducer, const std::vector<Bytes>& sources, bool finishes = true) {
+Bytes combined(const reduce::Reducer& reducer, const std::vector<Bytes>& sources,
+               bool finishes = true) {
   std::vector<const void*> pointers;
   for (const Bytes& source : sources) pointers.push_back(source.data());
   Bytes output(sources[0].size());
@@ -95,20 +94,22 @@ Bytes bytesOf(const std::vector<T>& values) {
 }
 
 // Every instruction set is held to the same reference, and so to the others.
-class Kernels : public testing::TestWithParam<InstructionSet> {
+class Kernels : public testing::TestWithParam<reduce::InstructionSet> {
  protected:
   void SetUp() override {
-    if (GetParam() > bestInstructionSet()) GTEST_SKIP() << "this processor lacks the instructions";
+    if (GetParam() > reduce::bestInstructionSet())
+      GTEST_SKIP() << "this processor lacks the instructions";
   }
 
-  static Reducer make(DataType type, const Reduction& reduction, double contributions = 3) {
+  static reduce::Reducer make(DataType type, const Reduction& reduction, double contributions = 3) {
     return {type, sizeOf(type), reduction, contributions, GetParam()};
   }
 };
 
 INSTANTIATE_TEST_SUITE_P(, Kernels,
-                         testing::Values(InstructionSet::kPortable, InstructionSet::kAvx2,
-                                         InstructionSet::kAvx512));
+                         testing::Values(reduce::InstructionSet::kPortable,
+                                         reduce::InstructionSet::kAvx2,
+                                         reduce::InstructionSet::kAvx512));
 
 TEST_P(Kernels, MatchTheReferenceForAnyNumberOfSources) {
   forEachPair([](DataType type, ReduceOp op) {
@@ -119,6 +120,35 @@ TEST_P(Kernels, MatchTheReferenceForAnyNumberOfSources) {
           << sourceCount << " sources";
     }
   });
+}
+
+TEST_P(Kernels, GiveTheSameBitsInEveryFloatModeAndLeaveItAsItWas) {
+  const auto check = [](const std::function<Bytes()>& compute) {
+    const Bytes expected = compute();
+    for (const test::FloatMode& mode : test::kUnusualFloatModes) {
+      Bytes result;
+      ASSERT_TRUE(test::keepsFloatMode(mode, [&] { result = compute(); })) << mode;
+      ASSERT_EQ(result, expected) << mode;
+    }
+  };
+  forEachPair([&](DataType type, ReduceOp op) {
+    // An average divides by 3, but multiplies by the reciprocal of 4.
+    for (const int sourceCount : {3, 4}) {
+      const auto sources = awkwardSources(type, sourceCount, 511);
+      check([&] { return combined(make(type, op, sourceCount), sources); });
+    }
+  });
+  for (const DataType type : allBefore(DataType::kOpaque)) {
+    if (!isFloating(type)) continue;
+    SCOPED_TRACE(fmt::format("premultiplying {}", nameOf(type)));
+    for (const double factor : {0.1, 1e-40}) {
+      check([&] {
+        Bytes values = awkwardSources(type, 1, 511)[0];
+        make(type, Reduction::premultipliedSum(factor)).prepare(values.data(), values.data(), 511);
+        return values;
+      });
+    }
+  }
 }
 
 TEST_P(Kernels, GiveTheSameBitsForTwoSourcesInEitherOrder) {
@@ -134,7 +164,7 @@ TEST_P(Kernels, WriteExactlyTheOutputAtEveryLengthAndAlignment) {
     const std::size_t size = sizeOf(type);
     const auto sources = awkwardSources(type, 2, 2304 / size);
     const Bytes expected = referenceFold(type, op, sources, 3);
-    const Reducer reducer = make(type, op);
+    const reduce::Reducer reducer = make(type, op);
     const auto check = [&](std::size_t bytes, std::size_t shift) {
       // Each source ends with its allocation, where AddressSanitizer sees a read too far.
       Bytes first(shift + 1 + bytes);
@@ -147,11 +177,12 @@ TEST_P(Kernels, WriteExactlyTheOutputAtEveryLengthAndAlignment) {
       reducer.combine(&output[shift], pointers, bytes / size, true);
       ASSERT_EQ(output, wanted) << bytes << " bytes, shifted by " << shift;
 
-      Bytes twin = second;
-      std::memcpy(twin.data() + 65 - shift, expected.data(), bytes);
+      Bytes wantedSecond = second;
+      std::memcpy(wantedSecond.data() + 65 - shift, expected.data(), bytes);
       std::ranges::fill(output, 0xa5);
       reducer.combine(&output[shift], pointers, bytes / size, true, second.data() + 65 - shift);
-      ASSERT_TRUE(output == wanted && second == twin) << bytes << " bytes and a twin, " << shift;
+      ASSERT_TRUE(output == wanted && second == wantedSecond)
+          << bytes << " bytes to two outputs, " << shift;
     };
     for (std::size_t bytes = 0; bytes <= 144; bytes += size) check(bytes, bytes / size % 64);
     for (std::size_t shift = 0; shift < 64; ++shift) check(2304 - shift / 4 * size, shift);
@@ -165,7 +196,7 @@ TEST_P(Kernels, ShiftExactlyTheBytesAtEveryLength) {
     std::memcpy(&wanted[0][1], &buffers[1][2], bytes);
     std::memcpy(&wanted[1][2], &buffers[2][3], bytes);
     const auto at = [&](int i) { return reinterpret_cast<std::byte*>(&buffers[i][i + 1]); };
-    shiftBytes(at(0), at(1), at(2), bytes, GetParam());
+    reduce::shiftBytes(at(0), at(1), at(2), bytes, GetParam());
     ASSERT_EQ(buffers, wanted) << bytes << " bytes";
   }
 }
@@ -193,7 +224,7 @@ TEST_P(Kernels, DivideAnAverageOnlyWhenItFinishes) {
     SCOPED_TRACE(nameOf(type));
     const auto sources = awkwardSources(type, 2, 300);
     for (const int ranks : {1, 7, 64, 200, 4096, 70001}) {
-      const Reducer reducer = make(type, ReduceOp::kAverage, ranks);
+      const reduce::Reducer reducer = make(type, ReduceOp::kAverage, ranks);
       ASSERT_EQ(combined(reducer, sources, false), referenceFold(type, ReduceOp::kSum, sources, 1));
       ASSERT_EQ(combined(reducer, sources),
                 referenceFold(type, ReduceOp::kAverage, sources, ranks));
@@ -208,7 +239,7 @@ TEST_P(Kernels, RoundEachPremultipliedInputAndThenOnlyAdd) {
     SCOPED_TRACE(nameOf(type));
     const auto sources = awkwardSources(type, 2, 301);
     for (const double factor : {0.1, -3.0, 0.0, nanWithPayload}) {
-      const Reducer reducer = make(type, Reduction::premultipliedSum(factor));
+      const reduce::Reducer reducer = make(type, Reduction::premultipliedSum(factor));
       ASSERT_TRUE(reducer.needsPreparing());
       Bytes scaled = sources[0];
       reducer.prepare(scaled.data(), scaled.data(), 301);
@@ -293,6 +324,33 @@ TEST(NarrowFloat, ConvertsEveryCodeAndRoundsTiesToEven) {
   checkConversions<BFloat16>();
 }
 
+template <class Narrow>
+void checkConversionsInEveryFloatMode() {
+  // Every exponent, with fractions on both sides of the ties, and every code of the narrow type.
+  const auto convert = [] {
+    std::vector<std::uint32_t> results;
+    for (std::uint32_t code = 0; code < 0x10000; code += code < 0x200 ? 1 : 7) {
+      results.push_back(Narrow(std::bit_cast<float>(code * 0x10001)).bits);
+      const auto narrow = std::bit_cast<Narrow>(static_cast<decltype(Narrow::bits)>(code));
+      results.push_back(std::bit_cast<std::uint32_t>(static_cast<float>(narrow)));
+    }
+    return results;
+  };
+  const auto expected = convert();
+  for (const test::FloatMode& mode : test::kUnusualFloatModes) {
+    std::vector<std::uint32_t> results;
+    EXPECT_TRUE(test::keepsFloatMode(mode, [&] { results = convert(); })) << mode;
+    EXPECT_EQ(results, expected) << mode;
+  }
+}
+
+TEST(NarrowFloat, ConvertsAlikeInEveryFloatModeAndLeavesItAsItWas) {
+  checkConversionsInEveryFloatMode<Float8E4M3>();
+  checkConversionsInEveryFloatMode<Float8E5M2>();
+  checkConversionsInEveryFloatMode<Float16>();
+  checkConversionsInEveryFloatMode<BFloat16>();
+}
+
 TEST(NarrowFloat, OverflowsAsTorchDoes) {
   EXPECT_EQ(static_cast<float>(Float8E4M3(1000.0F)), 448.0F);
   EXPECT_EQ(static_cast<float>(Float8E5M2(61439.0F)), 57344.0F);
@@ -307,7 +365,7 @@ auto refusesWith(std::string_view one, std::string_view other) {
 }
 
 std::function<void()> making(DataType type, std::size_t size, const Reduction& reduction) {
-  return [=] { static_cast<void>(Reducer(type, size, reduction, 2)); };
+  return [=] { static_cast<void>(reduce::Reducer(type, size, reduction, 2)); };
 }
 
 TEST(Reducer, RefusesASenselessPairByName) {
@@ -337,6 +395,25 @@ TEST(CustomReduction, IsRefusedWithoutAFunctionOrForTheWrongSize) {
   EXPECT_THAT(making(DataType::kOpaque, 0, ofAnything), refusesWith("1 to 256", "have 0"));
 }
 
+TEST(CustomReduction, RunsInTheDefaultFloatModeAndLeavesTheThreadsAsItWas) {
+  const auto sources = awkwardSources(DataType::kFloat64, 3, 511);
+  const auto reduction = Reduction::custom<double>(
+      [](double a, double b) { return static_cast<double>(a / 3.0L) + b; });
+  const auto throwing =
+      Reduction::custom<double>([](double, double) -> double { throw Error(""); });
+  const auto run = [&](const Reduction& op) {
+    return combined(reduce::Reducer(DataType::kFloat64, 8, op, 3), sources);
+  };
+  const Bytes expected = run(reduction);
+  for (const test::FloatMode& mode : test::kUnusualFloatModes) {
+    Bytes result;
+    EXPECT_TRUE(test::keepsFloatMode(mode, [&] { result = run(reduction); })) << mode;
+    EXPECT_EQ(result, expected) << mode;
+    const auto fail = [&] { EXPECT_THROW(run(throwing), Error); };
+    EXPECT_TRUE(test::keepsFloatMode(mode, fail)) << mode;
+  }
+}
+
 TEST(CustomReduction, FoldsInOrderThroughAlignedPointersWhateverTheOutputIs) {
   for (const auto& [elementSize, alignment] : {std::pair{3U, 1U}, {24U, 8U}, {256U, 256U}}) {
     const std::size_t size = elementSize;
@@ -350,7 +427,7 @@ TEST(CustomReduction, FoldsInOrderThroughAlignedPointersWhateverTheOutputIs) {
             result[i] = 3 * result[i] + static_cast<const unsigned char*>(next)[i];
           }
         });
-    const Reducer reducer(DataType::kOpaque, size, reduction, 3);
+    const reduce::Reducer reducer(DataType::kOpaque, size, reduction, 3);
     const auto original = awkwardSources(DataType::kUInt8, 3, count * size);
     Bytes expected(count * size);
     for (std::size_t i = 0; i < expected.size(); ++i) {

@@ -218,9 +218,10 @@ Bytes referenceFold(DataType type, ReduceOp op, const std::vector<Bytes>& source
       return foldComplex<float>(op, sources, scalar);
     case DataType::kComplex128:
       return foldComplex<double>(op, sources, scalar);
-    default:
-      return {};
+    case DataType::kOpaque:
+      break;
   }
+  return {};
 }
 
 }  // namespace wigwag::test

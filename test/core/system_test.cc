@@ -1,6 +1,7 @@
-#include "core/system.h"
+#include "core/os/system.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -8,36 +9,32 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <wigwag/version.h>
 
 #include <cerrno>
 #include <csignal>
 
 #include "core/clock.h"
-#include "core/file_descriptor.h"
-#include "core/shared_memory.h"
+#include "core/os/dynamic_library.h"
+#include "core/os/file_descriptor.h"
+#include "core/os/shared_memory.h"
 #include "core/wire.h"
+#include "test/core/children.h"
 
 namespace wigwag::detail {
 namespace {
 
+using test::holdsInChild;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-FileDescriptor openNull() {
-  return FileDescriptor::open("null", [] { return ::open("/dev/null", O_RDONLY | O_CLOEXEC); });
+os::FileDescriptor openNull() {
+  return os::FileDescriptor::open("null", [] { return ::open("/dev/null", O_RDONLY | O_CLOEXEC); });
 }
 
 bool isOpen(int descriptor) { return fcntl(descriptor, F_GETFD) != -1; }
 
 bool isMapped(void* page) { return msync(page, 1, MS_ASYNC) == 0; }
-
-bool holdsInChild(const std::function<bool()>& condition) {
-  const pid_t child = fork();
-  if (child == 0) _exit(condition() ? 0 : 1);
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
-}
 
 class LoweredLimit {
  public:
@@ -66,9 +63,9 @@ std::string resourceErrorUnder(int resource, rlim_t value, const std::function<v
 }
 
 TEST(FileDescriptor, ClosesOnceWhenItsLastOwnerLetsGo) {
-  FileDescriptor first = openNull();
+  os::FileDescriptor first = openNull();
   const int number = first.get();
-  FileDescriptor second = std::move(first);
+  os::FileDescriptor second = std::move(first);
   first = {};
   EXPECT_TRUE(isOpen(number));
   second = openNull();
@@ -77,9 +74,9 @@ TEST(FileDescriptor, ClosesOnceWhenItsLastOwnerLetsGo) {
 
 TEST(FileDescriptor, KeepsErrnoWhenOpeningFails) {
   const auto missing = [] { return ::open("/dev/null/missing", O_RDONLY | O_CLOEXEC); };
-  EXPECT_FALSE(FileDescriptor::tryOpen(missing));
+  EXPECT_FALSE(os::FileDescriptor::tryOpen(missing));
   EXPECT_EQ(errno, ENOTDIR);
-  EXPECT_THAT([&] { FileDescriptor::open("the file", missing); },
+  EXPECT_THAT([&] { os::FileDescriptor::open("the file", missing); },
               ThrowsMessage<Error>(HasSubstr("the file: Not a directory")));
 }
 
@@ -90,7 +87,7 @@ TEST(FileDescriptor, NamesTheLimitOnOpenFiles) {
 
 TEST(FileDescriptor, IsNotKeptOpenByAForkedChild) {
   int ends[2];
-  FileDescriptor owned = FileDescriptor::open("socketpair", [&] {
+  os::FileDescriptor owned = os::FileDescriptor::open("socketpair", [&] {
     return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? ends[0] : -1;
   });
   const pid_t child = fork();
@@ -108,20 +105,20 @@ TEST(FileDescriptor, IsNotKeptOpenByAForkedChild) {
 }
 
 TEST(FileDescriptor, KeepsItsNumberInAChildSoThatClosingHarmsNoOther) {
-  FileDescriptor inherited[] = {openNull(), openNull(), openNull()};
-  const unsigned generation = forkGeneration();
+  os::FileDescriptor inherited[] = {openNull(), openNull(), openNull()};
+  const unsigned generation = os::forkGeneration();
   EXPECT_TRUE(holdsInChild([&] {
-    const FileDescriptor fresh = openNull();
-    for (FileDescriptor& file : inherited) file = {};
-    return isOpen(fresh.get()) && forkGeneration() != generation;
+    const os::FileDescriptor fresh = openNull();
+    for (os::FileDescriptor& file : inherited) file = {};
+    return isOpen(fresh.get()) && os::forkGeneration() != generation;
   }));
-  EXPECT_EQ(forkGeneration(), generation);
+  EXPECT_EQ(os::forkGeneration(), generation);
 }
 
 TEST(SharedMemory, StartsAsZerosAndIsSharedAfterItsFileIsClosed) {
-  FileDescriptor file = SharedMemory::createFile(10000);
-  const SharedMemory one(file);
-  const SharedMemory other(file);
+  os::FileDescriptor file = os::SharedMemory::createFile(10000);
+  const os::SharedMemory one(file);
+  const os::SharedMemory other(file);
   file = {};
   ASSERT_EQ(other.size(), 10000U);
   EXPECT_EQ(std::count(other.data(), other.data() + 10000, std::byte{0}), 10000);
@@ -130,14 +127,14 @@ TEST(SharedMemory, StartsAsZerosAndIsSharedAfterItsFileIsClosed) {
 }
 
 TEST(SharedMemory, CannotBeShrunkUnderAPeer) {
-  const FileDescriptor file = SharedMemory::createFile(8192);
+  const os::FileDescriptor file = os::SharedMemory::createFile(8192);
   EXPECT_EQ(ftruncate(file.get(), 0), -1);
 }
 
 TEST(SharedMemory, IsUnmappedByItsLastOwnerAndAbsentFromAChild) {
-  SharedMemory first(SharedMemory::createFile(4096));
+  os::SharedMemory first(os::SharedMemory::createFile(4096));
   std::byte* const data = first.data();
-  SharedMemory second = std::move(first);
+  os::SharedMemory second = std::move(first);
   first = {};
   EXPECT_TRUE(isMapped(data));
   EXPECT_TRUE(holdsInChild([&] { return !isMapped(data); }));
@@ -146,7 +143,7 @@ TEST(SharedMemory, IsUnmappedByItsLastOwnerAndAbsentFromAChild) {
 }
 
 TEST(SharedMemory, ThrowsRatherThanTakeASignalAtTheLimitOnFileSize) {
-  EXPECT_THAT(resourceErrorUnder(RLIMIT_FSIZE, 4096, [] { SharedMemory::createFile(8192); }),
+  EXPECT_THAT(resourceErrorUnder(RLIMIT_FSIZE, 4096, [] { os::SharedMemory::createFile(8192); }),
               HasSubstr("ulimit -f"));
 }
 
@@ -179,8 +176,43 @@ TEST(Thread, TakesNoSignalsAndLeavesItsCreatorsMaskAlone) {
     return sigismember(&mask, SIGINT) == 1;
   };
   const bool before = blocksInterrupt();
-  startThread("test", [&] { EXPECT_TRUE(blocksInterrupt()); }).join();
+  os::startThread("test", [&] { EXPECT_TRUE(blocksInterrupt()); }).join();
   EXPECT_EQ(blocksInterrupt(), before);
+}
+
+TEST(DynamicLibrary, LoadsTheFirstFileThatItCan) {
+  os::DynamicLibrary library(std::vector<std::string>{"libwigwag-missing.so", "libm.so.6"});
+  ASSERT_TRUE(library.isLoaded());
+  auto* const cubeRoot = library.require<double(double)>("cbrt");
+  ASSERT_NE(cubeRoot, nullptr);
+  EXPECT_EQ(cubeRoot(8), 2);
+  EXPECT_EQ(library.error(), "");
+}
+
+TEST(DynamicLibrary, ReportsTheFirstRequiredFunctionThatIsMissing) {
+  os::DynamicLibrary library(std::vector<std::string>{"libm.so.6"});
+  EXPECT_EQ(library.find<void()>("wigwagOptional"), nullptr);
+  EXPECT_EQ(library.error(), "");
+  EXPECT_EQ(library.require<void()>("wigwagFirst"), nullptr);
+  EXPECT_EQ(library.require<void()>("wigwagSecond"), nullptr);
+  EXPECT_EQ(library.error(), "libm.so.6 is too old: it has no wigwagFirst");
+}
+
+TEST(DynamicLibrary, NamesItsFirstFileAndFindsNothingIfNoneLoads) {
+  os::DynamicLibrary library(
+      std::vector<std::string>{"libwigwag-missing.so.2", "libwigwag-missing.so.1"});
+  EXPECT_FALSE(library.isLoaded());
+  EXPECT_EQ(library.require<pid_t()>("getpid"), nullptr) << "that one is the program's";
+  EXPECT_THAT(library.error(), HasSubstr("libwigwag-missing.so.2"));
+}
+
+TEST(Version, HasNumbersThatAgreeWithItsString) {
+  EXPECT_EQ(
+      fmt::format("{}.{}.{}", WIGWAG_VERSION_MAJOR, WIGWAG_VERSION_MINOR, WIGWAG_VERSION_PATCH),
+      WIGWAG_VERSION);
+  EXPECT_EQ(WIGWAG_VERSION_CODE / 10000, WIGWAG_VERSION_MAJOR);
+  EXPECT_EQ(WIGWAG_VERSION_CODE / 100 % 100, WIGWAG_VERSION_MINOR);
+  EXPECT_EQ(WIGWAG_VERSION_CODE % 100, WIGWAG_VERSION_PATCH);
 }
 
 TEST(Deadline, DoesNotOverflowForTheLongestWait) {

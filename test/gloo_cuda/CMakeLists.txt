@@ -3,26 +3,37 @@ target_include_directories(wigwag_test_kernels PRIVATE ${PROJECT_SOURCE_DIR})
 set_target_properties(wigwag_test_kernels PROPERTIES CUDA_RUNTIME_LIBRARY None)
 target_link_libraries(wigwag_test_kernels PUBLIC CUDA::cudart_static)
 
-# Tests run in the order of these files, and the last one in failures_test.cc ends a rank.
-wigwag_add_test(gpu_protocol USES gpu test_support test_kernels SOURCES
+add_library(wigwag_test_floats OBJECT floats.cc)
+target_link_libraries(wigwag_test_floats PRIVATE wigwag_core)
+target_compile_options(wigwag_test_floats PRIVATE -O2 -fno-sanitize=all)
+
+add_library(wigwag_gpu_rig STATIC cuda_rig.cc rig.cc simulated_device.cc)
+target_link_libraries(wigwag_gpu_rig
+  PUBLIC wigwag_gpu wigwag_test_support wigwag_test_kernels wigwag_test_floats)
+target_compile_options(wigwag_gpu_rig PRIVATE -O0 PUBLIC -Wno-missing-field-initializers)
+if(TARGET verbs_model)
+  add_dependencies(wigwag_gpu_rig verbs_model)
+  set(model $<TARGET_FILE:verbs_model>)
+endif()
+target_compile_definitions(wigwag_gpu_rig PUBLIC WIGWAG_VERBS_MODEL="${model}")
+
+wigwag_add_test(gpu_protocol USES gpu_rig SHARDS 4 FILTER -Gpu* SOURCES
   collectives_test.cc
   arrays_test.cc
   streams_test.cc
   cuda_test.cc
   chaos_test.cc
+  failure_domain_test.cc
   failures_test.cc
-  lineup_test.cc
-  settings_test.cc
-  cuda_rig.cc
-  rig.cc
-  simulated_device.cc)
-target_compile_options(gpu_protocol_test PRIVATE -Wno-missing-field-initializers)
-if(TARGET verbs_model)
-  add_dependencies(gpu_protocol_test verbs_model)
-  set(model $<TARGET_FILE:verbs_model>)
+  launch_sequencer_test.cc
+  settings_test.cc)
+# These fork, so they need a process in which no other test has left threads.
+wigwag_add_test(gpu_protocol_deaths USES gpu_rig SOURCES deaths_test.cc)
+
+# The rest is about CUDA itself, which the sanitizers cannot see into.
+if(WIGWAG_SANITIZE)
+  return()
 endif()
-target_compile_definitions(gpu_protocol_test PRIVATE WIGWAG_VERBS_MODEL="${model}")
-set_tests_properties(gpu_protocol PROPERTIES ENVIRONMENT GTEST_FILTER=-Gpu*)
 
 add_test(NAME gpu COMMAND gpu_protocol_test --gtest_filter=Gpu*)
 set_tests_properties(gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu TIMEOUT 1800

@@ -132,7 +132,7 @@ TEST_P(Promises, FillOnlyAnArraysElementsWithNanOnFailure) {
     try {
       r.gpu.allreduceArray(array, r.stream);
     } catch (const Error&) {
-      return;  // the others' verdict came before the call was enqueued
+      return;  // the group failed before the call was enqueued
     }
     const std::vector<float> values = r.get<float>(data);
     for (int i = 0; i < 6; ++i) EXPECT_EQ(std::isnan(values[i]), i % 2 == 0) << i;
@@ -212,7 +212,7 @@ TEST_P(Promises, TakeAUsersReductionInRankOrder) {
     expectOwnReduction<Affine<std::uint32_t, 3>>(r, 0);
     expectOwnReduction<Affine<std::uint32_t, 3>>(r, 101);
     expectOwnReduction<Affine<std::uint8_t, 3>>(r, 3001);
-    // In small slots, these take an even number of windows and an odd one.
+    // In small slots, these take an even number of slices and an odd one.
     expectOwnReduction<Affine<std::uint64_t, 25>>(r, 2001);
     expectOwnReduction<Affine<std::uint64_t, 25>>(r, 3001);
     if (r.setting.isReal) expectOwnReduction<Affine<std::uint32_t, 3>>(r, 500'001);

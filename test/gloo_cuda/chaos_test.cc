@@ -21,7 +21,6 @@ namespace wigwag::test {
 namespace chaos {
 
 using namespace std::chrono_literals;
-using detail::Collective;
 
 constexpr int kCalls = 5;
 constexpr auto kTimeout = 500ms;
@@ -39,7 +38,7 @@ class Trial {
         part_(std::array{1U, 1001U, 50'000U}[random() % 3]),
         root_(static_cast<int>(random() % r.size)),
         input_(r.put(patternOf<float>(r.rank, part_ * r.size))),
-        output_(r.put(std::vector<float>(expected().size()))),
+        output_(r.put(vectorOf<float>(is(Collective::kReduceScatter) ? part_ : part_ * r.size))),
         flag_(r.put(std::vector<std::uint64_t>(1))) {}
 
   void enqueue(CudaCommunicator& gpu) {
@@ -59,8 +58,8 @@ class Trial {
     const std::vector<float> result = r_.get<float>(output_);
     const bool hasFailed = r_.get<std::uint64_t>(flag_)[0] != 0;
     EXPECT_TRUE(hasFailed ? std::ranges::all_of(result, [](float x) { return std::isnan(x); })
-                          : result == expected())
-        << nameOf(collective_) << " of " << part_ << (hasFailed ? " failed" : " succeeded");
+                          : areEqual(result, expected()))
+        << detail::nameOf(collective_) << " of " << part_ << (hasFailed ? " failed" : " succeeded");
     return hasFailed;
   }
 
@@ -112,16 +111,16 @@ class Round {
     if (fault_ == Fault::kFreeze) gpu_->setTimeout(kTimeout);
     r_.world.barrier();
     const auto began = std::chrono::steady_clock::now();
-    std::jthread meddler([this] { meddle(); });
+    std::jthread injector([this] { injectFault(); });
     std::exception_ptr error;
     try {
-      makeCalls(meddler);
+      makeCalls(injector);
     } catch (const Error&) {
       error = std::current_exception();
     }
     r_.rig.synchronize(r_.stream);
     const auto took = std::chrono::steady_clock::now() - began;
-    if (meddler.joinable()) meddler.join();
+    if (injector.joinable()) injector.join();
     if (freezes()) kill(victimsPid_, SIGCONT);
     r_.world.barrier();
 
@@ -139,14 +138,14 @@ class Round {
     return r_.rank == victim_ && (fault_ == Fault::kLeave || fault_ == Fault::kStall);
   }
 
-  void meddle() {
+  void injectFault() {
     std::this_thread::sleep_for(delay_);
     if (fault_ == Fault::kAbort && r_.rank == victim_) gpu_->abort("chaos");
     if (freezes()) kill(victimsPid_, SIGSTOP);
   }
 
   // No rank gets through the closing barrier after an abort, or without the victim.
-  void makeCalls(std::jthread& meddler) {
+  void makeCalls(std::jthread& injector) {
     for (int i = 0; i < kCalls; ++i) {
       if (i == place_ && fault_ == Fault::kStall) {
         // Only now, so that a busy machine cannot make another rank the late one.
@@ -162,7 +161,7 @@ class Round {
       if (i == place_ && r_.rank == victim_) std::this_thread::sleep_for(delay_);
       trials_[i].enqueue(*gpu_);
     }
-    meddler.join();
+    injector.join();
     gpu_->barrier(r_.stream);
     r_.rig.synchronize(r_.stream);
     gpu_->check();

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "communicator/group.h"
-#include "gloo_cuda/cuda_group.h"
+#include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
 
 namespace wigwag::test {
@@ -50,10 +50,10 @@ void expectSame(Rank& r, const std::string& what, DataType type, std::size_t cou
                 << int{result[at]} << " for " << int{image[at]};
 }
 
-TEST_P(Promises, TakeTheExpectedRoute) {
+TEST_P(Promises, TakeTheExpectedPath) {
   runOn(GetParam(), [](Rank& r) {
     if (r.rank != 0 || (r.setting.isReal && cudaDeviceCount() > 1)) return;
-    EXPECT_EQ(detail::CudaGroup::of(r.gpu).route().describe(), r.setting.route);
+    EXPECT_EQ(detail::gpu::group::CudaGroup::of(r.gpu).pathChoice().describe(), r.setting.route);
   });
 }
 
@@ -126,6 +126,57 @@ TEST_P(Promises, GiveWhatTheHostGivesInEveryCollective) {
   });
 }
 
+TEST_P(Promises, RunACollectiveThatIsChosenAtRunTime) {
+  runOn(GetParam(), [](Rank& r) {
+    constexpr std::size_t kPart = 12;
+    const std::size_t whole = kPart * r.size;
+    const std::vector<std::size_t> counts(r.size, kPart);
+    const auto expect = [&](const std::string& what, auto run) {
+      expectSame(r, what, DataType::kInt32, 2 * whole, run);
+    };
+    for (int index = 0; index < detail::kCollectiveCount; ++index) {
+      const auto collective = static_cast<Collective>(index);
+      const detail::CollectiveTraits traits = detail::traitsOf(collective);
+      expect(traits.name, [&](auto& on, Buffer all, auto... stream) {
+        CollectiveOp op{.collective = collective,
+                        .input = all.slice(0, traits.gathers() ? kPart : whole),
+                        .output = all.slice(whole, traits.scatters() ? kPart : whole),
+                        .root = r.size - 1,
+                        .reduction = ReduceOp::kMax};
+        if (traits.hasOwnCounts) op.counts = op.outputCounts = counts;
+        on.run(op, stream...);
+      });
+    }
+    expect("batch", [&](auto& on, Buffer all, auto... stream) {
+      const std::array batch{all.slice(1, 3), all.slice(5, 0), all.slice(8, whole)};
+      on.run({.collective = Collective::kAllreduce, .reduction = ReduceOp::kMin, .batch = batch},
+             stream...);
+    });
+    for (const Collective collective : {Collective::kAllreduce, Collective::kBroadcast}) {
+      expect("array", [&](auto& on, Buffer all, auto... stream) {
+        const auto array = ArrayDescriptor::of(static_cast<int*>(all.data()), {{whole, 8}});
+        on.run({.collective = collective, .root = r.size - 1, .array = &array}, stream...);
+      });
+    }
+  });
+}
+
+TEST_P(Promises, RefuseAnOpThatIsNoCall) {
+  runOn(GetParam(), [](Rank& r) {
+    const Array data = r.put(std::vector<int>(8));
+    const std::array batch{data.view};
+    const auto array = ArrayDescriptor::of(static_cast<int*>(data.view.data()), {{4, 8}});
+    const auto refusal = [&](const CollectiveOp& op) {
+      return errorOf<ArgumentError>([&] { r.gpu.run(op, r.stream); });
+    };
+    EXPECT_THAT(refusal({.collective = static_cast<Collective>(99)}), HasSubstr("99"));
+    EXPECT_THAT(refusal({.collective = Collective::kBroadcast, .batch = batch}),
+                HasSubstr("batch"));
+    EXPECT_THAT(refusal({.collective = Collective::kReduce, .array = &array}), HasSubstr("array"));
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+  });
+}
+
 std::vector<Reduction> reductionsOf(DataType type, int rank) {
   std::vector<Reduction> valid;
   for (int op = 0; op <= static_cast<int>(ReduceOp::kPremultipliedSum); ++op) {
@@ -133,7 +184,7 @@ std::vector<Reduction> reductionsOf(DataType type, int rank) {
                                     ? Reduction::premultipliedSum(0.3 + rank)
                                     : Reduction(static_cast<ReduceOp>(op));
     try {
-      detail::Reducer(type, sizeOf(type), reduction, 1);
+      detail::reduce::Reducer(type, sizeOf(type), reduction, 1);
       valid.push_back(reduction);
     } catch (const ArgumentError&) {
       // Both sides refuse these with the same code.
@@ -201,7 +252,7 @@ TEST_P(Promises, DeliverMessagesInOrder) {
 TEST_P(Promises, ReduceAndSpreadSeveralBuffersOfARank) {
   const auto body = [](Rank& r) {
     constexpr std::size_t kCount = 50'001;
-    detail::CudaGroup& group = detail::CudaGroup::of(r.gpu);
+    detail::gpu::group::CudaGroup& group = detail::gpu::group::CudaGroup::of(r.gpu);
     const cudaStream_t other = r.rig.newStream();
     for (const Reduction& op : {Reduction(ReduceOp::kAverage), Reduction::premultipliedSum(0.7)}) {
       std::vector<std::vector<float>> values;
@@ -243,9 +294,9 @@ void expectMeanOfLists(Rank& r, float largest, int length) {
     onHost.emplace_back(std::span(replica));
   }
   const std::vector<Buffer> onDevice(arrays.begin(), arrays.end());
-  length == 1
-      ? r.gpu.allreduce(arrays[0], r.stream, ReduceOp::kAverage)
-      : detail::CudaGroup::of(r.gpu).allreduceReplicas(onDevice, 0, ReduceOp::kAverage, r.stream);
+  length == 1 ? r.gpu.allreduce(arrays[0], r.stream, ReduceOp::kAverage)
+              : detail::gpu::group::CudaGroup::of(r.gpu).allreduceReplicas(
+                    onDevice, 0, ReduceOp::kAverage, r.stream);
   r.world.allreduceReplicas(onHost, ReduceOp::kAverage);
   const auto isMean = [&](const std::vector<T>& result) {
     return std::ranges::equal(result, mean, {}, &T::bits, &T::bits);
@@ -276,7 +327,7 @@ TEST_P(Promises, GiveTheHostsBitsForListsOfNarrowFloats) {
           std::vector<Buffer> list;
           for (std::size_t i = 0; i < length; ++i) list.push_back(all.slice(i * kCount, kCount));
           if constexpr (sizeof...(stream) > 0) {
-            detail::CudaGroup::of(on).allreduceReplicas(list, 0, op, stream...);
+            detail::gpu::group::CudaGroup::of(on).allreduceReplicas(list, 0, op, stream...);
           } else {
             on.allreduceReplicas(list, op);
           }
@@ -327,7 +378,7 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
 
 TEST_P(Promises, ChargeTheirMemoryToTheRanksLimitAndGiveItBack) {
   runOn(GetParam(), [](Rank& r) {
-    const detail::MemoryBudget& budget = detail::Group::of(r.world).budget();
+    const detail::MemoryBudget& budget = detail::communicator::Group::of(r.world).budget();
     const std::size_t before = budget.granted();
     {
       CudaCommunicator second = r.join();

@@ -7,7 +7,7 @@
 namespace wigwag::test {
 namespace {
 
-using detail::gpu::require;
+using detail::gpu::runtime::require;
 
 class CudaRig final : public Rig {
  public:
@@ -15,7 +15,9 @@ class CudaRig final : public Rig {
     require(loadUserKernels(), "load a kernel");
   }
 
-  CudaCommunicator join(Communicator& world) override { return CudaCommunicator(world); }
+  CudaCommunicator join(Communicator& world, const CudaFailureDomain* domain) override {
+    return domain != nullptr ? CudaCommunicator(world, *domain) : CudaCommunicator(world);
+  }
 
   std::shared_ptr<std::byte> allocate(std::size_t bytes, bool isElsewhere) override {
     const CudaDeviceGuard there((ordinal_ + (isElsewhere ? 1 : 0)) % cudaDeviceCount());

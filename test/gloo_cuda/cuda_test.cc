@@ -139,7 +139,7 @@ TEST_F(GpuRuntime, AThreadThatHadNoDeviceIsLeftWithNone) {
     {
       const CudaDeviceGuard there(last);
       EXPECT_NE(context(), nullptr);
-      EXPECT_EQ(detail::gpu::currentDevice(), last);
+      EXPECT_EQ(detail::gpu::runtime::currentDevice(), last);
     }
     {
       const CudaDeviceBuffer memory = CudaPlatform::get().allocate(last, 64);
@@ -288,9 +288,11 @@ TEST_P(CudaPromises, KeepAnErrorForWaitAsyncUntilItHasBeenThrown) {
   runOnGpus(GetParam(), [](Rank& r) {
     Floats data = holding(std::vector<float>(r.rank == 0 ? 5 : 6), r.stream);
     {
-      CudaCommunicator doomed = r.join();
-      if (r.rank == 0) std::this_thread::sleep_for(100ms);  // the others have enqueued theirs
-      doomed.allreduce(data);
+      CudaCommunicator failing = r.join();
+      {
+        const std::jthread order = r.holdBack(0, failing);
+        failing.allreduce(data);
+      }
       r.rig.synchronize(r.stream);
       r.world.barrier();
     }
@@ -315,7 +317,7 @@ TEST_P(CudaPromises, LetWaitAsyncCoverTheCallsOnAView) {
     EXPECT_EQ(cudaStreamQuery(r.stream), cudaSuccess);
 
     r.world.barrier();
-    if (r.rank == 0) std::this_thread::sleep_for(100ms);  // the others have enqueued theirs
+    const std::jthread order = r.holdBack(0, r.gpu);
     r.gpu.allreduce(data.view().slice(1, r.rank == 0 ? 5 : 6), r.stream);
     EXPECT_THAT(errorOf<MismatchError>([&] { data.waitAsync(); }), HasSubstr("rank 0"));
     EXPECT_NO_THROW(bystander.waitAsync());

@@ -10,8 +10,8 @@
 #include <csignal>
 #include <thread>
 
-#include "gloo_cuda/cuda_group.h"
 #include "gloo_cuda/devices/host_block.h"
+#include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
 
 namespace wigwag::test {
@@ -24,18 +24,18 @@ using testing::HasSubstr;
 // The steady clock is the same in all processes of a machine.
 using Moment = std::chrono::steady_clock::time_point;
 
-// The next call's reduction would carry them out, into buffers that may have been freed by then.
-TEST(Orders, DoNotOutliveAPhaseThatFailsHalfway) {
+// The next call's reduction would run them, into buffers that may have been freed by then.
+TEST(ReduceTasks, DoNotOutliveAPhaseThatFailsHalfway) {
   using namespace detail::gpu;
-  Counters counters{.failed = 1};
-  for (Order& order : counters.orders) order.bytes = 16;
-  runBlockOnHost({.plan = {.meetings = 2, .scheme = Scheme::kSwap},
-                  .kind = Launch::Kind::kGated,
-                  .half = Launch::Half::kArrival,
-                  .phase = 1,
-                  .at = {.counters = &counters}},
-                 0, 1);
-  for (const Order& order : counters.orders) EXPECT_EQ(order.bytes, 0);
+  protocol::Counters counters{.failed = 1};
+  for (protocol::ReduceTask& task : counters.reduceTasks) task.bytes = 16;
+  devices::runBlockOnHost({.plan = {.barriers = 2, .algorithm = protocol::KernelAlgorithm::kSwap},
+                           .kind = protocol::KernelLaunch::Kind::kGated,
+                           .stage = protocol::KernelLaunch::Stage::kSignal,
+                           .phase = 1,
+                           .at = {.counters = &counters}},
+                          0, 1);
+  for (const protocol::ReduceTask& task : counters.reduceTasks) EXPECT_EQ(task.bytes, 0);
 }
 
 // Called once the rank's stream has run past a failed call.
@@ -64,15 +64,15 @@ std::string failedAllreduce(Rank& r, CudaCommunicator& gpu, std::size_t count,
   });
 }
 
-// Runs `drill` on a communicator of its own for each count, and then shows that the device works.
-void drill(const Setting& setting,
-           const std::function<void(Rank&, CudaCommunicator&, std::size_t)>& body) {
+// Runs `body` on a communicator of its own for each count, and then shows that the device works.
+void runWithFailure(const Setting& setting,
+                    const std::function<void(Rank&, CudaCommunicator&, std::size_t)>& body) {
   if (setting.size == 1) GTEST_SKIP() << "needs a peer";
   runOn(setting, [&](Rank& r) {
     for (const std::size_t count : kCounts) {
-      CudaCommunicator doomed = r.join();
+      CudaCommunicator failing = r.join();
       r.world.barrier();
-      body(r, doomed, count);
+      body(r, failing, count);
       r.world.barrier();
     }
     EXPECT_TRUE(r.sumsCorrectly(r.gpu));
@@ -80,28 +80,26 @@ void drill(const Setting& setting,
 }
 
 TEST_P(Promises, EndTheirWaitsOnAbort) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
-    if (r.rank == 1) {
-      std::this_thread::sleep_for(50ms);
-      return gpu.abort("out of coffee");
-    }
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const std::jthread order = r.holdBack(1, gpu);
+    if (r.rank == 1) return gpu.abort("out of coffee");
     const auto isExpected = AllOf(HasSubstr("rank 1"), HasSubstr("out of coffee"));
-    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count, 50ms), isExpected);
+    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count), isExpected);
     EXPECT_THAT(errorOf<AbortError>([&] { gpu.barrier(r.stream); }), isExpected);
   });
 }
 
 TEST_P(Promises, NameTheRankThatHasNotCalled) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     if (r.rank == 1) return;
-    gpu.setTimeout(r.rank == 0 ? 300ms : 30s);
-    EXPECT_THAT(failedAllreduce<TimeoutError>(r, gpu, count, 300ms),
+    gpu.setTimeout(r.rank == 0 ? 50ms : 30s);
+    EXPECT_THAT(failedAllreduce<TimeoutError>(r, gpu, count, 50ms),
                 testing::ContainsRegex("rank 1 \\(.*\\) is alive but has not|ranks 1"));
   });
 }
 
 TEST_P(Promises, NameTheRankThatHasLeft) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     if (r.rank == 1) {
       const CudaCommunicator leaving = std::move(gpu);
       return;
@@ -116,18 +114,15 @@ TEST_P(Promises, ReleaseManyThreadsAsSoonAsTwo) {
   Setting many = GetParam();
   if (!many.isSerialised || many.isProcesses) GTEST_SKIP() << "kernels run side by side here";
   many.size = 5;
-  drill(many, [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
-    if (r.rank != 1) {
-      EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count, 200ms), HasSubstr("rank 1"));
-      return;
-    }
-    std::this_thread::sleep_for(200ms);
-    gpu.abort("out of coffee");
+  runWithFailure(many, [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const std::jthread order = r.holdBack(1, gpu);
+    if (r.rank == 1) return gpu.abort("out of coffee");
+    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count), HasSubstr("rank 1"));
   });
 }
 
 TEST_P(Promises, ShowBothCallsWhenRanksDisagree) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     EXPECT_THAT(failedAllreduce<MismatchError>(r, gpu, r.rank == 1 ? 99 : count),
                 AllOf(HasSubstr("rank 1"), HasSubstr("allreduce of 99 float32"),
                       HasSubstr("allreduce of " + std::to_string(count) + " float32")));
@@ -135,7 +130,7 @@ TEST_P(Promises, ShowBothCallsWhenRanksDisagree) {
 }
 
 TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const Array data = r.put(std::vector<float>(r.rank == 0 ? 99 : count));
     EXPECT_THAT(
         errorOf<MismatchError>([&] {
@@ -151,7 +146,7 @@ TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
 }
 
 TEST_P(Promises, LeaveTheRootsDataAloneWhenABroadcastFails) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const Array data = r.put(patternOf<float>(r.rank, count));
     if (r.rank != 0) return;
     gpu.setTimeout(20ms);
@@ -161,25 +156,64 @@ TEST_P(Promises, LeaveTheRootsDataAloneWhenABroadcastFails) {
   });
 }
 
+TEST_P(Promises, LeaveARanksOwnPartAloneWhenAGatherInPlaceFails) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const std::vector<int> before = patternOf<int>(r.rank, count * r.size);
+    const Array data = r.put(before);
+    if (r.rank != 0) return;
+    gpu.setTimeout(20ms);
+    gpu.allgather(data, r.stream);
+    std::vector<int> want(before.size());
+    std::copy_n(before.begin(), count, want.begin());
+    EXPECT_TRUE(r.get<int>(data) == want);
+    EXPECT_THROW(gpu.check(), TimeoutError);
+  });
+}
+
+TEST_P(Promises, PrintAnErrorThatWasNeverThrown) {
+  if (GetParam().size == 1) GTEST_SKIP() << "needs a peer";
+  runOn(GetParam(), [](Rank& r) {
+    for (const bool isThrown : {false, true}) {
+      std::optional failing = r.join();
+      const Array data = r.put(patternOf<float>(r.rank, 100));
+      r.world.barrier();
+      if (r.rank == 0) {
+        failing->setTimeout(20ms);
+        failing->allreduce(data, r.stream);
+        r.rig.synchronize(r.stream);
+        if (isThrown) {
+          EXPECT_THROW(failing->check(), TimeoutError);
+        }
+        testing::internal::CaptureStderr();
+        failing.reset();
+        const std::string printed = testing::internal::GetCapturedStderr();
+        EXPECT_EQ(printed.find("allreduce #1 on rank 0") == std::string::npos, isThrown) << printed;
+      }
+      r.world.barrier();
+    }
+  });
+}
+
 TEST_P(Promises, ReachTheOwnersOfABufferAndNoOthers) {
   runOn(GetParam(), [](Rank& r) {
     const Array data = r.put(std::vector<float>(30));
     const auto* const start = static_cast<const float*>(data.view.data());
-    const detail::CudaUses whole(start, data.view.bytes());
-    const detail::CudaUses before(start, 10 * sizeof(float));
-    const detail::CudaUses after(start + 20, 10 * sizeof(float));
+    const detail::gpu::api::BufferRegistry whole(start, data.view.bytes());
+    const detail::gpu::api::BufferRegistry before(start, 10 * sizeof(float));
+    const detail::gpu::api::BufferRegistry after(start + 20, 10 * sizeof(float));
     r.gpu.allreduce(data.view.slice(10, 10), r.stream);
     r.rig.synchronize(r.stream);
-    EXPECT_THAT(whole.statuses(), testing::ElementsAre(detail::CudaGroup::of(r.gpu).status()));
+    EXPECT_THAT(whole.statuses(),
+                testing::ElementsAre(detail::gpu::group::CudaGroup::of(r.gpu).status()));
     EXPECT_FALSE(whole.isMarked());
     EXPECT_TRUE(before.isMarked() && after.isMarked());
   });
 }
 
 TEST_P(Promises, LeaveABufferUsableOnceTheirErrorHasBeenThrown) {
-  drill(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const Array data = r.put(std::vector<float>(count));
-    const detail::CudaUses uses(data.view.data(), data.view.bytes());
+    const detail::gpu::api::BufferRegistry uses(data.view.data(), data.view.bytes());
     const auto statusesAfterACallOn = [&](CudaCommunicator& communicator) {
       communicator.allreduce(data, r.stream);
       r.rig.synchronize(r.stream);
@@ -191,7 +225,7 @@ TEST_P(Promises, LeaveABufferUsableOnceTheirErrorHasBeenThrown) {
     EXPECT_THAT(statusesAfterACallOn(r.gpu), testing::SizeIs(2));
     EXPECT_THROW(gpu.check(), AbortError);
     EXPECT_THAT(statusesAfterACallOn(r.gpu),
-                testing::ElementsAre(detail::CudaGroup::of(r.gpu).status()));
+                testing::ElementsAre(detail::gpu::group::CudaGroup::of(r.gpu).status()));
   });
 }
 
@@ -199,12 +233,12 @@ TEST_P(Promises, KeepAnErrorThatWasNeverThrownBeyondItsCommunicator) {
   if (GetParam().size == 1) GTEST_SKIP() << "needs a peer";
   runOn(GetParam(), [](Rank& r) {
     const Array data = r.put(std::vector<float>(6));
-    const detail::CudaUses uses(data.view.data(), data.view.bytes());
+    const detail::gpu::api::BufferRegistry uses(data.view.data(), data.view.bytes());
     {
-      CudaCommunicator doomed = r.join();
-      if (r.rank == 0) std::this_thread::sleep_for(100ms);  // the others have enqueued theirs
+      CudaCommunicator failing = r.join();
       try {
-        doomed.allreduce(data.view.slice(0, r.rank == 0 ? 5 : 6), r.stream);
+        const std::jthread order = r.holdBack(0, failing);
+        failing.allreduce(data.view.slice(0, r.rank == 0 ? 5 : 6), r.stream);
       } catch (const MismatchError&) {
         EXPECT_TRUE(r.isHost()) << "only a rank with host buffers throws at once";
       }
@@ -219,6 +253,22 @@ TEST_P(Promises, KeepAnErrorThatWasNeverThrownBeyondItsCommunicator) {
     };
     EXPECT_THAT(errorOf<MismatchError>(checkAll), HasSubstr("rank 0"));
   });
+}
+
+// A program's check may need a lock, such as Python's, that a thread holds while it asks.
+TEST(InterruptChecks, MayAskAboutTheCommunicatorThatRunsThem) {
+  std::shared_ptr<const detail::gpu::api::CudaStatus> status;
+  int checks = 0;
+  Options options = testOptions();
+  options.interruptCheck = [&] { checks += status && status->isIdle() ? 1 : 0; };
+  const auto body = [&](Communicator& world) {
+    const CudaCommunicator gpu = CudaCommunicator::onHost(world);
+    status = detail::gpu::group::CudaGroup::of(gpu).status();
+    status->checkForInterrupt();
+    EXPECT_EQ(checks, 1);
+    status.reset();
+  };
+  runRanks(1, Placement::kOneHost, body, options);
 }
 
 // How an error names the process of rank 1. A collective.
@@ -255,9 +305,8 @@ TEST_P(CudaPromises, TellThatAPeerIsFrozen) {
   });
 }
 
-// It ends a process, so it comes last. The kill falls anywhere in a row of calls.
-TEST_P(CudaPromises, GoOnAfterAPeerIsKilled) {
-  if (!GetParam().isProcesses) GTEST_SKIP() << "needs processes";
+// The kill falls anywhere in a row of calls.
+TEST_P(CudaKills, LetTheOthersGoOn) {
   const auto body = [](Rank& r) {
     pid_t victim = 0;
     const std::string name = nameOfRankOne(r, victim);

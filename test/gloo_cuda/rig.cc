@@ -1,20 +1,21 @@
 #include "test/gloo_cuda/rig.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <thread>
 
-#include "gloo_cuda/cuda_group.h"
-#include "transport/verbs/rdma.h"
+#include "core/os/dynamic_library.h"
+#include "core/wait.h"
+#include "gloo_cuda/group/cuda_group.h"
 
 namespace wigwag::test {
 namespace {
 
 class HostRig final : public Rig {
  public:
-  CudaCommunicator join(Communicator& world) override { return CudaCommunicator::onHost(world); }
+  CudaCommunicator join(Communicator& world, const CudaFailureDomain* /*domain*/) override {
+    return CudaCommunicator::onHost(world);
+  }
 
   std::shared_ptr<std::byte> allocate(std::size_t bytes, bool /*isElsewhere*/) override {
     const auto owner = std::make_shared_for_overwrite<std::byte[]>(bytes);
@@ -50,10 +51,9 @@ std::unique_ptr<Rig> rigFor(const Setting& setting, int rank,
 const char* hostsRdmaDevice() { return std::getenv("WIGWAG_TEST_RDMA_JOINED"); }
 
 void expectVerbsToAllPeers(const Communicator& world) {
-  const detail::Group& group = detail::Group::of(world);
+  const detail::communicator::Group& group = detail::communicator::Group::of(world);
   for (int peer = 0; peer < world.size(); ++peer) {
-    EXPECT_TRUE(peer == world.rank() ||
-                group.rdma().statusOf(group.roster().member(peer).id).isUsed);
+    EXPECT_TRUE(peer == world.rank() || group.transportTo(peer) == "verbs");
   }
 }
 
@@ -66,21 +66,22 @@ Model* verbsModel() {
     const char* const moved = std::getenv("WIGWAG_TEST_RDMA_MODEL");
     const std::string path = moved != nullptr ? moved : WIGWAG_VERBS_MODEL;
     if (path.empty() || hostsRdmaDevice() != nullptr) return nullptr;
-    void* const library = dlopen(path.c_str(), RTLD_NOW);
-    if (library == nullptr) throw std::runtime_error(dlerror());
-    return reinterpret_cast<decltype(&wigwagRdmaModel)>(dlsym(library, "wigwagRdmaModel"))();
+    detail::os::DynamicLibrary library({path});
+    const auto modelOf = library.require<decltype(wigwagRdmaModel)>("wigwagRdmaModel");
+    if (modelOf == nullptr) throw std::runtime_error(library.error());
+    return modelOf();
   }();
   return model;
 }
 
 // WIGWAG_TIMEOUT makes a hang end sooner.
 CudaCommunicator Rank::join() {
-  CudaCommunicator joined = rig.join(world);
+  CudaCommunicator joined = rig.join(world, nullptr);
   joined.setTimeout(std::min(Options::fromEnvironment().timeout, testOptions().timeout));
   return joined;
 }
 
-bool Rank::usesNccl() const { return detail::CudaGroup::of(gpu).route().usesNccl; }
+bool Rank::usesNccl() const { return detail::gpu::group::CudaGroup::of(gpu).pathChoice().usesNccl; }
 
 Array Rank::put(ConstBuffer values, std::size_t skew, bool isElsewhere) {
   Array array{rig.allocate(values.bytes() + skew + 1, isElsewhere), {}};
@@ -89,10 +90,27 @@ Array Rank::put(ConstBuffer values, std::size_t skew, bool isElsewhere) {
   return array;
 }
 
+std::jthread Rank::holdBack(int late, const CudaCommunicator& communicator) {
+  if (rank == late) {
+    world.barrier();
+    return {};
+  }
+  const auto& control = detail::gpu::group::CudaGroup::of(communicator).workspace().control();
+  const auto lastEnqueued = [&control] {
+    detail::call::Signature::Words words{};
+    std::ranges::transform(control.enqueued, words.begin(), detail::gpu::loadWord);
+    return words;
+  };
+  return std::jthread([this, lastEnqueued, before = lastEnqueued()](const std::stop_token& stop) {
+    detail::waitUntil([&] { return lastEnqueued() != before || stop.stop_requested(); });
+    world.barrier();
+  });
+}
+
 bool Rank::sumsCorrectly(CudaCommunicator& communicator, std::size_t count) {
   const Array data = put(patternOf<float>(rank, count));
   communicator.allreduce(data, stream);
-  const bool isRight = get<float>(data) == sumOfPatterns<float>(size, count);
+  const bool isRight = areEqual(get<float>(data), sumOfPatterns<float>(size, count));
   communicator.check();
   return isRight;
 }

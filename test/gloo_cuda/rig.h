@@ -10,10 +10,12 @@
 #include <memory>
 #include <ostream>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "test/gloo_cuda/floats.h"
 #include "test/support/ranks.h"
-#include "test/verbs/model/model.h"
+#include "test/transport/verbs/model/model.h"
 
 namespace wigwag::test {
 
@@ -24,7 +26,8 @@ class Rig {
 
   virtual ~Rig() = default;
 
-  virtual CudaCommunicator join(Communicator& world) = 0;
+  // `domain` may be null.
+  virtual CudaCommunicator join(Communicator& world, const CudaFailureDomain* domain) = 0;
   // `isElsewhere` asks for another GPU than the rank's, if there is one.
   virtual std::shared_ptr<std::byte> allocate(std::size_t bytes, bool isElsewhere) = 0;
   virtual cudaStream_t newStream() = 0;
@@ -108,10 +111,14 @@ struct Rank {
   // Waits for the rank's stream first.
   template <class T>
   std::vector<T> get(ConstBuffer array) {
-    std::vector<T> values(array.bytes() / sizeof(T));
+    std::vector<T> values = vectorOf<T>(array.bytes() / sizeof(T));
     rig.copyNow(values.data(), array.data(), array.bytes(), stream);
     return values;
   }
+
+  // A collective, before a call on `communicator`. On rank `late` it returns when the others' calls
+  // are on their way to the stream, even if those block. Destroy the result before using `world`.
+  [[nodiscard]] std::jthread holdBack(int late, const CudaCommunicator& communicator);
 
   // Whether an allreduce on `communicator` gives the right sums.
   bool sumsCorrectly(CudaCommunicator& communicator, std::size_t count = 1001);
@@ -121,12 +128,15 @@ struct Rank {
 void runOn(const Setting& setting, const std::function<void(Rank&)>& body,
            bool isReproducible = false);
 
-// One count for the small calls' way, and one for several windows or zero copies.
+// One count for a single slice, and one for several slices or zero copies.
 inline constexpr std::size_t kCounts[] = {100, 150'000};
 
 // The tests that every setting must pass, and those for a real GPU only.
 class Promises : public testing::TestWithParam<Setting> {};
 class CudaPromises : public testing::TestWithParam<Setting> {};
+
+// The one test that kills rank 1, and so has processes of its own.
+class CudaKills : public testing::TestWithParam<Setting> {};
 
 // Set for the processes that a test starts.
 inline constexpr const char* kSettingVariable = "WIGWAG_TEST_SETTING";

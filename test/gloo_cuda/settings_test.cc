@@ -10,10 +10,11 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 #include <thread>
 
+#include "gloo_cuda/group/path_choice.h"
 #include "gloo_cuda/nccl/nccl_group.h"
-#include "gloo_cuda/route.h"
 #include "test/gloo_cuda/rig.h"
 
 namespace wigwag::test {
@@ -23,7 +24,7 @@ using namespace std::chrono_literals;
 using enum CudaPath;
 using enum Placement;
 
-// So little that modest buffers take several windows.
+// So little that modest buffers take several slices.
 constexpr std::size_t kTight = std::size_t{1} << 20;
 
 std::string route(const std::string& path, const std::string& wait) {
@@ -35,19 +36,19 @@ const std::string kDirectGates = route("the direct", "in the stream");
 const std::string kDirectBlock = route("the direct", "on the host");
 const std::string kFusedSpin = route("the fused", "in kernels");
 const std::string kFusedGates = route("the fused", "in the stream");
-const std::string kStagedSpin = route("the staged", "in kernels");
-const std::string kStagedGates = route("the staged", "in the stream");
-const std::string kStagedBlock = route("the staged", "on the host");
+const std::string kProxySpin = route("the proxy", "in kernels");
+const std::string kProxyGates = route("the proxy", "in the stream");
+const std::string kProxyBlock = route("the proxy", "on the host");
 
 std::vector<Setting> simulatedSettings() {
   std::vector<Setting> settings = {
       {"Alone", 1, kDirectSpin},
       {"Threads", 3, kDirectSpin},
       {"ThreadsThroughHost", 3, kFusedSpin, kHost},
-      {"ThreadsOverTcp", 3, kStagedSpin, kAuto, kUnevenHosts},
+      {"ThreadsOverTcp", 3, kProxySpin, kAuto, kUnevenHosts},
       {.name = "ThreadsOverVerbs",
        .size = 3,
-       .route = kStagedSpin,
+       .route = kProxySpin,
        .placement = kTcp,
        .isOverVerbs = true},
       {.name = "Processes", .size = 3, .route = kDirectGates, .isProcesses = true},
@@ -56,12 +57,18 @@ std::vector<Setting> simulatedSettings() {
        .route = kFusedGates,
        .isProcesses = true,
        .refusesIpc = true},
-      {.name = "ProcessesOverTcp", .route = kStagedGates, .placement = kTcp, .isProcesses = true},
+      {.name = "ProcessesOverTcp", .route = kProxyGates, .placement = kTcp, .isProcesses = true},
       {.name = "OneQueue", .size = 3, .route = kDirectBlock, .isSerialised = true},
-      {.name = "OneQueueOverTcp", .route = kStagedBlock, .placement = kTcp, .isSerialised = true},
+      {.name = "OneQueueOverTcp", .route = kProxyBlock, .placement = kTcp, .isSerialised = true},
       {.name = "Mixed", .route = kFusedSpin, .hasHostRank = true},
   };
   for (Setting& setting : settings) setting.memoryLimit = kTight;
+  // Together, these have every algorithm, every path and every way of waiting.
+  const std::set<std::string> sanitized = {"Threads", "ThreadsThroughHost", "TwoProcesses",
+                                           "OneQueueOverTcp"};
+  std::erase_if(settings, [&](const Setting& setting) {
+    return WIGWAG_SANITIZED && !sanitized.contains(setting.name);
+  });
   return settings;
 }
 
@@ -77,10 +84,10 @@ std::vector<Setting> realSettings() {
        .path = kDirect,
        .memoryLimit = kTight},
       {"ThreadsThroughHost", 3, kFusedSpin, kHost},
-      {"ThreadsOverTcp", 3, kStagedSpin, kAuto, kUnevenHosts},
+      {"ThreadsOverTcp", 3, kProxySpin, kAuto, kUnevenHosts},
       {.name = "ThreadsOverVerbs",
        .size = 3,
-       .route = kStagedSpin,
+       .route = kProxySpin,
        .placement = kTcp,
        .isOverVerbs = true},
       {.name = "Processes", .size = 2, .route = kDirectGates, .isProcesses = true},
@@ -94,7 +101,7 @@ std::vector<Setting> realSettings() {
        .path = kHost,
        .isProcesses = true,
        .memoryLimit = 4 * kTight},
-      {.name = "ProcessesOverTcp", .route = kStagedGates, .placement = kTcp, .isProcesses = true},
+      {.name = "ProcessesOverTcp", .route = kProxyGates, .placement = kTcp, .isProcesses = true},
       {.name = "LaunchBlocking",
        .size = 3,
        .route = kDirectBlock,
@@ -106,7 +113,7 @@ std::vector<Setting> realSettings() {
        .isSerialised = true,
        .environment = blocking},
       {.name = "OneQueueOverTcp",
-       .route = kStagedBlock,
+       .route = kProxyBlock,
        .placement = kTcp,
        .isSerialised = true,
        .environment = oneQueue},
@@ -116,12 +123,12 @@ std::vector<Setting> realSettings() {
        .isSerialised = true,
        .environment = oneQueue},
       {.name = "Mixed", .size = 3, .route = kFusedSpin, .hasHostRank = true},
-      {.name = "MixedOverTcp", .route = kStagedSpin, .placement = kTcp, .hasHostRank = true},
+      {.name = "MixedOverTcp", .route = kProxySpin, .placement = kTcp, .hasHostRank = true},
       {"NcclAlone", 1, "NCCL and " + kFusedSpin, kNccl},
       {.name = "Nccl", .route = "NCCL and " + kFusedGates, .path = kNccl, .isProcesses = true},
       {.name = "NcclOverTcp",
        .size = 3,
-       .route = "NCCL and " + kStagedGates,
+       .route = "NCCL and " + kProxyGates,
        .path = kNccl,
        .placement = kUnevenHosts,
        .isProcesses = true},
@@ -141,9 +148,13 @@ const testing::PrintToStringParamName kByName;
 INSTANTIATE_TEST_SUITE_P(Simulated, Promises, testing::ValuesIn(simulatedSettings()), kByName);
 INSTANTIATE_TEST_SUITE_P(Child, Promises, testing::ValuesIn(ownSetting()), kByName);
 INSTANTIATE_TEST_SUITE_P(Child, CudaPromises, testing::ValuesIn(ownSetting()), kByName);
+INSTANTIATE_TEST_SUITE_P(Child, CudaKills, testing::ValuesIn(ownSetting()), kByName);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudaPromises);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudaKills);
 
-pid_t startChild(const Setting& setting, int rank, const std::string& store) {
+// Under --gtest_shuffle, all children take their tests in one random order.
+pid_t startChild(const Setting& setting, int rank, const std::string& store,
+                 const std::string& tests) {
   std::vector<std::string> variables = setting.environment;
   variables.push_back(std::string(kSettingVariable) + "=" + setting.name);
   if (setting.isProcesses) {
@@ -162,30 +173,26 @@ pid_t startChild(const Setting& setting, int rank, const std::string& store) {
   }
   environment.push_back(nullptr);
 
-  const char* const only = std::getenv("WIGWAG_TEST_FILTER");
   std::string program = std::filesystem::read_symlink("/proc/self/exe");
-  std::string filter = std::string("--gtest_filter=Child/") + (only != nullptr ? only : "*");
+  std::string filter = "--gtest_filter=" + tests;
   std::string brevity = rank == 0 ? "--gtest_brief=0" : "--gtest_brief=1";
-  char* arguments[] = {program.data(), filter.data(), brevity.data(), nullptr};
+  std::string order = GTEST_FLAG_GET(shuffle) ? "--gtest_shuffle=1" : "--gtest_shuffle=0";
+  std::string seed =
+      "--gtest_random_seed=" + std::to_string(testing::UnitTest::GetInstance()->random_seed());
+  char* arguments[] = {program.data(), filter.data(), brevity.data(),
+                       order.data(),   seed.data(),   nullptr};
   pid_t child = 0;
   EXPECT_EQ(posix_spawn(&child, program.c_str(), nullptr, nullptr, arguments, environment.data()),
             0);
   return child;
 }
 
-class Gpu : public testing::TestWithParam<Setting> {};
-
-TEST_P(Gpu, KeepsThePromises) {
-  const Setting& setting = GetParam();
-  if (cudaDeviceCount() == 0) GTEST_SKIP() << "this machine has no GPU";
-  if (setting.path == kNccl && !detail::gpu::NcclGroup::whyUnavailable().empty()) {
-    GTEST_SKIP() << detail::gpu::NcclGroup::whyUnavailable();
-  }
+void runInChildren(const Setting& setting, const std::string& tests, bool killsRankOne) {
   std::string store = testing::TempDir() + "wigwag-XXXXXX";
   ASSERT_NE(mkdtemp(store.data()), nullptr);
   std::vector<pid_t> children;
   for (int rank = 0; rank < (setting.isProcesses ? setting.size : 1); ++rank) {
-    children.push_back(startChild(setting, rank, store));
+    children.push_back(startChild(setting, rank, store, tests));
   }
   const auto deadline = std::chrono::steady_clock::now() + 5min;
   for (const pid_t child : children) {
@@ -196,20 +203,36 @@ TEST_P(Gpu, KeepsThePromises) {
       if (isOverdue) kill(child, SIGKILL);
       std::this_thread::sleep_for(10ms);
     }
-    // The last test kills rank 1, unless that has seen a failure.
-    const bool mayBeKilled = !isOverdue && children.size() > 1 && child == children[1];
-    EXPECT_TRUE(status == 0 || (mayBeKilled && WTERMSIG(status) == SIGKILL)) << "status " << status;
+    const bool isKilled = killsRankOne && !isOverdue && child == children[1];
+    EXPECT_EQ(status, isKilled ? SIGKILL : 0);
   }
   std::filesystem::remove_all(store);
+}
+
+class Gpu : public testing::TestWithParam<Setting> {};
+
+TEST_P(Gpu, KeepsThePromises) {
+  const Setting& setting = GetParam();
+  if (cudaDeviceCount() == 0) GTEST_SKIP() << "this machine has no GPU";
+  if (setting.path == kNccl && !detail::gpu::nccl::NcclGroup::whyUnavailable().empty()) {
+    GTEST_SKIP() << detail::gpu::nccl::NcclGroup::whyUnavailable();
+  }
+  const char* const only = std::getenv("WIGWAG_TEST_FILTER");
+  runInChildren(setting, std::string("Child/") + (only != nullptr ? only : "*") + "-*CudaKills*",
+                /*killsRankOne=*/false);
+  if (only != nullptr || !setting.isProcesses) return;
+  runInChildren(setting, "Child/CudaKills.*", /*killsRankOne=*/true);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(realSettings()), kByName);
 
 // One GPU cannot show these choices.
-TEST(Routes, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
-  using detail::gpu::DeviceFacts;
+TEST(Paths, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
+  using detail::gpu::devices::DeviceInfo;
+  using detail::gpu::group::choosePath;
+  using detail::gpu::group::wantsNccl;
   const auto on = [](char gpu, std::uint64_t context) {
-    return DeviceFacts{
+    return DeviceInfo{
         .gpu = {gpu}, .context = context, .process = context, .queues = 8, .canRunNccl = true};
   };
   const std::vector apart = {on('a', 1), on('b', 2), on('c', 3)};
@@ -223,14 +246,14 @@ TEST(Routes, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
   std::vector threads = apart;
   threads[1].process = threads[0].process;
   EXPECT_FALSE(wantsNccl(threads, oneHost, kAuto));
-  EXPECT_EQ(chooseRoute(apart, oneHost, 0, kAuto).describe(), kFusedSpin);
-  EXPECT_EQ(chooseRoute(shared, oneHost, 2, kAuto).describe(), kFusedGates);
-  EXPECT_EQ(chooseRoute(shared, std::vector{0, 0, 1}, 2, kAuto).describe(), kStagedSpin);
-  EXPECT_THAT(errorOf<SetupError>([&] { chooseRoute(apart, oneHost, 0, kDirect); }),
+  EXPECT_EQ(choosePath(apart, oneHost, 0, kAuto).describe(), kFusedSpin);
+  EXPECT_EQ(choosePath(shared, oneHost, 2, kAuto).describe(), kFusedGates);
+  EXPECT_EQ(choosePath(shared, std::vector{0, 0, 1}, 2, kAuto).describe(), kProxySpin);
+  EXPECT_THAT(errorOf<SetupError>([&] { choosePath(apart, oneHost, 0, kDirect); }),
               testing::HasSubstr("WIGWAG_CUDA_PATH=direct"));
 }
 
-TEST(Routes, FailOnEveryRankIfAForcedOneCannotBeHad) {
+TEST(Paths, FailOnEveryRankIfAForcedOneCannotBeHad) {
   for (const CudaPath path : {kDirect, kNccl}) {
     Options options = testOptions();
     options.cudaPath = path;

@@ -10,11 +10,11 @@
 #include <random>
 #include <thread>
 
+#include "core/wait.h"
 #include "core/wire.h"
-#include "gloo_cuda/cuda_group.h"
 #include "gloo_cuda/devices/host_block.h"
 #include "gloo_cuda/devices/host_device.h"
-#include "gloo_cuda/polling.h"
+#include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
 
 namespace wigwag::test {
@@ -78,12 +78,14 @@ struct SimulatedStream {
   std::weak_ptr<Recording> recording;
 };
 
-SimulatedStream& simulated(Stream stream) { return *reinterpret_cast<SimulatedStream*>(stream); }
+SimulatedStream& simulated(devices::Stream stream) {
+  return *reinterpret_cast<SimulatedStream*>(stream);
+}
 
 }  // namespace simulation
 
-using detail::gpu::Device;
-using detail::gpu::Memory;
+using detail::gpu::devices::Device;
+using detail::gpu::devices::Memory;
 using simulation::Queue;
 
 class SimulatedMachine {
@@ -135,90 +137,103 @@ class SimulatedMachine {
 
 namespace simulation {
 
-void runKernel(const Launch& launch, int blocks, std::uint64_t seed) {
+void runKernel(const protocol::KernelLaunch& launch, int blocks, std::uint64_t seed) {
   const auto runBlock = [&](int index) {
     std::minstd_rand random(detail::mix(seed, index));
-    runBlockOnHost(launch, index, blocks, [&] {
+    devices::runBlockOnHost(launch, index, blocks, [&] {
       if (random() % 64 == 0)
         std::this_thread::sleep_for(std::chrono::microseconds(random() % 100));
     });
   };
-  std::vector<std::jthread> others;
-  for (int index = 1; index < blocks; ++index) others.emplace_back(runBlock, index);
+  // Starting a thread for each launch would take most of the time under a sanitizer.
+  thread_local std::deque<Queue> multiprocessors;
+  if (std::ssize(multiprocessors) < blocks - 1) multiprocessors.resize(blocks - 1);
+  std::vector<std::future<void>> others;
+  for (int index = 1; index < blocks; ++index) {
+    const auto task = std::make_shared<std::packaged_task<void()>>([&, index] { runBlock(index); });
+    others.push_back(task->get_future());
+    multiprocessors[index - 1].push([task] { (*task)(); });
+  }
   runBlock(0);
+  for (const std::future<void>& other : others) other.wait();
 }
 
-class SimulatedDevice final : public HostDevice {
+class SimulatedDevice final : public devices::HostDevice {
  public:
   SimulatedDevice(std::shared_ptr<SimulatedMachine> machine, int rank)
       : machine_(std::move(machine)),
         seed_(detail::mix(testing::UnitTest::GetInstance()->random_seed(), rank)),
-        facts_{.gpu = {'g'},
-               .context = machine_->setting.isProcesses ? rank + 1U : 1U,
-               .multiprocessors = machine_->setting.isProcesses ? 2 : machine_->setting.size * 2,
-               .queues = machine_->setting.isSerialised ? 1 : 8,
-               .gpusInProcess = 2} {}
+        info_{.gpu = {'g'},
+              .context = machine_->setting.isProcesses ? rank + 1U : 1U,
+              .multiprocessors = machine_->setting.isProcesses ? 2 : machine_->setting.size * 2,
+              .queues = machine_->setting.isSerialised ? 1 : 8,
+              .gpusInProcess = 2} {}
 
-  const DeviceFacts& facts() const override { return facts_; }
+  const devices::DeviceInfo& info() const override { return info_; }
 
-  Memory allocate(std::size_t bytes) override { return machine_->allocate(bytes, Reach::kDirect); }
+  devices::Memory allocate(std::size_t bytes) override {
+    return machine_->allocate(bytes, Reach::kDirect);
+  }
   Reach reach(const void* address) override { return machine_->reach(address); }
 
-  std::string exportMemory(const Memory& memory) override {
+  std::string exportMemory(const devices::Memory& memory) override {
     return detail::WireWriter().put(memory.get()).bytes();
   }
 
-  Memory importMemory(const std::string& handle) override {
+  devices::Memory importMemory(const std::string& handle) override {
     if (machine_->setting.refusesIpc) throw CudaError("this machine does not allow it");
     return machine_->map(detail::WireReader(handle).get<std::byte*>());
   }
 
-  StreamState inspect(Stream stream) override {
+  devices::StreamState inspect(devices::Stream stream) override {
     const auto recording = simulated(stream).recording.lock();
-    return recording ? StreamState{.capture = recording->id}
-                     : StreamState{.id = simulated(stream).id};
+    return recording ? devices::StreamState{.capture = recording->id}
+                     : devices::StreamState{.id = simulated(stream).id};
   }
 
-  void launch(const Launch& launch, int blocks, Stream stream) override {
+  void launch(const protocol::KernelLaunch& launch, int blocks, devices::Stream stream) override {
     simulated(stream).push([launch, blocks, seed = seed_ = detail::mix(seed_, 1)] {
       runKernel(launch, blocks, seed);
     });
   }
 
-  void carryOut(const Order* order, const Plan& plan, int blocks, Stream stream) override {
-    simulated(stream).push([order, blocks, kept = plan, reduction = *plan.custom]() mutable {
+  void runReduceTask(const protocol::ReduceTask* task, const protocol::KernelPlan& plan, int blocks,
+                     devices::Stream stream) override {
+    simulated(stream).push([task, blocks, kept = plan, reduction = *plan.custom]() mutable {
       kept.custom = &reduction;
-      HostDevice().carryOut(order, kept, blocks, nullptr);
+      devices::HostDevice().runReduceTask(task, kept, blocks, nullptr);
     });
   }
 
-  void upload(Word* to, std::span<const Word> words, Stream stream) override {
+  void upload(protocol::Word* to, std::span<const protocol::Word> words,
+              devices::Stream stream) override {
     simulated(stream).push(
         [to, kept = std::vector(words.begin(), words.end())] { std::ranges::copy(kept, to); });
   }
 
-  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
-    simulated(stream).push([=] { HostDevice().copy(to, from, bytes, nullptr); });
+  void copy(void* to, const void* from, std::size_t bytes, devices::Stream stream) override {
+    simulated(stream).push([=] { devices::HostDevice().copy(to, from, bytes, nullptr); });
   }
 
-  void awaitZero(const Word* word, Stream stream) override {
-    simulated(stream).push([=] { HostDevice().awaitZero(word, nullptr); });
+  void awaitZero(const protocol::Word* word, devices::Stream stream) override {
+    simulated(stream).push([=] { devices::HostDevice().awaitZero(word, nullptr); });
   }
 
-  void awaitAtLeast(const Word* word, Word value, Stream stream) override {
-    simulated(stream).push([=] { HostDevice().awaitAtLeast(word, value, nullptr); });
+  void awaitAtLeast(const protocol::Word* word, protocol::Word value,
+                    devices::Stream stream) override {
+    simulated(stream).push([=] { devices::HostDevice().awaitAtLeast(word, value, nullptr); });
   }
 
-  void attachToCapture(Stream stream, Work onRelease) override {
+  void attachToCapture(devices::Stream stream, Work onRelease) override {
     simulated(stream).recording.lock()->releases.push_back(std::move(onRelease));
   }
 
-  bool isIdle(Stream stream) override { return *simulated(stream).pending == 0; }
+  bool isIdle(devices::Stream stream) override { return *simulated(stream).pending == 0; }
 
  private:
   std::shared_ptr<SimulatedMachine> machine_;
   std::uint64_t seed_;
-  DeviceFacts facts_;
+  devices::DeviceInfo info_;
 };
 
 class SimulatedRig final : public Rig {
@@ -226,35 +241,36 @@ class SimulatedRig final : public Rig {
   SimulatedRig(std::shared_ptr<SimulatedMachine> machine, int rank)
       : machine_(std::move(machine)), rank_(rank) {}
 
-  CudaCommunicator join(Communicator& world) override {
-    return detail::CudaGroup::form(
-        world, [this] { return std::make_unique<SimulatedDevice>(machine_, rank_); }, 0);
+  CudaCommunicator join(Communicator& world, const CudaFailureDomain* domain) override {
+    return detail::gpu::group::CudaGroup::form(
+        world, [this] { return std::make_unique<SimulatedDevice>(machine_, rank_); }, 0, domain);
   }
 
-  Memory allocate(std::size_t bytes, bool isElsewhere) override {
-    return machine_->allocate(bytes, isElsewhere ? Device::Reach::kByCopy : Device::Reach::kDirect);
+  devices::Memory allocate(std::size_t bytes, bool isElsewhere) override {
+    return machine_->allocate(
+        bytes, isElsewhere ? devices::Device::Reach::kByCopy : devices::Device::Reach::kDirect);
   }
 
-  Stream newStream() override {
-    return reinterpret_cast<Stream>(
+  devices::Stream newStream() override {
+    return reinterpret_cast<devices::Stream>(
         &streams_.emplace_back(SimulatedStream{++machine_->ids, machine_->queueForStream()}));
   }
 
-  void synchronize(Stream stream) override {
-    pollUntil([&] { return *simulated(stream).pending == 0; });
+  void synchronize(devices::Stream stream) override {
+    detail::waitUntil([&] { return *simulated(stream).pending == 0; });
   }
 
-  void copyNow(void* to, const void* from, std::size_t bytes, Stream stream) override {
+  void copyNow(void* to, const void* from, std::size_t bytes, devices::Stream stream) override {
     synchronize(stream);
     host_->copyNow(to, from, bytes, nullptr);
   }
 
   void copyLater(void* to, const void* from, std::size_t bytes, std::chrono::milliseconds delay,
-                 Stream stream) override {
+                 devices::Stream stream) override {
     simulated(stream).push([=, this] { host_->copyLater(to, from, bytes, delay, nullptr); });
   }
 
-  void follow(Stream stream, Stream earlier) override {
+  void follow(devices::Stream stream, devices::Stream earlier) override {
     simulated(stream).recording = simulated(earlier).recording;
     if (!simulated(earlier).recording.expired()) return;
     const auto reached = std::make_shared<std::promise<void>>();
@@ -263,13 +279,13 @@ class SimulatedRig final : public Rig {
     simulated(stream).push([signal] { signal.wait(); });
   }
 
-  Graph capture(Stream stream, const Work& enqueue) override {
+  Graph capture(devices::Stream stream, const Work& enqueue) override {
     const auto recording = std::make_shared<Recording>();
     recording->id = ++machine_->ids;
     simulated(stream).recording = recording;
     enqueue();
     for (SimulatedStream& any : streams_) any.recording.reset();
-    return [recording](Stream on) {
+    return [recording](devices::Stream on) {
       simulated(on).push([recording] {
         for (const Work& step : recording->steps) step();
       });

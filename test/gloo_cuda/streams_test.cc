@@ -20,22 +20,17 @@ void copyLater(Rank& r, const Array& to, const Array& from, std::chrono::millise
   r.rig.copyLater(to.view.data(), from.view.data(), to.view.bytes(), delay, stream);
 }
 
-std::vector<float> times(std::vector<float> values, int factor) {
-  for (float& value : values) value *= static_cast<float>(factor);
-  return values;
-}
-
 TEST_P(Promises, RunBetweenASlowProducerAndItsConsumer) {
   runOn(GetParam(), [](Rank& r) {
     for (const std::size_t count : kCounts) {
       const Array source = r.put(patternOf<float>(r.rank, count));
-      const Array data = r.put(std::vector<float>(count));
-      const Array consumed = r.put(std::vector<float>(count));
+      const Array data = r.put(vectorOf<float>(count));
+      const Array consumed = r.put(vectorOf<float>(count));
       copyLater(r, data, source, 10ms * (r.rank + 1), r.stream);
       r.gpu.allreduce(data, r.stream);
       copyLater(r, consumed, data, 0ms, r.stream);
       copyLater(r, data, source, 0ms, r.stream);  // no peer may still be reading it
-      EXPECT_TRUE(r.get<float>(consumed) == sumOfPatterns<float>(r.size, count));
+      EXPECT_TRUE(areEqual(r.get<float>(consumed), sumOfPatterns<float>(r.size, count)));
     }
   });
 }
@@ -74,7 +69,7 @@ TEST_P(CudaPromises, LeaveRoomForOtherStreamsBehindAKernelThatLetsThemStartEarly
       const CudaReceive receive = {copied, r.rank};
       r.gpu.sendReceive({&send, 1}, {&receive, 1}, r.stream);
     });
-    EXPECT_TRUE(r.get<float>(copied) == sumOfPatterns<float>(r.size, kCount));
+    EXPECT_TRUE(areEqual(r.get<float>(copied), sumOfPatterns<float>(r.size, kCount)));
   });
 }
 
@@ -86,7 +81,7 @@ TEST_P(Promises, ReturnBeforeThePeersHaveCalled) {
       if (r.rank == 0) r.gpu.allreduce(data, r.stream);
       r.world.barrier();
       if (r.rank != 0) r.gpu.allreduce(data, r.stream);
-      EXPECT_TRUE(r.get<float>(data) == sumOfPatterns<float>(r.size, count));
+      EXPECT_TRUE(areEqual(r.get<float>(data), sumOfPatterns<float>(r.size, count)));
     }
   });
 }
@@ -113,7 +108,7 @@ TEST_P(Promises, KeepCallsOfEveryKindApartWhenNothingLiesBetweenThem) {
     for (int call = 0; call < 40; ++call) {
       arrays.push_back(r.put(times(patternOf<float>(r.rank, kLengths[call % 5]), call + 1)));
     }
-    const Array received = r.put(std::vector<float>(kLengths[1]));
+    const Array received = r.put(vectorOf<float>(kLengths[1]));
     for (int call = 0; call < 40; ++call) {
       if (call % 4 == 0) r.gpu.allreduce(arrays[call], r.stream, Reduction::premultipliedSum(2));
       if (call % 2 == 1) r.gpu.allreduce(arrays[call], r.stream);
@@ -127,10 +122,11 @@ TEST_P(Promises, KeepCallsOfEveryKindApartWhenNothingLiesBetweenThem) {
       const std::size_t count = kLengths[call % 5];
       const std::vector<float> unit = call % 4 == 2 ? patternOf<float>(call / 4 % r.size, count)
                                                     : sumOfPatterns<float>(r.size, count);
-      EXPECT_TRUE(r.get<float>(arrays[call]) == times(unit, (call + 1) * (call % 4 == 0 ? 2 : 1)))
+      EXPECT_TRUE(
+          areEqual(r.get<float>(arrays[call]), times(unit, (call + 1) * (call % 4 == 0 ? 2 : 1))))
           << "call " << call;
     }
-    EXPECT_TRUE(r.get<float>(received) == r.get<float>(arrays[36]));
+    EXPECT_TRUE(areEqual(r.get<float>(received), r.get<float>(arrays[36])));
   });
 }
 
@@ -204,7 +200,7 @@ TEST_P(Promises, ReplayFromGraphsAmongOtherCalls) {
   runOn(GetParam(), [](Rank& r) {
     const cudaStream_t side = r.rig.newStream();
     const Array small = r.put(std::vector<float>(kCounts[0]));
-    const Array large = r.put(std::vector<float>(kCounts[1]));
+    const Array large = r.put(vectorOf<float>(kCounts[1]));
     const Array passed = r.put(std::vector<float>(kCounts[0]));
     std::vector<std::size_t> counts(r.size, 0);
     counts.back() = 7;
@@ -236,7 +232,7 @@ TEST_P(Promises, ReplayFromGraphsAmongOtherCalls) {
       EXPECT_EQ(r.get<float>(gathered), times(sumOfPatterns<float>(r.size, 7), round));
       EXPECT_EQ(r.get<float>(passed),
                 times(patternOf<float>((r.rank + r.size - 1) % r.size, kCounts[0]), round));
-      EXPECT_TRUE(r.get<float>(large) == times(sums, round));
+      EXPECT_TRUE(areEqual(r.get<float>(large), times(sums, round)));
     }
     r.gpu.check();
   });

@@ -32,7 +32,7 @@ Ranges rangesOf(Placement placement, const std::function<void(CudaCommunicator&)
   return ranges;
 }
 
-TEST(Nvtx, HasARangeForEachCallWithItsChunksInside) {
+TEST(Nvtx, HasARangeForEachCallWithItsSlicesInside) {
   const Ranges ranges = rangesOf(Placement::kOneHost, [](CudaCommunicator& gpu) {
     std::vector<float> values(8);
     const std::span data(values);
@@ -42,20 +42,20 @@ TEST(Nvtx, HasARangeForEachCallWithItsChunksInside) {
     gpu.rank() == 0 ? gpu.send(data, 1, nullptr) : gpu.receive(data, 0, nullptr);
   });
   EXPECT_THAT(ranges,
-              UnorderedElementsAre(Pair("wigwag:allreduce", 4), Pair("wigwag:allreduce/chunk", 8),
-                                   Pair("wigwag:broadcast", 2), Pair("wigwag:broadcast/chunk", 4),
-                                   Pair("wigwag:send", 1), Pair("wigwag:send/chunk", Gt(0)),
-                                   Pair("wigwag:receive", 1), Pair("wigwag:receive/chunk", Gt(0))));
+              UnorderedElementsAre(Pair("wigwag:allreduce", 4), Pair("wigwag:allreduce/slice", 8),
+                                   Pair("wigwag:broadcast", 2), Pair("wigwag:broadcast/slice", 4),
+                                   Pair("wigwag:send", 1), Pair("wigwag:send/slice", Gt(0)),
+                                   Pair("wigwag:receive", 1), Pair("wigwag:receive/slice", Gt(0))));
 }
 
-TEST(Nvtx, HasARangeForEachWindowThatIsRelayed) {
+TEST(Nvtx, HasARangeForEachSliceOfTheProxy) {
   const Ranges ranges = rangesOf(Placement::kTcp, [](CudaCommunicator& gpu) {
-    std::vector<float> values(1 << 20);  // 8 windows
+    std::vector<float> values(1 << 20);  // 8 slices
     gpu.allreduce(std::span(values), nullptr);
   });
   EXPECT_THAT(ranges, UnorderedElementsAre(Pair("wigwag:allreduce", 2),
-                                           Pair("wigwag:allreduce/chunk", Gt(16)),
-                                           Pair("wigwag:relay chunk", 16)));
+                                           Pair("wigwag:allreduce/slice", Gt(16)),
+                                           Pair("wigwag:proxy slice", 16)));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ import inspect
 import tempfile
 from pathlib import Path
 
+import bytecode_cache  # noqa: F401 (before torch)
 import pytest
 import torch
 from ranks import Job

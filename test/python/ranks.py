@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-PATIENCE = timedelta(seconds=60)  # of a group, unless a test sets its own
+GROUP_TIMEOUT = timedelta(seconds=60)  # of a group, unless a test sets its own
 LIMIT_SECONDS = 240  # of a test
 
 # Ranks are forked from a process that has done the slow imports, and has never touched CUDA.
@@ -67,7 +67,7 @@ class Rank:
     def blank(self, *shape: int) -> torch.Tensor:
         return torch.full(shape, -1.0, device=self.device)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier that does not go through the backend."""
         self._barrier.wait(LIMIT_SECONDS)
 
@@ -77,7 +77,7 @@ class Rank:
             dist.destroy_process_group()
         if "store" not in options:
             options["store"] = dist.FileStore(str(self.folder / f"store-{name}"), self.size)
-        options.setdefault("timeout", PATIENCE)
+        options.setdefault("timeout", GROUP_TIMEOUT)
         dist.init_process_group(backend, rank=self.rank, world_size=self.size, **options)
 
     def stop(self, how: signal.Signals) -> NoReturn:
@@ -89,6 +89,17 @@ class Rank:
 
 def same(got: Any, want: Any, tolerance: float = 0) -> None:
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def wait_until(is_met: Callable[[], object]) -> None:
+    """The test's own limit ends a wait for what never comes."""
+    while not is_met():
+        time.sleep(0.001)
+
+
+def has_ended(future: Any) -> bool:
+    """Unlike `done()`, this does not tell the backend that the program has seen it."""
+    return torch._C.Future.done(future)
 
 
 def _serve(rank: int, size: int, device_type: str, barrier: Barrier, parent: Connection) -> None:

@@ -107,6 +107,13 @@ def test_all_to_all_single_splits_rows(me: Rank, async_op: bool) -> None:
     same(received, torch.cat(due))
 
 
+@pytest.mark.jobs("cpu2", "cpu3")
+def test_only_some_ranks_need_spell_out_even_splits(me: Rank) -> None:
+    received, splits = me.blank(me.size * 2), [2] * me.size if me.rank == 1 else None
+    dist.all_to_all_single(received, me.mine(me.size * 2), splits, splits)
+    same(received, me.all(me.size, 2)[:, me.rank].flatten())
+
+
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this torch has no flat gather")
 def test_flat_gather(me: Rank) -> None:
     gathered = me.blank(me.size, 4) if me.rank == 1 else None
@@ -135,6 +142,15 @@ def test_coalescing_blocks(me: Rank, name_device: bool) -> None:
     same(summed, [me.all(count).sum(0) for count in counts])
     same(gathered, [me.all(count) for count in counts])
     same(parts, [me.all(me.size, count).sum(0)[me.rank] for count in counts])
+
+
+def test_a_coalesced_all_reduce_may_mix_dtypes(me: Rank) -> None:
+    dtypes = [torch.float32, torch.int64, torch.float32, torch.float64]
+    tensors = [me.mine(5, salt=index).to(dtype) for index, dtype in enumerate(dtypes)]
+    with dist._coalescing_manager():
+        for tensor in [*tensors, tensors[1]]:
+            dist.all_reduce(tensor)
+    same(tensors, [me.all(5, salt=index).sum(0).to(dtype) for index, dtype in enumerate(dtypes)])
 
 
 def test_all_gather_coalesced(me: Rank) -> None:

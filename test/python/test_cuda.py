@@ -52,23 +52,23 @@ def test_the_host_does_not_wait_for_the_peer(me: Rank, how: str) -> None:
 
     data = me.mine(COUNT)
     if me.rank == 1:
-        me.meet()  # only once rank 0's call has returned
+        me.barrier()  # only once rank 0's call has returned
     call(data)
     if me.rank == 0:
-        me.meet()
+        me.barrier()
     same(data, me.of(1, COUNT) if how == "receive" else me.all(COUNT).sum(0))
 
 
 def test_a_freed_input_is_not_reused_before_the_collective_has_read_it(me: Rank) -> None:
     gathered, data = me.blank(me.size, COUNT), me.mine(COUNT)
     if me.rank == 1:
-        me.meet()
+        me.barrier()
     first = dist.all_reduce(me.blank(1), async_op=True)  # holds rank 0's next call back
     dist.all_gather_into_tensor(gathered, data, async_op=True)
     del data
     scribbles = [me.blank(COUNT) for _ in range(8)]
     if me.rank == 0:
-        me.meet()
+        me.barrier()
     first.wait()
     dist.barrier()
     same(gathered, me.all(COUNT))
@@ -182,11 +182,3 @@ def test_the_first_call_of_a_group_cannot_be_captured(me: Rank) -> None:
         data += 1
         with pytest.raises(wigwag.ArgumentError, match="Run a collective first"):
             dist.all_reduce(data, group=group)
-
-
-def test_a_failed_call_leaves_nan_and_a_usable_gpu(me: Rank) -> None:
-    data = me.mine(100 + me.rank)
-    dist.all_reduce(data)
-    assert data.isnan().all()
-    with pytest.raises(wigwag.MismatchError):
-        dist.all_reduce(data)

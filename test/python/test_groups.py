@@ -86,7 +86,7 @@ def test_groups_leave_no_descriptor_or_thread_behind(me: Rank) -> None:
             check_sum(me, group, [0, 1, 2])
             dist.destroy_process_group(group)
         gc.collect()
-        me.meet()
+        me.barrier()
         return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
 
     before, after = held_after(3), held_after(20)

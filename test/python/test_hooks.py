@@ -1,8 +1,9 @@
-"""In a backward pass, the collectives of callbacks and of later hooks have one order on all ranks.
+"""A group's collectives are matched as if each of its callbacks had run when it was added.
 
 The calls have one size and differ in their data, so two that paired wrongly would give wrong sums.
 """
 
+import os
 import random
 import signal
 import threading
@@ -15,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, same
+from ranks import Rank, has_ended, same, wait_until
 
 pytestmark = pytest.mark.jobs("cpu2")
 
@@ -49,6 +50,11 @@ class Sums:
         self.futures.append(future)
         return future
 
+    def catch_up(self) -> None:
+        """Every rank but the first finds its latest future complete after this."""
+        future = self.futures[-1]
+        wait_until(lambda: self.me.rank == 0 or has_ended(future))
+
     def check(self, count: int) -> None:
         for future in self.futures:  # callbacks add to the list meanwhile
             future.wait()
@@ -57,28 +63,25 @@ class Sums:
             same(tensor, (self.me.all(5) + 1000 * number).sum(0))
 
 
-def with_one_rank_ahead(me: Rank, run: Callable[[Callable[[], None]], None]) -> None:
-    """Rank 0 makes all its calls before the other makes one. That one then pauses, wherever `run`
-    asks for it, for long enough to find its futures complete."""
+def with_one_rank_ahead(me: Rank, run: Callable[[], None]) -> None:
+    """Rank 0 makes all its calls before the other makes one."""
     if me.rank != 0:
-        me.meet()
-    run(lambda: time.sleep(0.05 * me.rank))
+        me.barrier()
+    run()
     if me.rank == 0:
-        me.meet()
+        me.barrier()
 
 
 def test_callbacks_that_chain_collectives_come_before_the_next_hook(me: Rank) -> None:
     sums = Sums(me)
 
-    def chain(number: int, pause: Callable[[], None]) -> None:
+    def chain(number: int) -> None:
         future = sums.future(number)
-        pause()
+        sums.catch_up()
         if number % 4 < 3:
-            sums.then(future, lambda: chain(number + 1, pause))
+            sums.then(future, lambda: chain(number + 1))
 
-    with_one_rank_ahead(
-        me, lambda pause: in_backward(lambda: chain(0, pause), lambda: chain(4, pause))
-    )
+    with_one_rank_ahead(me, lambda: in_backward(lambda: chain(0), lambda: chain(4)))
     sums.check(8)
 
 
@@ -86,18 +89,32 @@ def test_callbacks_that_chain_collectives_come_before_the_next_hook(me: Rank) ->
 def test_a_callback_comes_after_the_calls_made_before_it_was_added(me: Rank, joined: bool) -> None:
     sums = Sums(me)
 
-    def hook(number: int, pause: Callable[[], None]) -> None:
+    def hook(number: int) -> None:
         first, second = sums.future(number), sums.future(number + 1)
-        pause()
+        sums.catch_up()
         if joined:
             first = second = torch.futures.collect_all([first, second])
         sums.then(first, lambda: sums.call(number + 2, async_op=False))
         sums.then(second, lambda: sums.call(number + 3, async_op=False))
 
-    with_one_rank_ahead(
-        me, lambda pause: in_backward(lambda: hook(0, pause), lambda: hook(4, pause))
-    )
+    with_one_rank_ahead(me, lambda: in_backward(lambda: hook(0), lambda: hook(4)))
     sums.check(8)
+
+
+def test_branches_and_late_callbacks_outside_a_backward_pass(me: Rank) -> None:
+    sums = Sums(me)
+
+    def run() -> None:
+        first = sums.future(0)
+        for number in (1, 4, 7):
+            sums.future(number)
+            sums.catch_up()
+            branch = sums.then(first, lambda number=number: sums.call(number + 1))
+            branch.add_done_callback(lambda _, number=number: sums.call(number + 2, async_op=False))
+
+    with_one_rank_ahead(me, run)
+    dist.barrier()
+    sums.check(10)
 
 
 @pytest.mark.jobs("cpu3")
@@ -140,7 +157,7 @@ def test_hooks_may_take_two_groups_in_any_order(me: Rank) -> None:
             for number in range(3 * index, 3 * index + 3):
                 sums.then(sums.future(number, group), lambda: None)
 
-    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    with_one_rank_ahead(me, lambda: in_backward(hook))
     sums.check(6)
 
 
@@ -155,7 +172,7 @@ def behind_a_callback(
             sums.then(future, callback)
         later()
 
-    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    with_one_rank_ahead(me, lambda: in_backward(hook))
 
 
 def test_a_callback_keeps_its_place_while_it_waits_for_a_slow_rank(me: Rank) -> None:
@@ -164,37 +181,40 @@ def test_a_callback_keeps_its_place_while_it_waits_for_a_slow_rank(me: Rank) -> 
 
     def later() -> None:
         if me.rank == 1:
-            time.sleep(5.5)  # longer than a callback's turn
+            me.barrier()
             dist.send(me.mine(5), 0)
             sums.future(1)
         sums.future(2)
 
-    behind_a_callback(me, sums, lambda: message.wait() and sums.future(1), later)
+    behind_a_callback(me, sums, lambda: (me.barrier(), message.wait(), sums.future(1)), later)
     sums.check(3)
 
 
 @pytest.mark.ruins_ranks
-def test_a_callback_that_waits_for_a_call_behind_it_fails_at_the_timeout(me: Rank) -> None:
-    sums, behind = Sums(me), []
-    group = dist.new_group(timeout=timedelta(seconds=60 if me.rank else 2))
+def test_a_callback_that_never_returns_fails_the_calls_behind_it_at_the_timeout(me: Rank) -> None:
+    sums, behind, is_over = Sums(me), [], threading.Event()
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    if me.rank == 0:
+        group.set_timeout(timedelta(seconds=1))
 
     def hook() -> None:
         future = sums.future(0, group)
         if me.rank == 0:
-            sums.then(future, lambda: behind[0].wait())
+            sums.then(future, is_over.wait)
         behind.append(sums.call(1, group))
 
-    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    with_one_rank_ahead(me, lambda: in_backward(hook))
     with pytest.raises(wigwag.AbortError, match=r"rank 0 .* callback has held up later"):
         behind[0].wait()
-    me.meet()
+    me.barrier()
+    is_over.set()
 
 
 @pytest.mark.ruins_ranks
 @pytest.mark.parametrize("answered", [0, 1])
 def test_a_calls_own_timeout_runs_while_it_is_behind_a_late_rank(me: Rank, answered: int) -> None:
     sums, options = Sums(me), dist.BarrierOptions()
-    options.timeout, options.device = timedelta(seconds=2), me.device
+    options.timeout, options.device = timedelta(seconds=1), me.device
     works = []
 
     def hook() -> None:
@@ -205,12 +225,12 @@ def test_a_calls_own_timeout_runs_while_it_is_behind_a_late_rank(me: Rank, answe
             options.timeout = timedelta(seconds=50)  # which must not lengthen the first
             works.append(me.group.barrier(options))
 
-    with_one_rank_ahead(me, lambda _: in_backward(hook))
+    with_one_rank_ahead(me, lambda: in_backward(hook))
     for work in works:
         with pytest.raises(wigwag.TimeoutError, match="rank 1") as raised:
             work.wait(timedelta(seconds=30))
         assert list(raised.value.ranks) == [1]
-    me.meet()
+    me.barrier()
 
 
 def test_a_calls_own_timeout_does_not_count_what_came_before_it(me: Rank) -> None:
@@ -219,7 +239,7 @@ def test_a_calls_own_timeout_does_not_count_what_came_before_it(me: Rank) -> Non
     may_return = threading.Event()
     behind_a_callback(me, sums, may_return.wait, lambda: sums.future(1))
     time.sleep(1.6)
-    me.meet()
+    me.barrier()
     work = me.group.barrier(options)
     time.sleep(0.15)
     may_return.set()
@@ -237,6 +257,35 @@ def test_a_callback_may_take_the_future_of_a_call_behind_it(me: Rank) -> None:
     works[0].wait(timedelta(seconds=30))
     sums.check(2)
     same(ran, [sums.tensors[1]] * (1 - me.rank))
+
+
+def test_a_callback_that_waits_for_all_works_of_its_group_is_told(me: Rank) -> None:
+    sums = Sums(me)
+
+    def callback() -> None:
+        with pytest.raises(wigwag.ArgumentError, match="cannot wait for a later call"):
+            me.group._wait_for_pending_works()
+
+    behind_a_callback(me, sums, callback, lambda: sums.future(1))
+    sums.check(2)
+
+
+def test_a_forked_child_does_not_wait_behind_its_parents_callback(me: Rank) -> None:
+    sums, works, may_return = Sums(me), [], threading.Event()
+    behind_a_callback(me, sums, may_return.wait, lambda: works.append(sums.call(1)))
+    if me.rank == 0:
+        if (child := os.fork()) == 0:
+            try:
+                for wait in (works[0].wait, dist.barrier):
+                    with pytest.raises(wigwag.Error, match="fork"):
+                        wait()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    may_return.set()
+    works[0].wait()
+    sums.check(2)
 
 
 def test_a_call_that_is_refused_in_its_turn_leaves_the_group_usable(me: Rank) -> None:
@@ -259,27 +308,23 @@ def test_a_call_that_is_refused_in_its_turn_leaves_the_group_usable(me: Rank) ->
 def test_a_failure_ends_the_wait_for_a_call_behind_a_callback(me: Rank, cause: str) -> None:
     sums, works, is_over = Sums(me), [], threading.Event()
 
-    def work_on() -> None:
-        while not is_over.is_set():
-            time.sleep(0.01)
-
-    behind_a_callback(me, sums, work_on, lambda: works.append(sums.call(1)))
+    behind_a_callback(me, sums, is_over.wait, lambda: works.append(sums.call(1)))
     if me.rank == 1:
-        me.meet()
+        me.barrier()
         if cause == "abort":
             me.group.abort()
         with pytest.raises(wigwag.AbortError):
             works[0].wait()
-        me.meet()
+        me.barrier()
         return
     with pytest.raises(wigwag.TimeoutError, match="can be waited for again"):
         works[0].wait(timedelta(milliseconds=200))
-    me.meet()
+    me.barrier()
     if cause == "ctrl_c":
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             works[0].wait()
     with pytest.raises(wigwag.AbortError):
         works[0].wait(timedelta(seconds=20))
-    me.meet()
+    me.barrier()
     is_over.set()

@@ -1,8 +1,10 @@
 """Whole programs, each in a new interpreter: how they start, and how they end."""
 
+import contextlib
 import importlib.util
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -22,6 +24,7 @@ def launch(*arguments: object, **variables: str) -> subprocess.Popen[str]:
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | variables,
+        start_new_session=True,
     )
 
 
@@ -31,37 +34,82 @@ def outcomes(*programs: subprocess.Popen[str]) -> list[tuple[int, str]]:
         return [(p.returncode, output) for p, output in zip(programs, outputs, strict=True)]
     finally:
         for program in programs:
-            program.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(program.pid, signal.SIGKILL)  # its ranks too
 
 
 def run_ranks(body: str, folder: Path, device: str) -> list[tuple[int, str]]:
-    """Runs `body` on two ranks that never import wigwag."""
+    """Runs `body` on two ranks that never import wigwag. They share one import of torch.
+
+    In it, `tell(name)` lets the other rank's `wait_for(name)` return. A rank tells "exit" as its
+    interpreter begins to end, and "gone" is told once rank 0's process has ended.
+    """
     script = f"""
-import sys, threading, time, torch, torch.distributed as dist
+import atexit, datetime, os, pathlib, sys, threading, time, torch, torch.distributed as dist
 assert "wigwag._C" not in sys.modules
-rank = int(sys.argv[1])
-dist.init_process_group("wigwag", "file://{folder}/store", rank=rank, world_size=2)
+folder = pathlib.Path("{folder}")
+def tell(name):
+    (folder / name).touch()
+def wait_for(name):
+    while not (folder / name).exists():
+        time.sleep(0.001)
+children = []
+for rank in range(2):
+    children.append(os.fork())
+    if children[-1] == 0:
+        break
+else:
+    for child in children:
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        tell("gone")
+    os._exit(0)
+output = os.open(folder / f"output{{rank}}", os.O_WRONLY | os.O_CREAT)
+os.dup2(output, 1), os.dup2(output, 2)
+dist.init_process_group("wigwag", f"file://{{folder}}/store", rank=rank, world_size=2)
+atexit.register(tell, "exit")
 data = torch.full((1 << 20,), rank + 1.0, device="{device}")
 {textwrap.dedent(body)}"""
-    return outcomes(*(launch("-c", script, rank) for rank in range(2)))
+    ((status, statuses),) = outcomes(launch("-c", script))
+    assert status == 0, statuses
+    outputs = [(folder / f"output{rank}").read_text() for rank in range(2)]
+    return list(zip(map(int, statuses.split()), outputs, strict=True))
+
+
+@pytest.mark.parametrize("second_job", ["7", "8"])
+def test_ranks_of_two_jobs_do_not_join_at_torchs_store(tmp_path: Path, second_job: str) -> None:
+    script = f"""
+import os, torch.distributed as dist
+rank = int(os.fork() == 0)
+os.environ.update(RANK=str(rank), WORLD_SIZE="2", SLURM_JOB_ID=["7", "{second_job}"][rank])
+try:
+    dist.init_process_group("wigwag", "file://{tmp_path}/store", rank=rank, world_size=2)
+    os.write(1, b"joined\\n")
+except dist.DistBackendError as error:
+    os.write(1, f"{{error}}\\n".encode())
+if rank == 0:
+    os.wait()
+"""
+    ((status, output),) = outcomes(launch("-c", script))
+    expected = "joined" if second_job == "7" else "rank 1 belongs to another job"
+    assert (status, output.count(expected)) == (0, 2), output
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path, device: str) -> None:
     body = """
-        dist.barrier()
+        dist.all_reduce(data.clone())  # a group's first CUDA call waits for the peer
         if rank == 0:
             dist.irecv(torch.ones(1), 1, tag=1).get_future().then(lambda _: 0)  # never matched
             threading.Thread(target=dist.recv, args=[torch.ones(1)], daemon=True).start()
             dist.isend(data.clone(), 1)
             dist.all_reduce(data, async_op=True).get_future().then(lambda _: print("called back"))
         else:
-            time.sleep(0.5)
+            wait_for("exit")
             dist.all_reduce(data)
             print(data.sum().item() / len(data), end=" ")
             dist.recv(data, 0)
             print(data.sum().item() / len(data))
-            time.sleep(2)  # so that rank 0's receives end with its own exit
+            wait_for("gone")  # so that rank 0's receives end with its own exit
     """
     assert run_ranks(body, tmp_path, device) == [(0, "called back\n"), (0, "3.0 1.0\n")]
 
@@ -70,15 +118,31 @@ def test_the_end_of_a_script_waits_for_a_callback_that_waits_for_a_message(tmp_p
     body = """
         if rank == 0:
             def answer(_):
-                print(dist.irecv(data, 1).get_future().wait()[0].mean().item())
+                future = dist.irecv(data, 1).get_future()
+                tell("posted")
+                print(future.wait()[0].mean().item())
             dist.barrier(async_op=True).get_future().then(answer)
         else:
-            time.sleep(0.5)
+            wait_for("exit")
             dist.barrier()
-            time.sleep(0.5)
+            wait_for("posted")
             dist.send(data, 0)
     """
     assert run_ranks(body, tmp_path, "cpu") == [(0, "2.0\n"), (0, "")]
+
+
+def test_the_end_of_a_script_waits_for_a_callbacks_call_on_another_group(tmp_path: Path) -> None:
+    body = """
+        def start(_):
+            wait_for("started") if rank == 1 else time.sleep(0.1)  # the exit passes the idle group
+            dist.all_reduce(data, async_op=True).get_future().then(lambda _: print(data[0].item()))
+            tell("started")
+        later = dist.new_group()
+        if rank == 1:
+            wait_for("exit")
+        dist.barrier(later, async_op=True).get_future().then(start)
+    """
+    assert run_ranks(body, tmp_path, "cpu") == [(0, "3.0\n")] * 2
 
 
 def test_a_script_may_end_while_a_destroyed_group_calls_back(tmp_path: Path) -> None:
@@ -86,7 +150,8 @@ def test_a_script_may_end_while_a_destroyed_group_calls_back(tmp_path: Path) -> 
         began = threading.Event()
         def slow(_):
             began.set()
-            for _ in range(100):
+            wait_for("exit")
+            for _ in range(20):  # an interpreter that did not wait would end meanwhile
                 time.sleep(0.01)
             print("called back")
         if rank == 0:
@@ -96,7 +161,7 @@ def test_a_script_may_end_while_a_destroyed_group_calls_back(tmp_path: Path) -> 
             began.wait()
         else:
             dist.barrier()
-            time.sleep(0.5)
+            wait_for("gone")
     """
     assert run_ranks(body, tmp_path, "cpu") == [(0, "called back\n"), (0, "")]
 
@@ -106,10 +171,12 @@ def test_an_old_receive_does_not_cost_a_script_its_last_call(tmp_path: Path) -> 
         dist.barrier()
         if rank == 0:
             dist.irecv(torch.ones(1), 1)  # at the end, older than the limit for stalls there
-            time.sleep(10)
+            dist.group.WORLD.set_timeout(datetime.timedelta(seconds=2))  # which lowers that limit
+            time.sleep(2)
             dist.all_reduce(data, async_op=True)
         else:
-            time.sleep(12)
+            wait_for("exit")
+            time.sleep(0.3)  # for the receive to time out, if it is going to
             dist.all_reduce(data)
             print(data.mean().item())
     """
@@ -138,8 +205,44 @@ def test_sys_exit_does_not_wait_long_for_a_call_that_is_stuck(tmp_path: Path) ->
         dist.recv(data, 0)
     """
     (status, output), (peer_status, peer_output) = run_ranks(body, tmp_path, "cpu")
-    assert (status, output) == (3, "")
+    assert status == 3 and output.startswith("wigwag: a call failed, and its error was never"), (
+        output
+    )
     assert peer_status == 1 and "wigwag.TimeoutError" in peer_output, peer_output
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_error_that_nobody_has_seen_fails_the_script(tmp_path: Path, device: str) -> None:
+    body = """
+        work = dist.all_reduce(data[rank:], async_op=True)
+        sys.last_value = KeyError("handled long ago") if data.is_cpu and rank == 0 else None
+        while sys.last_value and not work.is_completed():
+            pass
+        print("done")
+    """
+    for status, output in run_ranks(body, tmp_path, device):
+        assert status == 1 and "done\n" in output, output
+        assert output.count("wigwag: ") == 1 and "of 1048575 float32" in output, output
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_child_of_multiprocessing_finishes_its_calls_or_fails(
+    tmp_path: Path, device: str
+) -> None:
+    script = f"""
+import multiprocessing, torch, torch.distributed as dist
+def run(rank, differs):
+    dist.init_process_group("wigwag", f"file://{tmp_path}/{{differs}}", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(1 << 20, device="{device}")[rank * differs :], async_op=True)
+for differs in (0, 1):
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run, args=(rank, differs)) for rank in range(2)]
+    [rank.start() for rank in ranks]
+    print("status", [(rank.join(), rank.exitcode)[1] for rank in ranks], flush=True)
+"""
+    ((_, output),) = outcomes(launch("-c", script))
+    assert re.findall(r"status (.*)", output) == ["[0, 0]", "[1, 1]"], output
+    assert output.count("never raised") == 2, output
 
 
 def test_it_can_be_imported_before_torch_and_refuses_another_version() -> None:
@@ -151,6 +254,17 @@ dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
     ((status, output),) = outcomes(launch("-c", script))
     assert status == 1 and "ImportError: wigwag was built for torch 2.3.0" in output, output
     assert "pip install" in output
+
+
+def test_it_serves_cpu_tensors_under_a_torch_without_cuda() -> None:
+    script = """
+import torch, torch.distributed as dist
+torch.version.cuda = None
+vars(torch._C).pop("_cuda_synchronize", None)
+dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1))
+"""
+    assert outcomes(launch("-c", script)) == [(0, "")]
 
 
 def test_a_broken_package_does_not_break_import_torch() -> None:

@@ -1,7 +1,6 @@
 """What an asynchronous call returns, and what goes on while it runs."""
 
 import threading
-import time
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -10,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, same
+from ranks import Rank, same, wait_until
 
 KINDS = ["all_reduce", "all_gather", "receive", "batch"]
 
@@ -27,9 +26,10 @@ def start(me: Rank, kind: str) -> tuple[Any, list[torch.Tensor], list[torch.Tens
     if kind == "receive":
         dist.isend(sent, me.next)
         return dist.irecv(received, me.previous), [received], [me.of(me.previous, 50)]
-    (work,) = dist.batch_isend_irecv(
-        [dist.P2POp(dist.isend, sent, me.next), dist.P2POp(dist.irecv, received, me.previous)]
-    )
+    with dist._coalescing_manager(device=me.device, async_ops=True) as block:
+        dist.isend(sent, me.next)
+        dist.irecv(received, me.previous)
+    (work,) = block.works
     return work, [sent, received], [me.mine(50), me.of(me.previous, 50)]
 
 
@@ -43,8 +43,24 @@ def test_the_future_holds_the_outputs(me: Rank, kind: str) -> None:
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_work_ends_without_being_waited_for(me: Rank, kind: str) -> None:
     work, got, want = start(me, kind)
-    while not work.is_completed():
-        time.sleep(0.001)
+    wait_until(work.is_completed)
+    same(got, want)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_result_is_never_that_of_an_unfinished_call(me: Rank, kind: str) -> None:
+    if me.rank == 0:
+        threading.Timer(0.1, me.barrier).start()
+    else:
+        me.barrier()
+    work, _, want = start(me, kind)
+    same([tensor.clone() for tensor in work.result()], want)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_future_of_the_result_tells_of_success(me: Rank, kind: str) -> None:
+    work, got, want = start(me, kind)
+    assert work.get_future_result().wait() == 0  # WorkResult.SUCCESS
     same(got, want)
 
 
@@ -64,19 +80,34 @@ def test_a_call_keeps_the_memory_that_its_tensors_give_up(me: Rank) -> None:
     data, part = me.mine(4_000_000), me.blank(2, 3)
     outputs = [part[:, rank] for rank in me.ranks]  # written back from a copy
     if me.rank == 1:
-        me.meet()
+        me.barrier()
     works = [
         dist.all_reduce(data, async_op=True),
         dist.all_gather(outputs, me.mine(2), async_op=True),
     ]
     if me.rank == 0:
         data.data = outputs[0].data = data.new_empty(0)
-        me.meet()
+        me.barrier()
     for work in works:
         work.wait()
     same(part[:, :2].t(), me.all(2))
     if me.rank == 1:
         same(data, me.all(4_000_000).sum(0))
+
+
+@pytest.mark.jobs("cpu2")
+def test_a_blocking_call_ends_after_the_copies_of_earlier_ones(me: Rank) -> None:
+    """The barrier comes while the library's thread copies the outputs, which are strided."""
+    side = 1500
+    data, want = me.mine(side, side), me.of(1, side, side)[-1, -1].item()
+    for _ in range(3):
+        outputs = [me.blank(side, side).t() for _ in me.ranks]
+        first, last = outputs[0].numpy(), outputs[1].numpy()
+        dist.all_gather(outputs, data, async_op=True)
+        while first[0, 0] == -1:
+            pass
+        dist.barrier()
+        assert last[-1, -1] == want
 
 
 def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
@@ -86,10 +117,10 @@ def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
         assert not work.is_completed()
         with pytest.raises(wigwag.TimeoutError, match="timed out after 50 ms"):
             work.wait(timedelta(milliseconds=50))
-        me.meet()
+        me.barrier()
         work.wait()
     else:
-        me.meet()
+        me.barrier()
         dist.all_reduce(data)
     same(data, me.all(50).sum(0))
 
@@ -98,9 +129,9 @@ def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
 @pytest.mark.parametrize("async_op", [False, True])
 def test_other_threads_run_during_a_wait(me: Rank, async_op: bool) -> None:
     if me.rank == 0:
-        threading.Timer(0.1, me.meet).start()  # the peer comes only if this gets the GIL
+        threading.Timer(0.1, me.barrier).start()  # the peer comes only if this gets the GIL
     else:
-        me.meet()
+        me.barrier()
     if work := dist.all_reduce(me.mine(5), async_op=async_op):
         work.wait()
 

@@ -1,18 +1,19 @@
-add_library(wigwag_rendezvous_fixtures STATIC fixtures.cc)
+add_library(wigwag_rendezvous_fixtures STATIC fixtures.cc ../support/test_clock.cc)
 target_compile_options(wigwag_rendezvous_fixtures PRIVATE -O0)
 target_link_libraries(wigwag_rendezvous_fixtures PUBLIC wigwag_rendezvous GTest::gtest)
 
 wigwag_add_test(rendezvous USES rendezvous_fixtures SOURCES
   job_test.cc
-  meeting_test.cc
-  sockets_test.cc
+  secret_file_test.cc
+  store_allgather_test.cc
   stores_test.cc
   tcp_store_test.cc)
 
 wigwag_add_fuzzer(store SOURCES
-  core/file_descriptor.cc
-  core/proof.cc
-  core/system.cc
-  rendezvous/noticeboard.cc
-  rendezvous/store_protocol.cc
+  core/os/file_descriptor.cc
+  core/hmac.cc
+  core/os/system.cc
+  rendezvous/launch/job_identity.cc
+  rendezvous/bootstrap/rendezvous_keys.cc
+  rendezvous/stores/store_protocol.cc
   test/rendezvous/store_fuzzer.cc)

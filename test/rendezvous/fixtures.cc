@@ -11,12 +11,13 @@
 #include <filesystem>
 #include <thread>
 
-#include "core/socket.h"
-#include "rendezvous/meeting.h"
+#include "core/os/socket.h"
+#include "core/wait.h"
+#include "rendezvous/bootstrap/store_allgather.h"
 
 namespace wigwag::test {
 
-using detail::FileDescriptor;
+using detail::os::FileDescriptor;
 
 Options withTimeout(std::chrono::milliseconds timeout) {
   Options options;
@@ -47,6 +48,10 @@ void inParallel(int count, const std::function<void(int)>& body) {
   }
 }
 
+void awaitCondition(const std::function<bool()>& condition) {
+  EXPECT_TRUE(detail::waitUntil(condition, detail::deadlineAfter(std::chrono::minutes(1))));
+}
+
 std::string bytesOf(int seed, std::size_t count) {
   std::string bytes(count, '\0');
   char* const first = bytes.data();
@@ -54,9 +59,10 @@ std::string bytesOf(int seed, std::size_t count) {
   return bytes;
 }
 
-void meetAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed,
-                  const Options& options, int rounds) {
-  const detail::Exchange exchange = detail::meetThrough(store, rank, size, options);
+void bootstrapAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed,
+                       const Options& options, int rounds) {
+  const detail::bootstrap::Exchange exchange =
+      detail::bootstrap::allgatherThrough(store, rank, size, options);
   for (int round = 0; round < rounds; ++round) {
     const auto partOf = [&](int owner) {
       return bytesOf(seed * 5 + round + owner, owner * 37 % 300);
@@ -106,15 +112,16 @@ void checkStoreContract(Store& one, Store& other) {
 SparePort::SparePort()
     : holder_(FileDescriptor::open("socket",
                                    [] { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); })) {
-  const auto address = detail::SocketAddress::loopback(AF_INET, 0);
-  if (bind(holder_.get(), address.data(), address.size()) != 0) detail::throwSystemError("bind");
+  const auto address = detail::os::SocketAddress::loopback(AF_INET, 0);
+  if (bind(holder_.get(), address.data(), address.size()) != 0)
+    detail::os::throwSystemError("bind");
   const int on = 1;
   setsockopt(holder_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  port_ = detail::localAddress(holder_).port();
+  port_ = detail::os::localAddress(holder_).port();
 }
 
 ScratchDirectory::ScratchDirectory() : path_(testing::TempDir() + "wigwag-test-XXXXXX") {
-  if (mkdtemp(path_.data()) == nullptr) detail::throwSystemError("mkdtemp");
+  if (mkdtemp(path_.data()) == nullptr) detail::os::throwSystemError("mkdtemp");
 }
 
 ScratchDirectory::~ScratchDirectory() {
@@ -148,7 +155,7 @@ Program::Program(std::vector<std::string> arguments, std::vector<std::string> va
     _exit(127);
   }
   close(ends[1]);
-  if (pid_ < 0) detail::throwSystemError("fork");
+  if (pid_ < 0) detail::os::throwSystemError("fork");
 }
 
 Program::~Program() {
@@ -163,7 +170,7 @@ Program::Result Program::finish() {
   const detail::Deadline deadline = detail::deadlineAfter(std::chrono::minutes(2));
   char block[4096];
   for (ssize_t got = 1; got > 0;) {
-    if (!detail::pollUntil(output_, POLLIN, deadline)) {
+    if (!detail::os::pollUntil(output_, POLLIN, deadline)) {
       ADD_FAILURE() << "a program did not end; it printed:\n" << result.output;
       return {-1, result.output};
     }

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "core/file_descriptor.h"
+#include "core/os/file_descriptor.h"
 
 namespace wigwag::test {
 
@@ -25,12 +25,15 @@ SetupError setupErrorOf(const std::function<void()>& body);
 // Runs `body(0)` to `body(count - 1)` on threads. An exception that escapes fails the test.
 void inParallel(int count, const std::function<void(int)>& body);
 
+// Polls. Fails the test, and returns, if that takes a minute.
+void awaitCondition(const std::function<bool()>& condition);
+
 // Bytes of every value, that depend on `seed` and on position.
 std::string bytesOf(int seed, std::size_t count);
 
-// Holds a meeting of `rounds`, and checks that each brings every rank's own bytes.
-void meetAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed = 0,
-                  const Options& options = withTimeout(), int rounds = 2);
+// Runs `rounds` of the bootstrap's allgather, and checks that each returns every rank's own bytes.
+void bootstrapAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed = 0,
+                       const Options& options = withTimeout(), int rounds = 2);
 
 // Checks what Store promises, through two handles on one store.
 void checkStoreContract(Store& one, Store& other);
@@ -42,7 +45,7 @@ class SparePort {
   operator std::uint16_t() const { return port_; }
 
  private:
-  detail::FileDescriptor holder_;
+  detail::os::FileDescriptor holder_;
   std::uint16_t port_ = 0;
 };
 
@@ -80,7 +83,7 @@ class Program {
 
  private:
   pid_t pid_ = -1;
-  detail::FileDescriptor output_;
+  detail::os::FileDescriptor output_;
 };
 
 }  // namespace wigwag::test

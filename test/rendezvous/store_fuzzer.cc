@@ -1,4 +1,4 @@
-// Feeds arbitrary bytes to what parses the built-in store's requests and a meeting's records.
+// Feeds arbitrary bytes to what parses the built-in store's requests and the bootstrap's records.
 
 #include <wigwag/error.h>
 
@@ -6,41 +6,52 @@
 #include <memory>
 
 #include "core/wire.h"
-#include "rendezvous/noticeboard.h"
-#include "rendezvous/store_protocol.h"
+#include "rendezvous/bootstrap/rendezvous_keys.h"
+#include "rendezvous/stores/store_protocol.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::rendezvous {
 namespace {
 
 void require(bool holds) {
   if (!holds) std::abort();
 }
 
-// Hands over `bytes` in pieces of `step`, reading each reply. Stops when the client is dropped.
-void talk(StoreSession& session, std::string_view bytes, std::size_t step) {
+std::optional<std::string> secretFor(bool /*isBetweenHosts*/) { return "secret"; }
+
+// Hands over `bytes` `step` at a time, reading each reply. Stops when the client is dropped.
+void feed(stores::StoreSession& session, std::string_view bytes, std::size_t step) {
   for (std::size_t at = 0; at < bytes.size(); at += step) {
     session.markSent(session.output().size());
     if (!session.receive(bytes.substr(at, step))) return;
   }
 }
 
-void fuzzStranger(std::string_view bytes, std::size_t step) {
-  StoreTable table;
-  StoreSession session(table, "secret");
-  talk(session, bytes, step);
+void fuzzUnauthenticated(std::string_view bytes, std::size_t step) {
+  stores::StoreTable table;
+  stores::StoreSession session(table, secretFor);
+  feed(session, bytes, step);
   require(session.clientNumber() == 0);
 }
 
+// A client takes these bytes from a server that has proved nothing.
+void fuzzIdentity(std::string_view bytes) {
+  std::string padded(bytes);
+  padded.resize(sizeof(launch::JobIdentity));
+  const auto identity = WireReader(padded).get<launch::JobIdentity>();
+  require(!identity.differsFrom(identity) && !identity.describe().empty());
+}
+
 void fuzzClient(std::string_view bytes, std::size_t step) {
-  StoreTable table(1024);
-  StoreSession session(table, "secret");
-  StoreCredentials credentials;
-  const auto greeting = WireReader(session.output()).get<StoreGreeting>();
-  credentials.proof = prove("secret", kClientRole, transcriptOf(greeting, credentials));
-  talk(session, WireWriter().put(credentials).bytes(), step);
+  stores::StoreTable table(1024);
+  stores::StoreSession session(table, secretFor);
+  stores::StoreCredentials credentials;
+  const auto greeting = WireReader(session.output()).get<stores::StoreGreeting>();
+  credentials.proof =
+      prove("secret", stores::kClientRole, stores::transcriptOf(greeting, credentials));
+  feed(session, WireWriter().put(credentials).bytes(), step);
   require(session.clientNumber() == 1);
-  talk(session, bytes, step);
-  session.executeWills();
+  feed(session, bytes, step);
+  session.applyOnDisconnectKeys();
 }
 
 // Every key has the same value.
@@ -55,16 +66,16 @@ class ConstantStore final : public Store {
 };
 
 void fuzzRecords(std::string_view bytes) {
-  meeting::Noticeboard board(std::make_shared<ConstantStore>(bytes));
-  const meeting::Invitation invitation = board.invitation();
-  board.alarm(invitation);
-  if (const auto badge = board.badge(1)) require(badge->endpoint.size() < bytes.size());
-  if (const auto obituary = board.obituary()) require(obituary->cause.size() < bytes.size());
-  if (const auto entry = board.entry(1)) require(entry->part.size() < bytes.size());
-  if (auto verdict = board.verdict(invitation)) {
-    verdict->pieces %= 4;  // a real store runs out of pieces
+  bootstrap::RendezvousKeys keys(std::make_shared<ConstantStore>(bytes));
+  const bootstrap::EpochRecord epoch = keys.readEpoch();
+  keys.readAbortRequest(epoch);
+  if (const auto address = keys.readAddress(1)) require(address->endpoint.size() < bytes.size());
+  if (const auto death = keys.readDeath()) require(death->cause.size() < bytes.size());
+  if (const auto join = keys.readJoin(1)) require(join->part.size() < bytes.size());
+  if (auto result = keys.readResult(epoch)) {
+    result->slices %= 4;  // a real store runs out of slices
     try {
-      board.entriesOf(invitation, *verdict);
+      keys.readContents(epoch, *result);
     } catch (const Error& error) {
       require(error.ranks().empty());
     }
@@ -72,17 +83,18 @@ void fuzzRecords(std::string_view bytes) {
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::rendezvous
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using namespace wigwag::detail;
+  using namespace wigwag::detail::rendezvous;
   if (size == 0) return 0;
   const std::string_view bytes(reinterpret_cast<const char*>(data + 1), size - 1);
   const std::size_t step = 1 + data[0] / 4;
   if (data[0] % 4 == 0) {
-    fuzzStranger(bytes, step);
+    fuzzUnauthenticated(bytes, step);
   } else if (data[0] % 4 == 1) {
     fuzzRecords(bytes);
+    fuzzIdentity(bytes);
   } else {
     fuzzClient(bytes, step);
   }

@@ -6,9 +6,9 @@
 
 #include <fstream>
 
-#include "core/socket.h"
-#include "rendezvous/connection.h"
-#include "rendezvous/resp.h"
+#include "core/os/socket.h"
+#include "rendezvous/stores/resp.h"
+#include "rendezvous/stores/store_connection.h"
 #include "test/rendezvous/fixtures.h"
 
 namespace wigwag::test {
@@ -29,11 +29,12 @@ TEST(MemoryStore, KeepsTheContract) {
   checkStoreContract(store, store);
 }
 
-TEST(PrefixStore, KeepsSimultaneousMeetingsApart) {
+TEST(PrefixStore, KeepsSimultaneousBootstrapsApart) {
   const auto store = std::make_shared<MemoryStore>();
   inParallel(9, [&](int index) {
     const int group = index / 3;
-    meetAndCheck(std::make_shared<PrefixStore>(std::to_string(group), store), index % 3, 3, group);
+    bootstrapAndCheck(std::make_shared<PrefixStore>(std::to_string(group), store), index % 3, 3,
+                      group);
   });
   PrefixStore("job", store).set("key", "value");
   EXPECT_EQ(store->get("job/key"), "value");
@@ -52,7 +53,7 @@ TEST(FileStore, ServesOneRunAfterAnother) {
   const ScratchDirectory scratch;
   for (const int size : {3, 3, 2, 4}) {
     inParallel(size, [&](int rank) {
-      meetAndCheck(std::make_shared<FileStore>(scratch.path() + "/store"), rank, size, size);
+      bootstrapAndCheck(std::make_shared<FileStore>(scratch.path() + "/store"), rank, size, size);
     });
   }
 }
@@ -90,7 +91,7 @@ class Redis : public testing::Test {
  protected:
   void SetUp() override {
     try {
-      detail::requireHiredis();
+      detail::stores::requireHiredis();
     } catch (const SetupError& error) {
       GTEST_SKIP() << error.what();
     }
@@ -124,7 +125,7 @@ TEST_F(Redis, ServesTwoJobsAtOnceAndOneAfterAnother) {
     const auto redis =
         std::make_shared<RedisStore>("127.0.0.1", port_, "open sesame", withTimeout());
     const auto job = std::make_shared<PrefixStore>(index < 3 ? "a" : "b", redis);
-    for (int i = 0; i < 3; ++i) meetAndCheck(job, index % 3, 3, index / 3 + i);
+    for (int i = 0; i < 3; ++i) bootstrapAndCheck(job, index % 3, 3, index / 3 + i);
   });
 }
 
@@ -140,9 +141,9 @@ TEST_F(Redis, ReportsAWrongOrMissingPassword) {
 TEST_F(Redis, ConnectsAgainAndRaisesNoSignalWhenTheServerGoes) {
   startServer();
   RedisStore store("127.0.0.1", port_, "", withTimeout());
-  RedisStore impatient("127.0.0.1", port_, "", withTimeout(1s));
+  RedisStore shortTimeout("127.0.0.1", port_, "", withTimeout(1s));
   server_.reset();
-  EXPECT_THAT(setupErrorOf([&] { impatient.set("a", bytesOf(0, 4 << 20)); }).what(),
+  EXPECT_THAT(setupErrorOf([&] { shortTimeout.set("a", bytesOf(0, 4 << 20)); }).what(),
               HasSubstr("Connection refused"));
   startServer();
   store.set("a", "again");
@@ -155,7 +156,7 @@ TEST_F(Redis, RefusesRepliesThatAreMalformedOrTooLong) {
     const auto bytes = [&] {
       return std::exchange(first, false) ? std::string(start) : std::string(1 << 20, 'x');
     };
-    EXPECT_THROW(detail::readRedisReply(bytes), detail::StoreUnreachable) << start;
+    EXPECT_THROW(detail::stores::readRedisReply(bytes), detail::stores::StoreUnreachable) << start;
   }
 }
 

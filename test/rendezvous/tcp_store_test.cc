@@ -9,16 +9,17 @@
 #include <future>
 #include <thread>
 
-#include "core/socket.h"
+#include "core/os/socket.h"
 #include "core/wire.h"
-#include "rendezvous/connection.h"
-#include "rendezvous/store_client.h"
-#include "rendezvous/store_limits.h"
-#include "rendezvous/store_protocol.h"
-#include "rendezvous/store_server.h"
+#include "rendezvous/stores/store_client.h"
+#include "rendezvous/stores/store_connection.h"
+#include "rendezvous/stores/store_limits.h"
+#include "rendezvous/stores/store_protocol.h"
+#include "rendezvous/stores/store_server.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/support/test_clock.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::rendezvous {
 namespace {
 
 using namespace std::chrono_literals;
@@ -38,47 +39,48 @@ Options withSecret(std::string secret) {
 
 // One end of a connection, for a test that speaks the protocol by itself.
 struct RawEnd {
-  explicit RawEnd(FileDescriptor socket) : connection(std::move(socket)) {}
+  explicit RawEnd(os::FileDescriptor socket) : connection(std::move(socket)) {}
 
   static RawEnd dial(std::uint16_t port) {
-    return RawEnd(startConnect(SocketAddress::loopback(AF_INET, port)));
+    return RawEnd(os::startConnect(os::SocketAddress::loopback(AF_INET, port)));
   }
 
-  static RawEnd accept(const FileDescriptor& listener) {
-    EXPECT_TRUE(pollUntil(listener, POLLIN, deadlineAfter(60s)));
-    return RawEnd(tryAccept(listener));
+  static RawEnd accept(const os::FileDescriptor& listener) {
+    EXPECT_TRUE(os::pollUntil(listener, POLLIN, deadlineAfter(60s)));
+    return RawEnd(os::tryAccept(listener));
   }
 
   template <class T>
   void send(const T& value) {
-    connection.send(WireWriter().put(value).bytes(), patience);
+    connection.send(WireWriter().put(value).bytes(), waiter);
   }
 
   template <class T>
   T receive() {
-    return connection.receive<T>(patience);
+    return connection.receive<T>(waiter);
   }
 
   void logIn() {
-    StoreCredentials credentials;
-    credentials.proof = prove("", kClientRole, transcriptOf(receive<StoreGreeting>(), credentials));
+    stores::StoreCredentials credentials;
+    credentials.proof = prove("", stores::kClientRole,
+                              stores::transcriptOf(receive<stores::StoreGreeting>(), credentials));
     send(credentials);
-    ASSERT_EQ(receive<StoreAdmission>().word, StoreWord::kDone);
+    ASSERT_EQ(receive<stores::StoreAuthResult>().type, stores::StoreMessageType::kDone);
   }
 
   void expectToBeDropped() {
-    EXPECT_THROW(receive<char>(), StoreUnreachable);
-    EXPECT_FALSE(patience.expired());
+    EXPECT_THROW(receive<char>(), stores::StoreUnreachable);
+    EXPECT_FALSE(waiter.expired());
   }
 
-  StoreConnection connection;
-  Options options = withTimeout();
-  Patience patience{options};
+  stores::StoreConnection connection;
+  Waiter waiter = stores::storeWaiter(withTimeout());
 };
 
 TEST(TcpStore, KeepsTheContractOverBothFamilies) {
   for (const char* host : {kLoopback, "::1"}) {
-    if (!tryListen(*SocketAddress::parse(host, 0))) GTEST_SKIP() << "this host has no " << host;
+    if (!os::tryListen(*os::SocketAddress::parse(host, 0)))
+      GTEST_SKIP() << "this host has no " << host;
     TcpStore server(host, 0, kServer, withTimeout());
     TcpStore client(host, server.port(), kClient, withTimeout());
     checkStoreContract(server, client);
@@ -89,8 +91,8 @@ TEST(TcpStore, KeepsTheContractOverBothFamilies) {
 
 TEST(TcpStore, ListensOnlyOnLoopbackWhenThatIsItsHost) {
   for (const char* host : {kLoopback, "localhost", "LocalHost"}) {
-    for (const FileDescriptor& listener : listenAs(host, 0)) {
-      EXPECT_TRUE(localAddress(listener).isLoopback()) << host;
+    for (const os::FileDescriptor& listener : stores::listenAs(host, 0)) {
+      EXPECT_TRUE(os::localAddress(listener).isLoopback()) << host;
     }
   }
 }
@@ -98,12 +100,15 @@ TEST(TcpStore, ListensOnlyOnLoopbackWhenThatIsItsHost) {
 TEST(TcpStore, CanBeMadeAgainAndAgainOnOnePortByAnyRank) {
   for (const int owner : {0, 2}) {
     const SparePort port;
+    std::atomic<int> begun = 0;
     inParallel(4, [&](int rank) {
       for (int i = 0; i < 15; ++i) {
-        if (rank == i % 4) std::this_thread::sleep_for(5ms);
+        // Each rank in turn is the last to begin.
+        if (rank == i % 4) awaitCondition([&] { return begun == 4 * i + 3; });
+        ++begun;
         const auto role = rank == owner ? kServer : kClient;
-        meetAndCheck(std::make_shared<TcpStore>(kLoopback, port, role, withTimeout()), rank, 4, i,
-                     withTimeout(), 1 + i % 2);
+        bootstrapAndCheck(std::make_shared<TcpStore>(kLoopback, port, role, withTimeout()), rank, 4,
+                          i, withTimeout(), 1 + i % 2);
       }
     });
   }
@@ -113,19 +118,26 @@ TEST(TcpStore, StaysForAClientThatIsStillReading) {
   std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout());
   std::optional<TcpStore> client(std::in_place, kLoopback, server->port(), kClient, withTimeout());
   server->set("last", "word");
+  useTestClock();
+  const auto address = os::SocketAddress::loopback(AF_INET, server->port());
   auto closed = std::async(std::launch::async, [&] { server.reset(); });
-  EXPECT_EQ(closed.wait_for(200ms), std::future_status::timeout);
+  awaitCondition(
+      [&] { return static_cast<bool>(os::tryListen(address)); });  // it has begun to close
+  advanceClock(200ms);
+  EXPECT_EQ(client->get("last"), "word");
+  EXPECT_EQ(closed.wait_for(0s), std::future_status::timeout);
   EXPECT_EQ(client->get("last"), "word");
   client.reset();
 }
 
 TEST(TcpStore, DoesNotStayForEverForAClientThatKeepsAsking) {
+  useTestClock();
   std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout(300ms));
   TcpStore client(kLoopback, server->port(), kClient, withTimeout());
   server->set("last", "word");
   const std::jthread closer([&] { server.reset(); });
   const SetupError error = setupErrorOf([&] {
-    while (client.get("last")) std::this_thread::sleep_for(5ms);
+    while (client.get("last")) advanceClock(5ms);
   });
   EXPECT_THAT(error.what(), HasSubstr("is gone"));
 }
@@ -137,7 +149,7 @@ TEST(TcpStore, SaysWhyItCannotConnectOrListen) {
   EXPECT_THAT(setupErrorOf(connect).what(),
               HasSubstr(address + " could not be reached within 0.3 s (Connection refused)"));
 
-  const FileDescriptor silent = tryListen(SocketAddress::loopback(AF_INET, port));
+  const os::FileDescriptor silent = os::tryListen(os::SocketAddress::loopback(AF_INET, port));
   EXPECT_THAT(setupErrorOf(connect).what(), HasSubstr("it did not answer"));
   EXPECT_THAT(setupErrorOf([&] { TcpStore(kLoopback, port, kServer, withTimeout()); }).what(),
               HasSubstr(address + ": Address already in use"));
@@ -150,7 +162,7 @@ TEST(TcpStore, CanBeInterruptedWhileItWaitsForTheServer) {
   Options options = withTimeout();
   options.interruptCheck = [] { throw std::logic_error("Ctrl-C"); };
   EXPECT_THROW(TcpStore(kLoopback, port, kClient, options), std::logic_error);
-  const FileDescriptor silent = tryListen(SocketAddress::loopback(AF_INET, port));
+  const os::FileDescriptor silent = os::tryListen(os::SocketAddress::loopback(AF_INET, port));
   EXPECT_THROW(TcpStore(kLoopback, port, kClient, options), std::logic_error);
 }
 
@@ -170,49 +182,50 @@ TEST(TcpStore, AdmitsOnlyClientsWithItsSecret) {
 
 TEST(TcpStore, GivesAnImpostorNothingThatItCanUse) {
   const std::string secret = "not for the wire";
-  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
-  const std::uint16_t port = localAddress(listener).port();
+  const os::FileDescriptor listener = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
+  const std::uint16_t port = os::localAddress(listener).port();
   auto client = std::async(std::launch::async, [&] {
     return setupErrorOf([&] { TcpStore(kLoopback, port, kClient, withSecret(secret)); });
   });
   RawEnd impostor = RawEnd::accept(listener);
-  impostor.send(StoreGreeting{});
-  const auto credentials = impostor.receive<StoreCredentials>();
+  impostor.send(stores::StoreGreeting{});
+  const auto credentials = impostor.receive<stores::StoreCredentials>();
   EXPECT_THAT(WireWriter().put(credentials).bytes(), Not(HasSubstr(secret)));
-  impostor.send(StoreAdmission{StoreWord::kDone, credentials.proof});
+  impostor.send(stores::StoreAuthResult{stores::StoreMessageType::kDone, credentials.proof});
   EXPECT_THAT(client.get().what(), HasSubstr("does not share this rank's secret"));
 
   const TcpStore server(kLoopback, 0, kServer, withSecret(secret));
   RawEnd replay = RawEnd::dial(server.port());
-  replay.receive<StoreGreeting>();
+  replay.receive<stores::StoreGreeting>();
   replay.send(credentials);
-  EXPECT_EQ(replay.receive<StoreAdmission>().word, StoreWord::kWrongSecret);
+  EXPECT_EQ(replay.receive<stores::StoreAuthResult>().type, stores::StoreMessageType::kWrongSecret);
   replay.expectToBeDropped();
 }
 
 TEST(TcpStore, ServesRanksAmongSilentStrayAndStuckClients) {
   const auto server = std::make_shared<TcpStore>(kLoopback, 0, kServer, withTimeout());
   server->set("long", bytesOf(0, 8 << 20));
-  RawEnd deaf = RawEnd::dial(server->port());
-  deaf.logIn();
-  deaf.connection.send(encodeStoreMessage(StoreWord::kGet, "long"), deaf.patience);
-  RawEnd halting = RawEnd::dial(server->port());
-  halting.logIn();
-  halting.send(StoreHeader{StoreWord::kSet, 1, 1000});
+  RawEnd notReading = RawEnd::dial(server->port());
+  notReading.logIn();
+  notReading.connection.send(stores::encodeStoreMessage(stores::StoreMessageType::kGet, "long"),
+                             notReading.waiter);
+  RawEnd stalled = RawEnd::dial(server->port());
+  stalled.logIn();
+  stalled.send(stores::StoreHeader{stores::StoreMessageType::kSet, 1, 1000});
 
   RawEnd browser = RawEnd::dial(server->port());
-  browser.receive<StoreGreeting>();
-  browser.connection.send("GET / HTTP/1.1\r\n\r\n", browser.patience);
+  browser.receive<stores::StoreGreeting>();
+  browser.connection.send("GET / HTTP/1.1\r\n\r\n", browser.waiter);
   browser.expectToBeDropped();
 
   RawEnd oldest = RawEnd::dial(server->port());
-  oldest.receive<StoreGreeting>();
-  std::vector<FileDescriptor> silent(200);
+  oldest.receive<stores::StoreGreeting>();
+  std::vector<os::FileDescriptor> silent(200);
   for (auto& socket : silent)
-    socket = startConnect(SocketAddress::loopback(AF_INET, server->port()));
+    socket = os::startConnect(os::SocketAddress::loopback(AF_INET, server->port()));
 
   inParallel(3, [&](int rank) {
-    meetAndCheck(
+    bootstrapAndCheck(
         rank == 0 ? server
                   : std::make_shared<TcpStore>(kLoopback, server->port(), kClient, withTimeout()),
         rank, 3);
@@ -220,32 +233,32 @@ TEST(TcpStore, ServesRanksAmongSilentStrayAndStuckClients) {
   oldest.expectToBeDropped();
 }
 
-TEST(TcpStore, ExecutesTheWillsThatAClientHasNotRevoked) {
+TEST(TcpStore, SetsTheOnDisconnectKeysThatAClientHasNotCancelled) {
   TcpStore server(kLoopback, 0, kServer, withTimeout());
   {
-    StoreClient client(StoreAddress(kLoopback, server.port()), withTimeout());
-    for (std::size_t will = 0; will <= kMaxWills; ++will)
-      client.bequeath(std::to_string(will), "x");
-    client.revoke("0");
-    client.bequeath("last", "word");
+    stores::StoreClient client(stores::StoreAddress(kLoopback, server.port()), withTimeout());
+    for (std::size_t key = 0; key <= stores::kMaxOnDisconnectKeys; ++key)
+      client.setOnDisconnect(std::to_string(key), "x");
+    client.cancelOnDisconnect("0");
+    client.setOnDisconnect("last", "word");
     EXPECT_FALSE(server.get("last"));
   }
-  const Options options = withTimeout();
-  for (Patience patience(options); !server.get("last") && !patience.expired();) patience.pause();
+  awaitCondition([&] { return server.get("last").has_value(); });
   EXPECT_EQ(server.get("last"), "word");
   EXPECT_EQ(server.get("1"), "x");
   EXPECT_FALSE(server.get("0"));
-  EXPECT_FALSE(server.get(std::to_string(kMaxWills))) << "it was one too many";
+  EXPECT_FALSE(server.get(std::to_string(stores::kMaxOnDisconnectKeys))) << "it was one too many";
 }
 
 TEST(TcpStore, DropsAClientThatBreaksALimit) {
   TcpStore server(kLoopback, 0, kServer, withTimeout());
-  for (const StoreHeader header : {StoreHeader{StoreWord::kSet, 1, (8 << 20) + 1},
-                                   {StoreWord::kSet, 1025, 0},
-                                   {StoreWord::kSet, 0xffffffff, 0xffffffff},
-                                   {StoreWord::kGet, 1, 1},
-                                   {StoreWord::kWill, 1, 1025},
-                                   {StoreWord::kDone, 0, 0}}) {
+  for (const stores::StoreHeader header :
+       {stores::StoreHeader{stores::StoreMessageType::kSet, 1, (8 << 20) + 1},
+        {stores::StoreMessageType::kSet, 1025, 0},
+        {stores::StoreMessageType::kSet, 0xffffffff, 0xffffffff},
+        {stores::StoreMessageType::kGet, 1, 1},
+        {stores::StoreMessageType::kSetOnDisconnect, 1, 1025},
+        {stores::StoreMessageType::kDone, 0, 0}}) {
     RawEnd client = RawEnd::dial(server.port());
     client.logIn();
     client.send(header);
@@ -254,21 +267,23 @@ TEST(TcpStore, DropsAClientThatBreaksALimit) {
 }
 
 TEST(TcpStore, BelievesNoLengthFromItsServer) {
-  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
-  const std::uint16_t port = localAddress(listener).port();
+  const os::FileDescriptor listener = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
+  const std::uint16_t port = os::localAddress(listener).port();
   auto client = std::async(std::launch::async, [&] {
     return setupErrorOf([&] { TcpStore(kLoopback, port, kClient, withTimeout()).get(""); });
   });
   RawEnd server = RawEnd::accept(listener);
-  server.send(StoreGreeting{});
-  const std::string transcript = transcriptOf({}, server.receive<StoreCredentials>());
-  server.send(StoreAdmission{StoreWord::kDone, prove("", kServerRole, transcript)});
-  server.send(StoreHeader{StoreWord::kDone, 0, 0xffffffff});
+  server.send(stores::StoreGreeting{});
+  const std::string transcript =
+      stores::transcriptOf({}, server.receive<stores::StoreCredentials>());
+  server.send(stores::StoreAuthResult{stores::StoreMessageType::kDone,
+                                      prove("", stores::kServerRole, transcript)});
+  server.send(stores::StoreHeader{stores::StoreMessageType::kDone, 0, 0xffffffff});
   EXPECT_THAT(client.get().what(), HasSubstr("malformed"));
 }
 
 TEST(TcpStore, HoldsNoMoreThanItsCapacity) {
-  StoreTable table(1000);
+  stores::StoreTable table(1000);
   EXPECT_TRUE(table.set("a", std::string(600, 'x')));
   EXPECT_FALSE(table.set("b", std::string(600, 'x')));
   EXPECT_FALSE(table.get("b"));
@@ -277,30 +292,30 @@ TEST(TcpStore, HoldsNoMoreThanItsCapacity) {
 }
 
 TEST(TcpStore, NamesTheLimitWhenItsServerRunsOutOfDescriptors) {
-  std::vector<FileDescriptor> listeners = listenAs(kLoopback, 0);
-  const SocketAddress address = localAddress(listeners[0]);
-  StoreServer server(std::move(listeners), withTimeout());
-  const auto client =
-      FileDescriptor::open("socket", [] { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
+  std::vector<os::FileDescriptor> listeners = stores::listenAs(kLoopback, 0);
+  const os::SocketAddress address = os::localAddress(listeners[0]);
+  stores::StoreServer server(std::move(listeners), withTimeout());
+  const auto client = os::FileDescriptor::open(
+      "socket", [] { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); });
 
   rlimit usual{};
   getrlimit(RLIMIT_NOFILE, &usual);
   const rlimit low{3, usual.rlim_max};
   setrlimit(RLIMIT_NOFILE, &low);
   const int connected = connect(client.get(), address.data(), address.size());
-  std::exception_ptr trouble;
-  for (const Deadline end = deadlineAfter(60s); !trouble && Clock::now() < end;) {
+  std::exception_ptr error;
+  awaitCondition([&] {
     try {
       server.get("a");
-      std::this_thread::sleep_for(5ms);
     } catch (...) {
-      trouble = std::current_exception();
+      error = std::current_exception();
     }
-  }
+    return error != nullptr;
+  });
   setrlimit(RLIMIT_NOFILE, &usual);
   ASSERT_EQ(connected, 0);
-  ASSERT_TRUE(trouble);
-  EXPECT_THAT([&] { std::rethrow_exception(trouble); },
+  ASSERT_TRUE(error);
+  EXPECT_THAT([&] { std::rethrow_exception(error); },
               testing::ThrowsMessage<ResourceError>(HasSubstr("ulimit -n")));
 }
 
@@ -321,4 +336,4 @@ TEST(TcpStore, IsNotDisturbedByAForkedChild) {
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::rendezvous

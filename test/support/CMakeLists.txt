@@ -1,3 +1,3 @@
-add_library(wigwag_test_support STATIC processes.cc ranks.cc)
+add_library(wigwag_test_support STATIC chaos.cc processes.cc ranks.cc test_clock.cc)
 target_compile_options(wigwag_test_support PRIVATE -O1)
 target_link_libraries(wigwag_test_support PUBLIC wigwag_communicator GTest::gtest)

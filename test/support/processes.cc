@@ -54,9 +54,9 @@ RankProcesses::RankProcesses(int size, Placement placement,
     SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(size));
     try {
       // A short timeout is meant for the calls, not for starting on a busy machine.
-      Options patient = place(options, placement, rank);
-      patient.timeout = testOptions().timeout;
-      Communicator world(std::make_shared<FileStore>(store_), rank, size, patient);
+      Options forSetUp = place(options, placement, rank);
+      forSetUp.timeout = testOptions().timeout;
+      Communicator world(std::make_shared<FileStore>(store_), rank, size, forSetUp);
       world.setTimeout(options.timeout);
       body(world);
     } catch (const std::exception& error) {

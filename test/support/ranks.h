@@ -2,6 +2,7 @@
 
 #include <wigwag/wigwag.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -13,7 +14,7 @@ namespace wigwag::test {
 
 // Where the ranks of a test believe that they are.
 enum class Placement : std::uint8_t {
-  kOneHost,      // the shared-memory arena
+  kOneHost,      // collectives use the shared-memory buffer
   kShmLinks,     // one host, but with schedules over shared-memory links
   kTcp,          // every rank on a host of its own
   kUnevenHosts,  // two hosts, with every third rank on the second
@@ -44,22 +45,32 @@ inline int patternAt(int rank, std::size_t position) {
   return static_cast<int>(1 + (position * (2 * own + 3) + position / 13 + own * 5) % 13);
 }
 
+// The sums of the patterns of the ranks from `first` to before `end`. A pattern repeats, so most of
+// it is copied, which is much faster in unoptimised test code.
+template <class T>
+std::vector<T> addPatterns(int first, int end, std::size_t count) {
+  constexpr std::size_t kPeriod = 13 * 13;
+  std::vector<T> sums(count);
+  for (std::size_t i = 0; i < std::min(count, kPeriod); ++i) {
+    int sum = 0;
+    for (int rank = first; rank < end; ++rank) sum += patternAt(rank, i);
+    sums[i] = static_cast<T>(sum);
+  }
+  for (std::size_t done = kPeriod; done < count; done *= 2) {
+    std::copy_n(sums.begin(), std::min(done, count - done),
+                sums.begin() + static_cast<std::ptrdiff_t>(done));
+  }
+  return sums;
+}
+
 template <class T>
 std::vector<T> patternOf(int rank, std::size_t count) {
-  std::vector<T> values(count);
-  for (std::size_t i = 0; i < count; ++i) values[i] = static_cast<T>(patternAt(rank, i));
-  return values;
+  return addPatterns<T>(rank, rank + 1, count);
 }
 
 template <class T>
 std::vector<T> sumOfPatterns(int size, std::size_t count) {
-  std::vector<T> sums(count);
-  for (std::size_t i = 0; i < count; ++i) {
-    int sum = 0;
-    for (int rank = 0; rank < size; ++rank) sum += patternAt(rank, i);
-    sums[i] = static_cast<T>(sum);
-  }
-  return sums;
+  return addPatterns<T>(0, size, count);
 }
 
 }  // namespace wigwag::test

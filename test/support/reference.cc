@@ -6,6 +6,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/data_type.h"
+
 namespace wigwag::test {
 namespace {
 
@@ -35,10 +37,6 @@ std::uint64_t scramble(std::uint64_t a, std::uint64_t b) {
   return x;
 }
 
-bool isFloat(DataType type) {
-  return type >= DataType::kFloat8E4M3 && type <= DataType::kComplex128;
-}
-
 // Every whole number up to this one is exact in the type.
 std::uint64_t exactLimitOf(DataType type) {
   if (type == DataType::kFloat8E5M2) return 8;
@@ -50,7 +48,8 @@ double factorOf(Values values, int rank) {
   return values == Values::kExact ? 1 + rank % 2 : 3.0 / (rank + 4);
 }
 
-// `turn` says which contributions hold the telling values at a position, where not all can.
+// Where the result must stay exact, only the contributions with a low `turn` at a position hold
+// values that change it.
 std::complex<double> floatOf(const ReferenceReduction& reduction, std::uint64_t random,
                              std::uint64_t turn) {
   const double sign = random % 2 == 0 ? 1 : -1;
@@ -65,7 +64,7 @@ std::complex<double> floatOf(const ReferenceReduction& reduction, std::uint64_t 
   }
   if (reduction.op == ReduceOp::kProduct) {
     if (turn > 1) return sign;
-    if (reduction.type >= DataType::kComplex64) return {1 + whole(4, 9), 1};
+    if (detail::isComplex(reduction.type)) return {1 + whole(4, 9), 1};
     return sign * (turn == 0 ? whole(4, 7) : 2 * whole(4, 2));
   }
   const std::uint64_t budget = exactLimitOf(reduction.type) / 2;  // a factor may double the sum
@@ -141,16 +140,19 @@ bool makesSense(DataType type, ReduceOp op) {
       return type != DataType::kBool;
     case ReduceOp::kMin:
     case ReduceOp::kMax:
-      return type < DataType::kComplex64;
+      return !detail::isComplex(type);
     case ReduceOp::kBitAnd:
     case ReduceOp::kBitOr:
     case ReduceOp::kBitXor:
-      return !isFloat(type);
+      return !detail::isFloating(type);
     case ReduceOp::kPremultipliedSum:
-      return isFloat(type);
-    default:
-      return true;
+      return detail::isFloating(type);
+    case ReduceOp::kSum:
+    case ReduceOp::kProduct:
+    case ReduceOp::kCustom:
+      break;
   }
+  return true;
 }
 
 Bytes randomBytes(std::size_t count, std::uint64_t seed) {
@@ -166,7 +168,7 @@ Bytes randomBytes(std::size_t count, std::uint64_t seed) {
 Bytes ReferenceReduction::inputOf(int contribution, std::size_t count) const {
   const std::uint64_t own = scramble(seed, contribution);
   // Integers wrap, so any bits will do.
-  if (!isFloat(type) && type != DataType::kBool) {
+  if (!detail::isFloating(type) && type != DataType::kBool) {
     return randomBytes(count * elementSizeOf(type), own);
   }
   Bytes bytes(count * sizeOf(type));

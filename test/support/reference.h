@@ -15,7 +15,7 @@ namespace wigwag::test {
 
 using Bytes = std::vector<std::byte>;
 
-// Stands for `DataType::kOpaque`. Its size divides no piece or segment. Its custom reduction adds
+// Stands for `DataType::kOpaque`. Its size divides no slice or frame. Its custom reduction adds
 // byte by byte.
 struct Odd {
   std::array<std::uint8_t, 7> bytes;

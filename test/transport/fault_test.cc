@@ -13,13 +13,12 @@
 #include <memory>
 #include <thread>
 
-#include "core/socket.h"
+#include "core/os/socket.h"
 #include "test/transport/test_mesh.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 namespace {
 
-using namespace std::chrono_literals;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -32,15 +31,15 @@ class Faults : public testing::TestWithParam<Placement> {
     child_ = fork();
     ASSERT_GE(child_, 0);
     const int rank = child_ == 0 ? 1 : 0;
-    line_ = ends.at(rank);
+    socket_ = ends.at(rank);
     close(ends.at(1 - rank));
-    if (rank == 0) return meet(rank);
+    if (rank == 0) return exchangeEndpoints(rank);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     try {
-      meet(rank);
+      exchangeEndpoints(rank);
       body();
     } catch (const std::exception& error) {
-      say(error.what());
+      sendText(error.what());
     }
     for (;;) pause();
   }
@@ -49,14 +48,16 @@ class Faults : public testing::TestWithParam<Placement> {
     if (child_ <= 0) return;
     kill(child_, SIGKILL);
     waitpid(child_, nullptr, 0);
-    close(line_);
+    close(socket_);
   }
 
-  void say(const std::string& text) const { send(line_, text.data(), text.size(), MSG_NOSIGNAL); }
+  void sendText(const std::string& text) const {
+    send(socket_, text.data(), text.size(), MSG_NOSIGNAL);
+  }
 
-  std::string hear() const {
+  std::string receiveText() const {
     std::array<char, 2048> text{};
-    const ssize_t size = recv(line_, text.data(), text.size(), 0);
+    const ssize_t size = recv(socket_, text.data(), text.size(), 0);
     return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
   }
 
@@ -67,20 +68,20 @@ class Faults : public testing::TestWithParam<Placement> {
 
   pid_t child_ = -1;
   std::unique_ptr<TestMesh> mesh_;
-  Peer* peer_ = nullptr;
+  mesh::Peer* peer_ = nullptr;
 
  private:
-  void meet(int rank) {
+  void exchangeEndpoints(int rank) {
     mesh_ = std::make_unique<TestMesh>(GetParam().optionsOf(rank));
     for (int round = 0; round < 2; ++round) {
-      say((*mesh_)->self().serialise());
-      const Endpoint other = Endpoint::parse(hear());
+      sendText((*mesh_)->self().serialise());
+      const connect::Endpoint other = connect::Endpoint::parse(receiveText());
       (*mesh_)->admit({&other, 1});
       peer_ = &(*mesh_)->peer(other);
     }
   }
 
-  int line_ = -1;
+  int socket_ = -1;
 };
 
 INSTANTIATE_TEST_SUITE_P(, Faults, testing::Values(kShm, kTwoHosts), nameOfPlacement);
@@ -103,32 +104,35 @@ TEST_P(Faults, ADeathIsToldAfterTheLastWordsThoughAForkedChildLivesOn) {
     mesh_->awaitLink(*peer_).send(data);
     if (fork() == 0) {
       mesh_.reset();
-      hear();  // until the test ends
+      receiveText();  // until the test ends
       _exit(0);
     }
     peer_->sendControl("last words");
     raise(SIGKILL);
   });
   EXPECT_NE(peer_->endpoint().processKey, (*mesh_)->self().processKey);
-  EXPECT_EQ(mesh_->awaitLoss(*peer_).kind, Loss::Kind::kDied);
+  EXPECT_EQ(mesh_->awaitLoss(*peer_).kind, mesh::Loss::Kind::kDied);
   EXPECT_THAT(mesh_->awaitMessages(0), ElementsAre("last words"));
 
   Link& link = mesh_->awaitLink(*peer_);
   std::array<std::byte, 16> target{};
   EXPECT_EQ(link.receive(target), 5);
-  if (auto wanted = link.armForSleep(false)) pollUntil({&*wanted, 1}, deadlineAfter(kPatience));
+  if (auto wanted = link.armForSleep(false))
+    os::pollUntil({&*wanted, 1}, deadlineAfter(kTestTimeout));
   link.disarm();
   EXPECT_THROW(link.receive(target), LinkClosed);
 }
 
 TEST_P(Faults, AStoppedPeerIsFrozenAndNotLost) {
   start([this] { peer_->sendControl(std::to_string(mesh_->awaitMessages(8).size())); });
-  EXPECT_EQ(peer_->silence(), Silence::kUnknown);
+  EXPECT_EQ(peer_->liveness(), mesh::PeerLiveness::kUnknown);
   mesh_->awaitControl(*peer_);
   freezeChild();
   for (int index = 0; index < 8; ++index) peer_->sendControl(std::string(1 << 20, 'x'));
-  std::this_thread::sleep_for(1s);  // its window has closed by now
-  EXPECT_EQ(peer_->silence(), Silence::kFrozen);
+  // The answer comes from the kernel's own timers, which no test clock moves. It must hold once the
+  // peer's TCP window has been closed for longer than an acknowledgement may take.
+  std::this_thread::sleep_for(4 * timing::kAckOverdue);
+  EXPECT_EQ(peer_->liveness(), mesh::PeerLiveness::kFrozen);
   kill(child_, SIGCONT);
   EXPECT_THAT(mesh_->awaitMessages(1), ElementsAre("8"));
 }
@@ -137,7 +141,7 @@ TEST_P(Faults, APeerThatIsStoppedWhenDialledConnectsOnWaking) {
   start([] {});
   freezeChild();
   peer_->link();
-  std::this_thread::sleep_for(300ms);
+  pollUntilTrue([&] { return peer_->liveness() == mesh::PeerLiveness::kFrozen || peer_->loss(); });
   EXPECT_FALSE(peer_->loss());
   kill(child_, SIGCONT);
   EXPECT_NO_THROW(mesh_->awaitLink(*peer_));
@@ -148,27 +152,27 @@ TEST_P(Faults, ARankThatCannotDialNamesItsLimit) {
     mesh_->awaitControl(*peer_);
     allowNoMoreDescriptors();
     peer_->link();
-    const Loss loss = mesh_->awaitLoss(*peer_);
-    say(loss.kind == Loss::Kind::kNoResources ? loss.detail : "the wrong kind");
+    const mesh::Loss loss = mesh_->awaitLoss(*peer_);
+    sendText(loss.kind == mesh::Loss::Kind::kNoResources ? loss.detail : "the wrong kind");
   });
-  EXPECT_THAT(hear(), HasSubstr("ulimit -n"));
-  const Loss loss = mesh_->awaitLoss(*peer_);
-  EXPECT_EQ(loss.kind, Loss::Kind::kUnreachable);
+  EXPECT_THAT(receiveText(), HasSubstr("ulimit -n"));
+  const mesh::Loss loss = mesh_->awaitLoss(*peer_);
+  EXPECT_EQ(loss.kind, mesh::Loss::Kind::kUnreachable);
   EXPECT_THAT(loss.detail, HasSubstr("ulimit -n"));
 }
 
 TEST_P(Faults, ARankThatCannotAcceptNamesItsLimit) {
   start([this] {
     allowNoMoreDescriptors();
-    say("ready");
-    const Loss loss = mesh_->awaitLoss(*peer_);
-    say(loss.kind == Loss::Kind::kNoResources ? loss.detail : "the wrong kind");
+    sendText("ready");
+    const mesh::Loss loss = mesh_->awaitLoss(*peer_);
+    sendText(loss.kind == mesh::Loss::Kind::kNoResources ? loss.detail : "the wrong kind");
   });
-  ASSERT_EQ(hear(), "ready");
+  ASSERT_EQ(receiveText(), "ready");
   peer_->connectControl();
-  EXPECT_THAT(hear(), HasSubstr("ulimit -n"));
-  EXPECT_EQ(mesh_->awaitLoss(*peer_).kind, Loss::Kind::kUnreachable);
+  EXPECT_THAT(receiveText(), HasSubstr("ulimit -n"));
+  EXPECT_EQ(mesh_->awaitLoss(*peer_).kind, mesh::Loss::Kind::kUnreachable);
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

@@ -3,18 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <future>
 #include <random>
 #include <thread>
 
 #include "core/hash.h"
-#include "core/socket.h"
+#include "core/os/socket.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 namespace {
 
 void sleepOn(Link& link, bool forRoom) {
   auto wanted = link.armForSleep(forRoom);
-  const bool woke = !wanted || pollUntil({&*wanted, 1}, deadlineAfter(kPatience));
+  if (wanted && wanted->fd < 0) wanted.reset();  // the mesh would wake its observer
+  const bool woke = !wanted || os::pollUntil({&*wanted, 1}, deadlineAfter(kTestTimeout));
   link.disarm();
   if (!woke) throw std::runtime_error("a wake-up was lost");
 }
@@ -33,11 +35,11 @@ LinkKind throughMesh(const Placement& placement) {
           }};
 }
 
-std::pair<FileDescriptor, FileDescriptor> connectedSockets() {
-  const FileDescriptor listener = tryListen(SocketAddress::loopback(AF_INET, 0));
-  FileDescriptor near = startConnect(localAddress(listener));
-  pollUntil(listener, POLLIN, deadlineAfter(kPatience));
-  return {std::move(near), tryAccept(listener)};
+std::pair<os::FileDescriptor, os::FileDescriptor> connectedSockets() {
+  const os::FileDescriptor listener = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
+  os::FileDescriptor near = os::startConnect(os::localAddress(listener));
+  os::pollUntil(listener, POLLIN, deadlineAfter(kTestTimeout));
+  return {std::move(near), os::tryAccept(listener)};
 }
 
 Data patternOf(std::uint64_t seed, std::size_t bytes) {
@@ -78,13 +80,13 @@ Data exchange(Link& link, const Data& out, unsigned seed) {
   Bytes toSend = out;
   std::span toFill(in);
   while (!toSend.empty() || !toFill.empty()) {
-    std::array<Bytes, 3> pieces;
+    std::array<Bytes, 3> buffers;
     Bytes rest = toSend;
-    for (Bytes& piece : pieces) {
-      piece = rest.first(upTo(rest.size()));
-      rest = rest.subspan(piece.size());
+    for (Bytes& buffer : buffers) {
+      buffer = rest.first(upTo(rest.size()));
+      rest = rest.subspan(buffer.size());
     }
-    const std::size_t sent = link.send(pieces);
+    const std::size_t sent = link.send(buffers);
     toSend = toSend.subspan(sent);
 
     std::size_t got = std::min(upTo(toFill.size()) + 1, toFill.size());
@@ -109,13 +111,13 @@ TEST_P(Links, CarryBytesInOrderBothWaysAtOnce) {
   EXPECT_TRUE(same(exchange(a_, fromA, 8), fromB));
 }
 
-TEST_P(Links, TakeAnyNumberOfPiecesInOneCall) {
+TEST_P(Links, TakeAnyNumberOfBuffersInOneCall) {
   const Data data = patternOf(3, 3000);
-  std::vector<Bytes> pieces;
+  std::vector<Bytes> buffers;
   for (std::size_t at = 0; at < data.size(); at += 10)
-    pieces.push_back(Bytes(data).subspan(at, 10));
+    buffers.push_back(Bytes(data).subspan(at, 10));
   EXPECT_EQ(a_.send({}), 0);
-  ASSERT_EQ(a_.send(pieces), data.size());
+  ASSERT_EQ(a_.send(buffers), data.size());
   EXPECT_EQ(receiveAll(b_, data.size()), data);
 }
 
@@ -147,7 +149,7 @@ TEST_P(Links, WakeASleeperThoughAnotherHasComeAndGone) {
   a_.armForSleep(false);
   a_.disarm();
   sendAll(b_, patternOf(4, 1));
-  EXPECT_TRUE(pollUntil({&*first, 1}, deadlineAfter(kPatience)));
+  EXPECT_TRUE(os::pollUntil({&*first, 1}, deadlineAfter(kTestTimeout)));
   a_.disarm();
 }
 
@@ -170,7 +172,7 @@ TEST_P(Links, PushBackWhenFullAndWakeWhenThereIsRoom) {
 TEST_P(Links, HandOutEveryByteBeforeTheEnd) {
   const Data data = patternOf(7, 50'000);
   sendAll(a_, data);
-  a_.close(deadlineAfter(kPatience));
+  a_.close(deadlineAfter(kTestTimeout));
   EXPECT_EQ(receiveAll(b_, data.size()), data);
   EXPECT_THROW(receiveAll(b_, 1), LinkClosed);
 }
@@ -179,14 +181,15 @@ TEST_P(Links, DeliverAfterTheSenderHasGoneWithUnreadArrivals) {
   sendAll(b_, patternOf(8, 1000));
   const Data data = patternOf(9, 8 << 20);
   const std::size_t sent = sendOnce(a_, data);
-  const std::jthread leave([&] {
-    a_.close(deadlineAfter(kPatience));
+  const auto left = std::async(std::launch::async, [&] {
+    a_.close(deadlineAfter(kTestTimeout));
     pair_.a.reset();
   });
-  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  // Either it leaves at once, or its link must wait for this side to read.
+  left.wait_for(std::chrono::milliseconds(100));
   EXPECT_TRUE(same(receiveAll(b_, sent), patternOf(9, sent)));
   EXPECT_THROW(receiveAll(b_, 1), LinkClosed);
   EXPECT_THROW(sendAll(b_, patternOf(10, 32 << 20)), LinkClosed);  // and raises no SIGPIPE
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

@@ -15,7 +15,7 @@
 #include "test/transport/test_mesh.h"
 #include "transport/link.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 
 // Each end keeps alive whatever it needs, and nothing of the other's.
 struct LinkPair {
@@ -42,7 +42,7 @@ class Links : public testing::TestWithParam<LinkKind> {
 };
 
 // The two ends of a TCP connection on loopback.
-std::pair<FileDescriptor, FileDescriptor> connectedSockets();
+std::pair<os::FileDescriptor, os::FileDescriptor> connectedSockets();
 
 using Data = std::vector<std::byte>;
 
@@ -53,7 +53,7 @@ bool same(const Data& left, const Data& right);
 // These block, and throw if a wake-up is lost.
 void sendAll(Link& link, Bytes bytes);
 Data receiveAll(Link& link, std::size_t bytes);
-// Sends `out` and receives as much, in pieces of every size and by both ways of receiving.
+// Sends `out` and receives as much, in buffers of every size and by both ways of receiving.
 Data exchange(Link& link, const Data& out, unsigned seed);
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

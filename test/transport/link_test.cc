@@ -3,19 +3,20 @@
 #include <set>
 #include <thread>
 
-#include "core/socket.h"
+#include "core/os/socket.h"
 #include "test/transport/link_contract.h"
-#include "transport/shm/doorbell.h"
+#include "transport/doorbell.h"
+#include "transport/resume/resumable_link.h"
 #include "transport/tcp/striped_link.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 namespace {
 
 struct StripedPair {
   explicit StripedPair(unsigned stripes) {
     auto [near, far] = connect();
-    a = std::make_shared<StripedLink>(std::move(near), [count = bulkCalls] { ++*count; });
-    b = std::make_shared<StripedLink>(std::move(far), nullptr);
+    a = std::make_shared<tcp::StripedLink>(std::move(near), [count = bulkCalls] { ++*count; });
+    b = std::make_shared<tcp::StripedLink>(std::move(far), nullptr);
     for (unsigned index = 1; index < stripes; ++index) addStripe(index);
   }
 
@@ -27,35 +28,49 @@ struct StripedPair {
     b->enable(index);
   }
 
-  std::pair<std::unique_ptr<TcpLink>, std::unique_ptr<TcpLink>> connect() {
-    const auto linkOver = [](FileDescriptor& socket) {
-      return std::make_unique<TcpLink>(std::make_unique<Conduit>(std::move(socket)));
+  std::pair<std::unique_ptr<tcp::TcpLink>, std::unique_ptr<tcp::TcpLink>> connect() {
+    const auto linkOver = [](os::FileDescriptor& socket) {
+      return std::make_unique<tcp::TcpLink>(
+          std::make_unique<connect::SocketStream>(std::move(socket)));
     };
     auto [near, far] = connectedSockets();
     socketsOfA.push_back(near.get());
     socketsOfB.push_back(far.get());
-    return {linkOver(near), linkOver(far)};
+    std::pair links(linkOver(near), linkOver(far));
+    ownedSocketsOfA.push_back(&links.first->socket());
+    return links;
   }
 
   // The stripes on which a message of this size arrives. It must fit into the sockets.
   std::set<std::size_t> stripesTakenBy(std::size_t bytes) const {
     const Data data = patternOf(bytes, bytes);
     sendAll(*a, data);
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
     std::set<std::size_t> taken;
     for (std::size_t index = 0; index < socketsOfB.size(); ++index) {
       pollfd wanted{socketsOfB[index], POLLIN, 0};
+      pollUntilTrue([&] {
+        return connect::unacknowledgedBytes(*ownedSocketsOfA[index]) == 0 ||
+               poll(&wanted, 1, 0) == 1;
+      });
       if (poll(&wanted, 1, 0) == 1) taken.insert(index);
     }
     EXPECT_TRUE(same(receiveAll(*b, bytes), data));
     return taken;
   }
 
+  std::uint64_t bytesDeliveredByA() const {
+    std::uint64_t bytes = 0;
+    for (const os::FileDescriptor* socket : ownedSocketsOfA)
+      bytes += connect::statsOf(*socket).bytes;
+    return bytes;
+  }
+
   std::shared_ptr<int> bulkCalls = std::make_shared<int>(0);
   std::vector<int> socketsOfA;
+  std::vector<const os::FileDescriptor*> ownedSocketsOfA;
   std::vector<int> socketsOfB;
-  std::shared_ptr<StripedLink> a;
-  std::shared_ptr<StripedLink> b;
+  std::shared_ptr<tcp::StripedLink> a;
+  std::shared_ptr<tcp::StripedLink> b;
 };
 
 LinkKind striped(unsigned stripes) {
@@ -68,7 +83,7 @@ LinkKind striped(unsigned stripes) {
 INSTANTIATE_TEST_SUITE_P(, Links,
                          testing::Values(throughMesh(kShm), throughMesh(kForcedTcp),
                                          throughMesh(kTwoHosts), striped(1), striped(3),
-                                         striped(StripedLink::kMaxStripes)),
+                                         striped(tcp::StripedLink::kMaxStripes)),
                          nameOfKind);
 
 TEST(Stripes, AllCarryLargeMessagesAndTheFirstAloneSmallOnes) {
@@ -92,58 +107,100 @@ TEST(Stripes, CanBeAddedWhileBytesFlow) {
   const std::jthread a([&] { EXPECT_TRUE(same(exchange(*pair.a, fromA, 3), fromB)); });
   const std::jthread b([&] { EXPECT_TRUE(same(exchange(*pair.b, fromB, 4), fromA)); });
   for (const unsigned index : {5, 1, 7, 2}) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    pollUntilTrue([&] { return pair.bytesDeliveredByA() > pair.socketsOfA.size() * 500'000; });
     pair.addStripe(index);
   }
   EXPECT_THROW(pair.addStripe(5), Error);
-  EXPECT_THROW(pair.addStripe(StripedLink::kMaxStripes), Error);
+  EXPECT_THROW(pair.addStripe(tcp::StripedLink::kMaxStripes), Error);
 }
 
-TEST(Stripes, OneThatIsResetEndsTheLink) {
+TEST(Stripes, OneThatIsResetIsFoundByTheCheckOfPaths) {
   const StripedPair pair(3);
   pair.stripesTakenBy(200'000);
+  pair.b->checkPaths();
   const sockaddr nowhere{AF_UNSPEC, {}};  // connecting to this resets the connection
-  ASSERT_EQ(connect(pair.socketsOfA[2], &nowhere, sizeof nowhere), 0);
+  ASSERT_EQ(::connect(pair.socketsOfA[2], &nowhere, sizeof nowhere), 0);
+  pollfd reset{pair.socketsOfB[2], POLLIN, 0};
+  ASSERT_EQ(poll(&reset, 1, 10'000), 1);
+  EXPECT_THROW(pair.a->checkPaths(), LinkClosed);
+  EXPECT_THROW(pair.b->checkPaths(), LinkClosed);
+}
+
+// As when a process ends: one connection is reset while another still has its last frame on the
+// way.
+TEST(Stripes, OneThatIsResetLosesNoFrameOfTheOthers) {
+  const StripedPair pair(3);
+  pair.stripesTakenBy(200'000);
+  const std::size_t latest = *pair.stripesTakenBy(100).begin();
+  const sockaddr nowhere{AF_UNSPEC, {}};
+  ASSERT_EQ(::connect(pair.socketsOfA[latest], &nowhere, sizeof nowhere), 0);
+  pollfd reset{pair.socketsOfB[latest], POLLIN, 0};
+  ASSERT_EQ(poll(&reset, 1, 10'000), 1);
+  EXPECT_TRUE(pair.b->peek(1).empty());
+
+  const Data data = patternOf(100, 100);
+  sendAll(*pair.a, data);
+  pair.a->close(deadlineAfter(kTestTimeout));
+  EXPECT_TRUE(same(receiveAll(*pair.b, data.size()), data));
   EXPECT_THROW(receiveAll(*pair.b, 1), LinkClosed);
+}
+
+TEST(AResumableLink, WakesItsSleeperWhenAnotherThreadReadsPartOfAFrame) {
+  auto [near, far] = connectedSockets();
+  MemoryBudget budget(1 << 20);
+  resume::ResendPool pool(budget, 1 << 20);
+  resume::ResumableLink link(
+      std::make_unique<tcp::TcpLink>(std::make_unique<connect::SocketStream>(std::move(near))),
+      pool, [] {});
+  auto wanted = link.armForSleep(false).value();
+  EXPECT_TRUE(link.peek(1).empty());
+  EXPECT_FALSE(link.poll().mustWakeUser);
+
+  ASSERT_EQ(os::sendSome(far, "part", 4), 4);
+  ASSERT_TRUE(os::pollUntil({&wanted, 1}, deadlineAfter(kTestTimeout)));
+  EXPECT_TRUE(link.peek(1).empty());
+  EXPECT_TRUE(link.poll().mustWakeUser);
+  link.disarm();
 }
 
 // Two routes of two stripes each, and a sender that always has more.
 class TwoRoutes {
  public:
-  // The mean rate over this many samples, as a part of the two capacities. `busyAt` is how busy a
-  // route looks that is not the bottleneck.
+  // The mean rate over this many samples, as a fraction of the two capacities. `busyAt` is how busy
+  // a route looks that is not the bottleneck.
   double run(
       int samples, std::array<double, 2> capacities,
       double (*busyAt)(double load) = [](double load) { return load; }) {
     double sum = 0;
     for (int sample = 0; sample < samples; ++sample) {
-      const double pace = std::min(capacities[0] / shares_.of(0), capacities[1] / shares_.of(1));
+      const double pace =
+          std::min(capacities[0] / balancer_.weightOf(0), capacities[1] / balancer_.weightOf(1));
       for (std::size_t stripe = 0; stripe < 4; ++stripe) {
-        const double rate = pace * shares_.of(stripe % 2);
+        const double rate = pace * balancer_.weightOf(stripe % 2);
         const double load = rate / capacities[stripe % 2];
         const double busy = load > 0.999 ? 1 : busyAt(load);
         totals_[stripe].bytes += static_cast<std::uint64_t>(rate / 2 / 10);
         totals_[stripe].busy += std::chrono::microseconds(static_cast<long>(busy * 100'000));
         sum += rate / 2;
       }
-      shares_.update(totals_, {0, 1, 0, 1});
+      balancer_.update(totals_, {0, 1, 0, 1});
     }
     return sum / samples / (capacities[0] + capacities[1]);
   }
 
  private:
-  Shares shares_;
-  std::array<Workload, Shares::kCount> totals_{};
+  tcp::StripeBalancer balancer_;
+  std::array<connect::TcpStats, tcp::StripeBalancer::kCount> totals_{};
 };
 
-TEST(Shares, FollowTheCapacitiesOfTheRoutes) {
+TEST(StripeBalancer, FollowTheCapacitiesOfTheRoutes) {
   for (const double slower : {1e9, 6e8, 2e8, 5e7}) {
     EXPECT_GT(TwoRoutes().run(100, {1e9, slower}), 0.9) << slower;
     EXPECT_GT(TwoRoutes().run(100, {slower, 1e9}), 0.9) << slower;
   }
 }
 
-TEST(Shares, RecoverWithARouteThoughItLooksBusyAllAlong) {
+TEST(StripeBalancer, RecoverWithARouteThoughItLooksBusyAllAlong) {
   const auto always = [](double) { return 1.0; };
   TwoRoutes routes;
   routes.run(20, {1e9, 1e8});
@@ -152,7 +209,7 @@ TEST(Shares, RecoverWithARouteThoughItLooksBusyAllAlong) {
 }
 
 // Behind a token bucket, a route that is loaded almost to the full has no queue.
-TEST(Shares, AreNotMisledByARouteThatLooksIdle) {
+TEST(StripeBalancer, AreNotMisledByARouteThatLooksIdle) {
   EXPECT_GT(TwoRoutes().run(100, {1e9, 0.98e9}, [](double load) { return load / 4; }), 0.93);
 }
 
@@ -185,4 +242,4 @@ TEST(Doorbell, RingsThoughManyOthersHaveNotCleared) {
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

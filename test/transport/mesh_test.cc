@@ -4,15 +4,14 @@
 #include <memory>
 #include <thread>
 
-#include "core/shared_memory.h"
-#include "core/socket.h"
-#include "core/wire.h"
+#include "core/os/shared_memory.h"
+#include "core/os/socket.h"
 #include "test/transport/test_mesh.h"
-#include "transport/addresses.h"
-#include "transport/channel.h"
-#include "transport/handshake.h"
+#include "transport/connect/addresses.h"
+#include "transport/connect/framed_socket.h"
+#include "transport/connect/handshake.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 namespace {
 
 using namespace std::chrono_literals;
@@ -31,12 +30,12 @@ INSTANTIATE_TEST_SUITE_P(Tls, Meshes, testing::Values(kTls), nameOfPlacement);
 TEST_P(Meshes, AgreeOnTheTransport) {
   MeshPair pair(GetParam());
   const bool isShm = GetParam().transport == Transport::kAuto && !GetParam().hostsDiffer;
-  EXPECT_EQ(pair.a->transportTo(pair.b->self()), isShm ? Transport::kShm : Transport::kTcp);
-  EXPECT_EQ(pair.b->transportTo(pair.a->self()), pair.a->transportTo(pair.b->self()));
+  EXPECT_EQ(pair.a->providerFor(pair.b->self()).name(), isShm ? "shm" : "tcp");
+  EXPECT_EQ(pair.b->providerFor(pair.a->self()).name(), pair.a->providerFor(pair.b->self()).name());
   // A job within one network namespace listens on loopback at most.
-  const std::vector<SocketAddress> addresses = pair.a->self().addresses;
+  const std::vector<os::SocketAddress> addresses = pair.a->self().addresses;
   EXPECT_EQ(addresses.size(), isShm ? 0 : 1);
-  for (const SocketAddress& address : addresses) EXPECT_TRUE(address.isLoopback());
+  for (const os::SocketAddress& address : addresses) EXPECT_TRUE(address.isLoopback());
 }
 
 TEST_P(Meshes, DeliverMessagesWholeAndInOrderAndThenTheGoodbye) {
@@ -47,8 +46,8 @@ TEST_P(Meshes, DeliverMessagesWholeAndInOrderAndThenTheGoodbye) {
   for (int index = 0; index < 500; ++index) messages.push_back(std::to_string(index));
   for (const std::string& message : messages) pair.aToB.sendControl(message);
   EXPECT_THROW(pair.aToB.sendControl(std::string((1 << 20) + 1, 'x')), Error);
-  pair.a->shutDown(deadlineAfter(kPatience));
-  EXPECT_EQ(pair.b.awaitLoss(pair.bToA).kind, Loss::Kind::kClosed);
+  pair.a->shutDown(deadlineAfter(kTestTimeout));
+  EXPECT_EQ(pair.b.awaitLoss(pair.bToA).kind, mesh::Loss::Kind::kClosed);
   EXPECT_TRUE(pair.b.awaitMessages(0) == messages);
 }
 
@@ -82,29 +81,29 @@ TEST_P(Meshes, KeepALinkWhoseOtherEndLeftAtOnce) {
     MeshPair pair(GetParam());
     pair.a.awaitControl(pair.aToB);
     pair.b.awaitLink(pair.bToA);
-    pair.b->shutDown(deadlineAfter(kPatience));
-    ASSERT_EQ(pair.a.awaitLoss(pair.aToB).kind, Loss::Kind::kClosed);
+    pair.b->shutDown(deadlineAfter(kTestTimeout));
+    ASSERT_EQ(pair.a.awaitLoss(pair.aToB).kind, mesh::Loss::Kind::kClosed);
     ASSERT_NE(pair.aToB.link(), nullptr);
   }
 }
 
-TEST_P(Meshes, HearFromAPeerThatTheyWereNotToldOf) {
+TEST_P(Meshes, GetMessagesFromAPeerThatTheyWereNotToldOf) {
   TestMesh a(GetParam().optionsOf(0));
   TestMesh b(GetParam().optionsOf(1));
   b->admit(std::vector{a->self(), b->self()});
   a->peer(b->self()).sendControl("hello");
   EXPECT_THAT(b.awaitMessages(1), ElementsAre("hello"));
-  const Peer& caller = b->peer(a->self());
+  const mesh::Peer& caller = b->peer(a->self());
   EXPECT_TRUE(caller.isControlConnected());
   EXPECT_EQ(caller.endpoint().pid, getpid());
 }
 
 TEST_P(Meshes, TellAtOnceThatAMeshOfThisHostIsGone) {
   MeshPair pair(GetParam());
-  pair.b->shutDown(deadlineAfter(kPatience));
+  pair.b->shutDown(deadlineAfter(kTestTimeout));
   EXPECT_EQ(pair.aToB.link(), nullptr);
-  const Loss loss = pair.a.awaitLoss(pair.aToB);
-  EXPECT_EQ(loss.kind, Loss::Kind::kUnreachable);
+  const mesh::Loss loss = pair.a.awaitLoss(pair.aToB);
+  EXPECT_EQ(loss.kind, mesh::Loss::Kind::kUnreachable);
   EXPECT_TRUE(loss.gone);
 }
 
@@ -116,16 +115,18 @@ TEST(Mesh, RefusesATransportThatCannotBeHad) {
 }
 
 TEST(Mesh, SaysWhenItsPortsAreTaken) {
-  const FileDescriptor squatter = tryListen(SocketAddress::loopback(AF_INET, 0));
+  const os::FileDescriptor occupant = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
   Options options = kForcedTcp.optionsOf(0);
-  options.ports.first = options.ports.last = localAddress(squatter).port();
+  options.ports.first = options.ports.last = os::localAddress(occupant).port();
   TestMesh a(options);
   TestMesh b(options);
   EXPECT_THAT([&] { introduce(a, b); }, ThrowsMessage<SetupError>(HasSubstr("WIGWAG_PORTS")));
 }
 
 TEST(Addresses, AreAdvertisedInEveryFormButNotLoopback) {
-  const auto read = [](const char* text) { return advertisedAddresses(text).at(0).toString(); };
+  const auto read = [](const char* text) {
+    return connect::advertisedAddresses(text).at(0).toString();
+  };
   EXPECT_EQ(read("192.0.2.1"), "192.0.2.1:0");
   EXPECT_EQ(read("192.0.2.1:7000"), "192.0.2.1:7000");
   EXPECT_EQ(read("fd00::1"), "[fd00::1]:0");
@@ -136,44 +137,47 @@ TEST(Addresses, AreAdvertisedInEveryFormButNotLoopback) {
 
 TEST(Mesh, HandsOutAFileOnceItIsOffered) {
   MeshPair pair(kShm);
-  FileDescriptor file = SharedMemory::createFile(4096);
-  const SharedMemory owned(file);
+  os::FileDescriptor file = os::SharedMemory::createFile(4096);
+  const os::SharedMemory owned(file);
   owned.data()[100] = std::byte{42};
-  pair.a->offerFile(1, SharedMemory::createFile(8192));
-  const SharedMemory fetched(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kPatience), [&] {
-    if (file) pair.a->offerFile(2, std::move(file));
-  }));
+  pair.a->offerFile(1, os::SharedMemory::createFile(8192));
+  const os::SharedMemory fetched(
+      pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kTestTimeout), [&] {
+        if (file) pair.a->offerFile(2, std::move(file));
+      }));
   ASSERT_EQ(fetched.size(), 4096);
   EXPECT_EQ(fetched.data()[100], std::byte{42});
 
   pair.a->withdrawFile(2);
   EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(50ms), {}), TimeoutError);
   const auto interrupt = [] { throw std::logic_error("interrupted"); };
-  EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kPatience), interrupt),
+  EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kTestTimeout), interrupt),
                std::logic_error);
   const auto leave = [&] { pair.a->shutDown(Clock::now()); };
-  EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kPatience), leave), PeerError);
+  EXPECT_THROW(pair.b->fetchFile(pair.a->self(), 2, deadlineAfter(kTestTimeout), leave), PeerError);
 }
 
 TEST(Endpoint, RefusesBytesThatAreCutShortOrRunOn) {
-  Endpoint endpoint = Endpoint::ofThisRank({});
-  endpoint.addresses = {SocketAddress::loopback(AF_INET, 1), SocketAddress::loopback(AF_INET6, 2)};
+  connect::Endpoint endpoint = connect::Endpoint::ofThisRank({});
+  endpoint.addresses = {os::SocketAddress::loopback(AF_INET, 1),
+                        os::SocketAddress::loopback(AF_INET6, 2)};
   const std::string bytes = endpoint.serialise();
-  EXPECT_EQ(Endpoint::parse(bytes).addresses, endpoint.addresses);
-  EXPECT_EQ(Endpoint::parse(bytes).serialise(), bytes);
+  EXPECT_EQ(connect::Endpoint::parse(bytes).addresses, endpoint.addresses);
+  EXPECT_EQ(connect::Endpoint::parse(bytes).serialise(), bytes);
   for (std::size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_THROW(Endpoint::parse(bytes.substr(0, size)), Error);
+    EXPECT_THROW(connect::Endpoint::parse(bytes.substr(0, size)), Error);
   }
-  EXPECT_THROW(Endpoint::parse(bytes + "x"), Error);
+  EXPECT_THROW(connect::Endpoint::parse(bytes + "x"), Error);
 }
 
 TEST(Handshake, RefusesARequestThatWasChangedOrIsReplayed) {
-  const Endpoint acceptor = Endpoint::ofThisRank({});
-  const Endpoint caller = Endpoint::ofThisRank({});
-  const std::string hello = makeHello(acceptor);
-  const std::string challenge = answerHello(acceptor, hello);
-  const std::string request = makeRequest(acceptor, hello, challenge, {Purpose::kFile, 9, caller});
-  const Visit call = checkRequest(acceptor, hello, challenge, request);
+  const connect::Endpoint acceptor = connect::Endpoint::ofThisRank({});
+  const connect::Endpoint caller = connect::Endpoint::ofThisRank({});
+  const std::string hello = connect::makeHello(acceptor);
+  const std::string challenge = connect::answerHello(acceptor, hello);
+  const std::string request =
+      connect::makeRequest(acceptor, hello, challenge, {connect::Purpose::kFile, 9, caller});
+  const connect::ConnectRequest call = connect::checkRequest(acceptor, hello, challenge, request);
   EXPECT_EQ(call.caller.id, caller.id);
   EXPECT_EQ(call.key, 9);
   EXPECT_THAT(hello + challenge + request,
@@ -182,45 +186,49 @@ TEST(Handshake, RefusesARequestThatWasChangedOrIsReplayed) {
   for (std::size_t at = 0; at < request.size(); ++at) {
     std::string changed = request;
     changed[at] ^= 1;
-    EXPECT_THROW(checkRequest(acceptor, hello, challenge, changed), Error);
+    EXPECT_THROW(connect::checkRequest(acceptor, hello, challenge, changed), Error);
   }
-  EXPECT_THROW(checkRequest(acceptor, hello, answerHello(acceptor, hello), request), Error);
-  EXPECT_THROW(makeRequest(acceptor, makeHello(acceptor), challenge, {}), Error);
-  EXPECT_THROW(answerHello(caller, hello), Error);
+  EXPECT_THROW(
+      connect::checkRequest(acceptor, hello, connect::answerHello(acceptor, hello), request),
+      Error);
+  EXPECT_THROW(connect::makeRequest(acceptor, connect::makeHello(acceptor), challenge, {}), Error);
+  EXPECT_THROW(connect::answerHello(caller, hello), Error);
 }
 
-FileDescriptor connectAndSay(const SocketAddress& address, const std::string& bytes) {
-  FileDescriptor socket = startConnect(address);
-  pollUntil(socket, POLLOUT, deadlineAfter(kPatience));
-  EXPECT_EQ(sendSome(socket, bytes.data(), bytes.size()), bytes.size());
+os::FileDescriptor connectAndSay(const os::SocketAddress& address, const std::string& bytes) {
+  os::FileDescriptor socket = os::startConnect(address);
+  os::pollUntil(socket, POLLOUT, deadlineAfter(kTestTimeout));
+  EXPECT_EQ(os::sendSome(socket, bytes.data(), bytes.size()), bytes.size());
   return socket;
 }
 
-bool isHungUpOn(const FileDescriptor& socket) {
-  return pollUntil(socket, POLLRDHUP, deadlineAfter(kPatience));
+bool isDisconnected(const os::FileDescriptor& socket) {
+  return os::pollUntil(socket, POLLRDHUP, deadlineAfter(kTestTimeout));
 }
 
-std::string frame(FrameType type, std::string_view payload) {
-  return WireWriter().put(static_cast<std::uint32_t>(type)).putString(payload).bytes();
+std::string headerOf(std::size_t length) {
+  return connect::encodeFrame(connect::FrameType::kHello, std::string(length, 'x'))
+      .substr(0, sizeof(connect::FrameHeader));
 }
 
 TEST(Mesh, DropsStraysAndServesItsPeersMeanwhile) {
   MeshPair pair(kTwoHosts);
-  const Endpoint target = pair.b->self();
-  for (const SocketAddress& address : {target.addresses.at(0), target.unixAddress()}) {
+  const connect::Endpoint target = pair.b->self();
+  for (const os::SocketAddress& address : {target.addresses.at(0), target.unixAddress()}) {
     for (const std::string& bytes :
-         {std::string("GET / HTTP/1.1\r\n\r\n"), WireWriter().put(1U).put(0xffffffffU).bytes(),
-          frame(FrameType::kMessage, "let me in"), frame(FrameType::kHello, makeHello({})),
-          frame(FrameType::kHello, makeHello(target)) +
-              frame(FrameType::kRequest, std::string(200, '\0'))}) {
-      EXPECT_TRUE(isHungUpOn(connectAndSay(address, bytes)));
+         {std::string("GET / HTTP/1.1\r\n\r\n"), headerOf(1 << 20),
+          encodeFrame(connect::FrameType::kMessage, "let me in"),
+          encodeFrame(connect::FrameType::kHello, connect::makeHello({})),
+          encodeFrame(connect::FrameType::kHello, connect::makeHello(target)) +
+              encodeFrame(connect::FrameType::kRequest, std::string(200, '\0'))}) {
+      EXPECT_TRUE(isDisconnected(connectAndSay(address, bytes)));
     }
   }
-  std::vector<FileDescriptor> silent(200);
-  for (FileDescriptor& socket : silent) socket = connectAndSay(target.addresses.at(0), "");
+  std::vector<os::FileDescriptor> silent(200);
+  for (os::FileDescriptor& socket : silent) socket = connectAndSay(target.addresses.at(0), "");
   pair.aToB.sendControl("a rank");
   EXPECT_THAT(pair.b.awaitMessages(1), ElementsAre("a rank"));
-  EXPECT_TRUE(isHungUpOn(silent.front()));
+  EXPECT_TRUE(isDisconnected(silent.front()));
 }
 
 TEST(Mesh, TriesEveryAddressAndSaysWhyEachFailed) {
@@ -228,20 +236,20 @@ TEST(Mesh, TriesEveryAddressAndSaysWhyEachFailed) {
   options.timeout = 1s;
   TestMesh caller(options);
   MeshPair pair(kTwoHosts);
-  Endpoint target = pair.b->self();
-  const SocketAddress right = target.addresses.at(0);
-  const SocketAddress wrong = pair.a->self().addresses.at(0);
-  const FileDescriptor mute = tryListen(SocketAddress::loopback(AF_INET, 0));
+  connect::Endpoint target = pair.b->self();
+  const os::SocketAddress right = target.addresses.at(0);
+  const os::SocketAddress wrong = pair.a->self().addresses.at(0);
+  const os::FileDescriptor mute = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
 
-  target.addresses = {wrong, localAddress(mute), right};
+  target.addresses = {wrong, os::localAddress(mute), right};
   caller.awaitLink(caller->peer(target));
 
   target = pair.a->self();
   target.secret = "not the secret";
   target.addresses = {right, wrong};
   caller->peer(target).connectControl();
-  const Loss loss = caller.awaitLoss(caller->peer(target));
-  EXPECT_EQ(loss.kind, Loss::Kind::kUnreachable);
+  const mesh::Loss loss = caller.awaitLoss(caller->peer(target));
+  EXPECT_EQ(loss.kind, mesh::Loss::Kind::kUnreachable);
   EXPECT_THAT(
       loss.detail,
       AllOf(HasSubstr(right.toString() + " (another rank or job listens there)"),
@@ -251,7 +259,7 @@ TEST(Mesh, TriesEveryAddressAndSaysWhyEachFailed) {
   EXPECT_EQ(pair.a.connections(), 0);
 }
 
-TEST(Mesh, HasAPeerThatCannotBeDialledCallBack) {
+TEST(Mesh, HasAPeerThatCannotBeDialledDialInstead) {
   MeshPair pair(kTwoHosts);
   TestMesh hidden(kTwoHosts.optionsOf(2));  // admits nobody, so it has no address
   hidden->peer(pair.a->self());
@@ -261,4 +269,4 @@ TEST(Mesh, HasAPeerThatCannotBeDialledCallBack) {
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

@@ -11,38 +11,49 @@
 #include <string>
 #include <vector>
 
-#include "transport/mesh.h"
+#include "core/wait.h"
+#include "transport/mesh/mesh.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 
-inline constexpr std::chrono::seconds kPatience{60};
+inline constexpr std::chrono::seconds kTestTimeout{60};
+
+// For what no event tells of.
+inline void pollUntilTrue(const std::function<bool()>& isSo) {
+  if (!waitUntil(isSo, deadlineAfter(kTestTimeout))) throw std::runtime_error("the wait timed out");
+}
 
 // A mesh that records what it is told.
-class TestMesh : private MeshObserver {
+class TestMesh : private mesh::MeshObserver {
  public:
-  explicit TestMesh(const Options& options = {}) : mesh_(options, *this) {}
+  explicit TestMesh(const Options& options = {}) : TestMesh(options, builtInProviders(options)) {}
+  TestMesh(const Options& options, Providers providers)
+      : budget(options.memoryLimit), mesh_(options, *this, std::move(providers), budget) {}
 
-  Mesh* operator->() { return &mesh_; }
+  MemoryBudget budget;
+
+  mesh::Mesh* operator->() { return &mesh_; }
 
   // Waits for something that changes only with an event of this mesh.
   void await(const std::function<bool()>& isSo) {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, kPatience, isSo)) throw std::runtime_error("the wait timed out");
+    if (!changed_.wait_for(lock, kTestTimeout, isSo))
+      throw std::runtime_error("the wait timed out");
   }
 
-  Link& awaitLink(Peer& peer) {
+  Link& awaitLink(mesh::Peer& peer) {
     await([&] { return peer.link() != nullptr || peer.loss(); });
     if (peer.link() == nullptr) throw std::runtime_error("no link: " + peer.loss().value().detail);
     return *peer.link();
   }
 
-  void awaitControl(Peer& peer) {
+  void awaitControl(mesh::Peer& peer) {
     peer.connectControl();
     await([&] { return peer.isControlConnected() || peer.loss(); });
     if (const auto loss = peer.loss()) throw std::runtime_error("lost: " + loss->detail);
   }
 
-  Loss awaitLoss(const Peer& peer) {
+  mesh::Loss awaitLoss(const mesh::Peer& peer) {
     await([&] { return losses_.contains(&peer); });
     const std::lock_guard lock(mutex_);
     return losses_.at(&peer);
@@ -69,16 +80,17 @@ class TestMesh : private MeshObserver {
     changed_.notify_all();
   }
 
-  void onMessage(Peer& from, std::string_view message) override {
+  void onMessage(mesh::Peer& from, std::string_view message) override {
     record([&] {
       EXPECT_FALSE(losses_.contains(&from)) << "a message came after the loss";
       messages_.emplace_back(message);
     });
   }
-  void onLoss(Peer& peer, const Loss& loss) override {
+  void onDrainRequest(mesh::Peer& /*from*/) override {}
+  void onLoss(mesh::Peer& peer, const mesh::Loss& loss) override {
     record([&] { EXPECT_TRUE(losses_.emplace(&peer, loss).second) << "a loss came twice"; });
   }
-  void onConnected(Peer& /*peer*/) override {
+  void onConnected(mesh::Peer& /*peer*/) override {
     record([&] { ++connections_; });
   }
   Deadline onTick(Clock::time_point /*now*/) override { return Deadline::max(); }
@@ -86,9 +98,9 @@ class TestMesh : private MeshObserver {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::string> messages_;
-  std::map<const Peer*, Loss> losses_;
+  std::map<const mesh::Peer*, mesh::Loss> losses_;
   int connections_ = 0;
-  Mesh mesh_;
+  mesh::Mesh mesh_;
 };
 
 // How two ranks are placed, which decides the kind of each connection.
@@ -126,8 +138,8 @@ inline void introduce(TestMesh& one, TestMesh& other) {
   const std::vector members{one->self(), other->self()};
   one->admit(members);
   other->admit(members);
-  one->peer(Endpoint::parse(other->self().serialise()));
-  other->peer(Endpoint::parse(one->self().serialise()));
+  one->peer(connect::Endpoint::parse(other->self().serialise()));
+  other->peer(connect::Endpoint::parse(one->self().serialise()));
 }
 
 struct MeshPair {
@@ -138,8 +150,8 @@ struct MeshPair {
 
   TestMesh a;
   TestMesh b;
-  Peer& aToB = a->peer(b->self());
-  Peer& bToA = b->peer(a->self());
+  mesh::Peer& aToB = a->peer(b->self());
+  mesh::Peer& bToA = b->peer(a->self());
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

@@ -1,4 +1,4 @@
-#include "transport/tcp/tls.h"
+#include "transport/connect/tls.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,11 +7,11 @@
 #include <future>
 #include <string>
 
-#include "core/socket.h"
+#include "core/os/socket.h"
 #include "test/transport/link_contract.h"
-#include "transport/handshake.h"
+#include "transport/connect/handshake.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::transport {
 namespace {
 
 using testing::AllOf;
@@ -33,10 +33,10 @@ std::string refusalBetween(const Options& callers, const Options& acceptors) {
   TestMesh caller(callers);
   TestMesh acceptor(acceptors);
   introduce(caller, acceptor);
-  Peer& peer = caller->peer(acceptor->self());
+  mesh::Peer& peer = caller->peer(acceptor->self());
   peer.sendControl("let me in");
-  const Loss loss = caller.awaitLoss(peer);
-  EXPECT_EQ(loss.kind, Loss::Kind::kUnreachable);
+  const mesh::Loss loss = caller.awaitLoss(peer);
+  EXPECT_EQ(loss.kind, mesh::Loss::Kind::kUnreachable);
   EXPECT_EQ(acceptor.connections(), 0);
   return loss.detail;
 }
@@ -65,9 +65,9 @@ TEST(Tls, NamesTheSettingThatIsWrong) {
                               const char* text) {
     Options options = withCertificate(0, "rank.crt");
     options.tlsKey = pathOf("rank.key");
-    EXPECT_TRUE(Tls::load(options));
+    EXPECT_TRUE(connect::Tls::load(options));
     options.*field = value;
-    EXPECT_THAT([&] { Tls::load(options); }, ThrowsMessage<SetupError>(HasSubstr(text)));
+    EXPECT_THAT([&] { connect::Tls::load(options); }, ThrowsMessage<SetupError>(HasSubstr(text)));
   };
   expectError(&Options::tlsCertificate, "", "WIGWAG_TLS_CERTIFICATE");
   expectError(&Options::tlsCertificate, pathOf("missing"), "No such file");
@@ -82,10 +82,10 @@ TEST(Tls, NamesTheSettingThatIsWrong) {
 // Two ends that have shaken hands.
 struct Session {
   Session() {
-    const auto tls = Tls::load(kTls.optionsOf(0));
+    const auto tls = connect::Tls::load(kTls.optionsOf(0));
     auto [near, far] = connectedSockets();
-    caller = tls->secure(std::move(near), Tls::Side::kCaller);
-    acceptor = tls->secure(std::move(far), Tls::Side::kAcceptor);
+    caller = tls->secure(std::move(near), connect::Tls::Side::kCaller);
+    acceptor = tls->secure(std::move(far), connect::Tls::Side::kAcceptor);
     std::array<std::byte, 1> byte{};
     const Bytes greeting = byte;
     for (bool isSent = false; acceptor->read(byte) == 0; poll(nullptr, 0, 1)) {
@@ -93,41 +93,44 @@ struct Session {
     }
   }
 
-  std::unique_ptr<Conduit> caller;
-  std::unique_ptr<Conduit> acceptor;
+  std::unique_ptr<connect::SocketStream> caller;
+  std::unique_ptr<connect::SocketStream> acceptor;
 };
 
 TEST(Tls, HidesBytesAndNoticesAChangedOne) {
   const Session session;
   const std::string words = "the gradients of layer 7";
-  const Bytes piece = std::as_bytes(std::span(words));
-  ASSERT_EQ(session.caller->write({&piece, 1}), words.size());
-  const FileDescriptor& socket = session.acceptor->socket();
+  const Bytes buffer = std::as_bytes(std::span(words));
+  ASSERT_EQ(session.caller->write({&buffer, 1}), words.size());
+  const os::FileDescriptor& socket = session.acceptor->socket();
   std::string record(1000, '\0');
-  pollUntil(socket, POLLIN, deadlineAfter(kPatience));
-  record.resize(receiveSome(socket, record.data(), record.size()).value());
+  os::pollUntil(socket, POLLIN, deadlineAfter(kTestTimeout));
+  record.resize(os::receiveSome(socket, record.data(), record.size()).value());
   ASSERT_GT(record.size(), words.size());
   EXPECT_THAT(record, Not(HasSubstr("gradients")));
 
   record[10] ^= 1;
-  sendSome(session.caller->socket(), record.data(), record.size());
-  pollUntil(socket, POLLIN, deadlineAfter(kPatience));
+  os::sendSome(session.caller->socket(), record.data(), record.size());
+  os::pollUntil(socket, POLLIN, deadlineAfter(kTestTimeout));
   std::array<std::byte, 100> target{};
   EXPECT_THAT([&] { session.acceptor->read(target); },
-              ThrowsMessage<ConduitEnded>(HasSubstr("TLS")));
+              ThrowsMessage<connect::StreamEnded>(HasSubstr("TLS")));
 }
 
 TEST(Tls, AProofHoldsOnlyInTheSessionThatItWasMadeIn) {
   const Session one;
   const Session other;
-  const Endpoint target = Endpoint::ofThisRank({});
-  const std::string hello = makeHello(target);
-  const std::string challenge = answerHello(target, hello, one.acceptor->binding());
-  EXPECT_THROW(makeRequest(target, hello, challenge, {}, other.caller->binding()), Error);
-  const std::string request = makeRequest(target, hello, challenge, {}, one.caller->binding());
-  EXPECT_NO_THROW(checkRequest(target, hello, challenge, request, one.acceptor->binding()));
-  EXPECT_THROW(checkRequest(target, hello, challenge, request, other.acceptor->binding()), Error);
+  const connect::Endpoint target = connect::Endpoint::ofThisRank({});
+  const std::string hello = connect::makeHello(target);
+  const std::string challenge = connect::answerHello(target, hello, one.acceptor->binding());
+  EXPECT_THROW(connect::makeRequest(target, hello, challenge, {}, other.caller->binding()), Error);
+  const std::string request =
+      connect::makeRequest(target, hello, challenge, {}, one.caller->binding());
+  EXPECT_NO_THROW(
+      connect::checkRequest(target, hello, challenge, request, one.acceptor->binding()));
+  EXPECT_THROW(connect::checkRequest(target, hello, challenge, request, other.acceptor->binding()),
+               Error);
 }
 
 }  // namespace
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::transport

@@ -1,11 +1,11 @@
 // Asks the driver itself, so that the answer is the same whether or not Wigwag was built with CUDA.
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
 #include <stdexcept>
 
+#include "core/os/dynamic_library.h"
 #include "tools/doctor/survey.h"
 
 namespace wigwag::doctor {
@@ -15,35 +15,27 @@ namespace {
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 
-// A library whose functions return 0 for success. It stays loaded, as the driver must.
-class Library {
- public:
-  explicit Library(const char* name) : handle_(dlopen(name, RTLD_NOW | RTLD_LOCAL)) {}
+using detail::os::DynamicLibrary;
 
-  explicit operator bool() const { return handle_ != nullptr; }
-
-  template <class... Args>
-  int call(const char* function, Args... args) const {
-    void* const found = dlsym(handle_, function);
-    if (found == nullptr) throw std::runtime_error(dlerror());
-    return reinterpret_cast<int (*)(Args...)>(found)(args...);
-  }
-
- private:
-  void* handle_;
-};
+// The functions of the driver and of NCCL return 0 for success.
+template <class... Args>
+int call(const DynamicLibrary& library, const char* name, Args... args) {
+  const auto function = library.find<int(Args...)>(name);
+  if (function == nullptr) throw std::runtime_error(fmt::format("{} is missing", name));
+  return function(args...);
+}
 
 template <class... Args>
-void ask(const Library& driver, const char* function, Args... args) {
-  const int result = driver.call(function, args...);
+void ask(const DynamicLibrary& driver, const char* function, Args... args) {
+  const int result = call(driver, function, args...);
   if (result == 0) return;
   const char* reason = nullptr;
-  driver.call("cuGetErrorString", result, &reason);
+  call(driver, "cuGetErrorString", result, &reason);
   throw std::runtime_error(fmt::format("none usable: {} says \"{}\" ({})", function,
                                        reason != nullptr ? reason : "unknown error", result));
 }
 
-std::string describeDevice(const Library& driver, int index) {
+std::string describeDevice(const DynamicLibrary& driver, int index) {
   int device = 0;
   std::array<char, 256> name{};
   std::size_t bytes = 0;
@@ -59,17 +51,18 @@ std::string describeDevice(const Library& driver, int index) {
 }
 
 std::string describeNccl() {
-  const Library nccl("libnccl.so.2");
+  const DynamicLibrary nccl({"libnccl.so.2"});
   int version = 0;
-  if (!nccl || nccl.call("ncclGetVersion", &version) != 0) return "no NCCL (libnccl.so.2)";
+  if (!nccl.isLoaded() || call(nccl, "ncclGetVersion", &version) != 0)
+    return "no NCCL (libnccl.so.2)";
   return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 }  // namespace
 
 std::vector<std::string> describeGpus() {
-  const Library driver("libcuda.so.1");
-  if (!driver) return {"none: there is no NVIDIA driver (libcuda.so.1)"};
+  const DynamicLibrary driver({"libcuda.so.1"});
+  if (!driver.isLoaded()) return {"none: there is no NVIDIA driver (libcuda.so.1)"};
   int version = 0;
   int count = 0;
   ask(driver, "cuInit", 0U);

@@ -1,4 +1,7 @@
+// wigwag-doctor reports what a host offers (survey.h) and times the links between ranks (probe.h).
+
 #include <fmt/core.h>
+#include <wigwag/version.h>
 #include <wigwag/wigwag.h>
 
 #include <algorithm>
@@ -10,8 +13,9 @@
 #include <utility>
 
 #include "core/names.h"
-#include "core/socket_address.h"
-#include "rendezvous/job.h"
+#include "core/os/socket_address.h"
+#include "core/timing.h"
+#include "rendezvous/launch/job.h"
 #include "tools/doctor/probe.h"
 #include "tools/doctor/survey.h"
 
@@ -104,9 +108,9 @@ bool probeAlone(const Options& options) {
 
 bool examine(bool allPairs) {
   Options options = Options::fromEnvironment();
-  if (std::getenv("WIGWAG_TIMEOUT") == nullptr) options.timeout = std::chrono::seconds(60);
-  const std::string survey = detail::hostName() + "\n" + surveyHost(options);
-  if (!detail::hasRank()) {
+  if (std::getenv("WIGWAG_TIMEOUT") == nullptr) options.timeout = detail::timing::kDoctorTimeout;
+  const std::string survey = detail::os::hostName() + "\n" + surveyHost(options);
+  if (!detail::launch::hasRank()) {
     fmt::print("Wigwag {} on {}", WIGWAG_VERSION, survey);
     return probeAlone(options);
   }

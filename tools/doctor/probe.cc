@@ -13,8 +13,6 @@
 #include "communicator/context.h"
 #include "communicator/group.h"
 #include "core/clock.h"
-#include "core/names.h"
-#include "transport/verbs/rdma.h"
 
 namespace wigwag::doctor {
 namespace {
@@ -23,7 +21,6 @@ using detail::Clock;
 using Words = std::vector<std::uint64_t>;
 
 constexpr std::size_t kLargeBytes = std::size_t{4} << 20;
-constexpr auto kTimePerSize = std::chrono::milliseconds(50);
 constexpr std::size_t kLeastTrips = 3;
 constexpr const char* kRow = "{:<10} {:>10} {:>12}   {}";
 
@@ -40,7 +37,7 @@ double secondsOneWay(Communicator& world, int peer, std::size_t bytes) {
   Words sent(bytes / sizeof(std::uint64_t));
   Words returned(sent.size());
   std::vector<double> trips;
-  for (const auto end = Clock::now() + kTimePerSize;
+  for (const auto end = Clock::now() + detail::timing::kDoctorSampleTime;
        trips.size() < kLeastTrips || Clock::now() < end;) {
     std::iota(sent.begin(), sent.end(), trips.size() + 1);
     const auto start = Clock::now();
@@ -56,13 +53,17 @@ double secondsOneWay(Communicator& world, int peer, std::size_t bytes) {
   return trips[trips.size() / 2] / 2;
 }
 
-std::string whyThisTransport(const detail::Endpoint& self, const detail::Endpoint& other,
-                             const detail::Rdma::Status& rdma) {
-  std::string why = self.transport != Transport::kAuto    ? "forced"
-                    : self.hostKey == other.hostKey       ? "same host"
-                    : self.networkKey == other.networkKey ? "another user or WIGWAG_HOST_ID"
+std::string whyThisTransport(const detail::communicator::Group& group, int peer) {
+  const detail::connect::Endpoint& self = group.roster().member(group.rank());
+  const detail::connect::Endpoint& other = group.roster().member(peer);
+  std::string why = group.options().transport != Transport::kAuto ? "forced"
+                    : self.hostKey == other.hostKey               ? "same host"
+                    : self.networkKey == other.networkKey         ? "another user or WIGWAG_HOST_ID"
                                                           : "another host or network namespace";
-  if (!rdma.detail.empty()) why += (rdma.isUsed ? "; over " : "; no RDMA: ") + rdma.detail;
+  for (const auto& provider : group.context().mesh().providers()) {
+    if (const std::string detail = provider->describeLink(other); !detail.empty())
+      why += "; " + detail;
+  }
   return why;
 }
 
@@ -79,13 +80,9 @@ std::string probeLink(Communicator& world, int peer) {
   const double bandwidth = kLargeBytes / secondsOneWay(world, peer, kLargeBytes);
   world.send(std::span<const std::uint64_t>(), peer);
 
-  const detail::Group& group = detail::Group::of(world);
-  detail::Mesh& mesh = detail::Context::forThisThread(group.options())->mesh();
-  const detail::Endpoint& other = group.roster().member(peer);
-  return fmt::format(kRow, detail::nameOf(mesh.transportTo(other)),
-                     fmt::format("{:.1f} us", latency * 1e6),
-                     fmt::format("{:.3g} GB/s", bandwidth / 1e9),
-                     whyThisTransport(mesh.self(), other, mesh.rdma().statusOf(other.id)));
+  const detail::communicator::Group& group = detail::communicator::Group::of(world);
+  return fmt::format(kRow, group.transportTo(peer), fmt::format("{:.1f} us", latency * 1e6),
+                     fmt::format("{:.3g} GB/s", bandwidth / 1e9), whyThisTransport(group, peer));
 }
 
 }  // namespace wigwag::doctor

@@ -14,27 +14,26 @@
 #include <memory>
 #include <string_view>
 
-#include "core/file_descriptor.h"
-#include "core/reducer.h"
-#include "core/shared_memory.h"
-#include "transport/addresses.h"
-#include "transport/verbs/rdma.h"
+#include "core/os/file_descriptor.h"
+#include "core/reduce/reducer.h"
+#include "transport/connect/addresses.h"
+#include "transport/provider.h"
 
 namespace wigwag::doctor {
 namespace {
 
 using Lines = std::vector<std::string>;
-using detail::SocketAddress;
+using detail::os::SocketAddress;
 
 Lines describeProcessor() {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
-  const detail::InstructionSet best = detail::bestInstructionSet();
+  const detail::reduce::InstructionSet best = detail::reduce::bestInstructionSet();
   return {fmt::format("{} of {} cores allowed; reductions use {}", CPU_COUNT(&cores),
                       sysconf(_SC_NPROCESSORS_ONLN),
-                      best == detail::InstructionSet::kAvx512 ? "AVX-512"
-                      : best == detail::InstructionSet::kAvx2 ? "AVX2"
-                                                              : "portable code")};
+                      best == detail::reduce::InstructionSet::kAvx512 ? "AVX-512"
+                      : best == detail::reduce::InstructionSet::kAvx2 ? "AVX2"
+                                                                      : "portable code")};
 }
 
 // 0 if the kernel does not say.
@@ -61,23 +60,18 @@ Lines describeInterfaces(const Options& options) {
   Lines lines;
   std::vector<SocketAddress> offered;
   try {
-    offered = detail::interfaceAddresses(options.networkInterface);
+    offered = detail::connect::interfaceAddresses(options.networkInterface);
   } catch (const SetupError& error) {
     lines.emplace_back(error.what());
   }
   ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) detail::throwSystemError("getifaddrs");
+  if (getifaddrs(&first) != 0) detail::os::throwSystemError("getifaddrs");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
     if (family == AF_INET || family == AF_INET6) lines.push_back(describeAddress(*entry, offered));
   }
   return lines;
-}
-
-Lines describeSharedMemory() {
-  const detail::SharedMemory trial(detail::SharedMemory::createFile(std::size_t{1} << 20));
-  return {"works, with no use of /dev/shm"};
 }
 
 std::string limitOf(int resource, rlim_t unit, std::string_view unitName) {
@@ -126,13 +120,21 @@ std::string section(std::string_view title, const std::function<Lines()>& descri
   return text;
 }
 
+std::string transportSections(const Options& options) {
+  std::string text;
+  for (const auto& provider : detail::transport::builtInProviders(options)) {
+    const detail::transport::HostReport report = provider->describeHost();
+    if (!report.title.empty()) text += section(report.title, [&] { return report.lines; });
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string surveyHost(const Options& options) {
   return section("Processor", describeProcessor) +
          section("Interfaces", [&] { return describeInterfaces(options); }) +
-         section("RDMA", [&] { return detail::describeRdmaPorts(options); }) +
-         section("Shared memory", describeSharedMemory) + section("GPUs", describeGpus) +
+         transportSections(options) + section("GPUs", describeGpus) +
          section("Limits", [&] { return describeLimits(options); }) +
          section("Settings", describeSettings);
 }

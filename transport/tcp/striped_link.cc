@@ -6,29 +6,30 @@
 #include <bit>
 #include <utility>
 
-#include "core/socket.h"
-#include "transport/tcp/tcp_socket.h"
+#include "core/checksum.h"
+#include "core/data_path.h"
+#include "transport/connect/tcp_socket.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::tcp {
 namespace {
 
 constexpr std::size_t kBulkBytes = std::size_t{64} << 10;
 // Longer ones load connections that are paced, as by BBR, too unevenly to fill their link.
-constexpr std::size_t kChunkBytes = std::size_t{64} << 10;
-// A stripe has room only when it is about to run dry, and then for a whole chunk. So a short
+constexpr std::size_t kFrameBytes = std::size_t{64} << 10;
+// A stripe has room only when it is about to run dry, and then for a whole frame. So a short
 // message never waits behind megabytes.
-constexpr std::size_t kMostUnsent = 4 * kChunkBytes;
-constexpr unsigned kChunksBetweenReviews = 32;
-// With one stripe, chunks end only so that further stripes can come into use.
-constexpr std::size_t kLoneChunkBytes = std::size_t{1} << 20;
+constexpr std::size_t kMostUnsent = 4 * kFrameBytes;
+constexpr unsigned kFramesBetweenUpdates = 32;
+// With one stripe, frames end only so that further stripes can come into use.
+constexpr std::size_t kLoneFrameBytes = std::size_t{1} << 20;
 // So that the short messages between large ones, such as credits, do not narrow the link.
-constexpr unsigned kWideChunksAfterBulk = 8;
+constexpr unsigned kWideFramesAfterBulk = 8;
 
 constexpr bool has(unsigned set, unsigned index) { return (set >> index & 1U) != 0; }
 
 bool isSameRoute(const TcpLink& one, const TcpLink& other) {
-  return localAddress(one.socket()).host() == localAddress(other.socket()).host() &&
-         remoteAddress(one.socket()).host() == remoteAddress(other.socket()).host();
+  return one.path().local == other.path().local &&
+         one.path().remote.host() == other.path().remote.host();
 }
 
 unsigned bitOf(std::uint64_t index) {
@@ -40,17 +41,17 @@ unsigned bitOf(std::uint64_t index) {
 
 StripedLink::StripedLink(std::unique_ptr<TcpLink> first, std::function<void()> onBulk)
     : onBulk_(std::move(onBulk)) {
-  limitUnsent(first->socket(), kMostUnsent);
+  connect::limitUnsent(first->socket(), kMostUnsent);
   stripes_[0].link = std::move(first);
 }
 
 void StripedLink::attach(std::uint64_t index, std::unique_ptr<TcpLink> link) {
   if ((attached_ & bitOf(index)) != 0) throw Error("it has this stripe already");
   if (!epoll_) {
-    epoll_ = FileDescriptor::open("cannot open an epoll descriptor",
-                                  [] { return epoll_create1(EPOLL_CLOEXEC); });
+    epoll_ = os::FileDescriptor::open("cannot open an epoll descriptor",
+                                      [] { return epoll_create1(EPOLL_CLOEXEC); });
   }
-  limitUnsent(link->socket(), kMostUnsent);
+  connect::limitUnsent(link->socket(), kMostUnsent);
   stripes_[index].route = index;
   for (unsigned other = 0; other < kMaxStripes; ++other) {
     if (has(attached_, other) && isSameRoute(*link, *stripes_[other].link))
@@ -63,14 +64,29 @@ void StripedLink::attach(std::uint64_t index, std::unique_ptr<TcpLink> link) {
 
 void StripedLink::enable(std::uint64_t index) { enabled_ |= bitOf(index); }
 
-std::size_t StripedLink::send(std::span<const Bytes> pieces) {
-  PieceCursor rest(pieces);
+void StripedLink::checkPaths() {
+  for (unsigned index = 0; index < kMaxStripes; ++index) {
+    if (has(attached_, index)) stripes_[index].link->checkPaths();
+  }
+}
+
+std::vector<std::string> StripedLink::paths() const {
+  std::vector<std::string> paths;
+  for (unsigned index = 0; index < kMaxStripes; ++index) {
+    if (has(attached_, index) && stripes_[index].route == index)
+      paths.push_back(stripes_[index].link->path().describe());
+  }
+  return paths;
+}
+
+std::size_t StripedLink::send(std::span<const transport::Bytes> buffers) {
+  transport::GatherCursor rest(buffers);
   const std::size_t offered = rest.size();
   if (offered >= kBulkBytes && onBulk_) std::exchange(onBulk_, nullptr)();
   while (rest.size() > 0 && (out_.left > 0 || beginSending(rest.size()))) {
     batch_.assign(1, unsentHeader_);
     const std::size_t bytes =
-        rest.visitFront(out_.left, [this](Bytes part) { batch_.push_back(part); });
+        rest.visitFront(out_.left, [this](transport::Bytes span) { batch_.push_back(span); });
     const std::size_t sent = stripes_[out_.stripe].link->send(batch_);
     const std::size_t ofHeader = std::min(sent, unsentHeader_.size());
     unsentHeader_ = unsentHeader_.subspan(ofHeader);
@@ -81,24 +97,39 @@ std::size_t StripedLink::send(std::span<const Bytes> pieces) {
   return offered - rest.size();
 }
 
-// A network may take milliseconds over it. A collective's segment fits, with its header.
-std::size_t StripedLink::longestTurn() const noexcept { return kMostUnsent + 1024; }
+void StripedLink::beginFlush() noexcept {
+  for (unsigned index = 0; index < kMaxStripes; ++index) {
+    if (has(attached_, index)) stripes_[index].link->beginFlush();
+  }
+}
+
+bool StripedLink::isFlushed() noexcept {
+  for (unsigned index = 0; index < kMaxStripes; ++index) {
+    if (has(attached_, index) && !stripes_[index].link->isFlushed()) return false;
+  }
+  return true;
+}
+
+// A network may take milliseconds over a frame. One slice of a chunk fits, with its header.
+std::size_t StripedLink::maxFrameBytes() const noexcept { return kSliceBytes + 1024; }
 
 bool StripedLink::beginSending(std::size_t offered) {
   const std::optional<unsigned> stripe = stripeWithRoom();
   if (!stripe) return false;
   if (offered >= kBulkBytes) {
-    wideChunksLeft_ = kWideChunksAfterBulk;
-  } else if (wideChunksLeft_ > 0) {
-    --wideChunksLeft_;
+    wideFramesLeft_ = kWideFramesAfterBulk;
+  } else if (wideFramesLeft_ > 0) {
+    --wideFramesLeft_;
   }
-  const Set next = wideChunksLeft_ > 0 ? attached_ & enabled_ : 1;
-  if (next != 1 && out_.nextNumber % kChunksBetweenReviews == 0) reviewShares();
+  const Set next = wideFramesLeft_ > 0 ? attached_ & enabled_ : 1;
+  if (next != 1 && out_.nextNumber % kFramesBetweenUpdates == 0) updateWeights();
   const std::size_t limit =
-      next == 1 ? kLoneChunkBytes
-                : static_cast<std::size_t>(shares_.of(stripes_[*stripe].route) * kChunkBytes);
+      next == 1
+          ? kLoneFrameBytes
+          : static_cast<std::size_t>(balancer_.weightOf(stripes_[*stripe].route) * kFrameBytes);
   const std::size_t bytes = offered / ((offered + limit - 1) / limit);  // equal, with no sliver
   outHeader_ = {out_.nextNumber, static_cast<std::uint32_t>(bytes), next};
+  outHeader_.checksum = checksumOfHeader(outHeader_);
   unsentHeader_ = std::as_bytes(std::span(&outHeader_, 1));
   out_ = {out_.nextNumber + 1, next, *stripe, bytes};
   return true;
@@ -119,18 +150,19 @@ std::optional<unsigned> StripedLink::stripeWithRoom() const {
   return std::nullopt;
 }
 
-void StripedLink::reviewShares() {
-  std::array<Workload, kMaxStripes> totals{};
+void StripedLink::updateWeights() {
+  std::array<connect::TcpStats, kMaxStripes> totals{};
   std::array<std::size_t, kMaxStripes> routes{};
   for (unsigned index = 0; index < kMaxStripes; ++index) {
     if (!has(attached_, index)) continue;
-    totals[index] = workloadOf(stripes_[index].link->socket());
+    totals[index] = connect::statsOf(stripes_[index].link->socket());
     routes[index] = stripes_[index].route;
   }
-  shares_.update(totals, routes);
+  balancer_.update(totals, routes);
 }
 
 void StripedLink::Stripe::readHeader() {
+  if (!awaitsHeader()) return;
   try {
     while (awaitsHeader()) {
       const auto rest = std::as_writable_bytes(std::span(&header, 1)).subspan(headerBytes);
@@ -138,27 +170,32 @@ void StripedLink::Stripe::readHeader() {
       if (got == 0) return;
       headerBytes += got;
     }
-  } catch (const LinkClosed&) {
-    hasEnded = true;  // the others may hold chunks yet
+  } catch (const transport::LinkClosed& error) {
+    whyEnded = error.what();  // the others may hold frames yet
+    return;
   }
+  if (header.checksum != checksumOfHeader(header))
+    throw link->closedBy("a frame failed its checksum");
 }
 
 bool StripedLink::beginReceiving() {
+  const char* whyEnded = "it speaks another protocol";
   for (unsigned step = 1; step <= kMaxStripes; ++step) {
     const unsigned index = (in_.stripe + step) % kMaxStripes;
     if (!has(in_.next, index)) continue;
     Stripe& stripe = stripes_[index];
     stripe.readHeader();
+    if (!stripe.whyEnded.empty()) whyEnded = stripe.whyEnded.c_str();
     if (!stripe.holds(in_.nextNumber)) continue;
     const Header header = stripe.header;
     if (header.bytes == 0 || header.next == 0 || (header.next & ~attached_) != 0) {
-      throw LinkClosed("the TCP link has ended: it speaks another protocol");
+      throw transport::LinkClosed("it speaks another protocol");
     }
     stripe.headerBytes = 0;
     in_ = {header.number + 1, header.next, index, header.bytes};
     return true;
   }
-  if (awaited() == 0) throw LinkClosed("the TCP link has ended");
+  if (awaited() == 0) throw transport::LinkClosed(whyEnded);
   return false;
 }
 
@@ -168,16 +205,15 @@ StripedLink::Set StripedLink::awaited() const {
   for (unsigned index = 0; index < kMaxStripes; ++index) {
     if (!has(in_.next, index)) continue;
     const Stripe& stripe = stripes_[index];
-    const bool mayHaveLostIt = stripe.hasEnded && stripe.link->hasBroken();
-    if (stripe.holds(in_.nextNumber) || mayHaveLostIt) return 0;
+    if (stripe.holds(in_.nextNumber)) return 0;
     if (stripe.awaitsHeader()) open |= 1U << index;
   }
   return open;
 }
 
-Bytes StripedLink::peek(std::size_t wanted) {
+transport::Bytes StripedLink::peek(std::size_t wanted) {
   if (in_.left == 0 && !beginReceiving()) return {};
-  const Bytes shown = stripes_[in_.stripe].link->peek(std::min(wanted, in_.left));
+  const transport::Bytes shown = stripes_[in_.stripe].link->peek(std::min(wanted, in_.left));
   return shown.first(std::min(shown.size(), in_.left));
 }
 
@@ -227,12 +263,12 @@ bool StripedLink::watch(Stripe& stripe, short events) const {
 }
 
 void StripedLink::close(Deadline deadline) noexcept {
-  std::array<const FileDescriptor*, kMaxStripes> sockets{};
+  std::array<const os::FileDescriptor*, kMaxStripes> sockets{};
   std::size_t count = 0;
   for (unsigned index = 0; index < kMaxStripes; ++index) {
     if (has(attached_, index)) sockets[count++] = &stripes_[index].link->socket();
   }
-  finishSending(std::span(sockets).first(count), deadline);
+  connect::finishSending(std::span(sockets).first(count), deadline);
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::tcp

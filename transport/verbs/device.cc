@@ -1,14 +1,21 @@
 #include "transport/verbs/device.h"
 
 #include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/in.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <cerrno>
+#include <cstddef>
+#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "transport/verbs/library.h"
+#include "transport/verbs/locality.h"
 
 namespace wigwag::detail::verbs {
 namespace {
@@ -22,27 +29,73 @@ class DeviceList {
  private:
   int count_ = 0;
   // Null if the kernel has no RDMA support.
-  std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list_{library().getDeviceList(&count_),
-                                                             library().freeDeviceList};
+  std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list_{library().ibv_get_device_list(&count_),
+                                                             library().ibv_free_device_list};
 };
 
 Handle<ibv_context> open(ibv_device* device) {
-  return own(library().openDevice(device), library().closeDevice, "cannot open the device");
+  return own(library().ibv_open_device(device), library().ibv_close_device,
+             "cannot open the device");
 }
 
-// Both fields have one bit set, which stands for a value.
-std::uint32_t megabitsOf(const ibv_port_attr& attributes) {
-  constexpr std::array<std::uint32_t, 8> kLaneSpeeds = {2500,  5000,  10000, 10000,
-                                                        14000, 25000, 50000, 100000};
+// Older headers end before active_speed_ex, which tells speeds over NDR. An older library leaves it
+// 0.
+struct PortAttributes : ibv_port_attr {
+  std::uint32_t roomForSpeed = 0;
+
+  std::uint32_t speed() const {
+    std::uint32_t extended = 0;
+    std::memcpy(&extended,
+                reinterpret_cast<const char*>(this) + offsetof(ibv_port_attr, port_cap_flags2) +
+                    sizeof port_cap_flags2,
+                sizeof extended);
+    return extended != 0 ? extended : active_speed;
+  }
+};
+
+// The exported ibv_query_port fills in only the fields of old, so this goes the way of the header.
+PortAttributes queryPort(ibv_context* context, std::uint8_t number) {
+  PortAttributes attributes{};
+  const verbs_context* const extended = verbs_get_ctx(context);
+  errno = extended == nullptr
+              ? EOPNOTSUPP
+              : extended->query_port(context, number, &attributes, sizeof attributes);
+  if (errno != 0) throwVerbsError("cannot query a port");
+  return attributes;
+}
+
+// Speed and width have one bit set, which stands for a value.
+std::uint32_t megabitsOf(const PortAttributes& attributes) {
+  constexpr std::array<std::uint32_t, 9> kLaneSpeeds = {2500,  5000,  10000,  10000, 14000,
+                                                        25000, 50000, 100000, 200000};
   constexpr std::array<std::uint32_t, 5> kLanes = {1, 4, 8, 12, 2};
-  const auto valueOf = [](const auto& values, std::uint8_t bit) {
+  const auto valueOf = [](const auto& values, std::uint32_t bit) {
     return values[std::min<std::size_t>(std::countr_zero(bit), values.size() - 1)];
   };
-  return valueOf(kLaneSpeeds, attributes.active_speed) * valueOf(kLanes, attributes.active_width);
+  return valueOf(kLaneSpeeds, attributes.speed()) * valueOf(kLanes, attributes.active_width);
 }
 
-Gid gidOf(const ibv_gid_entry& entry) {
+// A device lists the addresses of all network namespaces, and each of those numbers its interfaces
+// by itself. So the number alone does not show whose address it is.
+bool isInThisNamespace(const ibv_gid_entry& entry, const ifaddrs* interfaces) {
+  const std::span gid(entry.gid.raw);
+  for (const ifaddrs* at = interfaces; at != nullptr; at = at->ifa_next) {
+    const int family = at->ifa_addr == nullptr ? AF_UNSPEC : at->ifa_addr->sa_family;
+    const bool isSame =
+        (family == AF_INET &&
+         std::memcmp(&reinterpret_cast<const sockaddr_in*>(at->ifa_addr)->sin_addr,
+                     gid.last(4).data(), 4) == 0) ||
+        (family == AF_INET6 &&
+         std::memcmp(&reinterpret_cast<const sockaddr_in6*>(at->ifa_addr)->sin6_addr, gid.data(),
+                     gid.size()) == 0);
+    if (isSame && if_nametoindex(at->ifa_name) == entry.ndev_ifindex) return true;
+  }
+  return false;
+}
+
+Gid gidOf(const ibv_gid_entry& entry, const ifaddrs* interfaces) {
   Gid gid;
+  gid.isInThisNamespace = isInThisNamespace(entry, interfaces);
   std::ranges::copy(entry.gid.raw, gid.bytes.begin());
   if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) gid.kind = Gid::Kind::kRoceV1;
   if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) gid.kind = Gid::Kind::kRoceV2;
@@ -54,7 +107,7 @@ std::vector<Port> portsOf(ibv_device* device) {
   if (device->transport_type != IBV_TRANSPORT_IB) throw Error("it is neither InfiniBand nor RoCE");
   const Handle<ibv_context> context = open(device);
   ibv_device_attr features{};
-  if ((errno = library().queryDevice(context.get(), &features)) != 0) {
+  if ((errno = library().ibv_query_device(context.get(), &features)) != 0) {
     throwVerbsError("cannot query the device");
   }
 
@@ -63,10 +116,7 @@ std::vector<Port> portsOf(ibv_device* device) {
   for (std::uint8_t number = 0; Port & port : ports) {
     port.device = device->name;
     port.number = ++number;
-    ibv_port_attr attributes{};
-    errno = library().queryPort(context.get(), port.number,
-                                reinterpret_cast<_compat_ibv_port_attr*>(&attributes));
-    if (errno != 0) throwVerbsError("cannot query a port");
+    const PortAttributes attributes = queryPort(context.get(), port.number);
     if (attributes.state != IBV_PORT_ACTIVE) port.problem = "it is not active";
     port.lid = attributes.lid;
     port.needsGlobalRoute = (attributes.flags & IBV_QPF_GRH_REQUIRED) != 0;
@@ -77,19 +127,22 @@ std::vector<Port> portsOf(ibv_device* device) {
   }
 
   std::vector<ibv_gid_entry> table(tableSize);
-  const ssize_t entries =
-      library().queryGidTable(context.get(), table.data(), table.size(), 0, sizeof(ibv_gid_entry));
+  const ssize_t entries = library()._ibv_query_gid_table(context.get(), table.data(), table.size(),
+                                                         0, sizeof(ibv_gid_entry));
   errno = static_cast<int>(-entries);
   if (entries < 0) throwVerbsError("cannot read its addresses");
+  ifaddrs* interfaces = nullptr;
+  if (getifaddrs(&interfaces) != 0) interfaces = nullptr;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(interfaces, freeifaddrs);
   for (const ibv_gid_entry& entry : std::span(table).first(static_cast<std::size_t>(entries))) {
     // A queue pair has one byte for the index.
     if (entry.gid_index > std::numeric_limits<std::uint8_t>::max()) continue;
-    ports.at(entry.port_num - 1).gids.push_back(gidOf(entry));
+    ports.at(entry.port_num - 1).gids.push_back(gidOf(entry, interfaces));
   }
   return ports;
 }
 
-class IbvRegion final : public Region {
+class IbvRegion final : public MemoryRegion {
  public:
   IbvRegion(std::shared_ptr<ibv_pd> domain, Handle<ibv_mr> region)
       : domain_(std::move(domain)), region_(std::move(region)) {}
@@ -102,25 +155,37 @@ class IbvRegion final : public Region {
   Handle<ibv_mr> region_;
 };
 
-class IbvDevice final : public Device, public std::enable_shared_from_this<IbvDevice> {
+class IbvDevice final : public RdmaDevice, public std::enable_shared_from_this<IbvDevice> {
  public:
   IbvDevice(ibv_device* device, Port port)
       : port_(std::move(port)),
         context_(open(device)),
-        domain_(own(library().allocPd(context_.get()), library().deallocPd,
+        domain_(own(library().ibv_alloc_pd(context_.get()), library().ibv_dealloc_pd,
                     "cannot make a protection domain")) {}
 
   const Port& port() const noexcept override { return port_; }
 
-  std::unique_ptr<Region> pin(Bytes bytes, bool isWritable) override {
-    const int access = isWritable ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0;
-    Handle<ibv_mr> region(
-        library().regMr(domain_.get(), const_cast<std::byte*>(bytes.data()), bytes.size(), access),
-        library().deregMr);
+  // libibverbs drops the relaxed ordering where the kernel does not know it.
+  std::unique_ptr<MemoryRegion> pin(transport::Bytes bytes, Access access) override {
+    unsigned flags = access == Access::kRead ? 0 : IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+    if (access != Access::kOrderedWrite) flags |= IBV_ACCESS_RELAXED_ORDERING;
+    Handle<ibv_mr> region(library().ibv_reg_mr_iova2(
+                              domain_.get(), const_cast<std::byte*>(bytes.data()), bytes.size(),
+                              reinterpret_cast<std::uintptr_t>(bytes.data()), flags),
+                          library().ibv_dereg_mr);
     return region ? std::make_unique<IbvRegion>(sharedDomain(), std::move(region)) : nullptr;
   }
 
-  std::unique_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) override {
+  // A child must not lose what shares a page with the buffer, such as the rest of the heap.
+  transport::Bytes pinnablePart(transport::Bytes bytes) const noexcept override {
+    if (forkProtection_ == ForkProtection::kByKernel) return bytes;
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
+    if (forkProtection_ == ForkProtection::kNone || head > bytes.size()) return {};
+    return bytes.subspan(head, (bytes.size() - head) / page * page);
+  }
+
+  std::shared_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) override {
     return verbs::makeCompletionQueue(sharedDomain(), port_.number, entries);
   }
 
@@ -128,6 +193,7 @@ class IbvDevice final : public Device, public std::enable_shared_from_this<IbvDe
   std::shared_ptr<ibv_pd> sharedDomain() { return {shared_from_this(), domain_.get()}; }
 
   Port port_;
+  ForkProtection forkProtection_ = forkProtection();
   Handle<ibv_context> context_;
   Handle<ibv_pd> domain_;
 };
@@ -144,10 +210,11 @@ std::vector<Port> listPorts() {
       ports.back().problem = error.what();
     }
   }
+  if (std::ranges::count(ports, "", &Port::problem) > 1) markFarPorts(ports);
   return ports;
 }
 
-std::shared_ptr<Device> openDevice(const Port& port) {
+std::shared_ptr<RdmaDevice> openDevice(const Port& port) {
   for (const DeviceList list; ibv_device * device : list.all()) {
     if (port.device == device->name) return std::make_shared<IbvDevice>(device, port);
   }

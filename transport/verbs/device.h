@@ -14,21 +14,25 @@
 namespace wigwag::detail::verbs {
 
 // Memory that a device may reach, for as long as this lives.
-class Region {
+class MemoryRegion {
  public:
-  virtual ~Region() = default;
+  virtual ~MemoryRegion() = default;
 
   virtual std::uint32_t localKey() const noexcept = 0;
   virtual std::uint32_t remoteKey() const noexcept = 0;
 };
+
+// What devices may do with pinned memory. A completion always comes after the data that it tells
+// of. But only with kOrderedWrite do two writes reach the memory in the order of their sending.
+enum class Access : std::uint8_t { kRead, kWrite, kOrderedWrite };
 
 struct RemoteMemory {
   std::uint64_t address = 0;
   std::uint32_t key = 0;
 };
 
-struct Write {
-  Bytes source;
+struct WriteRequest {
+  transport::Bytes source;
   std::uint32_t localKey = 0;
   RemoteMemory target;
   // If set, the write uses up one of the peer's receives, which completes with this value.
@@ -51,21 +55,21 @@ class QueuePair {
   virtual ~QueuePair() = default;
 
   virtual QueueAddress address() const noexcept = 0;
-  // Throws Error.
-  virtual void connect(const Route& route, QueueAddress peer) = 0;
+  // Returns 0 or an errno. It may block for a second and give ETIMEDOUT, and can then be repeated.
+  [[nodiscard]] virtual int connect(const PortPair& ports, QueueAddress peer) noexcept = 0;
 
   // These return whether the device took the request.
-  [[nodiscard]] virtual bool write(const Write& write) noexcept = 0;
+  [[nodiscard]] virtual bool write(const WriteRequest& write) noexcept = 0;
   [[nodiscard]] virtual bool postReceives(std::size_t count, std::uint64_t tag) noexcept = 0;
 };
 
-struct WorkDone {
+struct WorkCompletion {
   std::uint64_t tag = 0;
   std::uint32_t immediate = 0;
   const char* error = nullptr;
 };
 
-// It must outlive its queue pairs.
+// Its queue pairs keep it alive.
 class CompletionQueue {
  public:
   static constexpr std::size_t kBatch = 16;
@@ -76,7 +80,7 @@ class CompletionQueue {
   virtual std::unique_ptr<QueuePair> makeQueuePair(std::size_t writes, std::size_t receives) = 0;
 
   // Up to kBatch completions. The view holds until the next call.
-  virtual std::span<const WorkDone> poll() noexcept = 0;
+  virtual std::span<const WorkCompletion> poll() noexcept = 0;
 
   // Turns readable with the first completion after `arm`, and stays so until `clearEvents`.
   virtual int descriptor() const noexcept = 0;
@@ -85,25 +89,28 @@ class CompletionQueue {
 };
 
 // One open port. What it makes keeps it open.
-class Device {
+class RdmaDevice {
  public:
-  virtual ~Device() = default;
+  virtual ~RdmaDevice() = default;
 
   virtual const Port& port() const noexcept = 0;
 
   // Null, with the reason in errno, if the memory cannot be pinned.
-  virtual std::unique_ptr<Region> pin(Bytes bytes, bool isWritable) = 0;
+  virtual std::unique_ptr<MemoryRegion> pin(transport::Bytes bytes, Access access) = 0;
+
+  // The part of a caller's memory that is safe to pin in a process that may fork.
+  virtual transport::Bytes pinnablePart(transport::Bytes bytes) const noexcept = 0;
 
   // Throws Error.
-  virtual std::unique_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) = 0;
+  virtual std::shared_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) = 0;
 };
 
-using Devices = std::vector<std::shared_ptr<Device>>;
+using Devices = std::vector<std::shared_ptr<RdmaDevice>>;
 
 // Every port of this host. Throws SetupError if libibverbs is missing.
 std::vector<Port> listPorts();
 
 // Throws Error.
-std::shared_ptr<Device> openDevice(const Port& port);
+std::shared_ptr<RdmaDevice> openDevice(const Port& port);
 
 }  // namespace wigwag::detail::verbs

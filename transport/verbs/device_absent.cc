@@ -13,6 +13,6 @@ namespace {
 
 std::vector<Port> listPorts() { throwAbsent(); }
 
-std::shared_ptr<Device> openDevice(const Port& /*port*/) { throwAbsent(); }
+std::shared_ptr<RdmaDevice> openDevice(const Port& /*port*/) { throwAbsent(); }
 
 }  // namespace wigwag::detail::verbs

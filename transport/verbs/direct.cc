@@ -1,7 +1,5 @@
 #include "transport/verbs/direct.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -10,12 +8,15 @@
 namespace wigwag::detail::verbs {
 namespace {
 
-using Kind = Wire::Kind;
+using Kind = RdmaRing::Kind;
 
-// Pinning for one transfer is worth it only from here on. Smaller ones share the pins of a loan.
-constexpr std::size_t kLeastBriefBytes = std::size_t{512} << 10;
-constexpr std::size_t kMostBriefBytes = std::size_t{1} << 20;
+// Pinning for one transfer is worth it only from here on. Smaller ones use their call's pins.
+constexpr std::size_t kLeastTransferPinBytes = std::size_t{512} << 10;
+constexpr std::size_t kMostTransferPinBytes = std::size_t{1} << 20;
 constexpr std::size_t kDirectDepth = 32;
+
+// No receiver has this generation, so it refuses the offer.
+constexpr std::uint64_t kNoQueues = ~std::uint64_t{0};
 
 struct Offer {
   std::uint64_t bytes = 0;
@@ -23,33 +24,29 @@ struct Offer {
   std::array<QueueAddress, kMaxRails> queues{};
 };
 
-struct Acceptance {
-  std::uint64_t bytes = 0;
-  std::uint64_t address = 0;
-  std::array<QueueAddress, kMaxRails> queues{};
-  std::array<std::uint32_t, kMaxRails> keys{};
-};
-
-static_assert(sizeof(Offer) <= Wire::kCell && sizeof(Acceptance) <= Wire::kCell);
+static_assert(sizeof(Offer) <= RdmaRing::kCell && sizeof(Acceptance) <= RdmaRing::kCell);
 
 template <class T>
-Bytes bytesOf(const T& value) {
+transport::Bytes bytesOf(const T& value) {
   return std::as_bytes(std::span(&value, 1));
 }
 
 template <class T>
-T valueOf(Bytes bytes) {
+T valueOf(transport::Bytes bytes) {
   T value;
   std::memcpy(static_cast<void*>(&value), bytes.data(), std::min(bytes.size(), sizeof value));
   return value;
 }
 
 // May shorten `bytes`. They are also worth pinning as the rest of the `last` direct transfer.
-std::shared_ptr<const Pin> pinFor(Pins& pins, Bytes& bytes, bool forWriting, Bytes last) {
-  if (auto pin = pins.find(bytes, forWriting)) return pin;
-  bytes = bytes.first(std::min(bytes.size(), kMostBriefBytes));
+std::shared_ptr<const Pin> pinFor(MemoryRegistry& registry, transport::Bytes& bytes, Access access,
+                                  DeviceSet devices, transport::Bytes last) {
+  if (auto pin = registry.find(bytes, access, devices)) return pin;
+  bytes = bytes.first(std::min(bytes.size(), kMostTransferPinBytes));
   const bool goesOn = bytes.data() == last.data() + last.size();
-  return goesOn || bytes.size() >= kLeastBriefBytes ? pins.pinBriefly(bytes, forWriting) : nullptr;
+  return goesOn || bytes.size() >= kLeastTransferPinBytes
+             ? registry.pinForTransfer(bytes, access, devices)
+             : nullptr;
 }
 
 Queues makeQueues(std::span<Rail> rails, std::size_t writes) {
@@ -64,40 +61,41 @@ std::array<QueueAddress, kMaxRails> addressesOf(const Queues& queues) {
   return addresses;
 }
 
-void connect(const Queues& queues, std::span<const Rail> rails,
-             std::span<const QueueAddress> peers) {
+std::unique_ptr<PendingConnect> startConnecting(ConnectThreads& threads, RdmaRing& ring,
+                                                const Queues& queues,
+                                                std::span<const QueueAddress> peers) {
+  std::vector<ConnectRequest> requests;
   for (std::size_t at = 0; at < queues.size(); ++at)
-    queues[at]->connect(rails[at].route, peers[at]);
+    requests.push_back({queues[at], ring.rails()[at].ports, peers[at]});
+  return threads.start(std::move(requests), [event = ring.event()] { event->raise(); });
 }
 
-// Only the last write is told of, to both sides.
-bool writeShare(QueuePair& queue, Write share, std::size_t largestMessage) {
-  while (share.source.size() > largestMessage) {
-    const Bytes front = share.source.first(largestMessage);
-    if (!queue.write({front, share.localKey, share.target, {}, share.tag, true})) return false;
-    share.source = share.source.subspan(largestMessage);
-    share.target.address += largestMessage;
+// Cuts `write` to the largest message. Only the last of those completes, on both sides.
+bool postWrite(QueuePair& queue, WriteRequest write, std::size_t largestMessage) {
+  while (write.source.size() > largestMessage) {
+    const transport::Bytes front = write.source.first(largestMessage);
+    if (!queue.write({front, write.localKey, write.target, {}, write.tag, true})) return false;
+    write.source = write.source.subspan(largestMessage);
+    write.target.address += largestMessage;
   }
-  return queue.write(share);
+  return queue.write(write);
 }
 
 }  // namespace
 
-bool DirectSender::offer(Bytes bytes) noexcept {
+bool DirectSender::offer(transport::Bytes bytes) noexcept {
   // An offer that has missed a revocation would be refused.
-  wire_.poll();
+  ring_.poll();
   advance();
-  const std::span<Rail> rails = wire_.rails();
+  const std::span<Rail> rails = ring_.rails();
   for (const Rail& rail : rails) {
-    bytes = bytes.first(std::min(bytes.size(), kDirectDepth * rail.route.largestMessage));
+    bytes = bytes.first(std::min(bytes.size(), kDirectDepth * rail.ports.largestMessage));
   }
-  std::shared_ptr<const Pin> pin = pinFor(*pins_, bytes, false, bytes_);
+  std::shared_ptr<const Pin> pin =
+      pinFor(*registry_, bytes, Access::kRead, ring_.devices(), bytes_);
   if (!pin) return false;
   try {
-    if (queues_.empty()) {
-      queues_ = makeQueues(rails, kDirectDepth);
-      isConnected_ = false;
-    }
+    if (queues_.empty() && canConnect_) queues_ = makeQueues(rails, kDirectDepth);
   } catch (const std::exception&) {
     return false;
   }
@@ -106,81 +104,99 @@ bool DirectSender::offer(Bytes bytes) noexcept {
   posted_ = 0;
   ++offers_;
   state_ = State::kOffered;
-  wire_.sendRecord(Kind::kOffer, bytesOf(Offer{bytes.size(), generation_, addressesOf(queues_)}));
+  ring_.sendRecord(Kind::kOffer, bytesOf(Offer{bytes.size(), canConnect_ ? generation_ : kNoQueues,
+                                               addressesOf(queues_)}));
   return true;
 }
 
 void DirectSender::advance() noexcept {
-  if (generation_ != wire_.revocations()) {
-    generation_ = wire_.revocations();
+  if (generation_ != ring_.revocations()) {
+    generation_ = ring_.revocations();
+    connect_.reset();
     queues_.clear();
   }
-  const std::optional<Wire::Answer>& answer = wire_.answer();
-  if (state_ == State::kOffered && answer && answer->offer == (offers_ & Wire::kValueMask)) {
+  const std::optional<RdmaRing::Answer>& answer = ring_.answer();
+  if (state_ == State::kOffered && answer && answer->offer == (offers_ & RdmaRing::kValueMask)) {
     takeAnswer(*answer);
   }
+  if (state_ == State::kAccepted && !ring_.isOver() && (!connect_ || connect_->isDone())) write();
   // The receiver drops the bytes that it has revoked, so they count as sent.
   if (state_ == State::kWriting && (queues_.empty() || writes_->count == queues_.size())) {
     return finish(true);
   }
   if (state_ == State::kFillingRing) {
-    posted_ += wire_.sendInPlace(bytes_.subspan(posted_), *pin_);
-    if (posted_ == bytes_.size() && !wire_.isReadingInPlace()) return finish(true);
+    posted_ += ring_.sendInPlace(bytes_.subspan(posted_), *pin_);
+    if (posted_ == bytes_.size() && !ring_.isReadingInPlace()) return finish(true);
   }
-  if (isBusy() && wire_.isOver()) {
-    if (wire_.isReadingInPlace()) wire_.fail("the peer has closed it");
+  if (isBusy() && ring_.isOver()) {
+    if (ring_.isReadingInPlace()) ring_.fail("the peer has closed it");
     queues_.clear();
     // A peer may read everything and leave before its device's acknowledgement gets here.
-    finish(posted_ == bytes_.size() && wire_.isAllRead());
+    finish(posted_ == bytes_.size() && ring_.isAllRead());
   }
 }
 
-void DirectSender::takeAnswer(const Wire::Answer& answer) noexcept {
+void DirectSender::takeAnswer(const RdmaRing::Answer& answer) noexcept {
   state_ = State::kFillingRing;
   if (!answer.accepts) return;
-  const auto acceptance = valueOf<Acceptance>(answer.details);
-  const std::span<Rail> rails = wire_.rails();
-  if (acceptance.bytes > bytes_.size()) return wire_.fail("the peer broke the protocol");
-  if (wire_.isOver()) return;
+  acceptance_ = valueOf<Acceptance>(answer.details);
+  if (acceptance_.bytes > bytes_.size()) return ring_.fail("the peer broke the protocol");
+  state_ = State::kAccepted;
   try {
-    if (!std::exchange(isConnected_, true)) connect(queues_, rails, acceptance.queues);
+    if (!connect_ && !queues_.empty())
+      connect_ = startConnecting(threads_, ring_, queues_, acceptance_.queues);
   } catch (const std::exception&) {
-    return wire_.fail("cannot connect a queue pair for direct writes");
+    useRingInstead();
   }
+}
 
+void DirectSender::useRingInstead() noexcept {
+  canConnect_ = false;
+  connect_.reset();
+  queues_.clear();
+  state_ = State::kFillingRing;
+  ring_.sendRecord(Kind::kWithdrawal);
+}
+
+void DirectSender::write() noexcept {
+  if (connect_ && connect_->hasFailed()) return useRingInstead();
+  const std::span<Rail> rails = ring_.rails();
   state_ = State::kWriting;
-  bytes_ = bytes_.first(acceptance.bytes);
+  bytes_ = bytes_.first(acceptance_.bytes);
   posted_ = bytes_.size();
-  writes_ = &wire_.restartTally(true);
+  writes_ = &ring_.restartCounter(true);
   for (std::size_t at = 0; at < queues_.size(); ++at) {
     const std::size_t first = posted_ * at / rails.size();
-    const Write share{bytes_.subspan(first, posted_ * (at + 1) / rails.size() - first),
-                      pin_->on(rails[at].route.local).localKey(),
-                      {acceptance.address + first, acceptance.keys[at]},
-                      0,
-                      writes_->tag};
-    if (!writeShare(*queues_[at], share, rails[at].route.largestMessage)) {
-      return wire_.fail("the device refused a write");
+    const WriteRequest write{bytes_.subspan(first, posted_ * (at + 1) / rails.size() - first),
+                             pin_->on(rails[at].ports.local).localKey(),
+                             {acceptance_.address + first, acceptance_.keys[at]},
+                             0,
+                             writes_->tag};
+    if (!postWrite(*queues_[at], write, rails[at].ports.largestMessage)) {
+      return ring_.fail("the device refused a write");
     }
   }
 }
 
 void DirectSender::release() noexcept {
-  if (state_ == State::kOffered) {
-    wire_.sendRecord(Kind::kWithdrawal);
+  if (state_ == State::kOffered || state_ == State::kAccepted) {
+    ring_.sendRecord(Kind::kWithdrawal);
     return finish(false);
   }
   bytes_ = bytes_.first(posted_);
-  for (advance(); isBusy(); advance()) {
-    ::poll(nullptr, 0, 1);  // another thread may be asleep on the completions
-    wire_.poll();
-  }
+  advance();
+  if (!isBusy()) return;
+  ring_.drain([this] {
+    advance();
+    return !isBusy();
+  });
+  advance();
 }
 
 void DirectSender::finish(bool isSent) noexcept {
   if (isSent) {
     sent_ += bytes_.size();
-    pins_->countNotCopied(bytes_.size());
+    registry_->countNotCopied(bytes_.size());
   }
   state_ = State::kIdle;
   pin_.reset();
@@ -193,13 +209,13 @@ std::size_t DirectSender::takeSent(std::size_t limit) noexcept {
 }
 
 void DirectReceiver::advance() noexcept {
-  while (const Wire::Record* front = arrived().empty() ? wire_.record() : nullptr) {
+  while (const RdmaRing::Record* front = arrived().empty() ? ring_.record() : nullptr) {
     if (front->kind == Kind::kWithdrawal) {
-      wire_.consume(front->bytes.size());
+      ring_.consume(front->bytes.size());
       continue;
     }
     if (front->kind != Kind::kOffer) return;
-    const Wire::Record* next = wire_.record(1);
+    const RdmaRing::Record* next = ring_.record(1);
     if (next != nullptr && next->kind == Kind::kWithdrawal) {
       passOffer();
     } else if (state_ == State::kRevoked && next != nullptr) {
@@ -209,9 +225,9 @@ void DirectReceiver::advance() noexcept {
     } else if (state_ == State::kAccepted && writes_->count == queues_.size()) {
       writes_->count = 0;
       placed_ = target_;
-      pins_->countNotCopied(target_.size());
+      registry_->countNotCopied(target_.size());
       for (const auto& queue : queues_) {
-        if (!queue->postReceives(1, writes_->tag)) wire_.fail("the device refused a receive");
+        if (!queue->postReceives(1, writes_->tag)) ring_.fail("the device refused a receive");
       }
       passOffer();
     } else {
@@ -221,46 +237,50 @@ void DirectReceiver::advance() noexcept {
 }
 
 bool DirectReceiver::isAsked() const noexcept {
-  const Wire::Record* front = wire_.record();
+  const RdmaRing::Record* front = ring_.record();
   return state_ == State::kIdle && front != nullptr && front->kind == Kind::kOffer &&
-         arrived().empty() && !wire_.isBroken();
+         arrived().empty() && !ring_.isBroken() && (!connect_ || connect_->isDone());
 }
 
 void DirectReceiver::answer(std::span<std::byte> target) noexcept {
+  const auto offer = valueOf<Offer>(ring_.record()->bytes);
   try {
-    if (accept(target)) return;
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the ring still serves
+    if (target.size() >= kLeastDirectBytes && offer.generation == generation_) {
+      if (!connect_) return connect(offer.queues);
+      if (accept(target.first(std::min<std::size_t>(target.size(), offer.bytes)))) return;
+    }
+  } catch (const std::exception&) {  // the ring still serves
   }
-  wire_.sendNote(Kind::kRefusal, (offers_ + 1) & Wire::kValueMask);
+  ring_.sendSignal(Kind::kRefusal, (offers_ + 1) & RdmaRing::kValueMask);
   passOffer();
 }
 
-bool DirectReceiver::accept(std::span<std::byte> target) {
-  const auto offer = valueOf<Offer>(wire_.record()->bytes);
-  const std::span<Rail> rails = wire_.rails();
-  if (target.size() < kLeastDirectBytes || offer.generation != generation_) return false;
-  Bytes bytes = target.first(std::min<std::size_t>(target.size(), offer.bytes));
-  std::shared_ptr<const Pin> pin = pinFor(*pins_, bytes, true, target_);
+void DirectReceiver::connect(std::span<const QueueAddress> peers) {
+  Queues queues = makeQueues(ring_.rails(), 1);
+  writes_ = &ring_.restartCounter(false);
+  for (const auto& queue : queues) {
+    if (!queue->postReceives(1, writes_->tag)) throw Error("cannot post receives");
+  }
+  connect_ = startConnecting(threads_, ring_, queues, peers);
+  queues_ = std::move(queues);
+}
+
+bool DirectReceiver::accept(transport::Bytes bytes) {
+  if (connect_->hasFailed()) return false;
+  std::shared_ptr<const Pin> pin =
+      pinFor(*registry_, bytes, Access::kWrite, ring_.devices(), target_);
   if (!pin) return false;
 
-  if (queues_.empty()) {
-    Queues queues = makeQueues(rails, 1);
-    connect(queues, rails, offer.queues);
-    writes_ = &wire_.restartTally(false);
-    for (const auto& queue : queues) {
-      if (!queue->postReceives(1, writes_->tag)) return false;
-    }
-    queues_ = std::move(queues);
-  }
+  const std::span<Rail> rails = ring_.rails();
   Acceptance acceptance{bytes.size(), reinterpret_cast<std::uintptr_t>(bytes.data()),
                         addressesOf(queues_)};
   for (std::size_t at = 0; at < rails.size(); ++at) {
-    acceptance.keys[at] = pin->on(rails[at].route.local).remoteKey();
+    acceptance.keys[at] = pin->on(rails[at].ports.local).remoteKey();
   }
   pin_ = std::move(pin);
   target_ = bytes;
   state_ = State::kAccepted;
-  wire_.sendNote(Kind::kAcceptance, (offers_ + 1) & Wire::kValueMask, bytesOf(acceptance));
+  ring_.sendSignal(Kind::kAcceptance, (offers_ + 1) & RdmaRing::kValueMask, bytesOf(acceptance));
   return true;
 }
 
@@ -268,12 +288,12 @@ void DirectReceiver::passOffer() noexcept {
   ++offers_;
   state_ = State::kIdle;
   pin_.reset();
-  wire_.consume(wire_.record()->bytes.size());
+  ring_.consume(ring_.record()->bytes.size());
 }
 
-Bytes DirectReceiver::arrived() const noexcept {
+transport::Bytes DirectReceiver::arrived() const noexcept {
   static constexpr std::array<std::byte, 4096> kZeros{};
-  return zeros_ > 0 ? Bytes(kZeros).first(std::min(zeros_, kZeros.size())) : placed_;
+  return zeros_ > 0 ? transport::Bytes(kZeros).first(std::min(zeros_, kZeros.size())) : placed_;
 }
 
 void DirectReceiver::consume(std::size_t bytes) noexcept {
@@ -287,10 +307,11 @@ void DirectReceiver::consume(std::size_t bytes) noexcept {
 void DirectReceiver::release() noexcept {
   zeros_ += std::exchange(placed_, {}).size();
   if (state_ != State::kAccepted) return;
-  // The note goes first, so that the sender knows why its writes are not acknowledged.
-  wire_.sendNote(Kind::kRevocation);
+  // The signal goes first, so that the sender knows why its writes are not acknowledged.
+  ring_.sendSignal(Kind::kRevocation);
+  connect_.reset();
   queues_.clear();
-  wire_.restartTally(false);
+  ring_.restartCounter(false);
   pin_.reset();
   ++generation_;
   state_ = State::kRevoked;

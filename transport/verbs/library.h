@@ -2,9 +2,11 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
+#include "core/os/dynamic_library.h"
 #include "transport/verbs/device.h"
 
 namespace wigwag::detail::verbs {
@@ -12,31 +14,41 @@ namespace wigwag::detail::verbs {
 // The functions of libibverbs, which is loaded on first use so that Wigwag runs without it. Those
 // that move data are inline in its header, and need no entry.
 struct Library {
-  decltype(&ibv_get_device_list) getDeviceList;
-  decltype(&ibv_free_device_list) freeDeviceList;
-  decltype(&ibv_open_device) openDevice;
-  decltype(&ibv_close_device) closeDevice;
-  decltype(&ibv_query_device) queryDevice;
-  decltype(&ibv_query_port) queryPort;
-  decltype(&_ibv_query_gid_table) queryGidTable;
-  decltype(&ibv_alloc_pd) allocPd;
-  decltype(&ibv_dealloc_pd) deallocPd;
-  decltype(&ibv_reg_mr) regMr;
-  decltype(&ibv_dereg_mr) deregMr;
-  decltype(&ibv_create_comp_channel) createCompChannel;
-  decltype(&ibv_destroy_comp_channel) destroyCompChannel;
-  decltype(&ibv_create_cq) createCq;
-  decltype(&ibv_destroy_cq) destroyCq;
-  decltype(&ibv_get_cq_event) getCqEvent;
-  decltype(&ibv_ack_cq_events) ackCqEvents;
-  decltype(&ibv_create_qp) createQp;
-  decltype(&ibv_modify_qp) modifyQp;
-  decltype(&ibv_destroy_qp) destroyQp;
-  decltype(&ibv_wc_status_str) wcStatusStr;
+  os::DynamicLibrary file{{"libibverbs.so.1"}};
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_get_device_list);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_free_device_list);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_open_device);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_close_device);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_query_device);
+  WIGWAG_DYNAMIC_FUNCTION(file, _ibv_query_gid_table);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_alloc_pd);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_dealloc_pd);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_reg_mr_iova2);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_dereg_mr);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_create_comp_channel);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_destroy_comp_channel);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_create_cq);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_destroy_cq);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_get_cq_event);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_ack_cq_events);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_create_qp);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_modify_qp);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_destroy_qp);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_wc_status_str);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_fork_init);
 };
 
 // Throws SetupError if it is missing or too old.
 const Library& library();
+
+// What keeps a fork from leaving a device with the child's copy of a pinned page.
+enum class ForkProtection : std::uint8_t {
+  kByKernel,     // it copies pinned pages for the child, since Linux 5.12
+  kHiddenPages,  // libibverbs leaves every page with a pinned byte out of the child
+  kNone,         // something had pinned memory before libibverbs was asked for that
+};
+
+ForkProtection forkProtection();
 
 template <class T>
 using Handle = std::unique_ptr<T, int (*)(T*)>;
@@ -51,7 +63,7 @@ Handle<T> own(T* made, int (*destroy)(T*), std::string_view what) {
 }
 
 // `domain` keeps its device open.
-std::unique_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
+std::shared_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
                                                      std::uint8_t port, std::size_t entries);
 
 }  // namespace wigwag::detail::verbs

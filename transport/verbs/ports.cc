@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <iterator>
 #include <sstream>
 #include <tuple>
 #include <utility>
@@ -54,6 +55,12 @@ std::size_t nearness(const Gid& one, const Gid& other) {
 // The best first, but one of each family ahead of any second, since a peer may have only that one.
 void keepBestAddresses(std::vector<Gid>& gids) {
   std::erase_if(gids, [](const Gid& gid) { return gid.bytes == decltype(gid.bytes){}; });
+  // A container with an address of its own must not send from its host's, or another container's.
+  std::erase_if(gids, [all = gids](const Gid& gid) {
+    return !gid.isInThisNamespace && std::ranges::any_of(all, [&](const Gid& other) {
+      return other.isInThisNamespace && familyOf(other) == familyOf(gid);
+    });
+  });
   std::ranges::sort(gids, std::greater(),
                     [](const Gid& gid) { return std::pair(familyOf(gid), -gid.index); });
   for (std::size_t at = gids.size(); at-- > 1 && gids.size() > kMaxGids;) {
@@ -80,23 +87,26 @@ void keepNamedPorts(std::vector<Port>& ports, std::string_view names) {
     throw ArgumentError(fmt::format("WIGWAG_RDMA_DEVICES names {}, but this host has {}", name,
                                     known.empty() ? "no RDMA device" : "only " + known));
   }
+  if (wanted.empty()) return;
   for (Port& port : ports) {
-    if (wanted.empty() || std::ranges::any_of(wanted, std::bind_front(matches, port))) continue;
+    port.isFar = false;  // the user has chosen
+    if (std::ranges::any_of(wanted, std::bind_front(matches, port))) continue;
     port.problem = "it is not in WIGWAG_RDMA_DEVICES";
   }
 }
 
-Route routeBetween(const Port& own, const Gid& source, const Port& other, const Gid& destination) {
-  Route route;
-  route.source = source;
-  route.destination = destination;
-  route.lid = other.lid;
-  route.isGlobal = source.kind != Gid::Kind::kInfiniBand || own.needsGlobalRoute ||
+PortPair pairOf(const Port& own, const Gid& source, const Port& other, const Gid& destination) {
+  PortPair ports;
+  ports.source = source;
+  ports.destination = destination;
+  ports.lid = other.lid;
+  ports.isGlobal = source.kind != Gid::Kind::kInfiniBand || own.needsGlobalRoute ||
                    other.needsGlobalRoute || nearness(source, destination) < networkBytesOf(source);
-  route.mtu = std::min(own.mtu, other.mtu);
-  route.largestMessage = std::min(own.largestMessage, other.largestMessage);
-  route.megabits = std::min(own.megabits, other.megabits);
-  return route;
+  ports.mtu = std::min(own.mtu, other.mtu);
+  ports.largestMessage = std::min(own.largestMessage, other.largestMessage);
+  ports.megabits = std::min(own.megabits, other.megabits);
+  ports.farEnds = int{own.isFar} + int{other.isFar};
+  return ports;
 }
 
 }  // namespace
@@ -105,6 +115,7 @@ std::string Port::name() const { return fmt::format("{}:{}", device, number); }
 
 void Port::write(WireWriter& writer) const {
   writer.putString(device).put(number).put(lid).put(static_cast<std::uint8_t>(needsGlobalRoute));
+  writer.put(static_cast<std::uint8_t>(isFar));
   writer.put(mtu).put(largestMessage).put(megabits).put(static_cast<std::uint8_t>(gids.size()));
   for (const Gid& gid : gids) writer.put(gid);
 }
@@ -115,19 +126,20 @@ Port Port::read(WireReader& reader) {
   port.number = reader.get<std::uint8_t>();
   port.lid = reader.get<std::uint16_t>();
   port.needsGlobalRoute = reader.get<std::uint8_t>() != 0;
+  port.isFar = reader.get<std::uint8_t>() != 0;
   port.mtu = reader.get<std::uint32_t>();
   port.largestMessage = reader.get<std::uint32_t>();
   port.megabits = reader.get<std::uint32_t>();
   const std::size_t count = reader.get<std::uint8_t>();
-  if (count > kMaxGids || port.mtu < 256 || port.mtu > 4096 || !std::has_single_bit(port.mtu) ||
-      port.largestMessage < port.mtu) {
+  if (count > kMaxGids || port.mtu < kLeastMtu || port.mtu > 4096 ||
+      !std::has_single_bit(port.mtu) || port.largestMessage < port.mtu) {
     throw Error("another rank's RDMA address is malformed");
   }
   while (port.gids.size() < count) port.gids.push_back(reader.get<Gid>());
   return port;
 }
 
-std::vector<Port> judgePorts(std::vector<Port> ports, std::string_view names) {
+std::vector<Port> selectPorts(std::vector<Port> ports, std::string_view names) {
   keepNamedPorts(ports, names);
   // The order of devices is the order of their discovery, which may differ between like hosts.
   std::ranges::sort(ports, {}, [](const Port& port) {
@@ -144,36 +156,49 @@ std::vector<Port> judgePorts(std::vector<Port> ports, std::string_view names) {
   return ports;
 }
 
-std::vector<Route> pairPorts(std::span<const Port> own, std::span<const Port> other, bool isFirst) {
-  std::vector<Route> candidates;
+std::vector<PortPair> pairPorts(std::span<const Port> own, std::span<const Port> other,
+                                bool isFirst) {
+  std::vector<PortPair> candidates;
   for (std::size_t local = 0; local < own.size(); ++local) {
     for (std::size_t remote = 0; remote < other.size(); ++remote) {
       for (const Gid& source : own[local].gids) {
         for (const Gid& destination : other[remote].gids) {
           if (familyOf(source) != familyOf(destination)) continue;
-          candidates.push_back(routeBetween(own[local], source, other[remote], destination));
+          candidates.push_back(pairOf(own[local], source, other[remote], destination));
           candidates.back().local = local;
           candidates.back().remote = remote;
         }
       }
     }
   }
-  std::ranges::sort(candidates, {}, [&](const Route& route) {
-    const std::pair here(route.local, route.source.index);
-    const std::pair there(route.remote, route.destination.index);
-    return std::tuple(-static_cast<int>(familyOf(route.source)),
-                      ~nearness(route.source, route.destination), isFirst ? here : there,
+  std::ranges::sort(candidates, {}, [&](const PortPair& ports) {
+    const std::pair here(ports.local, ports.source.index);
+    const std::pair there(ports.remote, ports.destination.index);
+    return std::tuple(-static_cast<int>(familyOf(ports.source)),
+                      ~nearness(ports.source, ports.destination), isFirst ? here : there,
                       isFirst ? there : here);
   });
 
-  std::vector<Route> routes;
-  for (const Route& candidate : candidates) {
-    const auto sharesAPort = [&](const Route& route) {
-      return route.local == candidate.local || route.remote == candidate.remote;
+  std::vector<PortPair> pairs;
+  for (const PortPair& candidate : candidates) {
+    const auto sharesAPort = [&](const PortPair& ports) {
+      return ports.local == candidate.local || ports.remote == candidate.remote;
     };
-    if (std::ranges::none_of(routes, sharesAPort)) routes.push_back(candidate);
+    if (std::ranges::none_of(pairs, sharesAPort)) pairs.push_back(candidate);
   }
-  return routes;
+  return pairs;
+}
+
+std::vector<PortPair> takeBestPairs(std::vector<PortPair>& pairs) {
+  const auto merit = [](const PortPair& ports) {
+    return std::pair(ports.megabits, -ports.farEnds);
+  };
+  const auto best = merit(std::ranges::max(pairs, {}, merit));
+  const auto isBest = [&](const PortPair& ports) { return merit(ports) == best; };
+  std::vector<PortPair> taken;
+  std::ranges::copy_if(pairs, std::back_inserter(taken), isBest);
+  std::erase_if(pairs, isBest);
+  return taken;
 }
 
 std::string describe(const Gid& gid) {

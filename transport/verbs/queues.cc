@@ -9,16 +9,13 @@
 #include <cerrno>
 #include <utility>
 
-#include "core/system.h"
+#include "core/os/system.h"
+#include "core/timing.h"
 #include "transport/verbs/library.h"
 
 namespace wigwag::detail::verbs {
 namespace {
 
-// A peer that does not acknowledge is given up after 7 tries of 4.096 us * 2^16: about 2 s. A count
-// of 7, the largest, means "for ever" to Soft-RoCE.
-constexpr std::uint8_t kAcknowledgementTimeout = 16;
-constexpr std::uint8_t kRetries = 6;
 // Credits keep a write from arriving before its receive. Should one do so, it is only delayed.
 constexpr std::uint8_t kRetryForEver = 7;
 constexpr std::uint8_t kNotReadyDelay = 12;  // 0.64 ms
@@ -28,17 +25,17 @@ constexpr std::uint8_t kHopLimit = 255;
 
 class IbvQueuePair final : public QueuePair {
  public:
-  IbvQueuePair(ibv_pd* domain, ibv_cq* completions, std::uint8_t port, std::size_t writes,
-               std::size_t receives)
-      : port_(port) {
+  IbvQueuePair(ibv_pd* domain, std::shared_ptr<ibv_cq> completions, std::uint8_t port,
+               std::size_t writes, std::size_t receives)
+      : completions_(std::move(completions)), port_(port) {
     // Nothing tells how much a device takes inline, but trying.
     for (const std::uint32_t inlineBytes : {208, 64, 0}) {
       ibv_qp_init_attr wanted{};
-      wanted.send_cq = wanted.recv_cq = completions;
+      wanted.send_cq = wanted.recv_cq = completions_.get();
       wanted.qp_type = IBV_QPT_RC;
       wanted.cap = {static_cast<std::uint32_t>(writes), static_cast<std::uint32_t>(receives), 1, 1,
                     inlineBytes};
-      queue_.reset(library().createQp(domain, &wanted));
+      queue_.reset(library().ibv_create_qp(domain, &wanted));
       inlineBytes_ = wanted.cap.max_inline_data;
       if (queue_) break;
     }
@@ -47,54 +44,56 @@ class IbvQueuePair final : public QueuePair {
     ibv_qp_attr attributes{};
     attributes.port_num = port_;
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-    moveTo(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    errno = moveTo(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    if (errno != 0) throwVerbsError("cannot set up a queue pair");
   }
 
   QueueAddress address() const noexcept override { return {queue_->qp_num, firstPacket_}; }
 
-  void connect(const Route& route, QueueAddress peer) override {
+  int connect(const PortPair& ports, QueueAddress peer) noexcept override {
     ibv_qp_attr attributes{};
-    attributes.path_mtu = static_cast<ibv_mtu>(std::countr_zero(route.mtu / 128));
+    attributes.path_mtu = static_cast<ibv_mtu>(std::countr_zero(ports.mtu / 128));
     attributes.dest_qp_num = peer.number;
     attributes.rq_psn = peer.firstPacket;
     attributes.max_dest_rd_atomic = 1;
     attributes.min_rnr_timer = kNotReadyDelay;
     ibv_ah_attr& path = attributes.ah_attr;
     path.port_num = port_;
-    path.dlid = route.lid;
-    if (route.isGlobal) {
+    path.dlid = ports.lid;
+    if (ports.isGlobal) {
       path.is_global = 1;
-      std::ranges::copy(route.destination.bytes, path.grh.dgid.raw);
-      path.grh.sgid_index = route.source.index;
+      std::ranges::copy(ports.destination.bytes, path.grh.dgid.raw);
+      path.grh.sgid_index = ports.source.index;
       path.grh.hop_limit = kHopLimit;
     }
-    moveTo(IBV_QPS_RTR, attributes,
-           IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-               IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    const int error = moveTo(IBV_QPS_RTR, attributes,
+                             IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (error != 0) return error;
 
     attributes.sq_psn = firstPacket_;
-    attributes.timeout = kAcknowledgementTimeout;
-    attributes.retry_cnt = kRetries;
+    attributes.timeout = timing::kRdmaAckTimeoutExponent;
+    attributes.retry_cnt = timing::kRdmaRetries;
     attributes.rnr_retry = kRetryForEver;
     attributes.max_rd_atomic = 1;
-    moveTo(IBV_QPS_RTS, attributes,
-           IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-               IBV_QP_MAX_QP_RD_ATOMIC);
+    return moveTo(IBV_QPS_RTS, attributes,
+                  IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                      IBV_QP_MAX_QP_RD_ATOMIC);
   }
 
-  bool write(const Write& write) noexcept override {
-    ibv_sge piece{reinterpret_cast<std::uintptr_t>(write.source.data()),
-                  static_cast<std::uint32_t>(write.source.size()), write.localKey};
+  bool write(const WriteRequest& write) noexcept override {
+    ibv_sge buffer{reinterpret_cast<std::uintptr_t>(write.source.data()),
+                   static_cast<std::uint32_t>(write.source.size()), write.localKey};
     ibv_send_wr request{};
     request.wr_id = write.tag;
-    request.sg_list = &piece;
-    request.num_sge = write.source.empty() ? 0 : 1;  // a piece of length 0 means 2 GiB to some
+    request.sg_list = &buffer;
+    request.num_sge = write.source.empty() ? 0 : 1;  // a buffer of length 0 means 2 GiB to some
     request.opcode = write.immediate ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
     request.imm_data = htonl(write.immediate.value_or(0));
     request.wr.rdma.remote_addr = write.target.address;
     request.wr.rdma.rkey = write.target.key;
     if (!write.isQuiet) request.send_flags |= IBV_SEND_SIGNALED;
-    if (piece.length > 0 && piece.length <= inlineBytes_) request.send_flags |= IBV_SEND_INLINE;
+    if (buffer.length > 0 && buffer.length <= inlineBytes_) request.send_flags |= IBV_SEND_INLINE;
     ibv_send_wr* refused = nullptr;
     return ibv_post_send(queue_.get(), &request, &refused) == 0;
   }
@@ -114,39 +113,42 @@ class IbvQueuePair final : public QueuePair {
   }
 
  private:
-  void moveTo(ibv_qp_state state, ibv_qp_attr& attributes, int fields) {
+  int moveTo(ibv_qp_state state, ibv_qp_attr& attributes, int fields) noexcept {
     attributes.qp_state = state;
-    errno = library().modifyQp(queue_.get(), &attributes, IBV_QP_STATE | fields);
-    if (errno != 0) throwVerbsError("cannot connect a queue pair");
+    return library().ibv_modify_qp(queue_.get(), &attributes, IBV_QP_STATE | fields);
   }
 
+  std::shared_ptr<ibv_cq> completions_;
   std::uint8_t port_;
   // Random, so that late packets for an earlier queue pair with this number are not taken.
-  std::uint32_t firstPacket_ = static_cast<std::uint32_t>(randomId()) & kPacketNumberMask;
+  std::uint32_t firstPacket_ = static_cast<std::uint32_t>(os::randomId()) & kPacketNumberMask;
   std::uint32_t inlineBytes_ = 0;
-  Handle<ibv_qp> queue_{nullptr, library().destroyQp};
+  Handle<ibv_qp> queue_{nullptr, library().ibv_destroy_qp};
 };
 
-class IbvCompletionQueue final : public CompletionQueue {
+class IbvCompletionQueue final : public CompletionQueue,
+                                 public std::enable_shared_from_this<IbvCompletionQueue> {
  public:
   IbvCompletionQueue(std::shared_ptr<ibv_pd> domain, std::uint8_t port, std::size_t entries)
       : domain_(std::move(domain)),
         port_(port),
-        channel_(own(library().createCompChannel(domain_->context), library().destroyCompChannel,
-                     "cannot make a completion channel")),
-        queue_(own(library().createCq(domain_->context, static_cast<int>(entries), nullptr,
-                                      channel_.get(), 0),
-                   library().destroyCq, "cannot make a completion queue")) {
+        channel_(own(library().ibv_create_comp_channel(domain_->context),
+                     library().ibv_destroy_comp_channel, "cannot make a completion channel")),
+        queue_(own(library().ibv_create_cq(domain_->context, static_cast<int>(entries), nullptr,
+                                           channel_.get(), 0),
+                   library().ibv_destroy_cq, "cannot make a completion queue")) {
     if (fcntl(channel_->fd, F_SETFL, O_NONBLOCK) != 0) {
       throwVerbsError("cannot set up a completion channel");
     }
   }
 
   std::unique_ptr<QueuePair> makeQueuePair(std::size_t writes, std::size_t receives) override {
-    return std::make_unique<IbvQueuePair>(domain_.get(), queue_.get(), port_, writes, receives);
+    return std::make_unique<IbvQueuePair>(domain_.get(),
+                                          std::shared_ptr<ibv_cq>(shared_from_this(), queue_.get()),
+                                          port_, writes, receives);
   }
 
-  std::span<const WorkDone> poll() noexcept override {
+  std::span<const WorkCompletion> poll() noexcept override {
     std::array<ibv_wc, kBatch> entries;  // only the front is used
     const int found = ibv_poll_cq(queue_.get(), kBatch, entries.data());
     if (found < 0) {
@@ -156,8 +158,9 @@ class IbvCompletionQueue final : public CompletionQueue {
     const auto count = static_cast<std::size_t>(found);
     for (std::size_t at = 0; at < count; ++at) {
       const ibv_wc& entry = entries[at];
-      done_[at] = {entry.wr_id, ntohl(entry.imm_data),
-                   entry.status == IBV_WC_SUCCESS ? nullptr : library().wcStatusStr(entry.status)};
+      done_[at] = {
+          entry.wr_id, ntohl(entry.imm_data),
+          entry.status == IBV_WC_SUCCESS ? nullptr : library().ibv_wc_status_str(entry.status)};
     }
     return {done_.data(), count};
   }
@@ -169,8 +172,8 @@ class IbvCompletionQueue final : public CompletionQueue {
   void clearEvents() noexcept override {
     ibv_cq* queue = nullptr;
     void* unused = nullptr;
-    while (library().getCqEvent(channel_.get(), &queue, &unused) == 0) {
-      library().ackCqEvents(queue, 1);
+    while (library().ibv_get_cq_event(channel_.get(), &queue, &unused) == 0) {
+      library().ibv_ack_cq_events(queue, 1);
     }
   }
 
@@ -179,14 +182,14 @@ class IbvCompletionQueue final : public CompletionQueue {
   std::uint8_t port_;
   Handle<ibv_comp_channel> channel_;
   Handle<ibv_cq> queue_;
-  std::array<WorkDone, kBatch> done_;
+  std::array<WorkCompletion, kBatch> done_;
 };
 
 }  // namespace
 
-std::unique_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
+std::shared_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
                                                      std::uint8_t port, std::size_t entries) {
-  return std::make_unique<IbvCompletionQueue>(std::move(domain), port, entries);
+  return std::make_shared<IbvCompletionQueue>(std::move(domain), port, entries);
 }
 
 }  // namespace wigwag::detail::verbs

@@ -2,24 +2,50 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace wigwag::detail::verbs {
 
-RingPool::RingPool(const Devices& devices, std::size_t links, std::size_t bytes)
-    : memory_(SharedMemory::createFile(std::clamp(bytes / 4 * 3 / kLeastBlock * kLeastBlock,
-                                                  links * kLeastBlock, links * kMostBlock))),
-      pin_(devices, {memory_.data(), memory_.size()}, true),
-      unused_(bytes - memory_.size()),
-      free_(memory_.data(), memory_.size()),
-      linksLeft_(links) {}
+RingPool::RingPool(Devices devices, std::size_t peers, MemoryBudget::Grant& grant,
+                   const MemoryBudget& budget)
+    : devices_(std::move(devices)),
+      peers_(peers),
+      bytes_(std::clamp(grant.bytes() / 4 * 3 / kLeastBlock * kLeastBlock,
+                        std::min(peers, kPlannedLinks) * kLeastBlock, peers * kMostBlock)),
+      budget_(budget) {
+  const RingBlock trial(devices_, bytes_);
+  grant_ = std::move(grant);
+}
 
-std::span<std::byte> RingPool::takeBlock() {
-  const std::size_t evenShare = free_.size() / linksLeft_;
-  const std::size_t spare = free_.size() - --linksLeft_ * kLeastBlock;
-  const auto block =
-      free_.first(std::min(std::bit_floor(std::max(evenShare, spare / 8)), kMostBlock));
-  free_ = free_.subspan(block.size());
+std::unique_ptr<RingBlock> RingPool::takeBlock() {
+  const MutexLock lock(mutex_);
+  const std::size_t free = bytes_ - takenBytes_;
+  if (free < kLeastBlock) {
+    MemoryBudget::Grant grant = budget_.grant(kLeastBlock, kLeastBlock, 1);
+    auto block = std::make_unique<RingBlock>(devices_, kLeastBlock);
+    block->grant_ = std::move(grant);
+    return block;
+  }
+  const std::size_t unlinked = peers_ - std::min(takenBlocks_, peers_ - 1);
+  const std::size_t bytes =
+      std::clamp(std::bit_floor(free / std::min(unlinked, kPlannedLinks)), kLeastBlock, kMostBlock);
+  auto block = std::make_unique<RingBlock>(devices_, bytes);
+  block->pool_ = shared_from_this();
+  takenBytes_ += bytes;
+  ++takenBlocks_;
   return block;
+}
+
+// Its order is strict, since an answer's details may be overwritten by the next answer's.
+RingBlock::RingBlock(const Devices& devices, std::size_t bytes)
+    : memory_(os::SharedMemory::createFile(bytes)),
+      pin_(devices, kAllDevices, this->bytes(), Access::kOrderedWrite) {}
+
+RingBlock::~RingBlock() {
+  if (!pool_) return;
+  const MutexLock lock(pool_->mutex_);
+  pool_->takenBytes_ -= memory_.size();
+  --pool_->takenBlocks_;
 }
 
 }  // namespace wigwag::detail::verbs

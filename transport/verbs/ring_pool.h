@@ -1,38 +1,70 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
-#include "core/shared_memory.h"
-#include "transport/verbs/pins.h"
+#include "core/mutex.h"
+#include "core/os/shared_memory.h"
+#include "transport/verbs/memory_registry.h"
 
 namespace wigwag::detail::verbs {
 
-// Pinned memory for the rings of some links. It is pinned when their group forms, while all ranks
-// can still agree to do without, and shared out as the links are made.
-class RingPool {
+class RingBlock;
+
+// The part of the memory limit that a group sets aside for the rings of its links. A rank links to
+// few of its peers, so the pool is sized for those few, however large the group is. Memory is
+// pinned as each link is made. Thread-safe.
+class RingPool : public std::enable_shared_from_this<RingPool> {
  public:
   // For the two rings of one link.
   static constexpr std::size_t kLeastBlock = std::size_t{16} << 10;
   static constexpr std::size_t kMostBlock = std::size_t{1} << 20;
+  // A link takes at most one part in this many of what is free, unless fewer peers are left.
+  static constexpr std::size_t kPlannedLinks = 16;
 
-  // Takes most of `bytes`, which must be at least kLeastBlock for each link. Throws ResourceError.
-  RingPool(const Devices& devices, std::size_t links, std::size_t bytes);
+  // Takes over `grant`, which must be at least kLeastBlock for each planned link. Throws
+  // ResourceError, and then leaves it, if the rings' part of it could not be pinned now.
+  RingPool(Devices devices, std::size_t peers, MemoryBudget::Grant& grant,
+           const MemoryBudget& budget);
 
-  const Pin& pin() const { return pin_; }
-  // The part of `bytes` that it left.
-  std::size_t unused() const { return unused_; }
+  // The part of the grant that is not for rings.
+  std::size_t unused() const { return grant_.bytes() - bytes_; }
 
-  // Once for each link, and by one thread at a time. Most peers are never linked to, so the first
-  // links get more than an even share.
-  std::span<std::byte> takeBlock();
+  // Blocks get smaller as the pool empties. After that each is the smallest, and is taken from the
+  // rank's budget. Throws ResourceError.
+  std::unique_ptr<RingBlock> takeBlock();
 
  private:
-  SharedMemory memory_;
+  friend class RingBlock;
+
+  const Devices devices_;
+  const std::size_t peers_;
+  const std::size_t bytes_;
+  MemoryBudget budget_;  // a copy draws on the same account
+  MemoryBudget::Grant grant_;
+  Mutex mutex_;
+  std::size_t takenBytes_ WIGWAG_GUARDED_BY(mutex_) = 0;
+  std::size_t takenBlocks_ WIGWAG_GUARDED_BY(mutex_) = 0;
+};
+
+// Pinned memory for one link. It has keys of its own, so no write for an earlier link can reach it.
+class RingBlock {
+ public:
+  RingBlock(const Devices& devices, std::size_t bytes);
+  ~RingBlock();
+
+  std::span<std::byte> bytes() const { return {memory_.data(), memory_.size()}; }
+  const Pin& pin() const { return pin_; }
+
+ private:
+  friend class RingPool;
+
+  // What it counts towards: one of these.
+  std::shared_ptr<RingPool> pool_;
+  MemoryBudget::Grant grant_;
+  os::SharedMemory memory_;
   Pin pin_;
-  std::size_t unused_;
-  std::span<std::byte> free_;
-  std::size_t linksLeft_;
 };
 
 }  // namespace wigwag::detail::verbs

@@ -6,56 +6,65 @@
 #include <cstring>
 #include <utility>
 
+#include "core/wait.h"
 #include "transport/verbs/direct.h"
 
 namespace wigwag::detail::verbs {
 namespace {
 
-class VerbsLink final : public Link {
+class VerbsLink final : public transport::Link {
  public:
-  VerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins)
-      : wire_(std::move(wire)),
-        sender_(*wire_, pins),
-        receiver_(*wire_, pins),
-        events_(FileDescriptor::open("cannot open an epoll descriptor",
-                                     [] { return epoll_create1(EPOLL_CLOEXEC); })) {
-    watch(wire_->alarm().descriptor());
-    for (const Rail& rail : wire_->rails()) watch(rail.completions->descriptor());
+  VerbsLink(std::unique_ptr<RdmaRing> ring, const std::shared_ptr<MemoryRegistry>& registry,
+            ConnectThreads& threads)
+      : ring_(std::move(ring)),
+        sender_(*ring_, registry, threads),
+        receiver_(*ring_, registry, threads),
+        events_(os::FileDescriptor::open("cannot open an epoll descriptor",
+                                         [] { return epoll_create1(EPOLL_CLOEXEC); })) {
+    watch(ring_->event()->descriptor());
+    for (const Rail& rail : ring_->rails()) watch(rail.completions->descriptor());
   }
 
-  // The wire may be reading from memory that the sender has pinned.
-  ~VerbsLink() override { wire_->fail("it was closed"); }
+  // The ring may be reading from memory that the sender has pinned.
+  ~VerbsLink() override { ring_->fail("it was closed"); }
 
-  std::size_t send(std::span<const Bytes> pieces) override {
-    if (sender_.isBusy() || !wire_->hasRoom() || wire_->alarm().isRaised()) advance();
+  std::size_t send(std::span<const transport::Bytes> buffers) override {
+    if (sender_.isBusy() || !ring_->hasRoom() || ring_->event()->isPeerLost()) advance();
     if (sender_.isBusy()) return 0;
-    if (isClosing_ || (wire_->isOver() && !sender_.hasSent())) throwClosed();
+    if (isClosing_ || (ring_->isOver() && !sender_.hasSent())) throwClosed();
 
     std::size_t taken = 0;
-    for (Bytes piece : pieces) {
-      const std::size_t sent = sender_.takeSent(piece.size());
+    for (transport::Bytes buffer : buffers) {
+      const std::size_t sent = sender_.takeSent(buffer.size());
       taken += sent;
-      piece = piece.subspan(sent);
-      if (piece.size() >= kLeastDirectBytes && leftToCopy_ == 0) {
-        wire_->flush();
-        if (!wire_->hasRoom() || sender_.offer(piece)) break;
-        leftToCopy_ = piece.size();
+      buffer = buffer.subspan(sent);
+      if (buffer.size() >= kLeastDirectBytes && leftToCopy_ == 0) {
+        ring_->flush();
+        if (!ring_->hasRoom() || sender_.offer(buffer)) break;
+        leftToCopy_ = buffer.size();
       }
-      const std::size_t copied = wire_->append(piece);
+      const std::size_t copied = ring_->append(buffer);
       taken += copied;
       leftToCopy_ -= std::min(leftToCopy_, copied);
-      if (copied < piece.size()) break;
+      if (copied < buffer.size()) break;
     }
-    wire_->flush();
+    ring_->flush();
     return taken;
   }
 
-  Bytes peek(std::size_t /*wanted*/) override { return look({}); }
+  // The end of a process destroys its queue pairs, and the writes that they have not finished.
+  void beginFlush() noexcept override { ring_->beginFlush(); }
+  bool isFlushed() noexcept override {
+    advance();
+    return ring_->isFlushed();
+  }
+
+  transport::Bytes peek(std::size_t /*wanted*/) override { return nextBytes({}); }
 
   void consume(std::size_t bytes) override {
     if (bytes == 0) return;
     if (receiver_.arrived().empty()) {
-      wire_->consume(bytes);
+      ring_->consume(bytes);
     } else {
       receiver_.consume(bytes);
     }
@@ -64,7 +73,8 @@ class VerbsLink final : public Link {
   std::size_t receive(std::span<std::byte> target) override {
     if (target.empty()) return 0;
     std::size_t moved = 0;
-    for (Bytes view = look(target); !view.empty() && moved < target.size(); view = arrived()) {
+    for (transport::Bytes view = nextBytes(target); !view.empty() && moved < target.size();
+         view = arrived()) {
       const std::size_t bytes = std::min(view.size(), target.size() - moved);
       if (view.data() != &target[moved]) std::memmove(&target[moved], view.data(), bytes);
       consume(bytes);
@@ -73,18 +83,22 @@ class VerbsLink final : public Link {
     return moved;
   }
 
+  std::optional<std::size_t> leastZeroCopyBytes() const noexcept override {
+    return kLeastDirectBytes;
+  }
   void releaseSource() noexcept override { sender_.release(); }
   void releaseTarget() noexcept override { receiver_.release(); }
 
   // An event stays until a sleep begins that nobody else is in, so every sleeper sees it.
   std::optional<pollfd> armForSleep(bool forRoom) override {
-    for (Rail& rail : wire_->rails()) {
+    if (sleepers_ == 0) ring_->event()->clear();
+    for (Rail& rail : ring_->rails()) {
       if (sleepers_ == 0) rail.completions->clearEvents();
       rail.completions->arm();
     }
     ++sleepers_;
     advance();
-    const bool canSend = sender_.hasSent() || wire_->isOver() || wire_->hasRoom();
+    const bool canSend = sender_.hasSent() || ring_->isOver() || ring_->hasRoom();
     if (hasEnded() || !arrived().empty() || receiver_.isAsked() ||
         (forRoom && !sender_.isBusy() && canSend)) {
       return std::nullopt;
@@ -98,41 +112,55 @@ class VerbsLink final : public Link {
     if (!std::exchange(isClosing_, true)) {
       sender_.release();
       receiver_.release();
-      wire_->sendRecord(Wire::Kind::kEnd);
+      ring_->sendRecord(RdmaRing::Kind::kEnd);
     }
-    for (wire_->poll(); !wire_->isDelivered() && !wire_->isOver() && Clock::now() < deadline;
-         wire_->poll()) {
-      ::poll(nullptr, 0, 1);
-    }
+    const auto isDone = [this] {
+      ring_->poll();
+      return ring_->isDelivered() || ring_->isOver();
+    };
+    waitUntil(isDone, deadline);
+  }
+
+  void checkPaths() override {
+    if (const Rail* silent = ring_->findSilentRail(sender_.isBusy()))
+      throw transport::LinkClosed("nothing is acknowledged on " + silent->name);
+    if (ring_->isBroken()) throwClosed();
+  }
+
+  std::vector<std::string> paths() const override {
+    std::vector<std::string> names;
+    for (const Rail& rail : ring_->rails()) names.push_back(rail.name);
+    return names;
   }
 
  private:
   void watch(int descriptor) {
     epoll_event event{EPOLLIN, {}};
     if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, descriptor, &event) != 0) {
-      throwSystemError("cannot watch a completion channel");
+      os::throwSystemError("cannot watch a completion channel");
     }
   }
 
   void advance() noexcept {
-    wire_->poll();
+    ring_->poll();
     sender_.advance();
     receiver_.advance();
   }
 
-  Bytes arrived() const noexcept {
-    if (const Bytes placed = receiver_.arrived(); !placed.empty()) return placed;
-    const Wire::Record* front = wire_->record();
-    return front != nullptr && front->kind == Wire::Kind::kData ? front->bytes : Bytes();
+  transport::Bytes arrived() const noexcept {
+    if (const transport::Bytes placed = receiver_.arrived(); !placed.empty()) return placed;
+    const RdmaRing::Record* front = ring_->record();
+    return front != nullptr && front->kind == RdmaRing::Kind::kData ? front->bytes
+                                                                    : transport::Bytes();
   }
 
   // Answers an offer if one is next. Bytes can go straight to `target`, if there is one.
-  Bytes look(std::span<std::byte> target) {
+  transport::Bytes nextBytes(std::span<std::byte> target) {
     if (isClosing_ || isExhausted_) throwClosed();
-    if (const Bytes view = arrived(); !view.empty()) return view;
+    if (const transport::Bytes view = arrived(); !view.empty()) return view;
     advance();
     if (receiver_.isAsked()) receiver_.answer(target);
-    const Bytes view = arrived();
+    const transport::Bytes view = arrived();
     // A peer may leave as soon as it has our bytes, and `send` must first get to report them.
     if (!view.empty() || !hasEnded() || sender_.hasSent()) return view;
     isExhausted_ = true;
@@ -141,20 +169,20 @@ class VerbsLink final : public Link {
   }
 
   bool hasEnded() const noexcept {
-    const Wire::Record* front = wire_->record();
-    return isClosing_ || wire_->isBroken() || (front != nullptr && front->kind == Wire::Kind::kEnd);
+    const RdmaRing::Record* front = ring_->record();
+    return isClosing_ || ring_->isBroken() ||
+           (front != nullptr && front->kind == RdmaRing::Kind::kEnd);
   }
 
   [[noreturn]] void throwClosed() const {
-    throw LinkClosed("the RDMA link has ended" +
-                     (wire_->isBroken() ? ": " + wire_->failure() : ""));
+    throw closedBy(ring_->isBroken() ? ring_->failure() : "the RDMA link has ended");
   }
 
-  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<RdmaRing> ring_;
   DirectSender sender_;
   DirectReceiver receiver_;
-  FileDescriptor events_;
-  std::size_t leftToCopy_ = 0;  // of a large piece that could not be pinned
+  os::FileDescriptor events_;
+  std::size_t leftToCopy_ = 0;  // of a large buffer that could not be pinned
   int sleepers_ = 0;
   bool isClosing_ = false;
   bool isExhausted_ = false;
@@ -162,8 +190,10 @@ class VerbsLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> makeVerbsLink(std::unique_ptr<Wire> wire, const std::shared_ptr<Pins>& pins) {
-  return std::make_unique<VerbsLink>(std::move(wire), pins);
+std::unique_ptr<transport::Link> makeVerbsLink(std::unique_ptr<RdmaRing> ring,
+                                               const std::shared_ptr<MemoryRegistry>& registry,
+                                               ConnectThreads& threads) {
+  return std::make_unique<VerbsLink>(std::move(ring), registry, threads);
 }
 
 }  // namespace wigwag::detail::verbs

@@ -4,6 +4,7 @@
 #include <wigwag/buffer.h>
 #include <wigwag/communicator.h>
 #include <wigwag/cuda/device_pointer.h>
+#include <wigwag/cuda/failure_domain.h>
 #include <wigwag/export.h>
 #include <wigwag/reduction.h>
 
@@ -16,10 +17,13 @@
 #include <type_traits>
 #include <vector>
 
+namespace wigwag::detail::gpu::group {
+class CudaGroup;
+}
+
 namespace wigwag {
 
 namespace detail {
-class CudaGroup;
 
 template <class List>
 concept CudaPointerList =
@@ -45,11 +49,15 @@ struct CudaReceive {
 /// call. Ranks that are threads on one GPU may wait a few ms for each other, to launch in turn.
 ///
 /// An `ArgumentError` leaves the communicator usable. After any other failure the streams run on,
-/// floating-point outputs hold NaN, and `check`, `waitAsync` and the next call throw the error.
+/// floating-point outputs hold NaN and others zeros, and `check`, `waitAsync` and the next call
+/// throw the error.
 class WIGWAG_API CudaCommunicator {
  public:
   /// A collective over `world`, which need not outlive the result. Uses the current device.
   explicit CudaCommunicator(Communicator& world);
+
+  /// The same, for a communicator whose calls fail once any call of `domain` has.
+  CudaCommunicator(Communicator& world, const CudaFailureDomain& domain);
 
   /// The same for a rank with host buffers, which needs no GPU. Its calls ignore their stream,
   /// block until they are done, and throw their own error.
@@ -58,7 +66,8 @@ class WIGWAG_API CudaCommunicator {
   CudaCommunicator(CudaCommunicator&&) noexcept;
   CudaCommunicator& operator=(CudaCommunicator&&) noexcept;
 
-  /// Waits for the calls in flight. Graphs that hold its calls keep what they need.
+  /// Waits for the calls in flight, and prints the error of a failed one if it was never thrown.
+  /// Graphs that hold its calls keep what they need.
   ~CudaCommunicator();
 
   int rank() const;
@@ -129,6 +138,9 @@ class WIGWAG_API CudaCommunicator {
   /// Holds the stream until every rank's stream has come this far.
   void barrier(cudaStream_t stream);
 
+  /// Any of the collectives, chosen at run time. A batch is one allreduce for each of its buffers.
+  void run(const CollectiveOp& op, cudaStream_t stream);
+
   // Messages. Only their two ranks call, and they take their place in each one's order of calls.
   // They have no tags: those from one rank to another match in order, and both sides pass the same
   // number of bytes.
@@ -142,8 +154,8 @@ class WIGWAG_API CudaCommunicator {
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    cudaStream_t stream);
 
-  // Strided arrays, whose elements this device can reach. Other ranks may meet these with the plain
-  // calls. One that is to be written must not overlap itself. The descriptor is copied.
+  // Strided arrays, whose elements this device can reach. Other ranks may match these with the
+  // plain calls. One that is to be written must not overlap itself. The descriptor is copied.
 
   void allreduceArray(const ArrayDescriptor& data, cudaStream_t stream, const Reduction& op = {});
   void broadcastArray(const ArrayDescriptor& data, int root, cudaStream_t stream);
@@ -174,6 +186,9 @@ class WIGWAG_API CudaCommunicator {
   /// Throws the communicator's error, if it has failed. Does not wait for calls in flight.
   void check() const;
 
+  /// True if every call has ended, and no graph holds one.
+  bool isIdle() const;
+
   /// A device address for your kernels: not 0 in the work that follows a failed call on its stream.
   const std::uint64_t* failureFlag() const;
 
@@ -181,7 +196,7 @@ class WIGWAG_API CudaCommunicator {
   void setTimeout(std::chrono::milliseconds timeout);
 
  private:
-  friend class detail::CudaGroup;
+  friend class detail::gpu::group::CudaGroup;
 
   struct List {
     std::vector<detail::CudaPointerBase*> owners;
@@ -198,14 +213,14 @@ class WIGWAG_API CudaCommunicator {
     return list;
   }
 
-  explicit CudaCommunicator(std::shared_ptr<detail::CudaGroup> group) noexcept;
+  explicit CudaCommunicator(std::shared_ptr<detail::gpu::group::CudaGroup> group) noexcept;
   void track(detail::CudaPointerBase& buffer);
   void allreduceList(const List& list, const Reduction& op);
   void broadcastList(const List& list, int root, std::size_t source);
   void runOnList(std::string_view what, const List& list,
                  const std::function<void(std::size_t, cudaStream_t)>& run);
 
-  std::shared_ptr<detail::CudaGroup> group_;
+  std::shared_ptr<detail::gpu::group::CudaGroup> group_;
 };
 
 }  // namespace wigwag

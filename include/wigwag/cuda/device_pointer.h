@@ -10,13 +10,15 @@
 #include <optional>
 #include <span>
 
+namespace wigwag::detail::gpu::api {
+class BufferRegistry;
+}
+
 namespace wigwag {
 
 class CudaCommunicator;
 
 namespace detail {
-
-class CudaUses;
 
 // The part of CudaDevicePointer that does not depend on the element type.
 class WIGWAG_API CudaPointerBase {
@@ -39,7 +41,7 @@ class WIGWAG_API CudaPointerBase {
 
  private:
   friend class wigwag::CudaCommunicator;
-  CudaUses& uses() const;
+  gpu::api::BufferRegistry& uses() const;
   bool markEnqueued();
   void follow(CudaPointerBase& other);
 
@@ -48,12 +50,12 @@ class WIGWAG_API CudaPointerBase {
   CudaEvent event_;
   std::optional<CudaStream> ownedStream_;
   cudaStream_t stream_;
-  std::shared_ptr<CudaUses> uses_;
+  std::shared_ptr<gpu::api::BufferRegistry> uses_;
 };
 
 }  // namespace detail
 
-/// Elements in device memory, with the stream that orders their use and an event to wait on.
+/// Elements in device memory, with the stream that reduceTasks their use and an event to wait on.
 ///
 /// It makes a stream of its own only when it is given none, and never destroys the caller's. No
 /// call changes the current device. It can be moved, not copied.

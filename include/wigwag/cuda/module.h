@@ -13,10 +13,13 @@
 #include <type_traits>
 #include <vector>
 
+namespace wigwag::detail::gpu::runtime {
+class LoadedModule;
+}
+
 namespace wigwag {
 
 namespace detail {
-class LoadedModule;
 
 // Throws CudaError, as "cannot <what>: <why>".
 WIGWAG_API void checkCuda(cudaError_t status, const char* what);
@@ -62,7 +65,7 @@ struct CudaKernel {
 /// a graph that uses it needs no owner.
 class WIGWAG_API CudaModule {
  public:
-  explicit CudaModule(detail::LoadedModule& loaded) noexcept : loaded_(&loaded) {}
+  explicit CudaModule(detail::gpu::runtime::LoadedModule& loaded) noexcept : loaded_(&loaded) {}
 
   // In CUDA C++, declare what you look up `extern "C"`. An unknown name is an `ArgumentError`.
 
@@ -72,7 +75,7 @@ class WIGWAG_API CudaModule {
   Buffer variable(const std::string& name) const;
 
  private:
-  detail::LoadedModule* loaded_;
+  detail::gpu::runtime::LoadedModule* loaded_;
 };
 
 /// A reduction of your own for `CudaCommunicator`, compiled and loaded on the current device now.

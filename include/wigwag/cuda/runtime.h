@@ -22,7 +22,6 @@ class WIGWAG_API CudaError : public Error {
 WIGWAG_API int cudaDeviceCount() noexcept;
 
 /// In place of a stream: make one. It differs from 0, which is the legacy default stream.
-// NOLINTNEXTLINE(performance-no-int-to-ptr,misc-misplaced-const)
 inline const cudaStream_t kStreamNotSet = reinterpret_cast<cudaStream_t>(~std::uintptr_t{0});
 
 /// Makes a device current until the end of the scope. A thread that had used no device is left that

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "core/reduce/reducer.h"
+#include "core/strided_array.h"
+
+namespace wigwag::detail::call {
+
+// A pointer that can also point into a strided array, as if that were packed. Whatever touches a
+// caller's memory takes these, so an array is packed a slice at a time, and no peer needs to know.
+template <class Byte>
+struct BasicAddress {
+  BasicAddress() = default;
+  // `strided`, unless it is null, stands for all that lies at `at`.
+  BasicAddress(Byte* at, const StridedArray* strided = nullptr, std::size_t skipped = 0) noexcept
+      : start(at), array(strided), offset(skipped) {}
+
+  template <class Other>
+    requires(std::is_const_v<Byte> && !std::is_const_v<Other>)
+  BasicAddress(BasicAddress<Other> other) noexcept
+      : BasicAddress(other.start, other.array, other.offset) {}
+
+  BasicAddress operator+(std::size_t bytes) const noexcept {
+    return {start, array, offset + bytes};
+  }
+
+  bool isStrided() const noexcept { return array != nullptr; }
+  // Only if it is not strided.
+  Byte* pointer() const noexcept { return start + offset; }
+
+  Byte* start = nullptr;
+  const StridedArray* array = nullptr;
+  std::size_t offset = 0;
+};
+
+using Address = BasicAddress<std::byte>;
+using ConstAddress = BasicAddress<const std::byte>;
+
+// memcpy, for buffers that may be empty and null, or the same memory.
+inline void copyBytes(void* target, const void* source, std::size_t bytes) {
+  if (bytes > 0 && target != source) std::memcpy(target, source, bytes);
+}
+
+// One of the two is strided, or both.
+void copyStrided(Address target, ConstAddress source, std::size_t bytes) noexcept;
+
+inline void copyAt(Address target, ConstAddress source, std::size_t bytes) {
+  if (target.isStrided() || source.isStrided()) return copyStrided(target, source, bytes);
+  copyBytes(target.pointer(), source.pointer(), bytes);
+}
+
+// Reducer::prepare, from an address.
+inline void prepareAt(const reduce::Reducer& reducer, std::byte* target, ConstAddress source,
+                      std::size_t bytes) {
+  if (source.isStrided()) copyStrided(target, source, bytes);
+  reducer.prepare(target, source.isStrided() ? target : source.pointer(),
+                  bytes / reducer.elementSize());
+}
+
+// Reducer::combine, for addresses. It is reused, so that it does not allocate.
+class Combiner {
+ public:
+  // Follow with an `add` for each source, and then with `combine`.
+  void begin() noexcept {
+    pointers_.clear();
+    strided_.clear();
+  }
+
+  void add(ConstAddress source) {
+    if (source.isStrided()) strided_.push_back({pointers_.size(), source});
+    pointers_.push_back(source.isStrided() ? nullptr : source.pointer());
+  }
+
+  void combine(const reduce::Reducer& reducer, Address target, std::size_t bytes, bool finishes) {
+    if (target.isStrided() || !strided_.empty()) return inSlices(reducer, target, bytes, finishes);
+    reducer.combine(target.pointer(), pointers_, bytes / reducer.elementSize(), finishes);
+  }
+
+ private:
+  struct StridedSource {
+    std::size_t index;
+    ConstAddress address;
+  };
+
+  void inSlices(const reduce::Reducer& reducer, Address target, std::size_t bytes, bool finishes);
+
+  std::vector<const void*> pointers_;
+  std::vector<StridedSource> strided_;
+  std::vector<std::byte> slices_;
+};
+
+}  // namespace wigwag::detail::call

@@ -1,0 +1,327 @@
+#include "communicator/fault/group_health.h"
+
+#include <fmt/core.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/log.h"
+#include "core/names.h"
+
+namespace wigwag::detail::fault {
+
+GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::function<void()> wake)
+    : roster_(std::move(roster)),
+      log_(options.log),
+      wake_(std::move(wake)),
+      timeout_(options.timeout),
+      messagesTo_(roster_.members.size()) {}
+
+void GroupHealth::setTimeout(std::chrono::milliseconds timeout) {
+  timeout_.store(timeout);
+  wake_();
+}
+
+GroupHealth::CallStatus GroupHealth::statusOf(std::uint64_t sequence, bool hasBegun) {
+  MutexLock lock(mutex_);
+  if (failIfNeedsDead(sequence) || failIfNeedsDeparted(sequence)) {
+    lock.unlock();
+    notifyListeners();
+    return CallStatus::kFail;
+  }
+  if (!failure_) return sequence >= disputedFrom_ ? CallStatus::kDoNotStart : CallStatus::kRun;
+  const bool isTooLate = !hasBegun && failure_->firstFailedCall == kNever;
+  return failsAllCalls_ || isTooLate || sequence >= failure_->firstFailedCall
+             ? CallStatus::kFail
+             : CallStatus::kTryToFinish;
+}
+
+std::exception_ptr GroupHealth::giveUp(std::uint64_t sequence) {
+  fail({.firstFailedCall = sequence});
+  const call::Signature signature = history_.find(sequence).value_or(call::Signature{});
+  return error(fmt::format(
+      "{} #{}", signature.form == call::Form::kSplit ? "split" : nameOf(signature.collective),
+      sequence));
+}
+
+void GroupHealth::failOnCounts(std::uint64_t sequence, int other, std::size_t sent,
+                               std::size_t expected) {
+  fail({Failure::Kind::kMismatch,
+        {std::min(other, roster_.rank), std::max(other, roster_.rank)},
+        fmt::format("call #{} differs: {} sends {} elements to {}, which expects {}", sequence,
+                    roster_.identify({other}), sent, roster_.identify({roster_.rank}), expected),
+        sequence});
+}
+
+void GroupHealth::fail(Failure failure) {
+  {
+    const MutexLock lock(mutex_);
+    record(std::move(failure));
+  }
+  notifyListeners();
+}
+
+void GroupHealth::abort(std::string_view reason) noexcept {
+  abortAs(Failure::Kind::kAbort, "aborted", reason, /*isReported=*/true);
+}
+
+void GroupHealth::abort(const std::exception_ptr& error) noexcept {
+  Failure::Kind kind = Failure::Kind::kResource;
+  try {
+    std::rethrow_exception(error);
+  } catch (const ResourceError&) {
+  } catch (const std::bad_alloc&) {
+  } catch (...) {
+    kind = Failure::Kind::kAbort;
+  }
+  abortAs(kind, "could not go on", textOf(error), /*isReported=*/false);
+}
+
+void GroupHealth::abortAs(Failure::Kind kind, std::string_view what, std::string_view reason,
+                          bool isReported) {
+  constexpr std::size_t kLongestReason = 4096;
+  {
+    const MutexLock lock(mutex_);
+    if (isReported && !failure_) *failureReported_ = true;
+    failsAllCalls_ = true;
+    record({kind,
+            {roster_.rank},
+            fmt::format("{} {}: {}", roster_.identify({roster_.rank}), what,
+                        reason.substr(0, kLongestReason)),
+            history_.finished() + 1});
+  }
+  wake_();
+  notifyListeners();
+}
+
+std::optional<Failure> GroupHealth::failure() const {
+  const MutexLock lock(mutex_);
+  return failure_;
+}
+
+std::exception_ptr GroupHealth::error(std::string_view what) {
+  const MutexLock lock(mutex_);
+  failAllCalls();
+  return failure_.value_or(Failure{}).toError(fmt::format("{} on rank {}", what, roster_.rank));
+}
+
+void GroupHealth::check(std::string_view what) {
+  if (!hasFailed()) return;
+  *failureReported_ = true;
+  std::rethrow_exception(error(what));
+}
+
+ReportedFlag GroupHealth::trackError(std::string text) {
+  const MutexLock lock(mutex_);
+  return callErrors_.try_emplace(std::move(text), std::make_shared<std::atomic<bool>>())
+      .first->second;
+}
+
+void GroupHealth::printUnreportedErrors() noexcept try {
+  if (areErrorsReported_.exchange(true)) return;
+  const auto print = [this](std::string_view text) {
+    writeLog(fmt::format("a communicator ends on rank {} with an unreported error: {}",
+                         roster_.rank, text));
+  };
+  const MutexLock lock(mutex_);
+  bool isFailureReported = *failureReported_;
+  for (const auto& [text, isReported] : callErrors_) {
+    if (!*isReported) print(text);
+    // A receive from a dead rank may end before it fails the group.
+    isFailureReported = isFailureReported || (failure_ && text.ends_with(failure_->cause));
+  }
+  if (failure_ && !isFailureReported) print(failure_->cause);
+} catch (const std::bad_alloc&) {
+  writeLog("a communicator ends with an unreported error, and no memory to print it");
+}
+
+GroupHealth::Subscription GroupHealth::onFailure(std::function<void(const Failure&)> callback) {
+  Subscription listener(new Listener{shared_from_this(), std::move(callback)});
+  {
+    const MutexLock lock(listenersMutex_);
+    listeners_.push_back(listener.get());
+  }
+  notifyListeners();
+  return listener;
+}
+
+GroupHealth::Listener::~Listener() {
+  const MutexLock lock(health->listenersMutex_);
+  std::erase(health->listeners_, this);
+}
+
+void GroupHealth::notifyListeners() {
+  if (!hasFailed()) return;
+  const Failure first = failure().value_or(Failure{});
+  const MutexLock lock(listenersMutex_);
+  for (Listener* listener : listeners_) {
+    if (listener->callback) std::exchange(listener->callback, nullptr)(first);
+  }
+}
+
+void GroupHealth::watch(int other) {
+  const MutexLock lock(mutex_);
+  if (!hasLeft_) send(other, startControlMessage(roster_.id, ControlMessage::kHello));
+}
+
+void GroupHealth::countMessageTo(int other) noexcept {
+  ++messagesTo_[static_cast<std::size_t>(other)];
+}
+
+std::optional<GroupHealth::Departure> GroupHealth::departureOf(int other) const {
+  const MutexLock lock(mutex_);
+  const auto found = departures_.find(other);
+  return found == departures_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void GroupHealth::leave() noexcept {
+  const MutexLock lock(mutex_);
+  if (hasLeft_) return;
+  if (failure_) failAllCalls();
+  hasLeft_ = true;
+  diagnosis_.reset();
+  for (int other = 0; other < roster_.size(); ++other) {
+    if (other == roster_.rank) continue;
+    const std::uint64_t messages = messagesTo_[static_cast<std::size_t>(other)];
+    if (messages == 0 && !roster_.peer(other).isControlConnected()) continue;
+    send(other, goodbyeNotice(roster_.id, history_.finished(), messages));
+    // A rank that missed it would fail the group, once it gave up dialling this one.
+    if (!failure_) roster_.peer(other).deliverBeforeLeaving();
+  }
+}
+
+void GroupHealth::onExit() {
+  printUnreportedErrors();
+  leave();
+  abort("the process is exiting");
+}
+
+void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) {
+  {
+    const MutexLock lock(mutex_);
+    const int sender = roster_.rankOf(from);
+    if (sender < 0 || hasLeft_) return;
+    if (kind == ControlMessage::kFailure) {
+      record(Failure::read(body));
+    } else if (kind == ControlMessage::kHello) {
+      sendKnownFaults(sender);
+    } else if (kind == ControlMessage::kDeath || kind == ControlMessage::kAskIfLeft ||
+               kind == ControlMessage::kHasLeft) {
+      onAbsenceMessage(sender, kind, body);
+    } else if (kind == ControlMessage::kGoodbye) {
+      const auto finished = body.get<std::uint64_t>();
+      recordDeparture(sender, {finished, body.get<std::uint64_t>()});
+      shrinkAgreement_.noteLoss(sender, /*isGone=*/true);
+    } else if (kind == ControlMessage::kRankStatus) {
+      const RankStatus status = RankStatus::read(body);
+      if (joinDiagnosis(status.sequence)) addStatus(status);
+    } else if (kind == ControlMessage::kShrink) {
+      // The failure behind it normally comes first, but not over a connection that is new.
+      record({Failure::Kind::kAbort,
+              {sender},
+              roster_.identify({sender}) + " is shrinking the group"});
+      shrinkAgreement_.onMessage(sender, body);
+    } else if (kind == ControlMessage::kPing) {
+      shrinkAgreement_.onPing(sender, body);
+    } else if (kind == ControlMessage::kProbe) {
+      const auto sequence = body.get<std::uint64_t>();
+      const auto theirs = body.get<call::Signature>();
+      probedCalls_[sender] = {sequence, theirs};
+      if (history_.find(sequence).value_or(theirs) != theirs) joinDiagnosis(sequence);
+    }
+    settleAbsences();
+    advanceDiagnosis(Clock::now());
+  }
+  notifyListeners();
+}
+
+void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) {
+  {
+    const MutexLock lock(mutex_);
+    const int other = roster_.rankOf(peer);
+    if (other < 0 || hasLeft_) return;
+    shrinkAgreement_.noteLoss(other, provesGone(loss));
+    if (departures_.contains(other)) return;
+    const std::string who = roster_.identify({other});
+    // Calls that try to finish after an earlier failure must not wait for this rank.
+    const std::uint64_t firstFailedCall = failure_ ? history_.finished() + 1 : kNever;
+    if (loss.kind == mesh::Loss::Kind::kClosed) {
+      recordDeparture(other, {});
+    } else if (loss.kind == mesh::Loss::Kind::kDied) {
+      recordDeath(other, kNever);
+    } else if (loss.kind == mesh::Loss::Kind::kNoResources) {
+      record({Failure::Kind::kResource,
+              {roster_.rank},
+              fmt::format("{} could not go on: {}", roster_.identify({roster_.rank}), loss.detail),
+              firstFailedCall});
+    } else if (wasConnected) {
+      record({Failure::Kind::kPeer,
+              {other},
+              fmt::format("{} is unreachable from rank {}: {}", who, roster_.rank, loss.detail),
+              firstFailedCall});
+    } else {
+      Departure departure{.how = "has left or cannot be reached: " + loss.detail};
+      loss.gone ? askNeighboursOf(other, std::move(departure))
+                : recordDeparture(other, std::move(departure));
+    }
+    settleAbsences();
+  }
+  notifyListeners();
+}
+
+void GroupHealth::onTick(Clock::time_point now) {
+  {
+    const MutexLock lock(mutex_);
+    if (hasLeft_) return;
+    if (!failure_) probe(now);
+    if (diagnosis_)
+      addStatus(ownStatus());  // this rank may have entered the call since it last reported
+    advanceDiagnosis(now);
+  }
+  notifyListeners();
+}
+
+void GroupHealth::record(Failure failure) {
+  if (!failure_) {
+    log(log_, LogLevel::kError, "rank {}: {}. The latest calls here:\n{}", roster_.rank,
+        failure.cause, history_.describe());
+    failure_ = std::move(failure);
+    failed_.store(true, std::memory_order_release);
+    hasFault_.store(true, std::memory_order_release);
+  } else if (failure.firstFailedCall < failure_->firstFailedCall) {
+    failure_->firstFailedCall = failure.firstFailedCall;
+  } else {
+    return;
+  }
+  diagnosis_.reset();
+  // Before any caller can learn of it and leave, so the others get the cause and not the leaving.
+  sendToAll(failureMessage());
+  wake_();
+}
+
+// The other ranks are told, since their calls may be waiting for this rank's.
+void GroupHealth::failAllCalls() {
+  if (std::exchange(failsAllCalls_, true)) return;
+  if (failure_) record({.firstFailedCall = history_.finished() + 1});
+  wake_();
+}
+
+WireWriter GroupHealth::failureMessage() const {
+  WireWriter message = startControlMessage(roster_.id, ControlMessage::kFailure);
+  failure_->write(message);
+  return message;
+}
+
+void GroupHealth::send(int other, const WireWriter& message) const {
+  roster_.peer(other).sendControl(message.bytes());
+}
+
+void GroupHealth::sendToAll(const WireWriter& message) {
+  if (hasLeft_) return;
+  for (mesh::Peer* peer : roster_.peers) {
+    if (peer != nullptr && peer->isControlConnected()) peer->sendControl(message.bytes());
+  }
+}
+
+}  // namespace wigwag::detail::fault

@@ -1,0 +1,344 @@
+#include "communicator/mux/multiplexer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace wigwag::detail::mux {
+namespace {
+
+constexpr std::uint64_t kMostCredit = std::uint64_t{1} << 31;
+
+// A poll ends after this many reads and writes, so that its caller sees failures and other work.
+constexpr int kTurnsPerPoll = 16;
+
+}  // namespace
+
+// Credit rides on data where it can. It is worth a frame of its own only when the peer may run out.
+bool Multiplexer::Stream::hasFrame() const {
+  return (out.pending() > 0 && out.credit() > 0) || in.owed() > kStreamCreditBytes / 2;
+}
+
+Multiplexer::Multiplexer(mesh::Peer& peer, progress::ProgressEngine& engine,
+                         std::function<bool(std::uint64_t)> isLive)
+    : peer_(peer), engine_(engine), isLive_(std::move(isLive)) {}
+
+void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
+  const MutexLock lock(mutex_);
+  for (auto entry = streams_.lower_bound(first); entry != streams_.end() && entry->first < end;) {
+    Stream* stream = &entry->second;
+    if (outgoing_ && outgoing_->stream == stream) {
+      link_->releaseSource();
+      // The peer has been promised these bytes, and might use them, so they must be the true ones.
+      buffers_.clear();
+      stream->out.gather(buffers_, outgoing_->bytesLeft);
+      for (const transport::Bytes buffer : buffers_)
+        orphan_.insert(orphan_.end(), buffer.begin(), buffer.end());
+      outgoing_->stream = nullptr;
+    }
+    if (incoming_.stream == stream) {
+      link_->releaseTarget();
+      incoming_.stream = nullptr;
+    }
+    std::erase(active_, stream);
+    entry = streams_.erase(entry);
+  }
+}
+
+void Multiplexer::abandon(std::uint64_t first, std::uint64_t end) {
+  const MutexLock lock(mutex_);
+  if (lastSender_ >= first && lastSender_ < end) lastSender_.reset();
+}
+
+// Whoever holds the lock, or has posted a reducing receive, is reading already.
+void Multiplexer::drainLink() {
+  if (!mutex_.tryLock()) return;
+  const MutexLock lock(mutex_, std::adopt_lock);
+  const auto isReducing = [](const Stream* stream) { return stream->in.isReducing(); };
+  if (std::ranges::none_of(active_, isReducing)) pump(/*readsAll=*/true);
+}
+
+bool Multiplexer::tryToClose(Deadline forHealthy, Deadline forFailed) noexcept {
+  const MutexLock lock(mutex_);
+  if (!canSend_ && !canReceive_ && !isClosing_) return true;
+  canSend_ = canReceive_ = false;
+  if (link_ == nullptr) return true;
+  const Deadline deadline = lastSender_ && !peer_.loss() ? forHealthy : forFailed;
+  const Deadline turnEnds = Clock::now() + timing::kCloseTurn;
+  link_->close(std::min(deadline, turnEnds));
+  isClosing_ = turnEnds < deadline && Clock::now() >= turnEnds;
+  return !isClosing_;
+}
+
+Multiplexer::Stream& Multiplexer::open(std::uint64_t id) {
+  const auto [entry, isNew] = streams_.try_emplace(id);
+  if (isNew) entry->second.id = id;  // its lane reads that with no lock
+  return entry->second;
+}
+
+void Multiplexer::activate(Stream& stream) {
+  if (!std::exchange(stream.isActive, true)) active_.push_back(&stream);
+}
+
+void Multiplexer::pump(bool readsAll) {
+  if (link_ == nullptr && canReceive_) {
+    // Read first, since a link that came up before the loss can still be used.
+    const bool isLost = peer_.loss().has_value();
+    link_ = peer_.link();
+    if (link_ == nullptr && isLost) canSend_ = canReceive_ = false;
+  }
+  if (link_ == nullptr) return;
+  if (const std::optional<mesh::Loss> loss = peer_.loss();
+      loss && loss->kind == mesh::Loss::Kind::kDied)
+    link_->notePeerDied();
+  bool moved = false;
+  for (int turn = 0; turn < kTurnsPerPoll; ++turn) {
+    const bool wrote = canSend_ && write();
+    const bool didRead = canReceive_ && (readsAll || isAwaited()) && read(readsAll);
+    if (!wrote && !didRead) break;
+    moved = true;
+  }
+  std::erase_if(active_, [](Stream* stream) {
+    stream->isActive = stream->out.pending() + stream->in.pending() > 0 || stream->hasFrame();
+    return !stream->isActive;
+  });
+  // The progress thread may be asleep on the very bytes that this thread has just taken.
+  if (moved && sleepers_ > 0) engine_.wake();
+}
+
+bool Multiplexer::beginFrame() {
+  const auto ready = std::ranges::find_if(active_, &Stream::hasFrame);
+  if (ready == active_.end()) return false;
+  Stream& stream = **ready;
+  std::rotate(ready, ready + 1, active_.end());
+
+  buffers_.assign(1, {});  // the header's place, so that `write` later finds room for as many
+  // A frame's length also bounds what a dropped stream leaves to be copied.
+  const std::size_t bytes =
+      stream.out.gather(buffers_, std::min(stream.out.credit(), link_->maxFrameBytes()));
+  const std::uint64_t credit = std::min(stream.in.owed(), kMostCredit);
+  stream.in.markAnnounced(credit);
+  if (bytes > 0) lastSender_ = stream.id;
+  outgoing_ = {{stream.id, static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(credit)},
+               0,
+               bytes,
+               &stream};
+  return true;
+}
+
+bool Multiplexer::write() {
+  if (!outgoing_ && !beginFrame()) return false;
+  PartialFrame& frame = *outgoing_;  // beginFrame set it
+  const transport::Bytes header =
+      std::as_bytes(std::span(&frame.header, 1)).subspan(frame.headerMoved);
+  buffers_.clear();
+  if (!header.empty()) buffers_.push_back(header);
+  if (frame.stream != nullptr) {
+    frame.stream->out.gather(buffers_, frame.bytesLeft);
+  } else if (frame.bytesLeft > 0) {
+    buffers_.push_back(transport::Bytes(orphan_).last(frame.bytesLeft));
+  }
+
+  std::size_t sent = 0;
+  try {
+    sent = link_->send(buffers_);
+  } catch (const Error& error) {
+    if (whyEnded_.empty()) whyEnded_ = error.what();
+    canSend_ = false;  // what the peer sent before it went can still be read
+    return true;
+  }
+  ++writes_;
+  const std::size_t ofHeader = std::min(sent, header.size());
+  frame.headerMoved += ofHeader;
+  frame.bytesLeft -= sent - ofHeader;
+  if (frame.stream != nullptr) frame.stream->out.markSent(sent - ofHeader);
+  if (frame.headerMoved == sizeof(FrameHeader) && frame.bytesLeft == 0) {
+    outgoing_.reset();
+    orphan_ = std::vector<std::byte>();
+  }
+  return sent > 0;
+}
+
+// A peer that is in no call reads nothing, so its socket fills and holds the flush up. It is then
+// asked to drain the link, which the streams' credit always lets it do.
+bool Multiplexer::hasFlushed(std::uint64_t write) {
+  while (canSend_ && flushed_ < write) {
+    if (flushing_ == flushed_) {
+      flushing_ = writes_;
+      link_->beginFlush();
+    }
+    if (link_->isFlushed()) {
+      flushed_ = flushing_;
+      flushStalledSince_.reset();
+      continue;
+    }
+    const Clock::time_point now = Clock::now();
+    if (!flushStalledSince_) {
+      flushStalledSince_ = now;
+    } else if (now >= nextDrainRequest_) {
+      peer_.requestDrain();
+    } else {
+      return false;
+    }
+    nextDrainRequest_ = now + timing::kFlushPoll.after(now - *flushStalledSince_);
+    return false;
+  }
+  return true;
+}
+
+bool Multiplexer::read(bool readsAll) {
+  PartialFrame& frame = incoming_;
+  try {
+    std::size_t wanted = sizeof(FrameHeader) + sizeof(MessageHeader);
+    if (frame.bytesLeft > 0) wanted = frame.bytesLeft;
+    if (frame.bytesLeft > 0 && frame.stream != nullptr) {
+      InStream& stream = frame.stream->in;
+      if (const std::span<std::byte> target = stream.directTarget(); !target.empty()) {
+        const std::size_t got = link_->receive(target.first(std::min(target.size(), wanted)));
+        stream.markPlaced(got);
+        frame.bytesLeft -= got;
+        return got > 0;
+      }
+      wanted = std::min(wanted, stream.wanted());
+    }
+    transport::Bytes arrived = link_->peek(wanted);
+    const std::size_t shown = arrived.size();
+    // What nobody waits for yet is better left in the link than copied aside.
+    while (!arrived.empty() && (readsAll || isAwaited()))
+      arrived = arrived.subspan(takeIn(arrived));
+    if (shown > 0) link_->consume(shown - arrived.size());
+    return shown > 0;
+  } catch (const Error& error) {
+    if (whyEnded_.empty()) whyEnded_ = error.what();
+    canSend_ = canReceive_ = false;
+    return true;
+  }
+}
+
+// Takes the next part of a frame from the front of `bytes`, and returns its length.
+std::size_t Multiplexer::takeIn(transport::Bytes bytes) {
+  PartialFrame& frame = incoming_;
+  if (frame.bytesLeft > 0) {
+    std::size_t length = std::min(bytes.size(), frame.bytesLeft);
+    if (frame.stream != nullptr) {
+      length = std::min(length, frame.stream->in.wanted());
+      frame.stream->in.accept(bytes.first(length));
+    }
+    frame.bytesLeft -= length;
+    return length;
+  }
+
+  const std::size_t length = std::min(bytes.size(), sizeof(FrameHeader) - frame.headerMoved);
+  std::memcpy(reinterpret_cast<std::byte*>(&frame.header) + frame.headerMoved, bytes.data(),
+              length);
+  frame.headerMoved = (frame.headerMoved + length) % sizeof(FrameHeader);
+  if (frame.headerMoved == 0) {
+    const std::uint64_t id = frame.header.stream;
+    frame.bytesLeft = frame.header.bytes;
+    frame.stream = streams_.contains(id) || isLive_(id) ? &open(id) : nullptr;
+    if (frame.stream != nullptr) frame.stream->out.addCredit(frame.header.credit);
+  }
+  return length;
+}
+
+bool Multiplexer::wantsRoom() const {
+  return canSend_ && (outgoing_ || std::ranges::any_of(active_, &Stream::hasFrame));
+}
+
+// A pending send reads too: it may need credit, or a peer that is itself stuck sending.
+bool Multiplexer::isAwaited() const {
+  return std::ranges::any_of(active_, [](const Stream* stream) {
+    return stream->out.pending() + stream->in.pending() > 0;
+  });
+}
+
+Lane::Lane(Multiplexer& multiplexer, std::uint64_t id) : multiplexer_(multiplexer) {
+  const MutexLock lock(multiplexer_.mutex_);
+  stream_ = &multiplexer_.open(id);
+}
+
+Lane::~Lane() {
+  disarm();
+  multiplexer_.drop(stream_->id, stream_->id + 1);
+}
+
+void Lane::send(Transfer& transfer) {
+  const MutexLock lock(multiplexer_.mutex_);
+  stream_->out.post(transfer);
+  multiplexer_.activate(*stream_);
+}
+
+void Lane::receive(Transfer& transfer) {
+  const MutexLock lock(multiplexer_.mutex_);
+  stream_->in.post(transfer);
+  multiplexer_.activate(*stream_);
+}
+
+void Lane::flush() {
+  const MutexLock lock(multiplexer_.mutex_);
+  multiplexer_.pump();
+}
+
+LaneState Lane::poll() {
+  const MutexLock lock(multiplexer_.mutex_);
+  multiplexer_.pump();
+  const std::uint64_t moved = stream_->moved();
+  return {stream_->out.pending(),
+          stream_->in.pending(),
+          std::exchange(stream_->movedWhenPolled, moved) != moved,
+          (stream_->out.pending() > 0 && !multiplexer_.canSend_) ||
+              (stream_->in.pending() > 0 && !multiplexer_.canReceive_),
+          !multiplexer_.canReceive_,
+          stream_->in.unexpected(),
+          stream_->in.error()};
+}
+
+std::size_t Lane::unflushedSends() {
+  const MutexLock lock(multiplexer_.mutex_);
+  Multiplexer::Stream& stream = *stream_;
+  while (stream.flushed < stream.out.finished()) {
+    if (stream.flushing == stream.flushed) {
+      stream.flushing = stream.out.finished();
+      stream.flushWrite = multiplexer_.writes_;
+    }
+    if (!multiplexer_.hasFlushed(stream.flushWrite)) break;
+    stream.flushed = stream.flushing;
+  }
+  return stream.out.pending() + (stream.out.finished() - stream.flushed);
+}
+
+void Lane::planFlush(progress::SleepPlan& plan) const {
+  const MutexLock lock(multiplexer_.mutex_);
+  if (stream_->flushing != stream_->flushed) plan.wakeBy(multiplexer_.nextDrainRequest_);
+}
+
+std::string Lane::whyEnded() const {
+  const MutexLock lock(multiplexer_.mutex_);
+  return multiplexer_.whyEnded_;
+}
+
+void Lane::arm(progress::SleepPlan& plan) {
+  const MutexLock lock(multiplexer_.mutex_);
+  if (stream_->moved() != stream_->movedWhenPolled) return plan.stayAwake();
+  if (!multiplexer_.canReceive_ || !multiplexer_.isAwaited()) return;
+  if (multiplexer_.link_ == nullptr) return;  // the mesh wakes the progress thread when it is up
+  isArmed_ = true;
+  ++multiplexer_.sleepers_;
+  if (const std::optional<pollfd> descriptor =
+          multiplexer_.link_->armForSleep(multiplexer_.wantsRoom())) {
+    plan.descriptors.push_back(*descriptor);
+  } else {
+    plan.stayAwake();
+  }
+}
+
+void Lane::disarm() noexcept {
+  if (!std::exchange(isArmed_, false)) return;
+  const MutexLock lock(multiplexer_.mutex_);
+  multiplexer_.link_->disarm();
+  // Another lane sleeps on the same link, and has just lost its wake-up.
+  if (--multiplexer_.sleepers_ > 0 && !multiplexer_.engine_.isCurrentThread())
+    multiplexer_.engine_.wake();
+}
+
+}  // namespace wigwag::detail::mux

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <wigwag/buffer.h>
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "communicator/mux/multiplexer.h"
+#include "communicator/progress/completion.h"
+
+namespace wigwag::detail::p2p {
+
+// The library's own messages, which form subgroups, never match a user's.
+struct Tag {
+  std::int64_t value = 0;
+  bool isInternal = false;
+  // For a receive: how long beyond the timeout it waits, so that its sender times out first.
+  std::chrono::milliseconds extraTime{};
+};
+
+// Goes before each message, and alone makes up the replies of the protocol.
+struct P2pHeader {
+  enum class Kind : std::uint8_t {
+    kEager,          // the payload follows
+    kRequestToSend,  // the payload waits at the sender
+    kDeferredEager,  // the small payload of an earlier kRequestToSend with this number follows
+    kClearToSend,    // a receive has matched the kRequestToSend with this number
+    kCredit,         // the sender may send `bytes` more eagerly
+  };
+
+  bool hasPayload() const { return kind == Kind::kEager || kind == Kind::kDeferredEager; }
+
+  Kind kind = Kind::kEager;
+  DataType type = DataType::kUInt8;
+  std::uint16_t isInternal = 0;
+  std::uint32_t typeLabel = 0;
+  std::uint64_t elementSize = 0;
+  std::int64_t tag = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t number = 0;
+};
+
+// A message whose header has arrived, and that no receive has taken yet.
+struct UnexpectedMessage : P2pHeader {
+  int source = 0;
+  std::vector<std::byte> payload{};
+};
+
+// A send or a receive.
+struct P2pRequest : progress::Completion {
+  using Completion::Completion;
+
+  call::ConstAddress source() const {
+    return {static_cast<const std::byte*>(outgoing.data()), array.get()};
+  }
+  call::Address target() const { return {static_cast<std::byte*>(incoming.data()), array.get()}; }
+  P2pHeader header(P2pHeader::Kind kind, std::uint64_t number) const {
+    return {kind,      outgoing.type(),  tag.isInternal, typeLabel, outgoing.elementSize(),
+            tag.value, outgoing.bytes(), number};
+  }
+  // What an error calls it.
+  std::string_view name() const {
+    if (tag.isInternal) return "forming a group";
+    return isSend ? "send" : "receive";
+  }
+  bool isMatched() const { return match.source >= 0; }
+
+  Tag tag;
+  std::uint32_t typeLabel = 0;  // CallLabel::type, as it was when this was posted
+  ConstBuffer outgoing;
+  Buffer incoming;
+  std::unique_ptr<const StridedArray> array;  // if set, it stands for the buffer
+  std::vector<int> peers;                     // the destination, or the sources in order
+  bool isSend = false;
+  Clock::time_point postedAt = Clock::now();
+  Received match;  // of a receive
+  bool hasEnded = false;
+};
+
+using P2pRequestPtr = std::shared_ptr<P2pRequest>;
+
+// Carries a group's tagged messages to and from one peer; it does not match them.
+//
+// A small message is eager: its payload follows its header at once, as long as the receiver holds
+// less than a fixed credit of this sender's. Without credit, the payload is deferred until there is
+// some again or a receive asks for it. A large message takes a rendezvous: its payload waits for
+// kClearToSend, and then goes straight into the receive's buffer, on a lane of its own.
+class P2pEndpoint {
+ public:
+  // Keeping a message takes memory even if it is empty.
+  static constexpr std::size_t creditFor(std::size_t bytes) { return bytes + 128; }
+  static constexpr bool canBeEager(std::size_t bytes, std::size_t creditInUse) {
+    return bytes <= kEagerLimit && creditInUse + creditFor(bytes) <= kEagerCredit;
+  }
+
+  // What a poll brought about.
+  struct Events {
+    std::vector<UnexpectedMessage> arrived;
+    std::vector<P2pRequestPtr> finished;
+    std::size_t deferredSent = 0;
+    bool moved = false;
+  };
+
+  P2pEndpoint(int peer, std::unique_ptr<mux::Lane> headers, std::unique_ptr<mux::Lane> payloads);
+
+  void send(P2pRequestPtr request);
+
+  // Asks for the payload of `message`, into the buffer of `receive`.
+  void fetch(const UnexpectedMessage& message, P2pRequestPtr receive);
+  // The receive, if any, that has asked for the payload which this kDeferredEager brings.
+  P2pRequestPtr takeReceiveOf(const UnexpectedMessage& deferred);
+  // An eager payload has been delivered, so the sender may send as much again.
+  void returnCredit(const UnexpectedMessage& message);
+
+  // Throws if the stream is corrupt or memory runs out.
+  void poll(Events& events);
+  void arm(progress::SleepPlan& plan);
+  void disarm() noexcept;
+
+  std::uint64_t messagesReceived() const { return messagesReceived_; }
+  Clock::time_point lastMoved() const { return lastMoved_; }
+  // Nothing more will arrive.
+  bool isBroken() const { return isBroken_; }
+  std::string whyBroken() const { return headers_->whyEnded(); }
+
+  std::vector<P2pRequestPtr> requests() const;
+  bool hasRequests() const { return requestCount_ > 0; }
+  // Whether a payload that was asked for, or is being flushed, is under way. The receiver may be
+  // done first.
+  bool hasPayloadInFlight() const {
+    return hasLargePayloads() || !awaitingDeferred_.empty() || isFlushingHeaders_;
+  }
+
+ private:
+  static constexpr std::size_t kEagerLimit = std::size_t{16} << 10;
+  static constexpr std::size_t kEagerCredit = std::size_t{256} << 10;
+
+  // A transfer, with what must live as long as it does.
+  struct PendingTransfer {
+    mux::Transfer transfer;
+    P2pHeader header;
+    P2pRequestPtr request;
+  };
+
+  bool hasLargePayloads() const { return !incomingPayloads_.empty() || !outgoingPayloads_.empty(); }
+  void announce(P2pHeader::Kind kind, std::uint64_t number, P2pRequestPtr request);
+  void sendWaitingPayload(std::uint64_t number, Events& events);
+  void sendHeader(const P2pHeader& header);
+  static void sendPayload(mux::Lane& lane, std::deque<PendingTransfer>& transfers,
+                          P2pRequestPtr request);
+  void expect(void* target, std::size_t bytes);
+  void takeArrival(Events& events);
+  void retire(std::deque<PendingTransfer>& transfers, std::size_t left, Events& events);
+  mux::LaneState pollLane(mux::Lane& lane, Events& events);
+
+  const int peer_;
+  std::deque<PendingTransfer> outgoingHeaders_;  // and eager payloads
+  std::deque<PendingTransfer> outgoingPayloads_;
+  std::deque<PendingTransfer> incomingPayloads_;
+  std::map<std::uint64_t, P2pRequestPtr> awaitingClear_;     // sends, by number
+  std::set<std::uint64_t> awaitingCredit_;                   // the small ones among them
+  std::map<std::uint64_t, P2pRequestPtr> awaitingDeferred_;  // receives
+  mux::Transfer arrival_;  // always posted: a header, or its eager payload
+  P2pHeader arrivedHeader_;
+  std::optional<UnexpectedMessage> arriving_;  // while its eager payload is being read
+  std::size_t requestCount_ = 0;
+  std::size_t creditInUse_ = 0;
+  std::size_t creditToReturn_ = 0;
+  std::uint64_t messagesSent_ = 0;
+  std::uint64_t messagesReceived_ = 0;
+  Clock::time_point lastMoved_;
+  bool isBroken_ = false;
+  bool isFlushingHeaders_ = false;
+  std::unique_ptr<mux::Lane> headers_;  // last, so that they let go of the transfers above first
+  std::unique_ptr<mux::Lane> payloads_;
+};
+
+}  // namespace wigwag::detail::p2p

@@ -1,0 +1,335 @@
+#include "communicator/p2p/tag_matcher.h"
+
+#include <fmt/core.h>
+#include <wigwag/call_label.h>
+#include <wigwag/communicator.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "communicator/call/call.h"
+#include "core/names.h"
+
+namespace wigwag::detail::p2p {
+namespace {
+
+bool takes(const P2pRequest& receive, const UnexpectedMessage& message) {
+  return receive.tag.value == message.tag && receive.tag.isInternal == (message.isInternal != 0) &&
+         std::ranges::binary_search(receive.peers, message.source);
+}
+
+// "100 int32", or "8 opaque (type label 3)".
+std::string describeElements(std::size_t count, DataType type, std::uint32_t typeLabel) {
+  const std::string text = fmt::format("{} {}", count, nameOf(type));
+  return typeLabel == 0 ? text : fmt::format("{} (type label {})", text, typeLabel);
+}
+
+}  // namespace
+
+TagMatcher::TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
+                       const Options& options)
+    : progress::Pollable(context.engine(), std::move(health), options.interruptCheck,
+                         CallbackOrder::kAny),
+      context_(context),
+      exactReceives_(options.exactReceives) {}
+
+void TagMatcher::checkPeer(std::string_view where, int peer) const {
+  const setup::Roster& roster = health().roster();
+  if (peer >= 0 && peer < roster.size()) return;
+  throw ArgumentError(fmt::format("{} on rank {}: the peer is {}, but must be from 0 to {}", where,
+                                  roster.rank, peer, roster.size() - 1));
+}
+
+std::shared_ptr<progress::Completion> TagMatcher::send(ConstBuffer data, int destination, Tag tag,
+                                                       const StridedArray* array) {
+  call::checkBuffer("send", rank(), "buffer", data);
+  checkPeer("send", destination);
+  auto request = std::make_shared<P2pRequest>(weak_from_this());
+  request->tag = tag;
+  request->outgoing = data;
+  request->peers = {destination};
+  request->isSend = true;
+  return post(std::move(request), array);
+}
+
+std::shared_ptr<progress::Completion> TagMatcher::receive(Buffer data, std::span<const int> sources,
+                                                          Tag tag, const StridedArray* array) {
+  const setup::Roster& roster = health().roster();
+  call::checkBuffer("receive", roster.rank, "buffer", data);
+  if (sources.empty()) {
+    throw ArgumentError(
+        fmt::format("receive on rank {}: the list of sources is empty", roster.rank));
+  }
+  auto request = std::make_shared<P2pRequest>(weak_from_this());
+  request->tag = tag;
+  request->incoming = data;
+  std::vector<int>& peers = request->peers;
+  if (sources.size() == 1 && sources[0] == kAnySource) {
+    peers.resize(roster.members.size());
+    std::iota(peers.begin(), peers.end(), 0);
+  } else {
+    for (const int source : sources) checkPeer("receive", source);
+    peers.assign(sources.begin(), sources.end());
+    std::ranges::sort(peers);
+    peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+  }
+  return post(std::move(request), array);
+}
+
+P2pRequestPtr TagMatcher::post(P2pRequestPtr request, const StridedArray* array) {
+  health().check(request->name());
+  if (!request->tag.isInternal) request->typeLabel = CallLabel::current().type;
+  if (array != nullptr && !array->isContiguous())
+    request->array = std::make_unique<StridedArray>(*array);
+  const MutexLock lock(mutex_);
+  posted_.push_back(request);
+  ++open_;
+  return request;
+}
+
+Request TagMatcher::start(std::shared_ptr<progress::Completion> completion) {
+  handOver();
+  return Request(std::move(completion));
+}
+
+progress::Progress TagMatcher::advance() {
+  if (open_ == 0) return progress::Progress::kDone;
+  const bool hadFailed = health().hasFailed();
+  events_.moved = false;
+  try {
+    admitPosted();
+    pollPeers();
+    if (!events_.moved && Clock::now() >= nextStallCheck_) checkStalls();
+  } catch (...) {
+    health().abort(std::current_exception());
+  }
+  // What could be finished with the bytes that were already here has been.
+  if (hadFailed) failAll();
+  return events_.moved ? progress::Progress::kMoved : progress::Progress::kStalled;
+}
+
+void TagMatcher::admitPosted() {
+  if (admitting_.empty()) {
+    const MutexLock lock(mutex_);
+    admitting_.swap(posted_);
+  }
+  // If one throws, failAll still finds it and the rest.
+  for (P2pRequestPtr& request : admitting_) {
+    if (request) admit(request);
+    request = nullptr;
+  }
+  admitting_.clear();
+}
+
+void TagMatcher::pollPeers() {
+  for (auto& [peer, entry] : peers_) {
+    if (!entry.isBusy()) continue;
+    entry.endpoint->poll(events_);
+    for (; events_.deferredSent > 0; --events_.deferredSent) health().countMessageTo(peer);
+    for (const P2pRequestPtr& request : events_.finished) end(request);
+    events_.finished.clear();
+    for (UnexpectedMessage& message : std::exchange(events_.arrived, {})) match(std::move(message));
+    if (health().hasFault() || entry.endpoint->isBroken()) checkIfGone(peer, entry);
+  }
+  if (health().hasFault()) failUnmatchableReceives();
+}
+
+void TagMatcher::admit(const P2pRequestPtr& request) {
+  if (request->isSend) {
+    const int peer = request->peers[0];
+    if (peer == rank()) return sendToSelf(request);
+    PeerEntry& entry = entryOf(peer);
+    if (health().hasFault() && health().departureOf(peer)) return endForLackOf({peer}, request);
+    entry.endpoint->send(request);
+    return health().countMessageTo(peer);
+  }
+
+  const auto message = std::ranges::find_if(
+      unexpected_, [&](const UnexpectedMessage& kept) { return takes(*request, kept); });
+  if (message != unexpected_.end()) {
+    deliver(*message, request);
+    unexpected_.erase(message);
+    return;
+  }
+  for (const int peer : request->peers) ++entryOf(peer).receivers;
+  receives_.push_back(request);
+}
+
+void TagMatcher::sendToSelf(const P2pRequestPtr& send) {
+  const std::size_t bytes = send->outgoing.bytes();
+  UnexpectedMessage message{send->header(P2pHeader::Kind::kRequestToSend, messagesToSelf_++),
+                            rank()};
+  if (P2pEndpoint::canBeEager(bytes, creditInUseForSelf_)) {
+    message.kind = P2pHeader::Kind::kEager;
+    message.payload.resize(bytes);
+    call::copyAt(message.payload.data(), send->source(), bytes);
+    creditInUseForSelf_ += P2pEndpoint::creditFor(bytes);
+    end(send);
+  } else {
+    sendsToSelf_.emplace(message.number, send);
+  }
+  match(std::move(message));
+}
+
+void TagMatcher::matchDeferred(UnexpectedMessage message) {
+  if (const auto request = peers_[message.source].endpoint->takeReceiveOf(message))
+    return deliver(message, request);
+  const auto announced = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& kept) {
+    return kept.source == message.source && kept.number == message.number;
+  });
+  if (announced == unexpected_.end()) throw Error("a peer sent a message that it never announced");
+  *announced = std::move(message);
+}
+
+void TagMatcher::match(UnexpectedMessage message) {
+  if (message.kind == P2pHeader::Kind::kDeferredEager) return matchDeferred(std::move(message));
+  const auto receive = std::ranges::find_if(
+      receives_, [&](const auto& request) { return takes(*request, message); });
+  if (receive == receives_.end()) return unexpected_.push_back(std::move(message));
+  deliver(message, *receive);
+  unpost(receive);
+}
+
+void TagMatcher::deliver(UnexpectedMessage& message, const P2pRequestPtr& receive) {
+  const setup::Roster& roster = health().roster();
+  const Buffer buffer = receive->incoming;
+  const std::size_t count = message.bytes / message.elementSize;
+  const bool isShort = exactReceives_ && !message.isInternal && message.bytes < buffer.bytes();
+  const bool isSameType = message.type == buffer.type() &&
+                          message.typeLabel == receive->typeLabel &&
+                          message.elementSize == buffer.elementSize();
+  if (message.bytes > buffer.bytes() || isShort || (count > 0 && !isSameType)) {
+    health().fail(
+        {fault::Failure::Kind::kMismatch,
+         {message.source},
+         fmt::format("{} sent {} with tag {}, but the receive on rank {} {} {}",
+                     roster.identify({message.source}),
+                     describeElements(count, message.type, message.typeLabel), message.tag,
+                     roster.rank, isShort ? "expects" : "has room for",
+                     describeElements(buffer.count(), buffer.type(), receive->typeLabel))});
+    return endInGroupsError(receive);
+  }
+
+  receive->match = {message.source, count};
+  PeerEntry& entry = entryOf(message.source);
+  if (message.hasPayload()) {
+    call::copyAt(receive->target(), message.payload.data(), message.bytes);
+    if (message.source == roster.rank) creditInUseForSelf_ -= P2pEndpoint::creditFor(message.bytes);
+    if (entry.endpoint) entry.endpoint->returnCredit(message);
+  } else if (message.source == roster.rank) {
+    const P2pRequestPtr sender = std::move(sendsToSelf_.extract(message.number).mapped());
+    if (receive->array || sender->array) {
+      call::copyStrided(receive->target(), sender->source(), message.bytes);
+    } else if (message.bytes > 0) {
+      std::memmove(buffer.data(), sender->outgoing.data(), message.bytes);
+    }
+    end(sender);
+  } else if (entry.isGone) {
+    return endForLackOf({message.source}, receive);
+  } else {
+    events_.moved = true;
+    return entry.endpoint->fetch(message, receive);
+  }
+  end(receive);
+}
+
+P2pRequestPtr TagMatcher::unpost(Receives::iterator receive) {
+  P2pRequestPtr request = std::move(*receive);
+  receives_.erase(receive);
+  for (const int peer : request->peers) --peers_[peer].receivers;
+  return request;
+}
+
+TagMatcher::PeerEntry& TagMatcher::entryOf(int peer) {
+  const setup::Roster& roster = health().roster();
+  PeerEntry& entry = peers_[peer];
+  if (entry.endpoint || entry.isGone || peer == roster.rank) return entry;
+  entry.endpoint =
+      std::make_unique<P2pEndpoint>(peer, context_.openLane(roster, peer, setup::LaneKind::kNotes),
+                                    context_.openLane(roster, peer, setup::LaneKind::kPayloads));
+  health().watch(peer);
+  return entry;
+}
+
+void TagMatcher::arm(progress::SleepPlan& plan) {
+  if (open_ == 0) return;
+  isArmed_ = true;
+  try {
+    plan.wakeBy(checkStalls());
+    for (auto& [peer, entry] : peers_) {
+      if (entry.isBusy()) entry.endpoint->arm(plan);
+    }
+  } catch (...) {
+    health().abort(std::current_exception());
+  }
+  if (health().hasFailed()) plan.stayAwake();
+}
+
+void TagMatcher::disarm() {
+  if (!std::exchange(isArmed_, false)) return;
+  for (auto& [peer, entry] : peers_) {
+    if (entry.endpoint) entry.endpoint->disarm();
+  }
+}
+
+std::vector<P2pRequestPtr> TagMatcher::admittedRequests() const {
+  std::vector<P2pRequestPtr> all(receives_.begin(), receives_.end());
+  for (const auto& [number, request] : sendsToSelf_) all.push_back(request);
+  for (const auto& [peer, entry] : peers_) {
+    if (entry.endpoint) std::ranges::move(entry.endpoint->requests(), std::back_inserter(all));
+  }
+  return all;
+}
+
+void TagMatcher::end(const P2pRequestPtr& request, std::exception_ptr error,
+                     fault::ReportedFlag reported) {
+  if (request->hasEnded) return;
+  endCall(request, {std::move(error), std::move(reported), request->match});
+  request->hasEnded = true;
+  events_.moved = true;
+  --open_;
+}
+
+void TagMatcher::withdraw(const progress::Completion& call) {
+  {
+    const MutexLock lock(driver_);
+    disarm();
+    advance();  // admits what was posted
+    const auto receive =
+        std::ranges::find_if(receives_, [&](const auto& posted) { return posted.get() == &call; });
+    if (receive != receives_.end()) withdrawReceive(receive);
+  }
+  handOver();
+  finishEndedCalls();
+}
+
+void TagMatcher::withdrawReceive(Receives::iterator receive) {
+  end(unpost(receive), std::make_exception_ptr(Error(fmt::format(
+                           "receive on rank {}: it was withdrawn before a message came", rank()))));
+}
+
+std::shared_ptr<progress::Completion> TagMatcher::nextToDrain() {
+  disarm();
+  advance();
+  while (!receives_.empty()) withdrawReceive(receives_.begin());
+  // With its receives gone, nothing can take this rank's messages to itself.
+  for (const auto& [number, send] : std::exchange(sendsToSelf_, {})) {
+    endInOwnError(send, std::make_exception_ptr(
+                            Error("send: this rank left before it received its own message")));
+  }
+  std::erase_if(unexpected_, [&](const UnexpectedMessage& message) {
+    return message.source == rank() && !message.hasPayload();
+  });
+  if (health().hasFailed()) failAll();
+  const std::vector<P2pRequestPtr> left = admittedRequests();
+  return left.empty() ? nullptr : left.front();
+}
+
+void TagMatcher::close() noexcept {
+  const MutexLock lock(driver_);
+  peers_.clear();
+}
+
+}  // namespace wigwag::detail::p2p

@@ -1,0 +1,109 @@
+#pragma once
+
+// This folder carries a group's tagged sends and receives.
+//
+// `TagMatcher` matches arriving messages with posted receives, and ends each `P2pRequest`. A
+// `P2pEndpoint` for each peer runs the eager and rendezvous protocols over that peer's link.
+//
+// Any thread may post a request. All the rest is done by the thread that drives the matcher: one
+// that waits for a request, or the progress thread (see progress/progress.h).
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "communicator/context.h"
+#include "communicator/p2p/p2p_endpoint.h"
+#include "communicator/progress/pollable.h"
+
+namespace wigwag::detail::p2p {
+
+class TagMatcher final : public progress::Pollable {
+ public:
+  TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
+             const Options& options);
+
+  // These throw ArgumentError, or the group's error. The request moves once `start` is called or
+  // somebody waits for it. An `array` stands for `data`, and is copied.
+  std::shared_ptr<progress::Completion> send(ConstBuffer data, int destination, Tag tag,
+                                             const StridedArray* array = nullptr);
+  std::shared_ptr<progress::Completion> receive(Buffer data, std::span<const int> sources, Tag tag,
+                                                const StridedArray* array = nullptr);
+  Request start(std::shared_ptr<progress::Completion> completion);
+
+  // Only a receive that has met no message can be withdrawn.
+  void withdraw(const progress::Completion& call) override;
+
+  // After `drain`, releases the links.
+  void close() noexcept;
+
+  bool hasWork() const noexcept override { return open_ > 0; }
+
+ private:
+  // What is known of one peer, from the first send or receive that involves it.
+  struct PeerEntry {
+    std::unique_ptr<P2pEndpoint> endpoint;  // null once it is gone and all that it sent is here
+    std::size_t receivers = 0;              // unmatched receives that would take its messages
+    bool isGone = false;
+    bool isSuspected = false;
+
+    bool isBusy() const { return endpoint && (receivers > 0 || endpoint->hasRequests()); }
+  };
+  using Receives = std::list<P2pRequestPtr>;
+
+  progress::Progress advance() override WIGWAG_REQUIRES(driver_);
+  void arm(progress::SleepPlan& plan) override WIGWAG_REQUIRES(driver_);
+  void disarm() override WIGWAG_REQUIRES(driver_);
+  std::shared_ptr<progress::Completion> nextToDrain() override WIGWAG_REQUIRES(driver_);
+
+  int rank() const { return health().roster().rank; }
+  void checkPeer(std::string_view where, int peer) const;
+  P2pRequestPtr post(P2pRequestPtr request, const StridedArray* array);
+
+  void admitPosted() WIGWAG_REQUIRES(driver_);
+  void admit(const P2pRequestPtr& request) WIGWAG_REQUIRES(driver_);
+  void pollPeers() WIGWAG_REQUIRES(driver_);
+  void sendToSelf(const P2pRequestPtr& send) WIGWAG_REQUIRES(driver_);
+  void match(UnexpectedMessage message) WIGWAG_REQUIRES(driver_);
+  void matchDeferred(UnexpectedMessage message) WIGWAG_REQUIRES(driver_);
+  void deliver(UnexpectedMessage& message, const P2pRequestPtr& receive) WIGWAG_REQUIRES(driver_);
+  P2pRequestPtr unpost(Receives::iterator receive) WIGWAG_REQUIRES(driver_);
+  void withdrawReceive(Receives::iterator receive) WIGWAG_REQUIRES(driver_);
+  PeerEntry& entryOf(int peer) WIGWAG_REQUIRES(driver_);
+  std::vector<P2pRequestPtr> admittedRequests() const WIGWAG_REQUIRES(driver_);
+  void end(const P2pRequestPtr& request, std::exception_ptr error = {},
+           fault::ReportedFlag reported = {}) WIGWAG_REQUIRES(driver_);
+
+  // tag_matcher_failures.cc
+  void checkIfGone(int peer, PeerEntry& entry) WIGWAG_REQUIRES(driver_);
+  void failUnmatchableReceives() WIGWAG_REQUIRES(driver_);
+  void failAll() WIGWAG_REQUIRES(driver_);
+  Deadline checkStalls() WIGWAG_REQUIRES(driver_);
+  void endForLackOf(const std::vector<int>& gone, const P2pRequestPtr& request)
+      WIGWAG_REQUIRES(driver_);
+  void endInGroupsError(const P2pRequestPtr& request) WIGWAG_REQUIRES(driver_);
+  void endInOwnError(const P2pRequestPtr& request, const std::exception_ptr& error)
+      WIGWAG_REQUIRES(driver_);
+
+  communicator::Context& context_;
+  const bool exactReceives_;
+  std::atomic<std::size_t> open_{0};  // requests that have not ended
+  Mutex mutex_;                       // taken under driver_, never around it
+  std::vector<P2pRequestPtr> posted_ WIGWAG_GUARDED_BY(mutex_);
+
+  std::vector<P2pRequestPtr> admitting_ WIGWAG_GUARDED_BY(driver_);  // taken from posted_
+  std::map<int, PeerEntry> peers_ WIGWAG_GUARDED_BY(driver_);
+  Receives receives_ WIGWAG_GUARDED_BY(driver_);                        // unmatched, oldest first
+  std::list<UnexpectedMessage> unexpected_ WIGWAG_GUARDED_BY(driver_);  // likewise
+  std::map<std::uint64_t, P2pRequestPtr> sendsToSelf_ WIGWAG_GUARDED_BY(driver_);  // not eager
+  std::uint64_t messagesToSelf_ WIGWAG_GUARDED_BY(driver_) = 0;
+  std::size_t creditInUseForSelf_ WIGWAG_GUARDED_BY(driver_) = 0;
+  P2pEndpoint::Events events_ WIGWAG_GUARDED_BY(driver_);
+  Deadline nextStallCheck_ WIGWAG_GUARDED_BY(driver_);
+  bool isArmed_ WIGWAG_GUARDED_BY(driver_) = false;
+};
+
+}  // namespace wigwag::detail::p2p

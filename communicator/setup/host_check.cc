@@ -1,0 +1,72 @@
+#include "communicator/setup/host_check.h"
+
+#include <fmt/core.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "communicator/setup/setup.h"
+#include "core/hmac.h"
+#include "core/wire.h"
+#include "rendezvous/stores/secret_file.h"
+
+namespace wigwag::detail::setup {
+namespace {
+
+constexpr std::string_view kMemberRole = "group member";
+
+// The nonces make a proof good for this set-up only. It also covers the prover's place, so that one
+// which a rank of this host gave cannot be shown as that of another host.
+std::string transcriptFor(std::span<const PeerInfo> infos, const PeerInfo& prover) {
+  WireWriter writer;
+  for (const PeerInfo& info : infos) writer.put(info.nonce);
+  return writer.put(prover.rank).put(prover.endpoint.networkKey).bytes();
+}
+
+std::string secretOf(const Options& options) try {
+  return options.secret.empty() ? stores::readSecretFile() : options.secret;
+} catch (const SetupError& error) {
+  throw SetupError(fmt::format(
+      "set-up: the launcher says that this job is on one host, so ranks of other hosts or "
+      "containers need a secret, but {}. {}",
+      error.what(), stores::kSecretRemedy));
+}
+
+}  // namespace
+
+void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
+                               std::span<const PeerInfo> infos, const PeerInfo& own,
+                               const Options& options) {
+  const auto isOfAnotherHost = [&](const PeerInfo& info) {
+    return info.endpoint.networkKey != own.endpoint.networkKey;
+  };
+  const bool isExpected =
+      own.expectsOneHost || std::ranges::any_of(infos, &PeerInfo::expectsOneHost);
+  if (!isExpected || std::ranges::none_of(infos, isOfAnotherHost)) return;
+
+  std::string secret;
+  const std::vector<std::string> proofs = allOrNone(exchange, own.rank, [&] {
+    secret = secretOf(options);
+    return WireWriter().put(prove(secret, kMemberRole, transcriptFor(infos, own))).bytes();
+  });
+  // In a round of its own, so that ranks which find nothing wrong hear of those that do.
+  allOrNone(exchange, own.rank, [&] {
+    for (const PeerInfo& info : infos) {
+      const auto proof = WireReader(proofs[static_cast<std::size_t>(info.rank)]).get<Proof>();
+      if (!isOfAnotherHost(info) || verify(proof, secret, kMemberRole, transcriptFor(infos, info)))
+        continue;
+      throw SetupError(
+          fmt::format("set-up on rank {}: the launcher says that this job is on one host, but rank "
+                      "{} ({}, pid {}) is on another host or in another container, and does not "
+                      "share this rank's secret. {}",
+                      own.rank, info.rank, info.endpoint.hostName, info.endpoint.pid,
+                      stores::kSecretRemedy),
+          {info.rank});
+    }
+    return std::string();
+  });
+}
+
+}  // namespace wigwag::detail::setup

@@ -1,0 +1,78 @@
+#pragma once
+
+// setup/ forms a group. `agreeOnGroup` runs three rounds of an allgather, in which the ranks check
+// each other's `PeerInfo`, open their listeners and transports, and connect to their neighbours.
+// The result is a `Membership`, which holds the `Roster` of the ranks, and the `GroupResources`.
+//
+// All of it runs on the thread that makes the Communicator. Until there are control connections, a
+// `BootstrapFailureDetector` watches for ranks that die.
+
+#include <wigwag/communicator.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "algorithms/cost/selection.h"
+#include "communicator/setup/membership.h"
+#include "core/os/shared_memory.h"
+
+namespace wigwag::detail::setup {
+
+class BootstrapFailureDetector;
+
+// What the ranks of a new group have agreed on.
+struct GroupResources {
+  std::shared_ptr<Membership> membership;
+  cost::Topology topology;
+  MemoryBudget::Grant grant;
+  os::SharedMemory shmBuffer;  // empty if the group runs schedules
+};
+
+// Who forms a group, and by what means.
+struct GroupInitArgs {
+  Communicator::Exchange exchange;
+  int rank = 0;
+  int size = 1;
+  std::shared_ptr<communicator::Context> context = nullptr;  // null for this thread's
+  std::shared_ptr<Membership> membership = nullptr;  // null unless the members are known already
+  std::function<void()> whileWaiting = {};           // in place of the options' interruptCheck
+  BootstrapFailureDetector* detector = nullptr;      // if the ranks meet at a store
+  std::string job = {};                              // as in PeerInfo
+  bool expectsOneHost = false;                       // likewise
+};
+
+// If one rank cannot do its part, all of them throw.
+GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options);
+
+// Runs `step` on every rank and returns all ranks' results. If it throws on one, all throw: that
+// rank its own exception, the others a SetupError that names it. A rank whose step has only lost a
+// peer is named last.
+std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int rank,
+                                   const std::function<std::string()>& step);
+
+// One block of shared memory on its way from a host's first rank to the others.
+class SharedBlock {
+ public:
+  // The first rank makes and offers it, until this object is destroyed.
+  SharedBlock(mesh::Mesh& mesh, const fault::GroupHealth& health, const cost::Topology& topology,
+              std::uint64_t key, std::size_t bytes);
+  SharedBlock(const SharedBlock&) = delete;
+  SharedBlock& operator=(const SharedBlock&) = delete;
+  ~SharedBlock();
+
+  // Once all ranks know that it was offered.
+  os::SharedMemory map(const std::function<void()>& whileWaiting);
+
+ private:
+  mesh::Mesh& mesh_;
+  const fault::GroupHealth& health_;
+  std::uint64_t key_;
+  int owner_;
+  os::SharedMemory own_;
+};
+
+}  // namespace wigwag::detail::setup

@@ -1,7 +1,0 @@
-#include "core/kernels/fold.h"
-
-namespace wigwag::detail {
-
-constinit const KernelTable kAvx512Kernels = kernelTable();
-
-}  // namespace wigwag::detail

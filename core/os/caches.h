@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace wigwag::detail::os {
+
+inline constexpr std::size_t kCacheLine = 64;
+
+// The data caches that a core has to itself, in bytes.
+struct CacheSizes {
+  std::uint32_t first = 0;   // L1
+  std::uint32_t second = 0;  // L2
+
+  friend bool operator==(CacheSizes, CacheSizes) = default;
+};
+
+// What the system reports, or common sizes where it reports none.
+CacheSizes cacheSizes() noexcept;
+
+// Both only ask for the cache lines, and do not wait for them.
+inline void prefetchToRead(const std::byte* start, std::size_t bytes) noexcept {
+  for (std::size_t offset = 0; offset < bytes; offset += kCacheLine)
+    __builtin_prefetch(start + offset);
+}
+
+// This one also takes them out of the other cores' caches.
+inline void prefetchToWrite(const std::byte* start, std::size_t bytes) noexcept {
+  for (std::size_t offset = 0; offset < bytes; offset += kCacheLine) {
+#if defined(__x86_64__)
+    // The built-in needs -mprfchw to emit this. A processor without the instruction ignores it.
+    asm volatile("prefetchw %0" : : "m"(start[offset]));
+#else
+    __builtin_prefetch(start + offset, 1);
+#endif
+  }
+}
+
+}  // namespace wigwag::detail::os

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/os/file_descriptor.h"
+
+namespace wigwag::detail::os {
+
+// A mapping of a memfd. It has no name, so nothing outlives the last rank, and a forked child does
+// not inherit it. It keeps no descriptor open.
+class SharedMemory {
+ public:
+  // A sealed memfd of zeros, with its pages reserved: a shortage is a ResourceError, not a SIGBUS.
+  static FileDescriptor createFile(std::size_t bytes);
+
+  SharedMemory() = default;
+  // Maps all of `file`, at a page boundary.
+  explicit SharedMemory(const FileDescriptor& file);
+  SharedMemory(SharedMemory&& other) noexcept;
+  SharedMemory& operator=(SharedMemory&& other) noexcept;
+  ~SharedMemory();
+
+  std::byte* data() const noexcept { return data_; }
+  std::size_t size() const noexcept { return size_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace wigwag::detail::os

@@ -1,0 +1,279 @@
+#pragma once
+
+// Every time constant of the library, with its reason. A time here decides when to look again, when
+// to give up or whom to suspect. None decides an order or a result.
+
+#include <algorithm>
+#include <chrono>
+
+namespace wigwag::detail::timing {
+
+using namespace std::chrono_literals;
+using Duration = std::chrono::nanoseconds;
+
+// Waiting (core/wait.h).
+
+// A peer on another core answers within this time, so a wait begins by spinning.
+inline constexpr Duration kSpin = 20us;
+// After yielding for this long, the cost of being woken is small beside the wait, so it sleeps.
+inline constexpr Duration kYield = 1ms;
+// How long a thread sleeps instead of yielding, once its yields have lost whole time slices.
+inline constexpr Duration kYieldPenalty = 100ms;
+// How often a waiting thread calls Options::interruptCheck. Ctrl-C feels immediate at this rate.
+inline constexpr Duration kInterruptInterval = 100ms;
+// The longest single sleep. It keeps the timeouts of system calls from overflowing.
+inline constexpr Duration kLongestSleep = 1h;
+// The same while a test has replaced the clock, so that sleepers notice when it jumps.
+inline constexpr Duration kLongestSleepInTests = 5ms;
+// Stands for "no timeout", and is far from overflowing a deadline.
+inline constexpr std::chrono::milliseconds kForever = 24h * 3650;
+
+// How to poll for something that cannot wake a thread. Each sleep is the time waited so far over
+// `divisor`, within the two bounds, so a short wait ends promptly and a long one costs little.
+struct PollRate {
+  Duration shortest;
+  Duration longest;
+  int divisor;
+
+  constexpr Duration after(Duration waited) const {
+    return std::min(std::max(waited / divisor, shortest), longest);
+  }
+};
+// A word in memory, such as one that a GPU writes. A long wait costs about 1% of a core.
+inline constexpr PollRate kMemoryPoll{20us, 1ms, 16};
+// A store, which all ranks of a job poll at once.
+inline constexpr PollRate kStorePoll{200us, 50ms, 4};
+
+// Options (core/options.cc).
+
+// A longer WIGWAG_TIMEOUT is cut to this, which can still be counted in nanoseconds.
+inline constexpr std::chrono::milliseconds kLongestTimeoutOption = 3 * kForever;
+
+// Stores (rendezvous/stores/, rendezvous/launch/).
+
+// A live store answers within this time. It limits a probe, and a client's first try of an address.
+inline constexpr std::chrono::milliseconds kStoreAnswerTime = 1s;
+// Later tries get as long as the client has waited, up to this, so that a slow server gets through.
+inline constexpr Duration kStoreLongestDial = 15 * kStoreAnswerTime;
+// How long a client waits for the server to confirm that an on-disconnect key is cancelled.
+inline constexpr Duration kStoreCancelTimeout = kStoreAnswerTime / 2;
+// How often a store's name is resolved again: a scheduler may publish or move it late.
+inline constexpr Duration kStoreResolveInterval = 1s;
+// The server drops a connection that has not proved the secret by then.
+inline constexpr Duration kStoreAuthTimeout = 10 * kStoreAnswerTime;
+// A waiting rank polls many times a second, so a closing server drops a client that is this quiet.
+inline constexpr std::chrono::milliseconds kStoreIdleTimeout = 3 * kStoreAnswerTime;
+// The longest that a closing server waits for its clients. <wigwag/store.h> states it.
+inline constexpr std::chrono::milliseconds kStoreLinger = 10s;
+// If ranks are missing and none has arrived for this long, they may be on other hosts: the port
+// opens.
+inline constexpr Duration kStoreLateListenDelay = 1s;
+// How often the server checks the four times above, while one of them is running.
+inline constexpr std::chrono::milliseconds kStoreServerTick = 50ms;
+// The server's pause after an error, since a listener stays ready while descriptors are short.
+inline constexpr Duration kStoreErrorBackoff = kStoreServerTick / 5;
+static_assert(kStorePoll.longest < kStoreIdleTimeout && kStoreIdleTimeout < kStoreLinger);
+
+// The bootstrap (rendezvous/bootstrap/).
+
+// The more ranks poll one store, the less often each may: a rank pauses at least this long for each
+// rank of the job. All wait for rank 0, so it pauses less.
+inline constexpr Duration kBootstrapPausePerRank = 25us;
+inline constexpr Duration kBootstrapRootPausePerRank = kBootstrapPausePerRank / 5;
+// A round that lasts this long is worth the extra reads that look for a failure.
+inline constexpr Duration kBootstrapSlowRound = 20ms;
+// Rank 0 holds back a failure this long after the last arrival, so that late ranks learn of it too.
+inline constexpr Duration kBootstrapStragglerWait = 2s;
+// How long a duplicate rank 0 waits for the other one to publish the failure.
+inline constexpr Duration kBootstrapDuplicateRootWait = 2 * kBootstrapStragglerWait;
+// How long a rank waits past its timeout for rank 0 to say who is missing.
+inline constexpr Duration kBootstrapResultWait = 700ms;
+// If rank 0 does not say, how long the rank may read the store to find out by itself.
+inline constexpr Duration kBootstrapScanTime = 200ms;
+static_assert(kStorePoll.longest < kBootstrapResultWait);
+
+// Connections (transport/connect/, transport/mesh/).
+
+// Dials count their time in these ticks. It is also the head start of one address over the next.
+inline constexpr Duration kDialTick = 100ms;
+// A connection that has not authenticated itself by then is dropped. A real rank dials again.
+inline constexpr Duration kHandshakeTimeout = 10s;
+// The longest that a dial leaves an address alone, and so how soon it finds that an outage is over.
+// Round trips must be shorter than this.
+inline constexpr Duration kDialRetryInterval = 1s;
+// The bounds of the time for a first dial, which is otherwise half of Options::timeout.
+inline constexpr Duration kShortestDialTimeout = kDialRetryInterval;
+inline constexpr Duration kLongestDialTimeout = 20s;
+// Keeps data in flight on a control connection, so that a cut path shows as a missing TCP ACK. The
+// paths of links are checked at the same rate.
+inline constexpr Duration kHeartbeatInterval = 500ms;
+// Longer than a kernel may delay an ACK. Past it, a silent peer is unreachable rather than frozen.
+inline constexpr Duration kAckOverdue = 250ms;
+// A path with no ACK for this long counts as cut. If that is wrong, it costs only a new connection.
+inline constexpr Duration kPathTimeout = 1250ms;
+static_assert(2 * kHeartbeatInterval + kPathTimeout + 5 * kDialTick < 3s,
+              "traffic is promised to leave a dead path within 3 s");
+// When and how often the kernel probes an idle connection. That keeps it in the tables of a NAT. It
+// gives the connection up after as long again.
+inline constexpr std::chrono::seconds kKeepAliveIdle = 5s;
+inline constexpr std::chrono::seconds kKeepAliveInterval = 1s;
+// How long a dial has to contradict an end of file, before that counts as the peer's death.
+inline constexpr Duration kDeathConfirmation = 5 * kDialTick;
+// An end of file on the idle connection is forgotten if the control connection lasts this long.
+inline constexpr Duration kEndOfFileExpiry = 2 * (kHeartbeatInterval + kPathTimeout);
+// An outage that lasts this long is worth a warning before it is over.
+inline constexpr Duration kOutageWarning = 10s;
+// A new link that has moved nothing must last this long before its outage counts as over.
+inline constexpr Duration kLinkProbation = 2 * (kHeartbeatInterval + kPathTimeout);
+// How often a link that has lost a path is made anew, to see whether that path is back.
+inline constexpr Duration kFailBackInterval = 30s;
+// How long the report of a death waits for a link that the dead rank may have accepted and filled.
+inline constexpr Duration kLinkAnswerAfterDeath = 3 * kDialTick;
+// A goodbye is small, so a peer that cannot take it in this time is not listening.
+inline constexpr std::chrono::milliseconds kGoodbyeTimeout = 1s;
+static_assert(kAckOverdue < kHeartbeatInterval && kPathTimeout < kKeepAliveIdle);
+
+// Striping (transport/tcp/).
+
+// The kernel counts a socket's busy time in its own ticks, which may be this far apart.
+inline constexpr std::chrono::microseconds kKernelTick = 4ms;
+// A shorter sample of a stripe's rate would show mostly that rounding.
+inline constexpr std::chrono::microseconds kStripeSample = 25 * kKernelTick;
+
+// RDMA (transport/verbs/).
+
+// A device repeats a write that is not acknowledged after 4.096 us * 2^20, NCCL's default. With 6
+// retries that rides out 30 s of a flap or of pause frames. 7 would mean "for ever" to Soft-RoCE.
+inline constexpr int kRdmaAckTimeoutExponent = 20;
+inline constexpr int kRdmaRetries = 6;
+inline constexpr Duration kRdmaAckTimeout = 4096ns * (1 << kRdmaAckTimeoutExponent);
+// A new rail that has not acknowledged a probe by then is not used, or not with packets that large.
+inline constexpr Duration kRdmaProbeTimeout = 2s;
+// The kernel waits 1 s in each try for the peer's Ethernet address. ARP itself asks three times.
+inline constexpr int kRdmaConnectTries = 3;
+// How long a thread blocks for writes to be acknowledged, as when a failed call takes its buffer
+// back. Then it breaks the link, which ends them, and the mesh makes another.
+inline constexpr Duration kRdmaDrainTimeout = kPathTimeout;
+
+// Flushing and closing links (communicator/mux/, communicator/context.cc).
+
+// No event tells that the peer has acknowledged what was sent, so that is polled for.
+inline constexpr PollRate kFlushPoll{1ms, 100ms, 8};
+// How long a closing link waits for a peer that has been sent everything, and does not answer. A
+// cut path is found sooner, so the peer is frozen.
+inline constexpr Duration kLastAcknowledgementTimeout = 2 * kPathTimeout + kHeartbeatInterval;
+// Links are closed in turns of this length, since a peer may first need a third rank's bytes.
+inline constexpr Duration kCloseTurn = 5ms;
+// The time for closing a link whose last bytes nobody is going to read.
+inline constexpr std::chrono::milliseconds kCloseAfterFailure = 100ms;
+
+// Groups and their set-up (communicator/context.cc, communicator/setup/).
+
+// How often each group checks its own timers, on the mesh's thread.
+inline constexpr Duration kGroupTick = 50ms;
+// A wait for a connection also depends on things that cannot wake it, such as the store.
+inline constexpr Duration kPeerEventPoll = 5ms;
+// How often a rank that waits at the store looks for new ranks and for the record of a death.
+inline constexpr Duration kBootstrapScanInterval = 100ms;
+// A rank that left set-up on purpose wrote its reason to the store. This is the time to read it.
+inline constexpr Duration kBootstrapSuspicionDelay = kBootstrapScanInterval * 3 / 2;
+// A liveness connection is kept this much longer than needed, so that its successor is up first.
+inline constexpr Duration kLivenessHandOver = 10 * kBootstrapScanInterval;
+// Only the leader of a subgroup can tell who is missing, so the others time out this much later.
+inline constexpr std::chrono::milliseconds kSubgroupLeaderGrace = 2s;
+
+// wigwag-doctor.
+
+// How long it times each message size: enough round trips for a median.
+inline constexpr Duration kDoctorSampleTime = 50ms;
+// Its default timeout. A person is waiting for the answer.
+inline constexpr std::chrono::milliseconds kDoctorTimeout = 60s;
+
+// Diagnosis of a failure (communicator/fault/).
+
+// How long the ranks have to report their state before the silent ones are called frozen.
+inline constexpr Duration kDiagnosisTimeout = 500ms;
+// How often a rank shows its latest call to its neighbours.
+inline constexpr Duration kCallProbeInterval = 150ms;
+static_assert(kCallProbeInterval + kDiagnosisTimeout < 1s, "a mismatch is promised within 1 s");
+// When a diagnosis asks the silent ranks directly. It leaves them most of the time to answer.
+inline constexpr Duration kDiagnosisDirectQuery = kDiagnosisTimeout / 5;
+// The least time that the ranks have to report again, when a diagnosis turns to an earlier call.
+inline constexpr Duration kDiagnosisRestart = kDiagnosisTimeout / 2;
+// A rank that only took part in a diagnosis forgets it then. Whoever opened it has long finished.
+inline constexpr Duration kDiagnosisExpiry = 4 * kDiagnosisTimeout;
+
+// Stalled calls (communicator/progress/, communicator/p2p/).
+
+// How often stalled calls are compared with their timeouts, and how often one that is overdue is
+// reported again, since a diagnosis may drop the suspicion that it holds.
+inline constexpr Duration kStallCheckInterval = kDiagnosisTimeout / 5;
+
+// Shrinking (communicator/fault/shrink_agreement.h).
+
+// How often a survivor repeats its question to the others.
+inline constexpr Duration kShrinkQueryInterval = 100ms;
+// A rank that answers nothing for so long is left out. Its mesh thread answers whatever the rank is
+// busy with, so this is generous.
+inline constexpr Duration kShrinkSilenceLimit = 3s;
+// A rank that has already made the others wait out a timeout has only so long to join them.
+inline constexpr Duration kShrinkOverdueLimit = 1s;
+static_assert(kShrinkOverdueLimit < kShrinkSilenceLimit);
+// How often survivors that form their group look for its failure, which does not wake them.
+inline constexpr Duration kShrinkPollInterval = kShrinkQueryInterval / 10;
+
+// Collectives in shared memory (communicator/engines/shm_buffer.cc).
+
+// A rank that has asked to be woken looks at the flags again after this long, by when a store that
+// raced with its request is visible. It is the shortest sleep that poll(2) can time.
+inline constexpr Duration kShmFirstRecheck = 1ms;
+// It goes on looking at this rate, since nothing promises how soon a store becomes visible.
+inline constexpr Duration kShmLastRecheck = 100ms;
+static_assert(kShmFirstRecheck <= kShmLastRecheck);
+
+// GPU calls (gloo_cuda/).
+
+// How often a waiting kernel reads the host's words, each of which is a trip across the bus.
+inline constexpr Duration kGpuHostPoll = 100us;
+// How often the watchdog looks at a rank's kernels. It adds this much to the time to an error.
+inline constexpr Duration kGpuWatchdogInterval = 10ms;
+// How long a stream may stay blocked after a rank has gone before it is suspected of waiting for
+// that rank. A call that does not need the rank moves on well within this time.
+inline constexpr Duration kGpuDepartureGrace = 300ms;
+// How long a failed kernel waits for the peers that may be using its buffers. Where kernels run one
+// at a time those never come, and the stream must still be released within a second.
+inline constexpr Duration kGpuWithdrawalTimeout = 500ms;
+// How long an abort waits for a launch of NCCL. One that lasts is blocked until the abort itself.
+inline constexpr Duration kGpuNcclLaunchTimeout = 200ms;
+static_assert(kGpuDepartureGrace + kGpuWithdrawalTimeout < 1s);
+
+// Ranks that are threads (gloo_cuda/launch/launch_sequencer.h).
+
+// A stream that was used this recently still has its hardware queue: the other streams cannot have
+// gone through all of the queues since.
+inline constexpr Duration kGpuQueueKept = 20us;
+// How long a rank waits for its peers to reach a call. It covers a thread's wake-up, and keeps a
+// call from blocking noticeably.
+inline constexpr Duration kGpuSequencerTimeout = 2ms;
+// How long a launch that another thread has begun takes to reach its hardware queue.
+inline constexpr Duration kGpuLaunchLatency = 30us;
+
+// The torch backend (python/backend/).
+
+// A Ctrl-C that Python has not handled after this long aborts the groups that torch may wait for.
+// Wigwag's own waits must get to handle it first.
+inline constexpr Duration kTorchUnhandledCtrlC = 5 * kInterruptInterval;
+// The timeout of CPU calls at the end of a program. sys.exit(1) looks like any other end, and the
+// launcher must get to see its status.
+inline constexpr std::chrono::milliseconds kTorchExitTimeout = 10s;
+// How soon the calls that wait behind a blocked callback learn of a failure or of their timeout.
+inline constexpr Duration kTorchOrderWatchInterval = 50ms;
+// How often a CUDA call's own timeout is checked, and so how late it may take effect.
+inline constexpr Duration kTorchCudaTimeoutInterval = 5ms;
+// How long a CUDA message waits for pinned memory to come back before it takes more. The peer may
+// be waiting for this very message.
+inline constexpr Duration kTorchPinnedMemoryWait = 1s;
+// A stream's wait for a message. It never runs out, since the host times the receive itself.
+inline constexpr std::chrono::milliseconds kTorchStreamReceiveTimeout = 24h * 365;
+
+}  // namespace wigwag::detail::timing

@@ -1,0 +1,28 @@
+#pragma once
+
+// Collectives on GPU buffers. A call only enqueues kernels; it never waits for a peer.
+//
+// A CudaCommunicator (api/) is a handle on a CudaGroup (group/). For each call, the group's Planner
+// makes a KernelPlan, and its KernelLauncher (launch/) puts that on a stream through a Device
+// (devices/). One kernel (kernels/) runs every plan, with the code of protocol/. Between hosts the
+// kernel hands its data to the Proxy (proxy/), and between the GPUs of one host NCCL moves it
+// (nccl/). runtime/ wraps CUDA itself: memory, launches and compilation.
+//
+// The caller's thread enqueues. Each group has a watchdog thread, which passes failures between the
+// kernels and the other ranks, and on the proxy path a proxy thread.
+
+#include <atomic>
+
+#include "gloo_cuda/protocol/layout.h"
+
+namespace wigwag::detail::gpu {
+
+using protocol::KernelLaunch;
+using protocol::KernelPlan;
+using protocol::Word;
+
+// The host's side of the words that it shares with kernels.
+inline Word loadWord(const Word& word) { return std::atomic_ref(const_cast<Word&>(word)).load(); }
+inline void storeWord(Word& word, Word value) { std::atomic_ref(word).store(value); }
+
+}  // namespace wigwag::detail::gpu

@@ -1,0 +1,181 @@
+// A group's set-up, error checks and destruction. Its calls are in cuda_group_calls.cc.
+
+#include "gloo_cuda/group/cuda_group.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/log.h"
+#include "core/wait.h"
+#include "core/wire.h"
+#include "gloo_cuda/group/device_error.h"
+#include "gloo_cuda/group/exchange.h"
+
+namespace wigwag::detail::gpu::group {
+
+CudaCommunicator CudaGroup::form(Communicator& world, const DeviceMaker& makeDevice, int ordinal,
+                                 const CudaFailureDomain* domain) {
+  return CudaCommunicator(std::make_shared<CudaGroup>(
+      world, makeDevice, ordinal, domain != nullptr ? domain->state_ : nullptr));
+}
+
+CudaGroup& CudaGroup::of(const CudaCommunicator& communicator) {
+  CudaGroup* const group = communicator.group_.get();
+  if (group == nullptr) throw ArgumentError("this communicator has been moved from");
+  if (group->isInherited()) throw ArgumentError("a forked child cannot use its parent's GPU");
+  return *group;
+}
+
+CudaGroup::CudaGroup(Communicator& world, const DeviceMaker& makeDevice, int ordinal,
+                     std::shared_ptr<FailureDomain> domain)
+    : ranks_(communicator::Group::of(world).duplicate()),
+      host_(communicator::Group::of(ranks_)),
+      ordinal_(ordinal),
+      domain_(std::move(domain)) {
+  const std::vector<devices::DeviceInfo> devices = exchangeDeviceInfo(makeDevice);
+  const bool usesNccl = agreeOnNccl(devices);
+  choice_ = choosePath(devices, host_.topology().hostOf, rank(), host_.options().cudaPath);
+  choice_.usesNccl = usesNccl;
+  makeWorkspace(devices);
+  planner_.emplace(choice_, workspace_->onDevice());
+  launcher_.emplace(*device_, *workspace_, choice_,
+                    launch::LaunchSequencer(host_.roster().id, devices, rank()),
+                    [this] { checkForInterrupt(); });
+  if (usesNccl) connectNccl();
+
+  // No rank goes on, and launches a kernel that waits, while another is still calling CUDA.
+  onAllRanks(ranks_, [&] {
+    if (domain_) workspace_->mapDomain(*device_, domain_->mapPage());
+    if (choice_.usesProxy()) proxy_.emplace(ranks_, leaders_ ? &*leaders_ : nullptr, *workspace_);
+    watchdog_.emplace(host_.health(), *workspace_, proxy_ ? &*proxy_ : nullptr, nccl_.get());
+    // A graph can be launched unseen, so between threads it counts as in flight while it exists.
+    registration_.emplace(launches_, [this] {
+      return launcher_->isIdle() && (choice_.ranksInContext == 1 || graphs_ == 0);
+    });
+    return std::string();
+  });
+  status_->attach(*this);
+  if (domain_) workspace_->setNumberInDomain(domain_->add(status_));
+  log(host_.options().log, LogLevel::kInfo, "rank {} of {}: GPU calls use {}, with 2 x {} KiB",
+      rank(), size(), choice_.describe(), workspace_->onDevice().slotBytes >> 10);
+}
+
+CudaGroup::~CudaGroup() {
+  drain();
+  const std::exception_ptr unthrown = status_->detach();
+  if (unthrown && !(domain_ && domain_->isReported())) {
+    writeLog("a GPU call failed, and its error was never thrown: " + fault::textOf(unthrown));
+  }
+  if (host_.health().hasFailed()) workspace_->stop(protocol::kStopped);
+}
+
+std::vector<devices::DeviceInfo> CudaGroup::exchangeDeviceInfo(const DeviceMaker& makeDevice) {
+  const CudaPath wanted = host_.options().cudaPath;
+  const std::vector<std::string> infos = onAllRanks(ranks_, [&] {
+    device_ = makeDevice();
+    return WireWriter().put(wanted).put(device_->info()).bytes();
+  });
+  std::vector<devices::DeviceInfo> devices;
+  for (const std::string& info : infos) {
+    WireReader reader(info);
+    if (const int other = static_cast<int>(devices.size()); reader.get<CudaPath>() != wanted) {
+      throw SetupError(
+          fmt::format("set-up on rank {}: rank {} has another WIGWAG_CUDA_PATH", rank(), other),
+          {other});
+    }
+    devices.push_back(reader.get<devices::DeviceInfo>());
+  }
+  return devices;
+}
+
+bool CudaGroup::agreeOnNccl(std::span<const devices::DeviceInfo> devices) {
+  const CudaPath wanted = host_.options().cudaPath;
+  if (!wantsNccl(devices, host_.topology().hostOf, wanted)) return false;
+  const std::vector<std::string> reasons = onAllRanks(ranks_, [&] {
+    return device_->info().canRunNccl ? nccl::NcclGroup::whyUnavailable() : "it has no GPU";
+  });
+  const auto reason = std::ranges::find_if_not(reasons, &std::string::empty);
+  if (reason == reasons.end()) return true;
+  const auto other = static_cast<int>(reason - reasons.begin());
+  const std::string why = fmt::format("rank {} cannot use NCCL: {}", other, *reason);
+  if (wanted == CudaPath::kNccl) {
+    throw SetupError(fmt::format("set-up on rank {}: WIGWAG_CUDA_PATH=nccl, but {}", rank(), why),
+                     {other});
+  }
+  log(host_.options().log, LogLevel::kInfo, "rank {}: {}", rank(), why);
+  return false;
+}
+
+// Some containers and drivers do not let processes share GPU memory. All ranks learn that together.
+void CudaGroup::makeWorkspace(std::span<const devices::DeviceInfo> devices) {
+  try {
+    workspace_.emplace(ranks_, *device_, devices, choice_);
+  } catch (const Error& error) {
+    if (choice_.path != PathChoice::Path::kDirect || choice_.isOneContext ||
+        host_.options().cudaPath != CudaPath::kAuto || host_.health().hasFailed()) {
+      throw;
+    }
+    log(host_.options().log, LogLevel::kInfo, "rank {}: no direct path: {}", rank(), error.what());
+    choice_.path = PathChoice::Path::kFused;
+    workspace_.emplace(ranks_, *device_, devices, choice_);
+  }
+}
+
+void CudaGroup::connectNccl() {
+  nccl_ = nccl::NcclGroup::form(ranks_, workspace_->scratch());
+  ncclPath_.emplace(*nccl_, *launcher_, *planner_, *workspace_, host_.topology(), ordinal_);
+  if (!choice_.usesProxy()) return;
+  leaders_ = ranks_.split(rank() == nccl_->members().front() ? 0 : kNoColour);
+  if (!leaders_) return;
+  leadersFailure_ = host_.health().onFailure(
+      [this](const fault::Failure& failure) { leaders_->abort(failure.cause); });
+}
+
+void CudaGroup::drain() noexcept {
+  bool isLost = false;
+  waitUntil([&] { return launcher_->isIdle() || isLost; }, Deadline::max(),
+            [&] {
+              isLost = device_->isLost();
+              if (isLost) abort("its CUDA context has failed");
+              try {
+                checkForInterrupt();
+              } catch (...) {
+                // The group is aborted, so its calls end.
+              }
+            });
+}
+
+void CudaGroup::check(std::string_view what) try {
+  checkDevice();
+  host_.health().check(what);
+} catch (...) {
+  status_->settle();
+  throw;
+}
+
+// The watchdog always turns a kernel's report into a failure of the group, within a second as a
+// rule.
+void CudaGroup::checkDevice() {
+  if (workspace_->error() == protocol::kNoError) return;
+  waitUntil([this] { return host_.health().hasFailed(); });
+  host_.health().check(nameOfCall(workspace_->control().report));
+}
+
+void CudaGroup::checkForInterrupt() {
+  try {
+    if (interruptCheck()) interruptCheck()();
+  } catch (...) {
+    abortOnInterrupt();
+    throw;
+  }
+}
+
+void CudaGroup::setTimeout(std::chrono::milliseconds timeout) {
+  ranks_.setTimeout(timeout);
+  if (leaders_) leaders_->setTimeout(timeout);
+  watchdog_->updateTimeout();
+}
+
+}  // namespace wigwag::detail::gpu::group

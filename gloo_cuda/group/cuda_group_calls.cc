@@ -1,0 +1,206 @@
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "communicator/engines/multi_buffer.h"
+#include "gloo_cuda/group/cuda_group.h"
+#include "gloo_cuda/launch/messages.h"
+#include "gloo_cuda/launch/replicas.h"
+#include "gloo_cuda/tracing.h"
+
+namespace wigwag::detail::gpu::group {
+
+// `prepare` refuses what is wrong, and returns what puts the work on the stream. Once that has
+// begun, any error is final, since the peers will wait for the rest.
+template <class Prepare>
+void CudaGroup::enqueue(std::string_view what, devices::Stream stream, Prepare prepare,
+                        launch::LaunchSequencer::Peers peers) {
+  const TraceRange range(what.data());
+  // Read before anything that can wait: the input may be from an epoch that fails meanwhile.
+  const Word epoch = domain_ ? domain_->epoch() : 0;
+  const MutexLock lock(launches_);
+  devices::StreamState state;
+  const auto work = [&] {
+    try {
+      state = launcher_->admit(stream);
+      return prepare(Target{stream, state.capture != 0});
+    } catch (const ArgumentError& error) {
+      throw ArgumentError(fmt::format("{} on rank {}: {}", what, rank(), error.what()));
+    }
+  }();
+  check(what);
+  try {
+    if (launcher_->isNewCapture(state)) attachToGraph(stream);
+    launcher_->call(stream, state, peers, epoch, work);
+  } catch (...) {
+    host_.health().abort(std::current_exception());
+    throw;
+  }
+  if (device_->info().isHost) status_->check();
+}
+
+void CudaGroup::attachToGraph(devices::Stream stream) {
+  ++graphs_;
+  device_->attachToCapture(stream, [self = shared_from_this()]() mutable {
+    --self->graphs_;
+    runtime::Reclaimer::adopt(std::move(self));
+  });
+}
+
+// A kernel that touched an address out of its reach would end the whole CUDA context.
+void CudaGroup::takeBuffer(Target target, std::string_view role, const void* address) {
+  const devices::Device::Reach reach = device_->reach(address);
+  if (reach == devices::Device::Reach::kDirect ||
+      (reach == devices::Device::Reach::kNone &&
+       device_->isAllocatedByCapture(address, target.stream))) {
+    return api::BufferRegistry::addAt(address, status_, target.isCaptured);
+  }
+  throw ArgumentError(
+      reach == devices::Device::Reach::kByCopy
+          ? fmt::format("the {} is not on GPU {}, which this rank uses", role, ordinal_)
+          : fmt::format("the {} is in host memory that is not pinned. A rank with host buffers "
+                        "joins through CudaCommunicator::onHost.",
+                        role));
+}
+
+void CudaGroup::takeArray(Target target, const api::DeviceArray& array) {
+  for (const std::byte* end : array.ends()) takeBuffer(target, "array", end);
+}
+
+void CudaGroup::requireUsable(Target target, const call::Call& call, const KernelPlan& plan,
+                              const api::DeviceArray* array) {
+  if (plan.custom != nullptr) device_->requireRunnable(plan);
+  if (ncclPath_) ncclPath_->requireAligned(plan);
+  if (array != nullptr) return takeArray(target, *array);
+  const bool hasOwnPart = (plan.isUneven ? call.counts[rank()] : plan.partBytes) > 0;
+  const bool reads =
+      plan.hasInput(rank()) && (plan.inputHasParts ? plan.partBytes > 0 : hasOwnPart);
+  const bool writes =
+      plan.hasOutput(rank()) && (plan.outputHasParts ? plan.partBytes > 0 : hasOwnPart);
+  if (reads) takeBuffer(target, "input", call.input);
+  if (writes && !(reads && call.output == call.input)) takeBuffer(target, "output", call.output);
+}
+
+void CudaGroup::publishSignature(const call::Call& call) {
+  const call::Signature::Words words = call.signature.words();
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    std::atomic_ref(workspace_->control().enqueued[i]).store(words[i], std::memory_order_relaxed);
+  }
+}
+
+void CudaGroup::runCollective(const call::Call& call, const KernelPlan& plan,
+                              std::span<const Word> layout) {
+  publishSignature(call);
+  launcher_->setTable(layout);
+  if (ncclPath_ && ncclPath_->serves(plan)) return ncclPath_->run(call, plan, layout);
+  if (plan.isUneven) launcher_->setBounds(call.counts, call.elementSize);
+  launcher_->run(plan);
+}
+
+void CudaGroup::run(const call::Call& call, devices::Stream stream, const api::DeviceArray* array) {
+  if (traitsOf(call.signature.collective).hasOwnCounts) return runAsMessages(call, stream);
+  const KernelPlan plan = planner_->collective(call, size());
+  enqueue(nameOf(call.signature.collective), stream, [&](Target target) {
+    requireUsable(target, call, plan, array);
+    return [&] { runCollective(call, plan, array ? array->layout() : std::span<const Word>()); };
+  });
+}
+
+// No rank knows the others' counts, so each pair settles its own, as messages. The barrier after
+// them keeps any rank from succeeding if one pair disagrees.
+void CudaGroup::runAsMessages(const call::Call& call, devices::Stream stream) {
+  std::vector<CudaSend> sends;
+  std::vector<CudaReceive> receives;
+  const std::byte* input = call.input;
+  std::byte* output = call.output;
+  for (int peer = 0; peer < size(); ++peer) {
+    sends.push_back({std::span(input, call.counts[peer] * call.elementSize), peer});
+    receives.push_back({std::span(output, call.outputCounts[peer] * call.elementSize), peer});
+    input += sends.back().data.bytes();
+    output += receives.back().data.bytes();
+  }
+  enqueue(nameOf(call.signature.collective), stream, [&](Target target) {
+    if (input != call.input) takeBuffer(target, "input", call.input);
+    if (output != call.output) takeBuffer(target, "output", call.output);
+    return [&, plans = planMessages(*planner_, rank(), size(), sends, receives)] {
+      const KernelPlan barrier = planner_->barrierFor(call);
+      KernelPlan opening = barrier;
+      opening.isCounted = false;
+      publishSignature(call);
+      launcher_->run(opening);
+      for (const KernelPlan& plan : plans) launcher_->run(plan);
+      launcher_->run(barrier);
+    };
+  });
+}
+
+void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
+                            devices::Stream stream, const api::DeviceArray* array) {
+  const std::string_view what = sends.empty()      ? "receive"
+                                : receives.empty() ? "send"
+                                                   : "sendReceive";
+  std::vector<int> peers;
+  for (const auto& [data, peer] : sends) {
+    call::checkBuffer(what, rank(), "message", data);
+    peers.push_back(peer);
+  }
+  for (const auto& [data, peer] : receives) {
+    call::checkBuffer(what, rank(), "buffer", data);
+    peers.push_back(peer);
+  }
+  const auto prepare = [&](Target target) {
+    const auto take = [&](ConstBuffer data, int peer) {
+      if (peer < 0 || peer >= size()) {
+        throw ArgumentError(
+            fmt::format("the peer is {}, but must be from 0 to {}", peer, size() - 1));
+      }
+      if (array != nullptr) return takeArray(target, *array);
+      if (data.bytes() > 0) takeBuffer(target, "buffer", data.data());
+    };
+    for (const CudaSend& send : sends) take(send.data, send.destination);
+    for (const CudaReceive& receive : receives) take(receive.data, receive.source);
+    return [&, plans = planMessages(*planner_, rank(), size(), sends, receives)] {
+      if (array != nullptr) launcher_->setTable(array->layout());
+      for (const KernelPlan& plan : plans) launcher_->run(plan);
+    };
+  };
+  enqueue(what, stream, prepare, peers);
+}
+
+void CudaGroup::allreduceReplicas(std::span<const Buffer> buffers, std::size_t own,
+                                  const Reduction& op, devices::Stream stream) {
+  call::Call call = callBuilder().allreduceReplicas(buffers, op);
+  call.input = call.output = static_cast<std::byte*>(buffers[own].data());
+  const int ownDivisor = engines::divisorOfReplicas(call.signature, buffers.size());
+  KernelPlan plan =
+      planner_->collective(call, static_cast<double>(size() * buffers.size()) / ownDivisor);
+  enqueue("allreduce", stream, [&](Target target) {
+    requireUsable(target, call, plan);
+    return [&, replicas = launch::Replicas(buffers, *device_, *launcher_, workspace_->scratch())] {
+      replicas.fold(plan, ownDivisor);
+      plan.factor = 1;
+      runCollective(call, plan);
+      replicas.spreadFrom(plan.output);
+    };
+  });
+}
+
+void CudaGroup::broadcastReplicas(std::span<const Buffer> buffers, std::size_t own, int root,
+                                  std::size_t source, devices::Stream stream) {
+  const call::Call call = callBuilder().buildInPlace(
+      {.collective = Collective::kBroadcast, .root = root}, buffers[own]);
+  const KernelPlan plan = planner_->collective(call, size());
+  enqueue("broadcast", stream, [&](Target target) {
+    if (source >= buffers.size() && root == rank()) {
+      throw ArgumentError(fmt::format("the list has no buffer {}", source));
+    }
+    requireUsable(target, call, plan);
+    return [&, replicas = launch::Replicas(buffers, *device_, *launcher_, workspace_->scratch())] {
+      if (root == rank()) launcher_->copy(plan.output, buffers[source].data(), plan.partBytes);
+      runCollective(call, plan);
+      replicas.spreadFrom(plan.output);
+    };
+  });
+}
+
+}  // namespace wigwag::detail::gpu::group

@@ -1,0 +1,25 @@
+#pragma once
+
+// Turns the report of a rank's failed kernel into a failure of the group.
+
+#include <string>
+
+#include "communicator/fault/failure.h"
+#include "communicator/fault/group_health.h"
+#include "gloo_cuda/group/workspace.h"
+
+namespace wigwag::detail::gpu::group {
+
+// "allreduce #12", or "send".
+std::string nameOfCall(const protocol::DeviceReport& report);
+
+fault::Failure lengthsDiffer(const setup::Roster& roster, int sender, std::size_t sent,
+                             int receiver, std::size_t expected);
+
+// Fails the group for the error in this rank's report, or starts a diagnosis that will. It does
+// nothing while the peers' reports are needed and may yet come, so call it until the group has
+// failed.
+void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
+                    Clock::time_point reportedAt);
+
+}  // namespace wigwag::detail::gpu::group

@@ -1,0 +1,101 @@
+#include "gloo_cuda/group/failure_domain.h"
+
+#include <wigwag/cuda/failure_domain.h>
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/wait.h"
+
+namespace wigwag {
+namespace detail::gpu::group {
+
+FailureDomain::FailureDomain()
+    : file_(os::SharedMemory::createFile(sizeof(protocol::DomainPage))), memory_(file_) {}
+
+Word FailureDomain::add(std::shared_ptr<const api::CudaStatus> status) {
+  const MutexLock lock(mutex_);
+  return insert(std::move(status));
+}
+
+// `error` reads only the causes of this epoch and the last, and a group that has ended cannot
+// become one any more.
+Word FailureDomain::insert(std::shared_ptr<const api::CudaStatus> status) {
+  std::erase_if(members_, [this](const auto& member) {
+    return member.second->hasEnded() && member.first != loadWord(page().causeOf(epoch())) &&
+           member.first != loadWord(page().causeOf(epoch() - 1));
+  });
+  members_.emplace(++lastNumber_, std::move(status));
+  return lastNumber_;
+}
+
+Word FailureDomain::epoch() const noexcept { return loadWord(page().epoch); }
+
+// Acquires: pairs with the fence in KernelLoop::failEpoch.
+Word FailureDomain::failedEpochs() const noexcept {
+  const Word current = epoch();
+  return current + (loadWord(page().causeOf(current)) != 0 ? 1 : 0);
+}
+
+std::exception_ptr FailureDomain::error() {
+  MutexLock lock(mutex_);
+  const Word failed = failedEpochs();
+  if (failed == 0) return nullptr;
+  const std::shared_ptr<const api::CudaStatus> cause =
+      members_.at(loadWord(page().causeOf(failed - 1)));
+  reportedEpochs_ = failed;
+  lock.unlock();
+  // Where two calls ran at once, one may write to the page while the other is still reporting.
+  try {
+    for (Waiter waiter(Deadline::max());; waiter.pause()) cause->check();
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+void FailureDomain::fail(Word epoch, std::exception_ptr error) {
+  const MutexLock lock(mutex_);
+  if (epoch < failedEpochs()) return;
+  const Word number = insert(std::make_shared<api::CudaStatus>(std::move(error)));
+  Word none = 0;
+  std::atomic_ref(page().causeOf(epoch)).compare_exchange_strong(none, number);
+}
+
+void FailureDomain::advanceFrom(Word epoch) {
+  const MutexLock lock(mutex_);
+  if (epoch != this->epoch() || epoch == failedEpochs()) return;
+  storeWord(page().causeOf(epoch + 1), 0);
+  storeWord(page().epoch, epoch + 1);
+}
+
+bool FailureDomain::isIdle() const {
+  MutexLock lock(mutex_);
+  const auto members = members_;
+  lock.unlock();
+  return std::ranges::all_of(members, [](const auto& member) { return member.second->isIdle(); });
+}
+
+}  // namespace detail::gpu::group
+
+CudaFailureDomain::CudaFailureDomain()
+    : state_(std::make_shared<detail::gpu::group::FailureDomain>()) {}
+
+CudaFailureDomain::Epoch CudaFailureDomain::epoch() const noexcept { return state_->epoch(); }
+
+std::uint64_t CudaFailureDomain::failedEpochs() const noexcept { return state_->failedEpochs(); }
+
+std::exception_ptr CudaFailureDomain::error() const { return state_->error(); }
+
+void CudaFailureDomain::fail(Epoch epoch, std::exception_ptr error) const {
+  if (!error || epoch > state_->epoch()) {
+    throw ArgumentError("CudaFailureDomain::fail needs an error, and an epoch that has begun");
+  }
+  state_->fail(epoch, std::move(error));
+}
+
+void CudaFailureDomain::advanceFrom(Epoch epoch) const { state_->advanceFrom(epoch); }
+
+bool CudaFailureDomain::isIdle() const { return state_->isIdle(); }
+
+}  // namespace wigwag

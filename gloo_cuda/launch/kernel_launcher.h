@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "gloo_cuda/devices/device.h"
+#include "gloo_cuda/group/path_choice.h"
+#include "gloo_cuda/group/workspace.h"
+#include "gloo_cuda/launch/launch_sequencer.h"
+
+namespace wigwag::detail::gpu::launch {
+
+// Puts one rank's plans on streams, so that they run one after the other. One thread at a time.
+class KernelLauncher {
+ public:
+  KernelLauncher(devices::Device& device, const group::Workspace& workspace,
+                 const group::PathChoice& choice, LaunchSequencer sequencer,
+                 std::function<void()> interruptCheck);
+  KernelLauncher(const KernelLauncher&) = delete;
+  KernelLauncher& operator=(const KernelLauncher&) = delete;
+  ~KernelLauncher() { sequencer_.setIdleCheck(nullptr); }
+
+  // Throws ArgumentError if a call cannot go on `stream`. Enqueues nothing.
+  devices::StreamState admit(devices::Stream stream) const;
+
+  // What `work` enqueues through the four functions below is one call with `peers`, in that `epoch`
+  // of the failure domain. It follows the call before it. The last of it that touches the workspace
+  // must be a plan.
+  template <class Work>
+  void call(devices::Stream stream, const devices::StreamState& state, LaunchSequencer::Peers peers,
+            Word epoch, const Work& work) {
+    epoch_ = epoch;
+    std::optional<LaunchSequencer::Section> section;
+    if (isSequenced(state)) section.emplace(sequencer_, peers, queueOf(state));
+    begin(stream, state, section && section->hasGivenUp());
+    work();
+    end();
+  }
+
+  void run(const KernelPlan& plan);
+  void setTable(std::span<const Word> words);
+  void setBounds(Counts counts, std::size_t elementSize);  // of uneven parts, in the table
+  void copy(void* to, const void* from, std::size_t bytes);
+
+  devices::Stream stream() const { return stream_; }
+  bool isNewCapture(const devices::StreamState& state) const {
+    return state.capture != 0 && state.capture != capture_;
+  }
+
+  // Whether all plans have ended, those in graphs aside. Any thread may ask.
+  bool isIdle() const;
+
+  // Any thread may call these too.
+  Word ticket() const { return tickets_; }
+  void await(Word ticket, devices::Stream stream) const;
+
+ private:
+  bool isSequenced(const devices::StreamState& state) const;
+  LaunchSequencer::Queue queueOf(const devices::StreamState& state) const;
+  void begin(devices::Stream stream, const devices::StreamState& state, bool claimsQueue);
+  void end();
+  bool waitsOnHost(const devices::StreamState& state) const;
+  void runSpinning(KernelLaunch& launch);
+  void runGated(KernelLaunch& launch);
+  void launchPhase(KernelLaunch launch, bool spins);
+  void waitOnHost(KernelLaunch launch, int end);
+  int blocksFor(const KernelPlan& plan, std::size_t bytes, bool spins) const;
+
+  devices::Device& device_;
+  const group::Workspace& workspace_;
+  const group::PathChoice choice_;
+  LaunchSequencer sequencer_;
+  const std::function<void()> interruptCheck_;
+
+  devices::Stream stream_ = nullptr;
+  devices::StreamState state_;
+  Word epoch_ = 0;
+  Word serials_ = 0;
+  std::atomic<Word> tickets_ = 0;
+  std::uint64_t lastEagerStream_ = 0;
+  Clock::time_point lastEagerCall_;  // only where launches are sequenced
+  std::uint64_t capture_ = 0;
+  std::vector<Word> bounds_;
+};
+
+}  // namespace wigwag::detail::gpu::launch

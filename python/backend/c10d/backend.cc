@@ -1,0 +1,271 @@
+#include "python/backend/c10d/backend.h"
+
+#include <wigwag/wigwag.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
+
+#include "python/backend/c10d/work.h"
+#include "python/backend/common.h"
+#include "python/backend/cuda/cuda_failures.h"
+#include "python/backend/interpreter/errors.h"
+#include "python/backend/interpreter/interpreter.h"
+
+namespace wigwag::python {
+namespace {
+
+class TorchStore final : public Store {
+ public:
+  explicit TorchStore(Backend::StorePtr store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+
+  std::optional<std::string> get(const std::string& key) override {
+    if (!store_->check({key})) return std::nullopt;
+    return store_->get_to_str(key);
+  }
+
+ private:
+  const Backend::StorePtr store_;
+};
+
+// torch always passes a timeout. Its default counts as none, so that WIGWAG_TIMEOUT applies.
+wigwag::Options optionsFor(std::chrono::milliseconds timeout) {
+  wigwag::Options options = wigwag::Options::fromEnvironment();
+  if (timeout != kBackendDefaultTimeout) options.timeout = timeout;
+  options.interruptCheck = interpreter::checkForCtrlC;
+  options.exactReceives = true;
+  return options;
+}
+
+}  // namespace
+
+c10::intrusive_ptr<Backend> Backend::create(const StorePtr& store, int rank, int size,
+                                            std::chrono::milliseconds timeout) {
+  const wigwag::Options options = optionsFor(timeout);
+  return c10::make_intrusive<Backend>(
+      Communicator(std::make_shared<TorchStore>(store), rank, size, options), store,
+      options.timeout);
+}
+
+Backend::Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout)
+    : c10d::Backend(communicator.rank(), communicator.size()),
+      store_(std::move(store)),
+      originalRanks_(size_),
+      group_(TorchGroup::open(std::move(communicator), timeout)) {
+  std::iota(originalRanks_.begin(), originalRanks_.end(), 0);
+  init();
+}
+
+std::shared_ptr<TorchGroup> Backend::groupIfOpen() {
+  const MutexLock lock(mutex_);
+  return group_;
+}
+
+std::shared_ptr<TorchGroup> Backend::group() {
+  std::shared_ptr<TorchGroup> open = groupIfOpen();
+  if (!open) throw ArgumentError("this process group has been destroyed");
+  return open;
+}
+
+WorkPtr Backend::submit(TorchOp&& operation) {
+  const interpreter::WaitScope waiting;
+  const std::shared_ptr<TorchGroup> open = group();
+  operation.sequence = operation.isMessage() ? sequence_.load() : ++sequence_;
+  return coalesce(interpreter::throwingForTorch([&] {
+    cuda::throwCudaFailure();
+    const std::shared_ptr<host::Callback>& caller = host::Callback::current();
+    if (caller && caller->unreadError) std::rethrow_exception(caller->unreadError);
+    operation.separateBuffers(rank_);
+    if (operation.staging.device().is_cpu()) return open->host().run(std::move(operation));
+    return open->requireCuda().run(std::move(operation));
+  }));
+}
+
+// Operations start at once inside a coalescing block too, since none of them holds up another.
+WorkPtr Backend::coalesce(WorkPtr work) {
+  if (work) {
+    const MutexLock lock(mutex_);
+    if (coalesced_) coalesced_->push_back(work);
+  }
+  return work;
+}
+
+void Backend::startCoalescing() {
+  if (const auto open = group(); open->cuda()) open->cuda()->startBatch();
+  std::optional<std::vector<WorkPtr>> abandoned(std::in_place);  // freed after the lock
+  const MutexLock lock(mutex_);
+  coalesced_.swap(abandoned);
+}
+
+WorkPtr Backend::endCoalescing() {
+  std::optional<std::vector<WorkPtr>> works;
+  {
+    const MutexLock lock(mutex_);
+    works.swap(coalesced_);
+  }
+  if (!works) throw ArgumentError("a coalescing block ended that had not started");
+  if (const auto open = group(); open->cuda()) {
+    if (WorkPtr batch = open->cuda()->endBatch()) works->push_back(std::move(batch));
+  }
+  return works->size() == 1 ? works->front() : combineWorks(rank_, std::move(*works));
+}
+
+void Backend::finishCudaCollectives(std::chrono::milliseconds timeout) {
+  const std::shared_ptr<TorchGroup> open = group();
+  if (!open->cuda()) return;
+  interpreter::throwingForTorch([&] {
+    open->cuda()->finishCollectives(timeout);
+    cuda::throwCudaFailure();
+    open->cuda()->check();
+  });
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (device.is_cuda()) group()->requireCuda().connect(device);
+}
+
+void Backend::connectChosenDevices(std::optional<int> device, int deviceCount) {
+  const std::shared_ptr<TorchGroup> open = group();
+  // A rank on device 0 of several may not have chosen yet. Any rank on another shows that all have.
+  std::array<bool, 3> any{!device || !open->cuda(), deviceCount > 1, device.value_or(0) != 0};
+  open->host().communicator().allreduce(std::span(any));
+  const auto [anyWithoutCuda, anyHasChoice, anyHasChosen] = any;
+  if (!device || anyWithoutCuda || (anyHasChoice && !anyHasChosen)) return;
+  open->cuda()->connect(at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(*device)));
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
+  return subgroup(store, ranks, options ? options->timeout : group()->host().timeout());
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::merge(const StorePtr& store,
+                                                 const c10::intrusive_ptr<Options>& options,
+                                                 const int& rank, const int& size) {
+  return create(store, rank, size, options ? options->timeout : group()->host().timeout());
+}
+
+// The ranks that stay connect anew through the store, so this also works once the group has failed.
+c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded,
+                                                  int /*flags*/,
+                                                  const c10::intrusive_ptr<Options>& options) {
+  std::vector<int> staying;
+  for (const std::int64_t rank : excluded) checkedRank(rank, "excluded rank");
+  for (int rank = 0; rank < size_; ++rank) {
+    if (std::ranges::find(excluded, rank) == excluded.end()) staying.push_back(rank);
+  }
+  const auto self = std::ranges::find(staying, rank_);
+  WIGWAG_REQUIRE(self != staying.end(), "an excluded rank takes no part in shrinking its group");
+  const auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
+  return merge(store, options, static_cast<int>(self - staying.begin()),
+               static_cast<int>(staying.size()));
+}
+
+// A rank that is lost during the allgather may fail it on some ranks only. Those shrink again here
+// and the others after their next call, so ranks are told apart by numbers that never change.
+Backend::Shrunk Backend::shrinkToSurvivors() {
+  const std::shared_ptr<TorchGroup> open = group();
+  for (const std::shared_ptr<TorchGroup>& any : TorchGroup::all()) {
+    any->abort("it called shrink");
+    try {
+      any->host().check();  // or the library would print the group's error as unreported
+    } catch (const Error&) {
+    }
+  }
+  interpreter::ErrorLog::ignoreAll();
+  cuda::ignoreCudaFailures();
+  Communicator survivors = open->host().communicator().shrink();
+  std::vector<int> originalRanks;
+  for (;;) {
+    try {
+      originalRanks.assign(survivors.size(), originalRanks_[rank_]);
+      survivors.allgather(std::span(originalRanks));
+      break;
+    } catch (const Error&) {
+      survivors = survivors.shrink();
+    }
+  }
+  // The replays of a graph that were still queued have failed since the start of this function.
+  for (const std::shared_ptr<TorchGroup>& any : TorchGroup::all()) any->drainCuda();
+  cuda::ignoreCudaFailures();
+
+  std::vector<int> lost;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!std::ranges::binary_search(originalRanks, originalRanks_[rank])) lost.push_back(rank);
+  }
+  auto next = c10::make_intrusive<Backend>(std::move(survivors), store_, open->host().timeout());
+  next->originalRanks_ = std::move(originalRanks);
+  return {std::move(next), std::move(lost)};
+}
+
+c10::intrusive_ptr<Backend> Backend::subgroup(const StorePtr& store, const std::vector<int>& ranks,
+                                              std::chrono::milliseconds timeout) {
+  return c10::make_intrusive<Backend>(group()->host().communicator().subgroup(ranks), store,
+                                      optionsFor(timeout).timeout);
+}
+
+// A copy, because torch changes what it gets before it passes it to `split`.
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  auto options = c10::make_intrusive<Options>(getBackendName(), group()->host().timeout());
+  options->group_name = getGroupUid();
+  options->group_desc = getGroupDesc();
+  return options;
+}
+
+std::string Backend::recentCalls() { return group()->host().communicator().recentCalls(); }
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  group()->forEachDevice([timeout](DeviceBackend& backend) { backend.setTimeout(timeout); });
+}
+
+c10d::ErrorType Backend::getError() {
+  const std::shared_ptr<TorchGroup> open = group();
+  try {
+    open->forEachDevice([](DeviceBackend& backend) { backend.check(); });
+    return c10d::ErrorType::SUCCESS;
+  } catch (const TimeoutError&) {
+    return c10d::ErrorType::TIMEOUT;
+  } catch (const Error&) {
+    return c10d::ErrorType::COMM_ERROR;
+  }
+}
+
+void Backend::waitForPendingWorks() {
+  group()->forEachDevice([](DeviceBackend& backend) {
+    backend.drain();
+    cuda::throwCudaFailure();
+  });
+}
+
+void Backend::abort() {
+  if (const auto open = groupIfOpen()) open->abort("its process group was aborted");
+}
+
+void Backend::shutdown() {
+  WIGWAG_REQUIRE(!interpreter::isInCallback(),
+                 "a future's callback cannot destroy a process group, since that ",
+                 "waits for the callbacks of its calls");
+  const std::shared_ptr<TorchGroup> open = groupIfOpen();
+  // While this waits, `abort` can still reach the group.
+  if (!open) return;
+  interpreter::withoutGil([&open] { open->drain(); });
+  {
+    const MutexLock lock(mutex_);
+    group_.reset();
+  }
+  if (const std::exception_ptr error = open->unseenError()) std::rethrow_exception(error);
+}
+
+int Backend::checkedRank(std::int64_t rank, const char* role) const {
+  WIGWAG_REQUIRE(rank >= 0 && rank < size_, "the ", role, " is ", rank,
+                 ", but the group's ranks are 0 to ", size_ - 1);
+  return static_cast<int>(rank);
+}
+
+}  // namespace wigwag::python

@@ -1,0 +1,148 @@
+#pragma once
+
+// The front of the torch backend. `Backend` is what torch calls. Each of its methods turns tensors
+// into buffers (`Staging`) and describes the library's calls on them (`TorchOp`), in collectives.cc
+// and sparse.cc. `submit` hands that to the `DeviceBackend` of the tensors' device, in host/ or
+// cuda/, and a `TorchGroup` owns those two. work.h and future.h have what an asynchronous call
+// returns. All of this runs on the caller's thread, usually without the GIL.
+
+#include <torch/headeronly/version.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <utility>
+#include <vector>
+
+#include "python/backend/c10d/torch_group.h"
+
+namespace wigwag::python {
+
+// While this is set, this thread's broadcasts of CUDA tensors wait for the GPU, and leave the
+// tensor as it was if they fail. DDP broadcasts straight into a weight that is alone in its bucket.
+inline thread_local bool gatesBroadcasts = false;
+
+// One rank's end of a torch process group, for CPU and CUDA tensors.
+class Backend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+  // Connects to the other ranks through `store`.
+  static c10::intrusive_ptr<Backend> create(const StorePtr& store, int rank, int size,
+                                            std::chrono::milliseconds timeout);
+
+  Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout);
+
+  // A collective that connects the ranks' GPUs if it is plain which each will use. `device` is this
+  // rank's current one if it has started CUDA, and `deviceCount` the number that it can see.
+  void connectChosenDevices(std::optional<int> device, int deviceCount);
+
+  // Aborts every group of this process, and gives the backend of this one's survivors and the ranks
+  // that they go on without. Like the next, it does not use a store, which may have died.
+  using Shrunk = std::pair<c10::intrusive_ptr<Backend>, std::vector<int>>;
+  Shrunk shrinkToSurvivors();
+
+  // The backend of `ranks`, which alone call this.
+  c10::intrusive_ptr<Backend> subgroup(const StorePtr& store, const std::vector<int>& ranks,
+                                       std::chrono::milliseconds timeout);
+
+  // For people to read: this rank's latest collectives on CPU tensors.
+  std::string recentCalls();
+
+  // Collectives.
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                             const c10d::GatherOptions& options) override;
+#endif
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputSplits,
+                        std::vector<int64_t>& inputSplits,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
+
+  // Messages.
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  // torch then gives a batch of messages one work. Only in a CUDA graph must they move together.
+  bool supportsCoalescing() const override { return cuda::isCapturingGraph(); }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // Groups.
+
+  bool supportsSplitting() const override { return true; }
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const StorePtr& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const StorePtr& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override;
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+
+  const std::string getBackendName() const override { return "wigwag"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setSequenceNumberForGroup() override {}  // every rank starts at 0
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  c10d::ErrorType getError() override;
+  void waitForPendingWorks() override;
+  void abort() override;
+  void shutdown() override;
+
+ private:
+  // Null after `shutdown`, when `group` throws.
+  std::shared_ptr<TorchGroup> groupIfOpen();
+  std::shared_ptr<TorchGroup> group();
+
+  WorkPtr submit(TorchOp&& operation);
+  WorkPtr coalesce(WorkPtr work);
+  void finishCudaCollectives(std::chrono::milliseconds timeout);
+  int checkedRank(std::int64_t rank, const char* role) const;
+
+  const StorePtr store_;
+  std::vector<int> originalRanks_;  // what each rank was before any `shrinkToSurvivors`
+  std::atomic<std::uint64_t> sequence_ = 0;
+  Mutex mutex_;
+  std::shared_ptr<TorchGroup> group_ WIGWAG_GUARDED_BY(mutex_);
+  // Set between startCoalescing and endCoalescing.
+  std::optional<std::vector<WorkPtr>> coalesced_ WIGWAG_GUARDED_BY(mutex_);
+};
+
+}  // namespace wigwag::python

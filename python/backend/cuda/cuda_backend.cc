@@ -1,0 +1,265 @@
+#include "python/backend/cuda/cuda_backend.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <wigwag/cuda.h>
+
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "python/backend/common.h"
+#include "python/backend/cuda/cuda_domain.h"
+#include "python/backend/cuda/cuda_p2p.h"
+#include "python/backend/cuda/cuda_timeouts.h"
+#include "python/backend/cuda/cuda_work.h"
+#include "python/backend/interpreter/interpreter.h"
+
+namespace wigwag::python::cuda {
+namespace {
+
+void enqueueMessages(CudaCommunicator& group, const std::vector<P2pOp>& messages,
+                     cudaStream_t stream) {
+  std::vector<CudaSend> sends;
+  std::vector<CudaReceive> receives;
+  for (const P2pOp& op : messages) {
+    WIGWAG_REQUIRE(op.tag == 0 && op.peer != kAnySource,
+                   "a message in a CUDA graph must have tag 0 and name its peer");
+    if (op.array) {  // and so the only one
+      return op.isSend ? group.sendArray(*op.array, op.peer, stream)
+                       : group.receiveArray(*op.array, op.peer, stream);
+    }
+    if (op.isSend) {
+      sends.push_back({op.buffer, op.peer});
+    } else {
+      receives.push_back({op.buffer, op.peer});
+    }
+  }
+  group.sendReceive(sends, receives, stream);
+}
+
+// Collectives, and messages that are being captured, go to a CudaCommunicator. Other messages go to
+// a CudaP2p, which has tags and needs no set-up by the ranks that take no part.
+class StreamBackend final : public CudaBackend {
+ public:
+  explicit StreamBackend(host::HostBackend& host) : host_(host) {}
+
+  void connect(at::Device device) override { connectionOn(device); }
+
+  WorkPtr run(TorchOp&& operation) override {
+    const at::TensorList held = operation.staging.held();
+    RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
+    const at::Device device = operation.staging.device();
+    const c10::DeviceGuard onDevice(device);
+    beginCudaCall(device);
+    check();
+    operation.carryOriginOfCallback();
+    if (!operation.isMessage()) return enqueue(operation);
+    if (!isCapturing(currentStream(device))) return p2p().run(std::move(operation));
+    return addToBatch(operation) ? nullptr : enqueue(operation);
+  }
+
+  void startBatch() override {
+    const MutexLock lock(mutex_);
+    batch_.emplace("wigwag:send_recv", c10d::OpType::SEND);
+  }
+
+  WorkPtr endBatch() override {
+    std::optional<TorchOp> batch;
+    {
+      const MutexLock lock(mutex_);
+      batch.swap(batch_);
+    }
+    if (!batch || batch->messages.empty()) return nullptr;
+    const c10::DeviceGuard onDevice(batch->staging.device());
+    return enqueue(*batch);
+  }
+
+  void finishCollectives(std::chrono::milliseconds timeout) override {
+    const auto connected = connection();
+    if (!connected) return;
+    if (timeout.count() > 0 && !areStreamsIdle()) {
+      const c10::DeviceGuard onDevice(connected->side.device());
+      for (const c10::Stream stream : {connected->side, currentStream(connected->side.device())}) {
+        connected->timeouts.limit(timeout, stream);
+      }
+    }
+    try {
+      interpreter::waitUntil([this] { return areStreamsIdle(); });
+    } catch (...) {
+      abort("interrupted while it waited for the GPU");
+      throw;
+    }
+  }
+
+  std::exception_ptr errorOfCallsInFlight() override {
+    try {
+      if (hasCallsInFlight()) check();
+      return nullptr;
+    } catch (const Error&) {
+      return std::current_exception();
+    }
+  }
+
+  bool isIdle() override {
+    CudaP2p* const started = startedP2p_;
+    return areStreamsIdle() && (started == nullptr || started->isIdle());
+  }
+
+  bool mayBeWaitedFor() override { return connection() || startedP2p_ != nullptr; }
+
+  void drain() override {
+    finishCollectives(c10d::kUnsetTimeout);
+    if (CudaP2p* const started = startedP2p_) started->drain();
+  }
+
+  void check() override {
+    if (const auto connected = connection()) connected->group.check();
+    host_.check();
+  }
+
+  void abort(std::string_view reason) override {
+    if (hasCallsInFlight()) noteOwnAbort();
+    if (const auto connected = connection()) connected->group.abort(reason);
+    host_.abort(reason);
+  }
+
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    if (const auto connected = connection()) connected->timeouts.setUsual(timeout);
+  }
+
+ private:
+  struct Connection {
+    Connection(host::HostBackend& host, at::Device device)
+        : group(host.communicator(), cudaDomain()),
+          timeouts(group, host.timeout()),
+          side(sideStream(device)) {}
+
+    CudaCommunicator group;
+    CudaTimeouts timeouts;
+    const c10::Stream side;  // where asynchronous operations run
+  };
+
+  std::shared_ptr<Connection> connection() {
+    const MutexLock lock(mutex_);
+    return connection_;
+  }
+
+  std::shared_ptr<Connection> connectionOn(at::Device device) {
+    const MutexLock oneAtATime(connecting_);
+    std::shared_ptr<Connection> connected = connection();
+    if (!connected) {
+      const c10::DeviceGuard onDevice(device);
+      WIGWAG_REQUIRE(!isCapturing(currentStream(device)),
+                     "a group's first CUDA call allocates memory, so it cannot be captured. Run a "
+                     "collective first, or pass device_id= to init_process_group");
+      connected = std::make_shared<Connection>(host_, device);
+      const MutexLock lock(mutex_);
+      connection_ = connected;
+    }
+    WIGWAG_REQUIRE(connected->side.device() == device, "this rank of the group works on ",
+                   connected->side.device(), ", but got a tensor on ", device,
+                   ". Use one group for each GPU of a process");
+    return connected;
+  }
+
+  CudaP2p& p2p() {
+    std::call_once(p2pOnce_, [this] { startedP2p_ = &p2p_.emplace(host_); });
+    return *startedP2p_;
+  }
+
+  bool addToBatch(const TorchOp& operation) {
+    const MutexLock lock(mutex_);
+    if (!batch_) return false;
+    batch_->staging.merge(operation.staging);
+    P2pOp& op = batch_->messages.emplace_back(operation.messages.front());
+    // Messages that move together must be plain buffers.
+    if (std::exchange(op.array, std::nullopt))
+      op.stageBuffer(batch_->staging, operation.results.front());
+    batch_->results.append(operation.results);
+    return true;
+  }
+
+  WorkPtr enqueue(const TorchOp& operation) {
+    const at::Device device = operation.staging.device();
+    const std::shared_ptr<Connection> connected = connectionOn(device);
+    c10::Stream stream = currentStream(device);
+    if (operation.async) {
+      mark(stream).block(connected->side);
+      stream = connected->side;
+    }
+    const bool isCaptured = operation.async && isCapturing(stream);
+    if (operation.async && !isCaptured) keepFor(stream, operation.staging);
+    const c10::StreamGuard onStream(stream);
+    if (operation.isMessage())
+      enqueueMessages(connected->group, operation.messages, handleOf(stream));
+    for (const OwnedCollectiveOp& op : operation.collectives) {
+      const ScopedCallLabel label(op.label);
+      connected->group.run(op, handleOf(stream));
+    }
+    if (operation.hasOwnTimeout() && !isCapturing(stream)) {
+      connected->timeouts.limit(operation.timeout, stream);
+    }
+    operation.staging.writeBack();
+    if (!operation.async) return nullptr;
+    const auto check = [weak = std::weak_ptr(connected)] {
+      if (const auto alive = weak.lock()) alive->group.check();
+    };
+    auto work = c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
+                                              yieldToCallsSoFar(connected));
+    if (isCaptured) work->keepUntilWaitedFor(operation.staging);
+    return work;
+  }
+
+  static std::function<void()> yieldToCallsSoFar(const std::shared_ptr<Connection>& connected) {
+    if (!connected->group.isTimeSliced() || isCapturing(connected->side)) return {};
+    return [weak = std::weak_ptr(connected), ticket = connected->group.ticket()] {
+      const auto alive = weak.lock();
+      if (!alive) return;
+      const c10::DeviceGuard onDevice(alive->side.device());
+      const c10::Stream stream = currentStream(alive->side.device());
+      if (!isCapturing(stream)) alive->group.await(ticket, handleOf(stream));
+    };
+  }
+
+  // Never calls CUDA.
+  bool hasCallsInFlight() {
+    const auto connected = connection();
+    const CudaP2p* const started = startedP2p_;
+    return (connected && !connected->group.isIdle()) ||
+           (started != nullptr && started->hasMessagesInFlight());
+  }
+
+  bool areStreamsIdle() {
+    const auto connected = connection();
+    return !connected ||
+           (connected->side.query() && currentStream(connected->side.device()).query());
+  }
+
+  host::HostBackend& host_;
+  // Guards the making of `connection_`, which waits for the peers, so `abort` must not need it.
+  Mutex connecting_;
+  Mutex mutex_;
+  std::shared_ptr<Connection> connection_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<TorchOp> batch_ WIGWAG_GUARDED_BY(mutex_);
+  std::once_flag p2pOnce_;
+  std::optional<CudaP2p> p2p_;
+  std::atomic<CudaP2p*> startedP2p_ = nullptr;
+};
+
+}  // namespace
+
+bool isCapturingGraph() {
+  if (!hasUsedCuda()) return false;
+  const c10::DeviceIndex device = at::detail::getCUDAHooks().getCurrentDevice();
+  return at::detail::getCUDAHooks().hasPrimaryContext(device) &&
+         isCapturing(currentStream({at::kCUDA, device}));
+}
+
+std::unique_ptr<CudaBackend> makeCudaBackend(host::HostBackend& host) {
+  return std::make_unique<StreamBackend>(host);
+}
+
+}  // namespace wigwag::python::cuda

@@ -1,0 +1,214 @@
+#include "python/backend/cuda/cuda_failures.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "python/backend/c10d/torch_group.h"
+#include "python/backend/cuda/cuda_domain.h"
+#include "python/backend/cuda/cuda_work.h"
+#include "python/backend/interpreter/error_log.h"
+#include "python/backend/interpreter/errors.h"
+#include "python/backend/interpreter/interpreter.h"
+
+namespace wigwag::python::cuda {
+namespace {
+
+// Who has been told of how many failed epochs. A *caller* is the main thread, or one that has made
+// a CUDA call: each gets the exception once. Other threads only read, as a logger's does. They get
+// it until a caller has, since the program then knows. So do autograd's threads, which call only on
+// behalf of the thread that began the backward pass.
+struct CudaReports {
+  const CudaFailureDomain domain;
+  const Counter awaitedReceives;
+  std::atomic<std::uint64_t> devices = 0;  // a bit for each that calls were made on
+  std::atomic<std::uint64_t> toAnyCaller = 0;
+  std::atomic<std::uint64_t> toAll = 0;
+  std::atomic<std::uint64_t> byOwnAbort = 0;
+
+  std::uint64_t known() const { return std::max(toAnyCaller.load(), byOwnAbort.load()); }
+};
+
+// What the counts were before a thread was told of an error.
+struct Untold {
+  std::string cause;
+  std::uint64_t toThread = 0;
+  std::uint64_t toAnyCaller = 0;
+  std::uint64_t toAll = 0;
+};
+
+struct ReportsToThread {
+  std::uint64_t failures = 0;
+  std::optional<Untold> before;  // the latest time that it was told
+  bool hasCalled = false;
+  int gatedBackward = -1;  // the latest pass at whose end the thread has put a gate
+};
+
+std::atomic<CudaReports*> cudaReports = nullptr;  // from the first CUDA call; never destroyed
+thread_local ReportsToThread toThisThread;
+
+[[maybe_unused]] const int cudaReportsForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  cudaReports = nullptr;
+  toThisThread = {};
+});
+
+CudaReports& requireCudaReports() {
+  static Mutex creating;  // guards the setting of `cudaReports`
+  if (cudaReports == nullptr) {
+    const MutexLock lock(creating);
+    if (cudaReports == nullptr) cudaReports = new CudaReports;
+  }
+  return *cudaReports;
+}
+
+void raiseTo(std::atomic<std::uint64_t>& count, std::uint64_t least) {
+  for (std::uint64_t now = count; now < least && !count.compare_exchange_weak(now, least);) {
+  }
+}
+
+bool isCaller() { return toThisThread.hasCalled || interpreter::isMainThread(); }
+
+// `toAnyCaller` is that count from before the thread began to wait for the GPU.
+bool isDue(const CudaReports& reports, std::uint64_t toAnyCaller) {
+  const std::uint64_t failures = reports.domain.failedEpochs();
+  return failures > toThisThread.failures && failures > reports.toAll &&
+         (failures > toAnyCaller || isCaller());
+}
+
+void throwIfDue(const CudaReports& reports, std::uint64_t toAnyCaller) {
+  if (isDue(reports, toAnyCaller))
+    std::rethrow_exception(interpreter::forTorch(reports.domain.error()));
+}
+
+bool areCallsIdle(const CudaReports& reports) {
+  return reports.awaitedReceives.isZero() && reports.domain.isIdle();
+}
+
+bool hasCause(const std::exception_ptr& error, const std::string& cause) {
+  return error && interpreter::causeOf(interpreter::messageOf(error)) == cause;
+}
+
+void reportToCallers(CudaReports& reports, std::uint64_t failures, bool toAll) {
+  if (failures == 0) return;
+  if (toAll) raiseTo(reports.toAll, failures);
+  raiseTo(reports.toAnyCaller, failures);
+  reports.domain.advanceFrom(failures - 1);
+}
+
+}  // namespace
+
+const CudaFailureDomain& cudaDomain() { return requireCudaReports().domain; }
+
+bool hasUsedCuda() noexcept { return cudaReports != nullptr; }
+
+void noteOwnAbort() {
+  CudaReports& reports = requireCudaReports();
+  const CudaFailureDomain::Epoch epoch = reports.domain.epoch();
+  if (reports.domain.failedEpochs() == epoch) raiseTo(reports.byOwnAbort, epoch + 1);
+}
+
+Counter::Token countAwaitedReceive() { return requireCudaReports().awaitedReceives.take(); }
+
+bool isCudaFailureDue() {
+  const CudaReports* const reports = cudaReports;
+  return reports != nullptr && isDue(*reports, reports->toAnyCaller);
+}
+
+void throwCudaFailure() {
+  if (const CudaReports* const reports = cudaReports) throwIfDue(*reports, reports->toAnyCaller);
+}
+
+// DDP and FSDP order the stream behind their calls in final callbacks of their own. A callback that
+// another one queues runs after all of those.
+void beginCudaCall(c10::Device device) {
+  CudaReports& reports = requireCudaReports();
+  throwCudaFailure();
+  if (!isCaller())
+    toThisThread.failures = std::max<std::uint64_t>(toThisThread.failures, reports.toAnyCaller);
+  reports.devices |= std::uint64_t{1} << device.index();
+  const int backward = torch::autograd::get_current_graph_task_id();
+  if (backward == -1) toThisThread.hasCalled = true;
+  if (backward == -1 || std::exchange(toThisThread.gatedBackward, backward) == backward) return;
+  torch::autograd::Engine& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback([&engine] { engine.queue_callback(awaitCudaCalls); });
+}
+
+void awaitCudaCalls() {
+  const CudaReports* const reports = cudaReports;
+  if (reports == nullptr) return;
+  const std::uint64_t toAnyCaller = reports->toAnyCaller;
+  throwIfDue(*reports, toAnyCaller);
+  if (!areCallsIdle(*reports)) {
+    interpreter::withoutGil([reports] {
+      const interpreter::WaitScope waiting;
+      for (std::uint64_t devices = reports->devices; devices != 0; devices &= devices - 1) {
+        const auto index = static_cast<c10::DeviceIndex>(std::countr_zero(devices));
+        const c10::Stream stream = currentStream({c10::kCUDA, index});
+        if (!isCapturing(stream)) stream.synchronize();
+      }
+    });
+  }
+  throwIfDue(*reports, toAnyCaller);
+}
+
+std::exception_ptr unseenCudaFailure() {
+  const CudaReports* const reports = cudaReports;
+  if (reports == nullptr || reports->domain.failedEpochs() <= reports->known()) return nullptr;
+  return reports->domain.error();
+}
+
+// An exception on one of autograd's threads goes on to whichever thread began the backward pass.
+void noteRaisedForCuda(const std::string& cause) {
+  CudaReports* const reports = cudaReports;
+  if (reports == nullptr) return;
+  const CudaFailureDomain& domain = reports->domain;
+  const bool actsForProgram = isCaller() || interpreter::isInBackward();
+  if (actsForProgram) {
+    for (const std::shared_ptr<TorchGroup>& group : TorchGroup::all()) {
+      const std::exception_ptr pending = group->cuda()->errorOfCallsInFlight();
+      if (hasCause(pending, cause)) domain.fail(domain.epoch(), pending);
+    }
+  }
+  const std::uint64_t failures = domain.failedEpochs();
+  if (failures <= toThisThread.failures || !hasCause(domain.error(), cause)) return;
+  toThisThread.before = {cause, toThisThread.failures, reports->toAnyCaller, reports->toAll};
+  toThisThread.failures = failures;
+  if (actsForProgram) reportToCallers(*reports, failures, /*toAll=*/interpreter::isInBackward());
+}
+
+void noteEscapedForCuda(const std::string& message) {
+  CudaReports* const reports = cudaReports;
+  const std::optional<Untold> before = std::exchange(toThisThread.before, std::nullopt);
+  if (reports == nullptr || !before || message.find(before->cause) == std::string::npos) return;
+  const std::uint64_t told = std::exchange(toThisThread.failures, before->toThread);
+  if (!isCaller() && !interpreter::isInBackward()) return;
+  const auto lower = [told](std::atomic<std::uint64_t>& count, std::uint64_t earlier) {
+    std::uint64_t expected = told;  // unless a shrink has raised it further
+    count.compare_exchange_strong(expected, earlier);
+  };
+  lower(reports->toAnyCaller, before->toAnyCaller);
+  lower(reports->toAll, before->toAll);
+}
+
+void ignoreCudaFailures() {
+  CudaReports* const reports = cudaReports;
+  if (reports == nullptr) return;
+  const CudaFailureDomain& domain = reports->domain;
+  domain.fail(domain.epoch(), std::make_exception_ptr(AbortError("the job has shrunk")));
+  domain.error();  // so that the library does not print it
+  reportToCallers(*reports, domain.failedEpochs(), /*toAll=*/true);
+}
+
+void forgetSeenCudaFailures() {
+  CudaReports* const reports = cudaReports;
+  if (reports == nullptr) return;
+  const std::uint64_t failures = std::min(reports->known(), reports->domain.failedEpochs());
+  reportToCallers(*reports, failures, /*toAll=*/true);
+}
+
+}  // namespace wigwag::python::cuda

@@ -1,0 +1,62 @@
+#include "python/backend/host/host_backend.h"
+
+#include <ATen/record_function.h>
+
+#include <utility>
+
+#include "python/backend/interpreter/errors.h"
+#include "python/backend/interpreter/interpreter.h"
+
+namespace wigwag::python::host {
+
+HostBackend::HostBackend(Communicator communicator, std::chrono::milliseconds timeout)
+    : order_(std::make_shared<CallOrder>(communicator_, timeout, *errors_)),
+      communicator_(std::move(communicator)) {
+  communicator_.setTimeout(timeout);
+}
+
+WorkPtr HostBackend::run(TorchOp&& operation) try {
+  registry_->freeEnded();
+  const bool isOrdered = !operation.isMessage() && order_->ordersThisThread();
+  if (!isOrdered) operation.carryOriginOfCallback();
+  const bool isQueued = isOrdered && order_->isInUse();
+  if (operation.async) return registry_->start(communicator_, std::move(operation), isQueued);
+
+  // Works end in the order of their calls. A call without one could return while the library's
+  // thread still copies an earlier one's outputs, which a program may read after a barrier.
+  if (isQueued || operation.hasOwnTimeout() || registry_->hasCollectivesInFlight()) {
+    const WorkPtr work = registry_->start(communicator_, std::move(operation), isQueued);
+    interpreter::withoutGil([&work] { work->wait(); });
+  } else {
+    runWithoutWork(operation);
+  }
+  return nullptr;
+} catch (const MismatchError&) {
+  errors_->record(std::current_exception());  // so that, once raised, it stands for later calls too
+  throw;
+} catch (const Error&) {
+  // In a callback, being raised does not mean that the program will see it.
+  if (Callback::current() &&
+      !interpreter::isAbortBy(communicator_.rank(), std::current_exception()))
+    errors_->record(std::current_exception());
+  throw;
+}
+
+void HostBackend::runWithoutWork(const TorchOp& operation) {
+  const at::TensorList held = operation.staging.held();
+  RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
+  const std::shared_ptr<Callback>& caller = Callback::current();
+  const Counter::Token inFlight = caller ? caller->collectivesInFlight.take() : Counter::Token();
+  for (const OwnedCollectiveOp& op : operation.collectives) {
+    const ScopedCallLabel label(op.label);
+    communicator_.run(op);
+  }
+  operation.staging.writeBack();
+}
+
+void HostBackend::setTimeout(std::chrono::milliseconds timeout) {
+  communicator_.setTimeout(timeout);
+  order_->setTimeout(timeout);
+}
+
+}  // namespace wigwag::python::host

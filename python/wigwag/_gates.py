@@ -1,0 +1,129 @@
+"""Makes torch raise the error of a failed CUDA call before its output can be read or kept.
+
+backend/cuda/cuda_failures.h has the rule, and cuda_gates.cc there has the gates in torch's
+operators. These are the ones that no operator passes through.
+"""
+
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch._compile
+import torch.distributed as dist
+import torch.utils.dlpack
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from wigwag import _C
+from wigwag._errors import Error
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _followed_by(gate: Callable[[], None], function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def gated(*args: P.args, **kwargs: P.kwargs) -> T:
+        result = function(*args, **kwargs)
+        gate()
+        return result
+
+    return gated
+
+
+def _raising_after(function: Callable[P, T]) -> Callable[P, T]:
+    return _followed_by(_C.raise_cuda_failure, function)
+
+
+def _waiting_before(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def gated(*args: P.args, **kwargs: P.kwargs) -> T:
+        _C.await_cuda_calls()
+        return function(*args, **kwargs)
+
+    return gated
+
+
+def _with_gated_broadcasts(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def gated(*args: P.args, **kwargs: P.kwargs) -> T:
+        was_on = _C.gate_broadcasts(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _C.gate_broadcasts(was_on)
+
+    return gated
+
+
+def _passing_our_errors_on(handle_error: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(handle_error)
+    def gated(*args: P.args, **kwargs: P.kwargs) -> None:
+        if isinstance(error := sys.exc_info()[1], Error):
+            raise error
+        handle_error(*args, **kwargs)
+
+    return gated
+
+
+def _gate(owner: object, name: str, how: Callable[[Any], object]) -> None:
+    gated = how(getattr(owner, name))
+    if isinstance(owner, type):
+        _C.set_method(owner, name, gated)
+    else:
+        setattr(owner, name, gated)
+
+
+@functools.cache
+def _gate_zero_once(kind: type) -> None:
+    _gate(kind, "_sync_params", _with_gated_broadcasts)
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _C.await_cuda_calls()
+
+    # ZeroRedundancyOptimizer broadcasts into the weights. Importing it here would take seconds.
+    if zero := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
+        _gate_zero_once(zero.ZeroRedundancyOptimizer)
+
+    # A closure runs inside the step, and may make calls of its own.
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": _followed_by(_C.await_cuda_calls, closure)}
+    if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+        names = list(inspect.signature(type(optimizer).step).parameters)
+        if names[1:2] == ["closure"]:
+            return (args[0], _followed_by(_C.await_cuda_calls, args[1]), *args[2:]), kwargs
+    return None
+
+
+def install() -> None:
+    _C.gate_operators()
+    register_optimizer_step_pre_hook(torch._compile._disable_dynamo(_before_step))
+
+    # After these a program reads what it has copied to the host without blocking.
+    _gate(torch._C, "_cuda_synchronize", _raising_after)
+    _gate(torch._C, "_accelerator_synchronizeDevice", _raising_after)
+    for kind in (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event):
+        _gate(kind, "synchronize", _raising_after)
+        _gate(kind, "query", _raising_after)
+
+    # Other libraries and processes read what these hand out.
+    _gate(torch.Tensor, "__dlpack__", _waiting_before)
+    _gate(torch.Tensor, "__cuda_array_interface__", lambda old: property(_waiting_before(old.fget)))
+    _gate(torch.utils.dlpack, "to_dlpack", _waiting_before)
+    _gate(torch, "to_dlpack", _waiting_before)
+    _gate(torch.UntypedStorage, "_share_cuda_", _waiting_before)
+
+    # It empties the file before it reads a tensor. The second serves `from torch import save`.
+    _gate(torch.serialization, "save", _waiting_before)
+    _gate(torch.serialization, "_open_zipfile_writer", _waiting_before)
+    torch.save = torch.serialization.save
+
+    # DDP broadcasts weights and buffers with this.
+    _gate(dist, "_broadcast_coalesced", _with_gated_broadcasts)
+
+    # logging swallows what is raised while it formats a tensor, and a thread is told only once.
+    _gate(logging.Handler, "handleError", _passing_our_errors_on)

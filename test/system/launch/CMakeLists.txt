@@ -1,0 +1,41 @@
+function(wigwag_add_rank name source)
+  add_executable(${name} ${source})
+  target_compile_options(${name} PRIVATE -O0)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE wigwag::wigwag ${ARGN})
+  add_dependencies(launch_test ${name})
+endfunction()
+
+wigwag_add_test(launch SHARDS 2 USES rendezvous_fixtures SOURCES launch_test.cc)
+wigwag_add_rank(launched_rank rank.cc)
+target_compile_definitions(launch_test PRIVATE WIGWAG_RANK="$<TARGET_FILE:launched_rank>")
+if(TARGET wigwag-doctor)
+  add_dependencies(launch_test wigwag-doctor)
+  target_compile_definitions(launch_test PRIVATE WIGWAG_DOCTOR="$<TARGET_FILE:wigwag-doctor>")
+endif()
+
+# wigwag_try_mpi(FAMILY PACKAGE). Debian gives launchers a suffix, so that both can be installed.
+function(wigwag_try_mpi family package)
+  set(launcher "")
+  set(program "")
+  wigwag_find_mpi_family(${family} ${package})
+  if(${family}_FOUND)
+    find_program(${family}_LAUNCHER NAMES mpiexec.${family} mpiexec
+      PATHS ${${family}_PREFIX}/bin NO_DEFAULT_PATH)
+  endif()
+  if(${family}_FOUND AND ${family}_LAUNCHER)
+    set(launcher ${${family}_LAUNCHER})
+    if(NOT WIGWAG_SANITIZE) # MPI's own leaks and races would be reported
+      wigwag_add_rank(${family}_rank mpi_rank.cc ${${family}_LINK_LIBRARIES})
+      target_include_directories(${family}_rank SYSTEM PRIVATE ${${family}_INCLUDE_DIRS})
+      target_compile_definitions(${family}_rank PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+      set(program $<TARGET_FILE:${family}_rank>)
+    endif()
+  endif()
+  string(TOUPPER WIGWAG_${family} prefix)
+  target_compile_definitions(launch_test PRIVATE
+    ${prefix}_LAUNCHER="${launcher}" ${prefix}_RANK="${program}")
+endfunction()
+
+wigwag_try_mpi(openmpi ompi-c)
+wigwag_try_mpi(mpich mpich)

@@ -1,0 +1,271 @@
+// The network breaks under ranks that stay alive.
+
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <csignal>
+#include <cstdio>
+
+#include "communicator/group.h"
+#include "core/wait.h"
+#include "test/support/ranks.h"
+#include "test/support/test_clock.h"
+#include "test/system/network/job.h"
+
+namespace wigwag::test {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::deadlineAfter;
+using detail::waitUntil;
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::Each;
+using testing::ElementsAre;
+using testing::EndsWith;
+using testing::HasSubstr;
+using testing::Not;
+
+detail::mesh::Peer& peerOf(const Communicator& world) {
+  return detail::communicator::Group::of(world).roster().peer(1 - world.rank());
+}
+
+// Two hosts with two networks between them. The parameter says whether the ranks use TLS.
+class Outages : public Lab, public testing::WithParamInterface<bool> {
+ protected:
+  static constexpr std::size_t kLarge = 500'000;
+  static constexpr const char* kReset = "tcp flags & rst == 0 reject with tcp reset";
+
+  void SetUp() override {
+    Lab::SetUp();
+    if (IsSkipped()) return;
+    hosts_.resize(2);
+    job_.ranks = {{&hosts_[0]}, {&hosts_[1]}};
+    addCable(hosts_[0], hosts_[1], "eth0", "10.0.0");
+    addCable(hosts_[0], hosts_[1], "eth1", "10.1.0");
+#ifdef WIGWAG_CERTIFICATES
+    if (GetParam()) {
+      job_.variables = {{"WIGWAG_TLS_CERTIFICATE", WIGWAG_CERTIFICATES "rank.pem"},
+                        {"WIGWAG_TLS_AUTHORITY", WIGWAG_CERTIFICATES "authority.crt"}};
+    }
+#endif
+  }
+
+  // Has both hosts treat what arrives by an nftables rule.
+  void filter(const std::string& rule) const {
+    for (const Host& host : hosts_) {
+      host.run(fmt::format(
+          "nft 'add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
+          "add rule ip cut in {}'",
+          rule));
+    }
+  }
+
+  void unfilter() const {
+    for (const Host& host : hosts_) host.run("nft flush ruleset");
+  }
+
+  // The same, for the connections that are there now.
+  void filterOpenConnections(const std::string& action) const {
+    const std::string ports = hosts_[0].run(
+        "ss -Htn state established | awk '{ n = split($3, a, \":\"); m = split($4, b, \":\"); "
+        "printf \"%s . %s, %s . %s, \", a[n], b[m], b[m], a[n] }'");
+    filter(fmt::format("tcp sport . tcp dport {{ {} }} {}", ports, action));
+  }
+
+  // Returns once rank 0 has given its connections up.
+  void awaitRedial() const {
+    waitUntil([&] { return !hosts_[0].run("ss -Htn state syn-sent").empty(); });
+  }
+
+  long bytesSentOn(const char* name) const {
+    return std::stol(hosts_[0].run(fmt::format("awk '/{}:/ {{print $10}}' /proc/net/dev", name)));
+  }
+
+  // Rank 0 runs `fault` between checked calls. Returns what the two ranks printed.
+  std::string runThrough(const std::function<void()>& fault) {
+    job_.afterwards = [&](Communicator& world) {
+      for (int call = 0; call < 8; ++call) checkAllreduce(world, kLarge);
+      if (world.rank() == 0) fault();
+      for (int call = 0; call < 8; ++call) checkAllreduce(world, kLarge);
+    };
+    const std::vector<std::string> outputs = run(job_);
+    EXPECT_THAT(outputs, Each(AllOf(HasSubstr("ok"), Not(HasSubstr("died")))));
+    return outputs[0] + outputs[1];
+  }
+
+  std::vector<Host> hosts_;
+  Job job_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Tcp, Outages, testing::Values(false));
+#ifdef WIGWAG_CERTIFICATES
+INSTANTIATE_TEST_SUITE_P(Tls, Outages, testing::Values(true));
+#endif
+
+TEST_P(Outages, ResetConnectionsAreMadeAgain) {
+  EXPECT_THAT(
+      runThrough([&] { filterOpenConnections(kReset); }),
+      ContainsRegex("broke, and was made again in .* on eth. .10\\...0\\.. to 10\\...0\\..."));
+}
+
+TEST_P(Outages, ConnectionsThatDropEverythingAreMadeAgain) {
+  EXPECT_THAT(runThrough([&] { filterOpenConnections("drop"); }),
+              HasSubstr("nothing is acknowledged on eth"));
+}
+
+// In packets of every kind, with TCP's own checksum mended, as a faulty switch does.
+TEST_P(Outages, FlippedBitsReachNoResult) {
+  EXPECT_THAT(runThrough([&] {
+                filter(
+                    "ip protocol tcp ip length > 70 numgen inc mod 40 == 3 "
+                    "@th,368,16 set @th,368,16 ^ 0x1000");
+              }),
+              HasSubstr(GetParam() ? "TLS" : "checksum"));
+}
+
+TEST_P(Outages, ACallWaitsForTheNetworkToComeBack) {
+  job_.afterwards = [&](Communicator& world) {
+    if (world.rank() == 1) return checkAllreduce(world, kLarge);
+    filter("drop");
+    const std::jthread repair([&] {
+      awaitRedial();
+      unfilter();
+    });
+    checkAllreduce(world, kLarge);
+  };
+  EXPECT_THAT(run(job_), Each(AllOf(EndsWith("ok"), Not(HasSubstr("died")))));
+}
+
+TEST_P(Outages, TrafficLeavesADeadCableAndComesBack) {
+  job_.wrapper = [](const auto& rest) {
+    useTestClock();
+    rest();
+  };
+  job_.afterwards = [&](Communicator& world) {
+    // Rank 0 decides for both.
+    const auto callUntil = [&](const std::function<bool()>& isSo) {
+      for (std::array isDone{false}; !isDone[0]; world.broadcast(std::span(isDone), 0)) {
+        checkAllreduce(world, kLarge);
+        isDone[0] = world.rank() == 0 && isSo();
+      }
+    };
+    callUntil([&] { return std::min(bytesSentOn("eth0"), bytesSentOn("eth1")) > 1'000'000; });
+    if (world.rank() == 0) hosts_[1].run("ip link set eth0 down");
+    for (int call = 0; call < 4; ++call) checkAllreduce(world, kLarge);
+
+    // The stripe that is being dialled there would come back by itself.
+    for (int second = 0; second < 25; ++second) {
+      advanceClock(1s);
+      checkAllreduce(world);
+    }
+    if (world.rank() == 0) hosts_[1].run("ip link set eth0 up");
+    const long before = bytesSentOn("eth0");
+    advanceClock(detail::timing::kFailBackInterval);
+    callUntil([&] { return bytesSentOn("eth0") > before + 1'000'000; });
+  };
+  EXPECT_THAT(run(job_), Each(EndsWith("ok")));
+}
+
+// The new connection's window is too small for what the old one had taken.
+TEST_P(Outages, LoseNoSendOfARankThatExitsOnceItsLinkIsBack) {
+  job_.afterwards = [&](Communicator& world) {
+    for (int call = 0; call < 8; ++call) checkAllreduce(world, kLarge);
+    const std::vector<int> sent = patternOf<int>(0, 4000);
+    if (world.rank() == 0) {
+      for (int message = 0; message < 16; ++message) world.send(std::span(sent), 1);
+      filterOpenConnections(kReset);
+      waitUntil([&] { return peerOf(world).faultCounts().resentBytes > 200'000; });
+      waitUntil(
+          [&] { return hosts_[0].run("ss -Htn state established | awk '$2 > 1000'").empty(); });
+      _exit(0);
+    }
+    waitUntil([&] { return peerOf(world).loss().has_value(); });
+    for (int message = 0; message < 16; ++message) {
+      std::vector<int> got(sent.size());
+      world.receive(std::span(got), 0);
+      require(got == sent, "a wrong message");
+    }
+    std::fputs("received; ", stdout);
+  };
+  EXPECT_THAT(run(job_)[1], ContainsRegex("received; .* died"));
+}
+
+TEST_P(Outages, ALinkThatIsBackAndIdleIsNotGivenUp) {
+  job_.variables["WIGWAG_LINK_TIMEOUT"] = "0.5";
+  job_.afterwards = [&](Communicator& world) {
+    if (world.rank() == 0) filterOpenConnections(kReset);
+    require(!waitUntil([&] { return peerOf(world).loss().has_value(); }, deadlineAfter(4s)),
+            "it was given up");
+  };
+  EXPECT_THAT(run(job_), Each(EndsWith("ok")));
+}
+
+TEST_P(Outages, ARankThatLeavesMeanwhileStillSaysGoodbye) {
+  job_.afterwards = [&](Communicator& world) {
+    if (world.rank() == 0) {
+      filter("drop");
+      {
+        const Communicator ended = std::move(world);
+      }
+      _exit(0);
+    }
+    // The goodbye's usual time has passed by then.
+    awaitRedial();
+    unfilter();
+    waitUntil([&] { return peerOf(world).loss().has_value(); });
+    require(peerOf(world).loss().value().kind == detail::mesh::Loss::Kind::kClosed, "no goodbye");
+    _exit(0);
+  };
+  job_.variables["WIGWAG_LINK_TIMEOUT"] = "20";
+  EXPECT_THAT(run(job_), Each(AllOf(Not(HasSubstr("goodbye")), Not(HasSubstr("status")))));
+}
+
+// Every connection is reset and every dial refused, which proves no death.
+TEST_P(Outages, APartitionLeavesOneJob) {
+  job_.variables["WIGWAG_LINK_TIMEOUT"] = "0.5";
+  job_.afterwards = [&](Communicator& world) {
+    if (world.rank() == 0) filter(fmt::format("ip protocol tcp {}", kReset));
+    try {
+      for (;;) checkAllreduce(world);
+    } catch (const PeerError& error) {
+      std::printf("%s\n", error.what());
+    }
+    world = world.shrink();
+    std::printf("size %d ", world.size());
+  };
+  const auto namesTheLink = AllOf(HasSubstr("WIGWAG_LINK_TIMEOUT"), Not(HasSubstr("died")));
+  EXPECT_THAT(run(job_), ElementsAre(AllOf(namesTheLink, EndsWith("size 1 ok")),
+                                     AllOf(namesTheLink, HasSubstr("minority"))));
+}
+
+// Its control connection has unread bytes, and so ends with a reset.
+TEST_P(Outages, AKilledRankIsProvedDeadSoThatTheHigherOneCanGoOn) {
+  for (const bool isBehindFirewall : {false, true}) {
+    job_.afterwards = [&](Communicator& world) {
+      std::array pid{getpid()};
+      world.broadcast(std::span(pid), 0);
+      if (world.rank() == 0) {
+        while (hosts_[0].run("ss -Htn state established '( sport != 29500 )' | wc -l") < "3") {
+        }
+        raise(SIGSTOP);
+      }
+      while (hosts_[0].run(fmt::format("grep -c stopped /proc/{}/status || :", pid[0])) != "1\n" ||
+             hosts_[0].run("ss -Htn state established | awk '$1 > 0'").empty()) {
+      }
+      if (isBehindFirewall) filter("tcp flags syn drop");
+      kill(pid[0], SIGKILL);
+      try {
+        world.barrier();
+      } catch (const PeerError& error) {
+        std::printf("%s\n", error.what());
+      }
+      world = world.shrink();
+    };
+    EXPECT_THAT(run(job_)[1], testing::MatchesRegex(".*rank 0 .* died\nok"));
+  }
+}
+
+}  // namespace
+}  // namespace wigwag::test

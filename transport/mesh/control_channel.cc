@@ -1,0 +1,260 @@
+#include "transport/mesh/control_channel.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/os/system.h"
+#include "core/wire.h"
+#include "transport/connect/addresses.h"
+
+namespace wigwag::detail::mesh {
+
+using connect::FrameType;
+
+namespace {
+
+// So that one talkative peer does not keep the thread from the others.
+constexpr int kFramesPerTurn = 64;
+constexpr int kTicksBeforeReverseConnect = 3;
+constexpr int kTicksBetweenReverseConnects = 30;
+constexpr std::uint64_t kReverseConnectHops = 32;
+
+constexpr bool isNumbered(FrameType type) {
+  return type >= FrameType::kMessage && type < FrameType::kResume;
+}
+
+}  // namespace
+
+ControlChannel::ControlChannel(MeshServices& mesh, const connect::Endpoint& peer,
+                               ChannelOwner& owner)
+    : mesh_(mesh), peer_(peer), owner_(owner), idle_(mesh, peer, [this] {
+        sinceEndOfFile_.emplace();
+        mesh_.wake();
+      }) {}
+
+void ControlChannel::want(bool isSetUp) {
+  if (std::exchange(isWanted_, true)) return;
+  isSetUp_ = isSetUp;
+  mesh_.wake();
+}
+
+void ControlChannel::onNewAddresses() {
+  if (dial_ && !dial_->hasSentRequest()) dial_.reset();
+  if (isWanted_) mesh_.wake();
+}
+
+PeerLiveness ControlChannel::liveness() const {
+  using enum PeerLiveness;
+  if (dial_) return dial_->isAnyConnected() ? kFrozen : kUnreachable;
+  if (!isEstablished()) return kUnknown;
+  return !socket_ || socket_->unansweredFor(Clock::now()) > timing::kAckOverdue ? kUnreachable
+                                                                                : kFrozen;
+}
+
+bool ControlChannel::isPeerStopped() const {
+  if (!socket_) return dial_ && dial_->isAnyConnected();
+  return unheardFor_ > timing::kPathTimeout;
+}
+
+void ControlChannel::send(FrameType type, std::string_view payload) {
+  if (hasEnded_ || saidGoodbye_) return;
+  if (!socket_ || isTcp()) unacknowledged_.emplace_back(type, payload);
+  if (socket_) socket_->send(type, payload);
+  want();
+}
+
+void ControlChannel::sendIfConnected(FrameType type, std::string_view payload) {
+  if (isConnected()) socket_->send(type, payload);
+}
+
+void ControlChannel::accept(const connect::ConnectRequest& request,
+                            std::unique_ptr<connect::FramedSocket> connection) {
+  const bool isIdle = request.purpose == connect::Purpose::kIdle;
+  const bool ownWins = dial_ && dial_->hasSentRequest() && mesh_.dialContext().self.id < peer_.id;
+  if (hasEnded_ || (isIdle ? !socket_ : ownWins || (socket_ && request.key <= epoch_)))
+    return connection->send(FrameType::kCrossed);
+  connection->send(FrameType::kAccepted);
+  if (isIdle) return idle_.hold(std::move(connection));
+  dialledAt_.reset();
+  adopt(std::move(connection), request.key);
+}
+
+void ControlChannel::advance(bool isTick) {
+  if (hasEnded_) return;
+  if (!socket_ && isWanted_) advanceDial(isTick);
+  if (outage_ && !hasEnded_ && isProvedDead(isTick)) return end({Loss::Kind::kDied, {}});
+  idle_.advance(isTick);
+}
+
+bool ControlChannel::needsTicks() const {
+  return !hasEnded_ && (dial_ || outage_ || idle_.needsTicks());
+}
+
+void ControlChannel::advanceDial(bool isTick) {
+  const connect::DialContext& context = mesh_.dialContext();
+  if (!dial_) {
+    if (!peer_.isDiallable()) return;
+    dial_ =
+        std::make_unique<connect::Dial>(context, peer_, connect::controlRoutes(context.self, peer_),
+                                        connect::Purpose::kControl, epoch_ + 1);
+    if (!isSetUp_) dial_->waitOutOutage();
+  }
+  if (auto result = dial_->advance(isTick)) {
+    if (outage_) outage_->logEnd();  // only the side that dialled, so that it is said once
+    dialledAt_ = result->address;
+    adopt(std::move(result->connection), dial_->key());
+  } else if (outage_ ? dial_->isRefused() : dial_->isGone() || dial_->hasFailed()) {
+    owner_.lose({Loss::Kind::kUnreachable, dial_->report(), dial_->isGone()});
+  } else if (isTick && !dial_->isAnyConnected() &&
+             ++ticksUnanswered_ % kTicksBetweenReverseConnects == kTicksBeforeReverseConnect) {
+    mesh_.route({context.self.id, peer_.id, os::randomId(), kReverseConnectHops});
+  }
+}
+
+void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, std::uint64_t epoch) {
+  const bool isFirst = std::exchange(epoch_, std::max<std::uint64_t>(epoch, 1)) == 0;
+  if (!isFirst) ++breaks_;
+  dial_.reset();
+  outage_.reset();
+  sinceEndOfFile_.reset();
+  isWanted_ = true;
+  socket_ = std::move(connection);
+  socket_->setResetOnClose(true);
+  socket_->onReadable([this] { owner_.guarded([this] { read(); }); });
+  if (isTcp()) path_ = connect::Path(socket_->socket());
+  nextArriving_ = 0;
+  unheardFor_ = {};
+
+  if (acknowledged_ > 0) socket_->send(FrameType::kResume, WireWriter().put(acknowledged_).bytes());
+  for (const auto& [type, payload] : unacknowledged_) socket_->send(type, payload);
+  if (!isTcp()) unacknowledged_.clear();
+  if (saidGoodbye_) socket_->send(FrameType::kGoodbye);
+
+  idle_.reset();
+  if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
+  isFirst ? owner_.notifyConnected() : owner_.onControlReconnected();
+  mesh_.wake();  // a link may be waiting for this
+}
+
+void ControlChannel::read() {
+  try {
+    for (int turn = 0; turn < kFramesPerTurn && !hasEnded_; ++turn) {
+      std::optional<connect::Frame> frame = socket_->receive(kMaxControlMessageBytes);
+      if (!frame) return;
+      handle(std::move(*frame));
+    }
+  } catch (const connect::StreamEnded& ended) {
+    if (!isTcp()) return end({Loss::Kind::kDied, {}});
+    if (ended.error() == 0) sinceEndOfFile_.emplace();
+    onBreak(ended.what());
+  }
+}
+
+void ControlChannel::handle(connect::Frame frame) {
+  unheardFor_ = {};
+  if (isNumbered(frame.type)) {
+    if (nextArriving_++ < received_) return;  // it came on an earlier socket too
+    ++received_;
+  }
+  if (frame.type == FrameType::kResume) {
+    nextArriving_ = WireReader(frame.payload).get<std::uint64_t>();
+    if (nextArriving_ > received_) throw Error("it speaks another protocol");
+  } else if (frame.type == FrameType::kHeartbeat) {
+    const auto counted = WireReader(frame.payload).get<std::uint64_t>();
+    for (; acknowledged_ < counted && !unacknowledged_.empty(); ++acknowledged_)
+      unacknowledged_.pop_front();
+  } else if (frame.type == FrameType::kGoodbye) {
+    // Or the peer would take the reset that follows for a break, and dial to say it again.
+    if (isTcp()) sendIfConnected(FrameType::kGoodbye);
+    end({Loss::Kind::kClosed, {}});
+  } else if (frame.type == FrameType::kGiveUp) {
+    end({Loss::Kind::kUnreachable, "it gave this rank up: " + frame.payload});
+  } else {
+    owner_.onControlFrame(std::move(frame));
+  }
+}
+
+void ControlChannel::onBreak(std::string_view why) {
+  outage_.emplace(mesh_, peer_, "control connection",
+                  fmt::format("{} on {}", why, path_.describe()));
+  socket_.reset();
+  brokenFor_ = {};
+  ticksUnanswered_ = 0;
+  mesh_.wake();
+}
+
+// An end of file counts only if it comes with the break. Later, the peer may have voted to go on
+// without this rank, in frames that never arrived, and its death must not help this side to a
+// majority.
+bool ControlChannel::isProvedDead(bool isTick) {
+  if (isTick) brokenFor_ += timing::kDialTick;
+  const bool isLate = brokenFor_ > timing::kDeathConfirmation;
+  if (isLate) idle_.reset();
+  if (dial_ && dial_->isGone()) return true;
+  if (!sinceEndOfFile_) return false;
+  return dial_ ? !dial_->isAnyConnected() && (isLate || dial_->isPortClosed()) : isLate;
+}
+
+void ControlChannel::onHeartbeat() {
+  if (!needsHeartbeats()) return;
+  if (outage_) {
+    if (!isPeerStopped() && outage_->count(timing::kHeartbeatInterval)) {
+      owner_.lose({Loss::Kind::kUnreachable,
+                   outage_->describeFailure(dial_ ? dial_->describeAttempts() : "")});
+    }
+    return;
+  }
+  if (connect::isPathSilent(socket_->socket())) return onBreak("nothing is acknowledged");
+  unheardFor_ += timing::kHeartbeatInterval;
+  if (sinceEndOfFile_ &&
+      (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
+    sinceEndOfFile_.reset();
+  if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
+  if (socket_->isFlushed())
+    sendIfConnected(FrameType::kHeartbeat, WireWriter().put(received_).bytes());
+}
+
+void ControlChannel::stop() noexcept {
+  hasEnded_ = true;
+  dial_.reset();
+  idle_.reset();
+  unacknowledged_.clear();
+}
+
+void ControlChannel::end(Loss loss) {
+  stop();
+  socket_.reset();
+  owner_.onControlEnded(std::move(loss));
+}
+
+// The socket stays open, since resetting it would drop that last frame.
+void ControlChannel::giveUp(std::string_view why) {
+  stop();
+  if (!socket_) return;
+  socket_->mute();
+  socket_->send(FrameType::kGiveUp, why);
+}
+
+bool ControlChannel::leave() {
+  if (hasEnded_) return true;
+  if (!isEstablished()) return unacknowledged_.empty();
+  sendIfConnected(FrameType::kGoodbye);
+  saidGoodbye_ = true;
+  return socket_ && socket_->isDelivered() && !connect::hasConnectionEnded(socket_->socket());
+}
+
+bool ControlChannel::isCutOff() const {
+  return isEstablished() && acknowledged_ < mustDeliver_ &&
+         liveness() == PeerLiveness::kUnreachable && !(dial_ && dial_->isPortClosed());
+}
+
+void ControlChannel::disconnect() noexcept {
+  // A goodbye must never come before frames that were sent earlier.
+  if (dial_ && unacknowledged_.empty()) dial_->sayGoodbye();
+  if (socket_) socket_->setResetOnClose(false);
+  stop();
+  socket_.reset();
+}
+
+}  // namespace wigwag::detail::mesh

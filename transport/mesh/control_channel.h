@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "transport/connect/tcp_socket.h"
+#include "transport/mesh/idle_connection.h"
+#include "transport/mesh/mesh_services.h"
+#include "transport/mesh/outage.h"
+
+namespace wigwag::detail::mesh {
+
+inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
+
+// The control connection to one peer, over as many sockets as it takes. The mesh's mutex guards it.
+//
+// Either side dials. If both have got as far as sending their request, the lower identity's
+// connection is kept. Frames are kept until a heartbeat of the peer's has counted them, and are
+// sent again on the next socket.
+//
+// It also decides whether the peer has died. Only these prove that:
+// - The peer is on this host, and its Unix socket ends or its listener is gone.
+// - This connection or the `IdleConnection` gets an end of file, and no dial contradicts it. A
+//   living rank never sends one: it resets the sockets that it gives up.
+// A reset, a refused dial or silence only starts an `Outage`.
+class ControlChannel {
+ public:
+  // `peer` has the latest addresses.
+  ControlChannel(MeshServices& mesh, const connect::Endpoint& peer, ChannelOwner& owner);
+
+  void want(bool isSetUp = false);
+  void onNewAddresses();
+
+  // It has been connected and has not ended, though it may be broken just now.
+  bool isEstablished() const { return epoch_ > 0 && !hasEnded_; }
+  bool isConnected() const { return socket_ && !hasEnded_ && !saidGoodbye_; }
+  // Set if this side dialled the latest socket.
+  const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
+  PeerLiveness liveness() const;
+  // Its kernel answers, but its heartbeats have stopped.
+  bool isPeerStopped() const;
+  std::uint64_t breaks() const { return breaks_; }
+
+  // For a numbered frame. It connects first if need be.
+  void send(connect::FrameType type, std::string_view payload = {});
+  // For the others.
+  void sendIfConnected(connect::FrameType type, std::string_view payload = {});
+
+  // Takes a connection for Purpose::kControl or kIdle, and answers its request.
+  void accept(const connect::ConnectRequest& request,
+              std::unique_ptr<connect::FramedSocket> connection);
+
+  void advance(bool isTick);
+  bool needsTicks() const;
+  void onHeartbeat();
+  bool needsHeartbeats() const { return isEstablished() && isTcp(); }
+
+  // Ends it, and tells the peer why if that can be done.
+  void giveUp(std::string_view why);
+  // Says goodbye, as soon as the queued frames are on their way. True once nothing is left to do.
+  bool leave();
+  void deliverBeforeLeaving() { mustDeliver_ = acknowledged_ + unacknowledged_.size(); }
+  // Whether only the network holds those frames up, so that waiting longer may help.
+  bool isCutOff() const;
+  void disconnect() noexcept;
+
+ private:
+  bool isTcp() const { return peer_.hostKey != mesh_.dialContext().self.hostKey; }
+  bool isRemote() const { return peer_.networkKey != mesh_.dialContext().self.networkKey; }
+
+  void advanceDial(bool isTick);
+  void adopt(std::unique_ptr<connect::FramedSocket> connection, std::uint64_t epoch);
+  void read();
+  void handle(connect::Frame frame);
+  void onBreak(std::string_view why);
+  bool isProvedDead(bool isTick);
+  void stop() noexcept;
+  void end(Loss loss);
+
+  MeshServices& mesh_;
+  const connect::Endpoint& peer_;
+  ChannelOwner& owner_;
+
+  bool isWanted_ = false;
+  bool isSetUp_ = false;
+  std::unique_ptr<connect::Dial> dial_;
+  int ticksUnanswered_ = 0;
+  std::unique_ptr<connect::FramedSocket> socket_;
+  std::uint64_t epoch_ = 0;  // the key of the latest socket's dial. A dial with a higher one wins.
+  std::optional<os::SocketAddress> dialledAt_;
+  connect::Path path_;
+  bool saidGoodbye_ = false;
+  bool hasEnded_ = false;
+
+  // Numbered frames.
+  std::deque<std::pair<connect::FrameType, std::string>> unacknowledged_;
+  std::uint64_t acknowledged_ = 0;
+  std::uint64_t mustDeliver_ = 0;
+  std::uint64_t received_ = 0;
+  std::uint64_t nextArriving_ = 0;  // on the present socket
+
+  Clock::duration unheardFor_{};  // counted in heartbeats
+  std::optional<Outage> outage_;
+  Clock::duration brokenFor_{};  // counted in ticks
+  std::uint64_t breaks_ = 0;
+  IdleConnection idle_;
+  // Set by an end of file: for how long the control connection has outlasted it, in heartbeats.
+  std::optional<Clock::duration> sinceEndOfFile_;
+};
+
+}  // namespace wigwag::detail::mesh

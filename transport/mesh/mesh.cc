@@ -1,0 +1,360 @@
+#include "transport/mesh/mesh.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "core/os/system.h"
+#include "transport/connect/acceptor.h"
+#include "transport/connect/addresses.h"
+#include "transport/connect/dial.h"
+#include "transport/connect/poller.h"
+#include "transport/mesh/mesh_peer.h"
+
+namespace wigwag::detail::mesh {
+namespace {
+
+constexpr std::size_t kReverseConnectsRemembered = 4096;
+
+// Under the timeout, so that the error of a call that waits for the peer gives the addresses tried.
+Clock::duration dialTimeoutFor(const Options& options, Clock::duration longest) {
+  const Clock::duration half = std::min(options.timeout, timing::kForever) / 2;
+  return std::max(std::min(half, longest), timing::kShortestDialTimeout);
+}
+
+}  // namespace
+
+// Apart from the Mesh, so that a forked child can abandon it.
+class Mesh::State final : public MeshServices {
+ public:
+  State(const Options& options, MeshObserver& observer, transport::Providers providers,
+        MemoryBudget& budget)
+      : observer_(observer),
+        isTransportForced_(options.transport != Transport::kAuto),
+        linkTimeout_(std::min(options.linkTimeout, timing::kForever)),
+        resendPool_(budget, options.memoryLimit),
+        providers_(std::move(providers)),
+        self_(connect::Endpoint::ofThisRank(options)),
+        tls_(connect::Tls::load(options)),
+        context_{poller_,     self_,      dialTimeoutFor(options, timing::kLongestDialTimeout),
+                 options.log, tls_.get(), dialTimeoutFor(options, linkTimeout_)},
+        wakeUp_(os::FileDescriptor::open("cannot open an eventfd",
+                                         [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })),
+        wakeUpWatch_(poller_, wakeUp_.get(), [this] { takeWakeUp(); }),
+        acceptor_(poller_, self_, options, tls_.get(),
+                  [this](const connect::ConnectRequest& request,
+                         std::unique_ptr<connect::FramedSocket> connection) {
+                    mutex_.assertHeld();
+                    peerFor(request.caller).accept(request, std::move(connection));
+                  }),
+        thread_(os::startThread("wigwag-mesh", [this] { run(); })) {}
+
+  Mutex& mutex() override { return mutex_; }
+  const connect::DialContext& dialContext() override { return context_; }
+  const transport::Providers& providers() override { return providers_; }
+  bool isTransportForced() override { return isTransportForced_; }
+  Clock::duration linkTimeout() override { return linkTimeout_; }
+  resume::ResendPool& resendPool() override { return resendPool_; }
+  bool isInherited() const { return generation_ != os::forkGeneration(); }
+
+  void wake() noexcept override {
+    if (!isWoken_.exchange(true)) eventfd_write(wakeUp_.get(), 1);
+  }
+
+  void notify(std::function<void(MeshObserver&)> call) override {
+    mutex_.assertHeld();
+    if (!leaveBy_) events_.push_back(std::move(call));
+  }
+
+  // Floods the control connections, which reach every rank of a group in a few hops.
+  void route(const ReverseConnect& request) override {
+    mutex_.assertHeld();
+    if (std::ranges::find(routed_, request.nonce) != routed_.end()) return;
+    if (routed_.size() == kReverseConnectsRemembered) routed_.pop_front();
+    routed_.push_back(request.nonce);
+    if (request.to == self_.id) {
+      if (const auto from = peers_.find(request.from); from != peers_.end())
+        from->second->wantControl();
+    } else if (request.hopsLeft > 0) {
+      const ReverseConnect next{request.from, request.to, request.nonce, request.hopsLeft - 1};
+      const auto to = peers_.find(request.to);
+      if (to != peers_.end() && to->second->isControlConnected()) return to->second->forward(next);
+      for (const auto& [id, peer] : peers_) peer->forward(next);
+    }
+  }
+
+  // Half of the limit is left to the program, after the three that every peer may take.
+  bool reserveDescriptors(std::size_t count) override {
+    mutex_.assertHeld();
+    const auto lowestFree =
+        os::FileDescriptor::tryOpen([&] { return fcntl(wakeUp_.get(), F_DUPFD_CLOEXEC, 0); });
+    rlimit limit{};
+    if (!lowestFree || getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
+    const std::size_t needed = static_cast<std::size_t>(lowestFree.get()) + 3 * peers_.size();
+    if (needed + reserved_ + count > limit.rlim_cur / 2) return false;
+    reserved_ += count;
+    return true;
+  }
+
+ private:
+  friend class Mesh;
+
+  MeshPeer& peerFor(const connect::Endpoint& endpoint) WIGWAG_REQUIRES(mutex_) {
+    if (const auto known = peers_.find(endpoint.id); known != peers_.end()) {
+      known->second->updateAddresses(endpoint);
+      return *known->second;
+    }
+    if (acceptor_.shortage()) wake();
+    return *peers_.emplace(endpoint.id, std::make_unique<MeshPeer>(*this, endpoint)).first->second;
+  }
+
+  void takeWakeUp() {
+    mutex_.assertHeld();
+    eventfd_t count = 0;
+    eventfd_read(wakeUp_.get(), &count);
+    isWoken_ = false;  // before the peers are looked at, so that no `wake` is lost
+    needsAdvance_ = true;
+  }
+
+  void run() noexcept {
+    // The first wait is endless, so the observer is not called while its owner is being built.
+    Deadline next = Deadline::max();
+    std::vector<std::function<void(MeshObserver&)>> events;
+    for (;;) {
+      poller_.wait(next);
+      MutexLock lock(mutex_);
+      try {
+        poller_.dispatch();
+        next = advance(Clock::now());
+      } catch (const std::exception&) {  // out of memory; what was ready is still ready
+        next = Clock::now() + timing::kDialTick;
+      }
+      if (leaveBy_) {
+        if (leave()) return;
+        next = Clock::now() + timing::kFlushPoll.after(Clock::now() - leavingSince_);
+        continue;
+      }
+      events.swap(events_);
+      lock.unlock();
+      for (const auto& event : events) ignoringErrors([&] { event(observer_); });
+      events.clear();
+      Deadline wanted = Clock::now() + timing::kDialTick;
+      ignoringErrors([&] { wanted = observer_.onTick(Clock::now()); });
+      next = std::min(next, wanted);
+    }
+  }
+
+  template <class Call>
+  static void ignoringErrors(const Call& call) noexcept {
+    try {
+      call();
+    } catch (...) {  // as MeshObserver says, that one event is dropped
+    }
+  }
+
+  // Does what is due, and returns when something next will be.
+  Deadline advance(Clock::time_point now) WIGWAG_REQUIRES(mutex_) {
+    const bool isTick = now >= nextTick_;
+    const bool isHeartbeat = now >= nextHeartbeat_;
+    if (isTick) nextTick_ = now + timing::kDialTick;
+    if (isHeartbeat) nextHeartbeat_ = now + timing::kHeartbeatInterval;
+    if (isTick) acceptor_.tick(now);
+    const std::optional<std::string>& shortage = acceptor_.shortage();
+
+    if (isHeartbeat) resendPool_.trim();
+
+    if (std::exchange(needsAdvance_, false) || needsTicks_ || isHeartbeat || shortage ||
+        now >= nextPoll_) {
+      needsTicks_ = needsHeartbeats_ = false;
+      nextPoll_ = Deadline::max();
+      for (const auto& [id, peer] : peers_) {
+        // A peer whose connection could not be accepted is among those that have no link yet.
+        if (shortage && !peer->hasLink()) peer->lose({Loss::Kind::kNoResources, *shortage});
+        if (isHeartbeat) peer->onHeartbeat(now);
+        peer->advance(now, isTick);
+        needsTicks_ = needsTicks_ || peer->needsTicks();
+        needsHeartbeats_ = needsHeartbeats_ || peer->needsHeartbeats();
+        nextPoll_ = std::min(nextPoll_, peer->nextPoll());
+      }
+    }
+    return std::min({nextPoll_, needsHeartbeats_ ? nextHeartbeat_ : Deadline::max(),
+                     needsTicks_ || acceptor_.needsTicks() ? nextTick_ : Deadline::max()});
+  }
+
+  bool leave() noexcept WIGWAG_REQUIRES(mutex_) {
+    bool isDone = true;
+    const Clock::time_point now = Clock::now();
+    for (const auto& [id, peer] : peers_) {
+      if (peer->leave()) continue;
+      isDone = false;
+      // Once the network is back, the goodbye gets its usual time.
+      if (peer->isCutOff())
+        leaveBy_ = std::max(*leaveBy_, std::min(now + timing::kGoodbyeTimeout, leaveOutageBy_));
+    }
+    if (!isDone && now < *leaveBy_) return false;
+    acceptor_.close();
+    for (const auto& [id, peer] : peers_) peer->disconnect();
+    return true;
+  }
+
+  MeshObserver& observer_;
+  const bool isTransportForced_;
+  const Clock::duration linkTimeout_;
+  resume::ResendPool resendPool_;
+  const unsigned generation_ = os::forkGeneration();
+  const transport::Providers providers_;
+  Mutex shutDownMutex_;  // taken before `mutex_`
+  Mutex mutex_;
+
+  connect::Poller poller_;  // only `wait` is called without the mutex
+  connect::Endpoint self_ WIGWAG_GUARDED_BY(mutex_);
+  const std::unique_ptr<connect::Tls> tls_;
+  const connect::DialContext context_;
+  const os::FileDescriptor wakeUp_;
+  const connect::Poller::Watch wakeUpWatch_;
+  std::atomic<bool> isWoken_{false};
+  connect::Acceptor acceptor_ WIGWAG_GUARDED_BY(mutex_);
+  std::unordered_map<std::uint64_t, std::unique_ptr<MeshPeer>> peers_ WIGWAG_GUARDED_BY(mutex_);
+  std::vector<std::function<void(MeshObserver&)>> events_ WIGWAG_GUARDED_BY(mutex_);
+  std::deque<std::uint64_t> routed_ WIGWAG_GUARDED_BY(mutex_);  // nonces of reverse connects
+  std::size_t reserved_ WIGWAG_GUARDED_BY(mutex_) = 0;
+  std::optional<Deadline> leaveBy_ WIGWAG_GUARDED_BY(mutex_);
+  Deadline leaveOutageBy_ WIGWAG_GUARDED_BY(mutex_);
+  Clock::time_point leavingSince_ WIGWAG_GUARDED_BY(mutex_);
+
+  // Only the mesh's thread uses these.
+  bool needsAdvance_ = false;
+  bool needsTicks_ = false;
+  bool needsHeartbeats_ = false;
+  Deadline nextTick_;
+  Deadline nextHeartbeat_;
+  Deadline nextPoll_ = Deadline::max();
+
+  std::thread thread_ WIGWAG_GUARDED_BY(shutDownMutex_);
+};
+
+Mesh::Mesh(const Options& options, MeshObserver& observer, transport::Providers providers,
+           MemoryBudget& budget)
+    : state_(std::make_unique<State>(options, observer, std::move(providers), budget)) {}
+
+Mesh::~Mesh() {
+  shutDown(deadlineAfter(timing::kGoodbyeTimeout));
+  // A forked child has neither the thread nor the mappings, and the mutex may be held for ever.
+  if (state_->isInherited()) std::ignore = state_.release();
+}
+
+connect::Endpoint Mesh::self() const {
+  const MutexLock lock(state_->mutex_);
+  return state_->self_;
+}
+
+void Mesh::admit(std::span<const connect::Endpoint> members) {
+  const MutexLock lock(state_->mutex_);
+  connect::Endpoint& self = state_->self_;
+  connect::Acceptor& acceptor = state_->acceptor_;
+  for (const auto& provider : providers()) provider->checkMembers(self, members);
+  if (acceptor.shortage()) throw ResourceError(*acceptor.shortage());
+  bool needsOutside = false;
+  bool needsLoopback = false;
+  for (const connect::Endpoint& member : members) {
+    if (member.id == self.id) continue;
+    // Between hosts the control connection is TCP, whatever carries the data.
+    if (member.hostKey != self.hostKey || providers()[state_->chooseProvider(member)]->needsTcp())
+      (member.networkKey == self.networkKey ? needsLoopback : needsOutside) = true;
+  }
+  if (needsOutside) acceptor.listenOutside();
+  if (needsLoopback) acceptor.listenOnLoopback();
+  self.addresses = acceptor.addresses();
+  state_->wake();
+}
+
+Peer& Mesh::peer(const connect::Endpoint& endpoint) {
+  const MutexLock lock(state_->mutex_);
+  return state_->peerFor(endpoint);
+}
+
+const transport::Providers& Mesh::providers() const noexcept { return state_->providers_; }
+
+const transport::Provider& Mesh::providerFor(const connect::Endpoint& other) const {
+  const MutexLock lock(state_->mutex_);
+  return *providers()[state_->chooseProvider(other)];
+}
+
+void Mesh::offerFile(std::uint64_t key, os::FileDescriptor file) {
+  const MutexLock lock(state_->mutex_);
+  state_->acceptor_.offerFile(key, std::move(file));
+}
+
+void Mesh::withdrawFile(std::uint64_t key) noexcept {
+  if (state_->isInherited()) return;
+  const MutexLock lock(state_->mutex_);
+  state_->acceptor_.withdrawFile(key);
+}
+
+os::FileDescriptor Mesh::fetchFile(const connect::Endpoint& owner, std::uint64_t key,
+                                   Deadline deadline, const std::function<void()>& whileWaiting) {
+  const connect::Endpoint caller = self();
+  const std::string what =
+      fmt::format("cannot get shared memory from {}, pid {}", owner.hostName, owner.pid);
+  if (owner.hostKey != caller.hostKey) throw Error(what + ": it is on another host");
+  connect::Poller poller;
+  const connect::DialContext context{poller, caller, state_->dialContext().timeout, LogLevel::kOff};
+  connect::Dial dial(context, owner, connect::controlRoutes(caller, owner), connect::Purpose::kFile,
+                     key);
+  for (Deadline nextTick = Clock::now() + timing::kDialTick;;) {
+    const auto now = Clock::now();
+    const bool isTick = now >= nextTick;
+    if (auto result = dial.advance(isTick)) return std::move(result->file);
+    if (dial.isGone() || dial.hasFailed()) throw PeerError(what + ": " + dial.report());
+    if (now >= deadline) throw TimeoutError(what + ": timed out");
+    if (isTick) {
+      nextTick = now + timing::kDialTick;
+      if (whileWaiting) whileWaiting();
+    }
+    poller.wait(std::min(deadline, nextTick));
+    poller.dispatch();
+  }
+}
+
+void Mesh::offerLivenessConnections(std::uint64_t key) {
+  const MutexLock lock(state_->mutex_);
+  state_->acceptor_.offerLivenessConnections(key);
+}
+
+void Mesh::releaseLivenessConnections(std::uint64_t key) noexcept {
+  if (state_->isInherited()) return;
+  const MutexLock lock(state_->mutex_);
+  state_->acceptor_.releaseLivenessConnections(key);
+}
+
+bool Mesh::isListening() const {
+  const MutexLock lock(state_->mutex_);
+  return !state_->acceptor_.shortage();
+}
+
+const connect::Tls* Mesh::tls() const noexcept { return state_->dialContext().tls; }
+
+void Mesh::shutDown(Deadline deadline, Deadline outageDeadline) noexcept {
+  if (state_->isInherited()) return;
+  const MutexLock onlyCaller(state_->shutDownMutex_);
+  if (!state_->thread_.joinable()) return;
+  {
+    const MutexLock lock(state_->mutex_);
+    state_->leavingSince_ = Clock::now();
+    state_->leaveBy_ = deadline;
+    state_->leaveOutageBy_ = outageDeadline;
+  }
+  state_->wake();
+  state_->thread_.join();
+}
+
+}  // namespace wigwag::detail::mesh
