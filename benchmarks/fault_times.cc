@@ -1,4 +1,5 @@
-// Measures how long the other ranks take to hear of a fault, and to go on after a kill.
+// Measures how long the other ranks take to hear of a fault, to go on after a kill, and to admit
+// a newcomer.
 //
 //   fault_times [RANKS [ROUNDS]]
 //
@@ -19,6 +20,7 @@
 #include <filesystem>
 #include <functional>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -62,7 +64,23 @@ struct Drill {
   std::function<void(Communicator&)> fault;
   bool shortensTimeout = false;
   bool recovers = false;
+  bool grows = false;
 };
+
+// Rank 0 leaves, and has been waiting as a newcomer when the others grow.
+void playGrow(Communicator& world, Stopwatch& stopwatch, const std::string& folder) {
+  const auto store = std::make_shared<FileStore>(folder);
+  const bool isNewcomer = world.rank() == 0;
+  std::optional<Communicator> members = world.split(isNewcomer ? kNoColour : 0);
+  if (members) {
+    std::this_thread::sleep_for(200ms);
+    members->barrier();
+    if (members->rank() == 0) stopwatch.start();
+  }
+  Communicator grown = members ? members->grow(store, 1) : Communicator::join(store);
+  checkedAllreduce(grown);
+  if (!isNewcomer) stopwatch.stop();
+}
 
 void playRank(Communicator& world, const Drill& drill, Stopwatch& stopwatch) {
   if (drill.shortensTimeout) world.setTimeout(kShortTimeout);
@@ -91,7 +109,7 @@ double playRound(const Drill& drill, int size, Stopwatch* memory, const std::str
     if (ranks.emplace_back(fork()) != 0) continue;
     try {
       Communicator world(std::make_shared<FileStore>(folder), rank, size);
-      playRank(world, drill, stopwatch);
+      drill.grows ? playGrow(world, stopwatch, folder) : playRank(world, drill, stopwatch);
     } catch (const std::exception& error) {
       fmt::print(stderr, "{}\n", error.what());
     }
@@ -112,22 +130,23 @@ void run(int size, int rounds, const std::string& folder) {
   if (memory == MAP_FAILED) throw std::bad_alloc();
 
   const auto die = [](auto&) { (void)std::raise(SIGKILL); };
-  const std::array<Drill, 6> drills{{
+  const std::array<Drill, 7> drills{{
       {"kill, to the error", die},
       {"kill, to the first allreduce after shrink", die, false, true},
+      {"grow, to the first allreduce with a newcomer", {}, false, false, true},
       {"another count, to the error", [](auto& world) { checkedAllreduce(world, 999); }},
       {"abort, to the error", [](auto& world) { world.abort("a drill"); }},
       {"freeze, beyond the timeout", [](auto&) { (void)std::raise(SIGSTOP); }, true},
       {"no call, beyond the timeout", [](auto&) { std::this_thread::sleep_for(1h); }, true},
   }};
-  fmt::print("{:<44}{:>10}{:>10}\n", fmt::format("{} ranks, ms", size), "median", "worst");
+  fmt::print("{:<46}{:>10}{:>10}\n", fmt::format("{} ranks, ms", size), "median", "worst");
   for (const Drill& drill : drills) {
     (void)std::fflush(stdout);
     std::vector<double> times(static_cast<std::size_t>(rounds));
     for (double& time : times)
       time = playRound(drill, size, static_cast<Stopwatch*>(memory), folder);
     std::ranges::sort(times);
-    fmt::print("{:<44}{:>10.1f}{:>10.1f}\n", drill.name, times[times.size() / 2], times.back());
+    fmt::print("{:<46}{:>10.1f}{:>10.1f}\n", drill.name, times[times.size() / 2], times.back());
   }
 }
 

@@ -26,6 +26,11 @@ wigwag::Communicator& hostOf(WigwagComm* comm) {
   return *host;
 }
 
+std::shared_ptr<wigwag::Store> storeIn(const char* directory) {
+  c::required(directory, "directory");
+  return std::make_shared<wigwag::FileStore>(directory);
+}
+
 }  // namespace
 
 WigwagStatus wigwagCommFromEnvironment(WigwagComm** result) {
@@ -34,10 +39,8 @@ WigwagStatus wigwagCommFromEnvironment(WigwagComm** result) {
 
 WigwagStatus wigwagCommFromDirectory(const char* directory, int rank, int size,
                                      WigwagComm** result) {
-  return makeHostHandle(result, [&] {
-    c::required(directory, "directory");
-    return wigwag::Communicator(std::make_shared<wigwag::FileStore>(directory), rank, size);
-  });
+  return makeHostHandle(result,
+                        [&] { return wigwag::Communicator(storeIn(directory), rank, size); });
 }
 
 WigwagStatus wigwagCommOnDevice(WigwagComm* world, WigwagStream stream, WigwagComm** result) {
@@ -61,6 +64,23 @@ WigwagStatus wigwagCommSplit(WigwagComm* comm, int colour, int key, WigwagComm**
 
 WigwagStatus wigwagCommShrink(WigwagComm* comm, WigwagComm** result) {
   return makeHostHandle(result, [&] { return hostOf(comm).shrink(); });
+}
+
+WigwagStatus wigwagCommGrow(WigwagComm* comm, const char* directory, int count,
+                            WigwagComm** result) {
+  return makeHostHandle(result, [&] { return hostOf(comm).grow(storeIn(directory), count); });
+}
+
+WigwagStatus wigwagCommJoin(const char* directory, WigwagComm** result) {
+  return makeHostHandle(result, [&] { return wigwag::Communicator::join(storeIn(directory)); });
+}
+
+WigwagStatus wigwagCommFinishedCalls(WigwagComm* comm, uint64_t* calls) {
+  return c::guarded([&] { c::required(calls, "result") = hostOf(comm).finishedCalls(); });
+}
+
+WigwagStatus wigwagCommFinishedBeforeShrink(WigwagComm* comm, uint64_t* calls) {
+  return c::guarded([&] { c::required(calls, "result") = hostOf(comm).finishedBeforeShrink(); });
 }
 
 void wigwagCommDestroy(WigwagComm* comm) {

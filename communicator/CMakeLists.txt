@@ -1,4 +1,5 @@
 wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
+  admission.cc
   call/address.cc
   call/call.cc
   call/call_history.cc
@@ -7,17 +8,26 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   collectives.cc
   communicator.cc
   context.cc
+  control/agreement.cc
+  control/allgather.cc
+  control/call_probes.cc
+  control/diagnosis.cc
+  control/gossip.cc
+  control/rank_set.cc
   engines/executor.cc
   engines/multi_buffer.cc
   engines/shm_buffer.cc
   engines/shm_operation.cc
+  fault/blame.cc
+  fault/control_exchange.cc
+  fault/control_router.cc
   fault/failure.cc
-  fault/fault_diagnosis.cc
   fault/group_health.cc
   fault/group_health_deaths.cc
   fault/group_health_diagnosis.cc
   fault/shrink_agreement.cc
   group.cc
+  grow.cc
   mux/multiplexer.cc
   mux/stream.cc
   p2p/arrays.cc

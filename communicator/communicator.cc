@@ -127,6 +127,22 @@ Registration Communicator::registerBuffer(ConstBuffer data) {
 
 Communicator Communicator::shrink() { return Group::of(*this).shrink(); }
 
+Communicator Communicator::grow(std::shared_ptr<Store> store, int count) {
+  return Group::of(*this).grow(std::move(store), count);
+}
+
+Communicator Communicator::join(std::shared_ptr<Store> store, const Options& options) {
+  return Group::join(std::move(store), options);
+}
+
+std::uint64_t Communicator::finishedCalls() const {
+  return Group::of(*this).health().history().finished();
+}
+
+std::uint64_t Communicator::finishedBeforeShrink() const {
+  return Group::of(*this).finishedBeforeShrink();
+}
+
 void Communicator::abort(std::string_view reason) noexcept {
   if (group_ && !group_->isInherited()) group_->health().abort(reason);
 }

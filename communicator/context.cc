@@ -5,8 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "communicator/fault/failure.h"
-
 namespace wigwag::detail::communicator {
 namespace {
 
@@ -30,17 +28,26 @@ ContextRegistry& contextRegistry() {
 
 bool isExpired(const std::weak_ptr<Context>& context) { return context.expired(); }
 
+// Those of this thread, the newest first.
+std::vector<std::weak_ptr<Context>>& threadContexts() {
+  thread_local std::vector<std::weak_ptr<Context>> known;
+  std::erase_if(known, isExpired);
+  return known;
+}
+
 }  // namespace
 
 std::shared_ptr<Context> Context::forThisThread(const Options& options) {
-  thread_local std::vector<std::weak_ptr<Context>> known;
-  std::erase_if(known, isExpired);
-  for (const auto& weak : known) {
+  for (const auto& weak : threadContexts()) {
     if (auto context = weak.lock(); context && context->serves(options)) return context;
   }
+  return renewForThisThread(options);
+}
 
+std::shared_ptr<Context> Context::renewForThisThread(const Options& options) {
   auto context = std::make_shared<Context>(options, transport::builtInProviders(options));
-  known.push_back(context);
+  std::vector<std::weak_ptr<Context>>& known = threadContexts();
+  known.insert(known.begin(), context);
   [[maybe_unused]] static const int registered = std::atexit(leaveAllAtExit);
   ContextRegistry& registry = contextRegistry();
   const MutexLock lock(registry.mutex);
@@ -58,8 +65,8 @@ void Context::leaveAllAtExit() {
   for (const auto& weak : contexts) {
     const std::shared_ptr<Context> context = weak.lock();
     if (!context) continue;
-    for (const auto& [id, handler] : context->handlers()) {
-      context->abandonIfFailed(id);
+    for (const auto& handler : context->router_.handlers()) {
+      context->abandonIfFailed(handler->roster().id);
       handler->onExit();
     }
     context->shutDown();
@@ -89,8 +96,8 @@ void Context::shutDown() noexcept {
   const Deadline deadline = deadlineAfter(linger_);
   const Deadline soon = deadlineAfter(timing::kCloseAfterFailure);
   // In turns, since a peer may not take this rank's bytes before a third has taken its own.
-  for (std::vector<mux::Multiplexer*> open = multiplexers(); !open.empty();)
-    std::erase_if(open, [&](mux::Multiplexer* next) { return next->tryToClose(deadline, soon); });
+  for (auto open = multiplexers(); !open.empty();)
+    std::erase_if(open, [&](const auto& next) { return next->tryToClose(deadline, soon); });
   mesh_->shutDown(deadlineAfter(timing::kGoodbyeTimeout), deadline);
 }
 
@@ -103,37 +110,17 @@ bool Context::serves(const Options& options) const {
   return generation_ == os::forkGeneration() && shared(options) == shared(options_);
 }
 
-void Context::addHandler(std::uint64_t id, std::shared_ptr<fault::ControlHandler> handler) {
-  const MutexLock lock(mutex_);
-  handlers_[id] = std::move(handler);
-}
-
 void Context::abandonIfFailed(std::uint64_t id) {
-  const std::shared_ptr<fault::ControlHandler> handler = handlerOf(id);
+  const std::shared_ptr<fault::ControlHandler> handler = router_.find(id);
   if (!handler || !handler->hasFailed()) return;
-  for (mux::Multiplexer* multiplexer : multiplexers())
+  for (const auto& multiplexer : multiplexers())
     multiplexer->abandon(id, id + setup::kLanesPerGroup);
 }
 
-void Context::removeHandler(std::uint64_t id) {
+void Context::removeGroup(std::uint64_t id) {
   abandonIfFailed(id);
-  {
-    const MutexLock lock(mutex_);
-    handlers_.erase(id);
-  }
-  for (mux::Multiplexer* multiplexer : multiplexers())
-    multiplexer->drop(id, id + setup::kLanesPerGroup);
-}
-
-std::size_t Context::groupCount() const {
-  const MutexLock lock(mutex_);
-  return handlers_.size();
-}
-
-std::optional<mesh::Loss> Context::lossOf(const mesh::Peer& peer) const {
-  const MutexLock lock(mutex_);
-  const auto found = losses_.find(&peer);
-  return found == losses_.end() ? std::nullopt : std::optional(found->second);
+  router_.remove(id);
+  for (const auto& multiplexer : multiplexers()) multiplexer->drop(id, id + setup::kLanesPerGroup);
 }
 
 std::unique_ptr<mux::Lane> Context::openLane(const setup::Roster& roster, int other,
@@ -148,10 +135,9 @@ mux::Multiplexer& Context::multiplexerFor(mesh::Peer& peer) {
   if (found == multiplexers_.end()) {
     // A group adds its handler before any of its ranks can send, so one with no handler is gone.
     const auto isLive = [this](std::uint64_t stream) {
-      const MutexLock guard(mutex_);
-      return handlers_.contains(stream - stream % setup::kLanesPerGroup);
+      return router_.find(stream - stream % setup::kLanesPerGroup) != nullptr;
     };
-    found = multiplexers_.emplace(&peer, std::make_unique<mux::Multiplexer>(peer, *engine_, isLive))
+    found = multiplexers_.emplace(&peer, std::make_shared<mux::Multiplexer>(peer, *engine_, isLive))
                 .first;
   }
   return *found->second;
@@ -162,61 +148,48 @@ void Context::awaitNews() {
   peerEvent_.waitUntil(lock, Clock::now() + timing::kPeerEventPoll);
 }
 
-std::shared_ptr<fault::ControlHandler> Context::handlerOf(std::uint64_t id) const {
+std::vector<std::shared_ptr<mux::Multiplexer>> Context::multiplexers() const {
   const MutexLock lock(mutex_);
-  const auto found = handlers_.find(id);
-  return found == handlers_.end() ? nullptr : found->second;
-}
-
-Context::ControlHandlers Context::handlers() const {
-  const MutexLock lock(mutex_);
-  return handlers_;
-}
-
-std::vector<mux::Multiplexer*> Context::multiplexers() const {
-  const MutexLock lock(mutex_);
-  std::vector<mux::Multiplexer*> all;
+  std::vector<std::shared_ptr<mux::Multiplexer>> all;
   all.reserve(multiplexers_.size());
-  for (const auto& [peer, multiplexer] : multiplexers_) all.push_back(multiplexer.get());
+  for (const auto& [peer, multiplexer] : multiplexers_) all.push_back(multiplexer);
   return all;
 }
 
+// False while a thread that goes through all multiplexers holds it.
+bool Context::dropMultiplexer(const mesh::Peer& peer) {
+  const MutexLock lock(mutex_);
+  const auto found = multiplexers_.find(&peer);
+  if (found == multiplexers_.end()) return true;
+  const std::weak_ptr<mux::Multiplexer> weak = std::exchange(found->second, nullptr);
+  found->second = weak.lock();
+  if (found->second) return false;
+  multiplexers_.erase(found);
+  return true;
+}
+
 void Context::onMessage(mesh::Peer& from, std::string_view message) {
-  WireReader reader(message);
-  const auto id = reader.get<std::uint64_t>();
-  const auto type = reader.get<fault::ControlMessage>();
-  if (const auto handler = handlerOf(id)) {
-    handler->onControlMessage(from, type, reader);
-  } else if (type == fault::ControlMessage::kHello) {
-    from.sendControl(fault::goodbyeNotice(id, fault::kNever, 0).bytes());
-  }
+  router_.onMessage(from, message);
 }
 
 void Context::onDrainRequest(mesh::Peer& from) { multiplexerFor(from).drainLink(); }
 
 void Context::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
-  const bool wasConnected = everConnected_.contains(&peer);
-  {
-    const MutexLock lock(mutex_);
-    losses_.try_emplace(&peer, loss);
-  }
-  for (const auto& [id, handler] : handlers()) handler->onLoss(peer, loss, wasConnected);
+  router_.onLoss(peer, loss);
   engine_->wake();
   peerEvent_.notifyAll();
 }
 
 void Context::onConnected(mesh::Peer& peer) {
-  everConnected_.insert(&peer);
+  router_.onConnected(peer);
   engine_->wake();
   peerEvent_.notifyAll();
 }
 
 Deadline Context::onTick(Clock::time_point now) {
-  if (now >= nextTick_) {
-    nextTick_ = now + timing::kGroupTick;
-    for (const auto& [id, handler] : handlers()) handler->onTick(now);
-  }
-  return nextTick_;
+  router_.forgetUnusedPeers(*mesh_,
+                            [this](const mesh::Peer& peer) { return dropMultiplexer(peer); });
+  return router_.onTick(now);
 }
 
 }  // namespace wigwag::detail::communicator

@@ -6,11 +6,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
-#include <set>
 #include <vector>
 
-#include "communicator/fault/control_handler.h"
+#include "communicator/fault/control_router.h"
 #include "communicator/mux/multiplexer.h"
 #include "communicator/progress/progress_engine.h"
 #include "communicator/setup/roster.h"
@@ -27,6 +25,8 @@ class Context final : private mesh::MeshObserver {
   // The one that this thread's earlier groups use, if their network options were the same. Ranks
   // that are threads of one process so get one each.
   static std::shared_ptr<Context> forThisThread(const Options& options);
+  // One with a new identity, which this thread's later groups use in place of any earlier.
+  static std::shared_ptr<Context> renewForThisThread(const Options& options);
 
   Context(const Options& options, transport::Providers providers);
   ~Context() override;
@@ -35,14 +35,10 @@ class Context final : private mesh::MeshObserver {
   const std::shared_ptr<progress::ProgressEngine>& engine() const noexcept { return engine_; }
   MemoryBudget& budget() noexcept { return budget_; }
 
-  // Routes the control messages with this id to `handler`, until `removeHandler`.
-  void addHandler(std::uint64_t id, std::shared_ptr<fault::ControlHandler> handler);
-  // Also forgets what arrived for the group and was never received.
-  void removeHandler(std::uint64_t id);
-  std::size_t groupCount() const;
-
-  // A peer's loss, once all that it sent before has been passed on.
-  std::optional<mesh::Loss> lossOf(const mesh::Peer& peer) const;
+  fault::ControlRouter& router() noexcept { return router_; }
+  std::size_t groupCount() const { return router_.size(); }
+  // Takes it out of the router, and forgets what arrived for it and was never received.
+  void removeGroup(std::uint64_t id);
 
   std::unique_ptr<mux::Lane> openLane(const setup::Roster& roster, int other, setup::LaneKind kind);
 
@@ -53,14 +49,11 @@ class Context final : private mesh::MeshObserver {
   void setLinger(std::chrono::milliseconds linger) noexcept { linger_ = linger; }
 
  private:
-  using ControlHandlers = std::map<std::uint64_t, std::shared_ptr<fault::ControlHandler>>;
-
   static void leaveAllAtExit();
   bool serves(const Options& options) const;
-  std::shared_ptr<fault::ControlHandler> handlerOf(std::uint64_t id) const;
-  ControlHandlers handlers() const;
   mux::Multiplexer& multiplexerFor(mesh::Peer& peer);
-  std::vector<mux::Multiplexer*> multiplexers() const;
+  std::vector<std::shared_ptr<mux::Multiplexer>> multiplexers() const;
+  bool dropMultiplexer(const mesh::Peer& peer);
   void abandonIfFailed(std::uint64_t id);
   void shutDown() noexcept;
 
@@ -76,15 +69,12 @@ class Context final : private mesh::MeshObserver {
   std::atomic<std::chrono::milliseconds> linger_;
   std::shared_ptr<progress::ProgressEngine> engine_;
 
-  mutable Mutex mutex_;  // taken under a multiplexer's, never around it
-  ConditionVariable peerEvent_;
-  ControlHandlers handlers_ WIGWAG_GUARDED_BY(mutex_);
-  std::map<const mesh::Peer*, std::unique_ptr<mux::Multiplexer>> multiplexers_
-      WIGWAG_GUARDED_BY(mutex_);
-  std::map<const mesh::Peer*, mesh::Loss> losses_ WIGWAG_GUARDED_BY(mutex_);
+  fault::ControlRouter router_;
 
-  std::set<const mesh::Peer*> everConnected_;  // the mesh thread's
-  Deadline nextTick_;                          // likewise
+  mutable Mutex mutex_;
+  ConditionVariable peerEvent_;
+  std::map<const mesh::Peer*, std::shared_ptr<mux::Multiplexer>> multiplexers_
+      WIGWAG_GUARDED_BY(mutex_);
 
   std::unique_ptr<mesh::Mesh> mesh_;  // last: its thread calls back into all of the above
 };

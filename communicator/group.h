@@ -6,7 +6,7 @@
 //   setup/     forms a group               call/      checks a call's arguments
 //   progress/  queues and drives calls     engines/   runs a collective
 //   p2p/       matches messages            mux/       puts all groups on one link to each peer
-//   fault/     finds and names failures
+//   fault/     finds and names failures    control/   the protocols that fault/ runs
 //
 // A blocking call is driven by its caller. The context has two threads: the progress thread, for
 // asynchronous and stalled calls, and the mesh's, for control messages.
@@ -90,6 +90,9 @@ class Group {
   std::optional<Communicator> split(int colour, int key);
   Communicator subgroup(std::span<const int> ranks);
   Communicator shrink();
+  Communicator grow(std::shared_ptr<Store> store, int count);
+  static Communicator join(std::shared_ptr<Store> store, const Options& options);
+  std::uint64_t finishedBeforeShrink() const noexcept { return finishedBeforeShrink_; }
 
   // A collective. The same ranks, with a call order of their own. It fails when this group does,
   // and its errors are its owner's to report: see GroupHealth::markErrorsReported.
@@ -114,6 +117,7 @@ class Group {
   std::shared_ptr<p2p::TagMatcher> tagMatcher_;
   fault::GroupHealth::Subscription parentFailure_;
   std::uint64_t blocksShared_ = 0;
+  std::uint64_t finishedBeforeShrink_ = 0;
   unsigned generation_ = os::forkGeneration();
 };
 

@@ -12,13 +12,6 @@
 namespace wigwag::detail::communicator {
 namespace {
 
-// The ranks that the others have already waited a whole timeout for.
-std::vector<int> overdueIn(const fault::GroupHealth& health) {
-  const std::optional<fault::Failure> failure = health.failure();
-  return failure && failure->kind == fault::Failure::Kind::kTimeout ? failure->ranks
-                                                                    : std::vector<int>();
-}
-
 // Every survivor derives the same group from the decision, with no further message.
 std::shared_ptr<setup::Membership> successorOf(const setup::Membership& failed,
                                                const std::vector<int>& survivors,
@@ -55,45 +48,42 @@ void awaitLinks(fault::GroupHealth& health, Deadline deadline,
 // some not. The group exists on the control connections from the decision on, so either way it is
 // that group which fails, and both kinds go on to shrink it.
 Communicator Group::shrink() {
+  if (health_->hasLeft()) health_->check("shrink");
   const Options options = currentOptions();
   health_->markErrorsReported();
   health_->failIfAnyDied();
   health_->abort("it called shrink");  // after another failure, this only ends the calls in flight
+  const fault::ControlRouter::ShrinkScope scope(context().router());
   std::vector<std::shared_ptr<setup::Membership>> attempts{membership_};
   const auto whileWaiting = [&] {
     for (const auto& attempt : attempts) attempt->health()->shrinkAgreement().checkNotFenced();
     if (options.interruptCheck) options.interruptCheck();
   };
 
+  std::optional<std::uint64_t> finished;
   for (const Deadline linkDeadline = deadlineAfter(options.timeout);;) {
     fault::GroupHealth& failed = *attempts.back()->health();
-    const std::vector<int> survivors = failed.shrinkAgreement().agree(
-        overdueIn(failed), deadlineAfter(options.timeout), whileWaiting);
+    const fault::ShrinkAgreement::Decision decision = failed.shrinkAgreement().agree(
+        failed.history().finished(), failed.failure().value().overdue, options.timeout,
+        whileWaiting);
+    finished = finished.value_or(decision.finished);
     const std::shared_ptr<setup::Membership> next =
-        successorOf(*attempts.back(), survivors, options);
+        attempts.emplace_back(successorOf(*attempts.back(), decision.survivors, options));
     fault::GroupHealth& health = *next->health();
-    for (const auto& attempt : attempts)
-      attempt->health()->shrinkAgreement().fenceAllBut(health.roster());
-    attempts.push_back(next);
-
-    const Deadline deadline = deadlineAfter(options.timeout);
+    // A survivor that has given up since it voted answers this with a goodbye.
+    for (const int other : health.roster().neighbours()) health.watch(other);
     awaitLinks(health, linkDeadline, whileWaiting);
+
+    // The agreement that follows an abort finds the rank that has stopped answering.
+    Deadline deadline;
     const auto whileForming = [&] {
       whileWaiting();
       if (Clock::now() >= deadline) health.abort("the survivors did not form their group in time");
-      if (const std::optional<int> silent = health.shrinkAgreement().findSilentMember()) {
-        health.fail({fault::Failure::Kind::kTimeout,
-                     {*silent},
-                     health.roster().identify({*silent}) +
-                         " fell silent while the survivors formed their group"});
-      }
       health.check("shrink");
     };
     const auto exchange = [&](const std::string& part) {
-      return failed.shrinkAgreement().exchange(part, [&](bool isPartLost) {
-        if (isPartLost) health.failIfAnyDied();
-        whileForming();
-      });
+      deadline = deadlineAfter(options.linkTimeout) + timing::kShrinkOverdueLimit;
+      return health.allgather(part, "shrink", whileForming);
     };
     try {
       health.check("shrink");
@@ -101,6 +91,7 @@ Communicator Group::shrink() {
                                  next->context(), next, whileForming},
                                 options);
       whileWaiting();
+      of(group).finishedBeforeShrink_ = *finished;
       return group;
     } catch (const Error&) {
       // All survivors come here together. If a death caused the error, the dead rank cannot take

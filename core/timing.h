@@ -179,7 +179,8 @@ inline constexpr Duration kBootstrapScanInterval = 100ms;
 inline constexpr Duration kBootstrapSuspicionDelay = kBootstrapScanInterval * 3 / 2;
 // A liveness connection is kept this much longer than needed, so that its successor is up first.
 inline constexpr Duration kLivenessHandOver = 10 * kBootstrapScanInterval;
-// Only the leader of a subgroup can tell who is missing, so the others time out this much later.
+// Only the leader of a subgroup or of a grow can tell who is missing, so the others time out this
+// much later.
 inline constexpr std::chrono::milliseconds kSubgroupLeaderGrace = 2s;
 
 // wigwag-doctor.
@@ -189,38 +190,40 @@ inline constexpr Duration kDoctorSampleTime = 50ms;
 // Its default timeout. A person is waiting for the answer.
 inline constexpr std::chrono::milliseconds kDoctorTimeout = 60s;
 
-// Diagnosis of a failure (communicator/fault/).
+// The control plane (communicator/control/, communicator/fault/).
 
-// How long the ranks have to report their state before the silent ones are called frozen.
-inline constexpr Duration kDiagnosisTimeout = 500ms;
+// A rank's mesh thread answers within this time, unless the rank is stopped or starved. It decides
+// whom to ask next and when to stop waiting for news. It never gets a rank left out by itself.
+inline constexpr Duration kAnswerTime = 500ms;
+// A diagnosis has had all the news that it will get soon, once there has been none for this long.
+// It leaves time for the report that a rank has not answered.
+inline constexpr Duration kDiagnosisQuiet = kAnswerTime + 4 * kGroupTick;
+// A longer gap between two ticks counts only this much towards a rank's waits for others.
+inline constexpr Duration kLongestRunningGap = 4 * kGroupTick;
+// The steady rate of a rank's gossip. It is far more than a hop, so that news is merged on the way.
+inline constexpr Duration kGossipInterval = 2ms;
 // How often a rank shows its latest call to its neighbours.
 inline constexpr Duration kCallProbeInterval = 150ms;
-static_assert(kCallProbeInterval + kDiagnosisTimeout < 1s, "a mismatch is promised within 1 s");
-// When a diagnosis asks the silent ranks directly. It leaves them most of the time to answer.
-inline constexpr Duration kDiagnosisDirectQuery = kDiagnosisTimeout / 5;
-// The least time that the ranks have to report again, when a diagnosis turns to an earlier call.
-inline constexpr Duration kDiagnosisRestart = kDiagnosisTimeout / 2;
-// A rank that only took part in a diagnosis forgets it then. Whoever opened it has long finished.
-inline constexpr Duration kDiagnosisExpiry = 4 * kDiagnosisTimeout;
+static_assert(kCallProbeInterval + kAnswerTime < 1s, "a mismatch is promised within 1 s");
+// The answers of a diagnosis that has had no news for this long are too old for a new suspicion.
+inline constexpr Duration kDiagnosisExpiry = 4 * kAnswerTime;
+// How often survivors that wait for a busy rank check that the others still answer.
+inline constexpr Duration kRollCallInterval = 2s;
+// A rank that has already made the others wait out a timeout has only so long to join them.
+inline constexpr Duration kShrinkOverdueLimit = 1s;
+// How often survivors that form their group look for its failure, which does not wake them.
+inline constexpr Duration kShrinkPollInterval = 10ms;
+
+// Growing (communicator/admission.cc).
+
+// How newcomers and rank 0 poll the store for each other. They are few, and a group waits for them.
+inline constexpr PollRate kAdmissionPoll{200us, 5ms, 8};
 
 // Stalled calls (communicator/progress/, communicator/p2p/).
 
 // How often stalled calls are compared with their timeouts, and how often one that is overdue is
-// reported again, since a diagnosis may drop the suspicion that it holds.
-inline constexpr Duration kStallCheckInterval = kDiagnosisTimeout / 5;
-
-// Shrinking (communicator/fault/shrink_agreement.h).
-
-// How often a survivor repeats its question to the others.
-inline constexpr Duration kShrinkQueryInterval = 100ms;
-// A rank that answers nothing for so long is left out. Its mesh thread answers whatever the rank is
-// busy with, so this is generous.
-inline constexpr Duration kShrinkSilenceLimit = 3s;
-// A rank that has already made the others wait out a timeout has only so long to join them.
-inline constexpr Duration kShrinkOverdueLimit = 1s;
-static_assert(kShrinkOverdueLimit < kShrinkSilenceLimit);
-// How often survivors that form their group look for its failure, which does not wake them.
-inline constexpr Duration kShrinkPollInterval = kShrinkQueryInterval / 10;
+// reported again, since a diagnosis holds only one suspicion.
+inline constexpr Duration kStallCheckInterval = kAnswerTime / 5;
 
 // Collectives in shared memory (communicator/engines/shm_buffer.cc).
 

@@ -151,6 +151,9 @@ class Provider {
   // Undoes a connector's decision to leave `peer` to the next provider, so that it is tried again.
   virtual void reconsider(const connect::Endpoint& /*peer*/) {}
 
+  // The mesh no longer knows `peer`, so what was kept for it can go.
+  virtual void forget(const connect::Endpoint& /*peer*/) {}
+
   // Registering memory, which lets a link use it with no copy. Null if there is nothing to gain.
   // The first is for Communicator::registerBuffer. The second lasts for one large call, and may
   // leave out what does not fit the budget.

@@ -8,6 +8,7 @@ namespace wigwag::detail::call {
 
 std::string Signature::describe() const {
   if (form == Form::kSplit) return "split";
+  if (form == Form::kGrow) return fmt::format("grow by {}", shape);
   std::string text(nameOf(collective));
   const std::string origin =
       label.origin != 0 ? fmt::format(" from callback {:08x}", label.origin) : "";

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
+#include "communicator/control/gossip.h"
+#include "communicator/setup/roster.h"
 #include "core/clock.h"
 #include "core/wire.h"
 #include "transport/mesh/mesh.h"
@@ -10,16 +13,16 @@ namespace wigwag::detail::fault {
 
 // A control message is a group id, one of these, and what the kind calls for.
 enum class ControlMessage : std::uint8_t {
-  kHello,       // tell me when you leave; answered with kGoodbye if that has happened
-  kGoodbye,     // I leave: the collectives that I finished, and the messages that I sent you
-  kProbe,       // my latest call and its signature
-  kRankStatus,  // a RankStatus; passed on to everyone
-  kFailure,     // a Failure; passed on to everyone
-  kShrink,      // a message of the ShrinkAgreement
-  kPing,        // checks that a rank still answers while the survivors form their group
-  kDeath,       // a dead rank, and GroupHealth::deaths_ of it; passed on to everyone
-  kAskIfLeft,   // tell me once you know that this rank has left without dying
-  kHasLeft,     // the answer
+  kHello,      // tell me when you leave; answered with kGoodbye if that has happened
+  kGoodbye,    // I leave: a Goodbye
+  kProbe,      // a control::Probe
+  kDiagnosis,  // the state of a control::Diagnosis
+  kFailure,    // a Failure; passed on to everyone
+  kAgreement,  // the state of a control::Agreement
+  kParts,      // of a control::Allgather
+  kDeath,      // a dead rank, and GroupHealth::deaths_ of it; passed on to everyone
+  kAskIfLeft,  // tell me once you know that this rank has left without dying
+  kHasLeft,    // the answer
 };
 
 inline WireWriter startControlMessage(std::uint64_t groupId, ControlMessage kind) {
@@ -28,9 +31,36 @@ inline WireWriter startControlMessage(std::uint64_t groupId, ControlMessage kind
   return writer;
 }
 
-inline WireWriter goodbyeNotice(std::uint64_t groupId, std::uint64_t finished,
-                                std::uint64_t messages) {
-  return startControlMessage(groupId, ControlMessage::kGoodbye).put(finished).put(messages);
+struct Goodbye {
+  std::uint64_t finished = 0;   // the sender's collectives
+  std::uint64_t messages = 0;   // how many it sent to the receiver
+  bool mayHaveMovedOn = false;  // to a later group of the same job
+
+  WireWriter message(std::uint64_t groupId) const {
+    return startControlMessage(groupId, ControlMessage::kGoodbye)
+        .put(finished)
+        .put(messages)
+        .put<std::uint8_t>(mayHaveMovedOn);
+  }
+  static Goodbye read(WireReader& body) {
+    return {body.get<std::uint64_t>(), body.get<std::uint64_t>(), body.get<std::uint8_t>() != 0};
+  }
+};
+
+// Sends what a gossiping machine has put out, and returns when it wants its next tick.
+template <class State>
+Deadline sendOutput(const setup::Roster& roster, ControlMessage kind,
+                    const control::Output<State>& output) {
+  for (const int other : output.newContacts)
+    roster.peer(other).sendControl(startControlMessage(roster.id, ControlMessage::kHello).bytes());
+  const State* written = nullptr;
+  WireWriter message;
+  for (const auto& [to, state] : output.messages) {
+    if (std::exchange(written, state.get()) != state.get())
+      state->write(message = startControlMessage(roster.id, kind));
+    roster.peer(to).sendControl(message.bytes());
+  }
+  return output.nextTick;
 }
 
 // Whether the peer's process has certainly ended, or shut its mesh down.
@@ -44,10 +74,13 @@ class ControlHandler {
  public:
   virtual ~ControlHandler() = default;
 
+  virtual const setup::Roster& roster() const noexcept = 0;
   virtual void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) = 0;
   // `wasConnected` is false for a peer that could never be reached, perhaps because it had left.
   virtual void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) = 0;
-  virtual void onTick(Clock::time_point now) = 0;
+  // Called after each batch of its events, at the time that it last returned, and once in every
+  // timing::kGroupTick.
+  virtual Deadline onTick(Clock::time_point now) = 0;
   // The process is exiting with the group still open. Called on the exiting thread.
   virtual void onExit() = 0;
   virtual bool hasFailed() const noexcept = 0;

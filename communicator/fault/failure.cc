@@ -27,11 +27,12 @@ std::exception_ptr Failure::toError(std::string_view where) const {
 
 void Failure::write(WireWriter& writer) const {
   writeRanks(writer.put(kind), ranks);
-  writer.putString(cause).put(firstFailedCall);
+  writeRanks(writer.putString(cause).put(firstFailedCall), overdue);
 }
 
 Failure Failure::read(WireReader& reader) {
-  return {reader.get<Kind>(), readRanks(reader), reader.getString(), reader.get<std::uint64_t>()};
+  return {reader.get<Kind>(), readRanks(reader), reader.getString(), reader.get<std::uint64_t>(),
+          readRanks(reader)};
 }
 
 void writeRanks(WireWriter& writer, const std::vector<int>& ranks) {

@@ -40,6 +40,8 @@ struct Failure {
   std::string cause{};       // reads the same on every rank: "rank 2 (node-b, pid 4711) died"
   // The first collective that cannot succeed. If that is unknown, only those that have begun may.
   std::uint64_t firstFailedCall = kNever;
+  // Those of `ranks` that have made the others wait out a timeout. A shrink does not wait again.
+  std::vector<int> overdue{};
 
   // The typed error, with `where` in front of the cause.
   std::exception_ptr toError(std::string_view where) const;

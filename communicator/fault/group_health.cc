@@ -10,13 +10,32 @@
 #include "core/names.h"
 
 namespace wigwag::detail::fault {
+namespace {
+
+Clock::duration linkTimeoutOf(const Options& options) {
+  return std::min(options.linkTimeout, timing::kForever);
+}
+
+}  // namespace
+
+bool needsAllRanks(const call::Signature& call, int rank) {
+  const CollectiveTraits traits = traitsOf(call.collective);
+  return traits.input != BufferShape::kWholeAtRoot &&
+         (traits.output != BufferShape::kWholeAtRoot || call.root == rank);
+}
 
 GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::function<void()> wake)
     : roster_(std::move(roster)),
       log_(options.log),
       wake_(std::move(wake)),
       timeout_(options.timeout),
-      messagesTo_(roster_.members.size()) {}
+      shrinkAgreement_(roster_, linkTimeoutOf(options)),
+      messagesTo_(roster_.members.size()),
+      probes_(history_, linkTimeoutOf(options)),
+      diagnosis_(roster_.rank, roster_.size(), linkTimeoutOf(options), history_, probes_,
+                 [this](int other) {
+                   return roster_.peer(other).liveness() != mesh::PeerLiveness::kFrozen;
+                 }) {}
 
 void GroupHealth::setTimeout(std::chrono::milliseconds timeout) {
   timeout_.store(timeout);
@@ -40,9 +59,10 @@ GroupHealth::CallStatus GroupHealth::statusOf(std::uint64_t sequence, bool hasBe
 std::exception_ptr GroupHealth::giveUp(std::uint64_t sequence) {
   fail({.firstFailedCall = sequence});
   const call::Signature signature = history_.find(sequence).value_or(call::Signature{});
-  return error(fmt::format(
-      "{} #{}", signature.form == call::Form::kSplit ? "split" : nameOf(signature.collective),
-      sequence));
+  const bool isOwnCall =
+      signature.form == call::Form::kSplit || signature.form == call::Form::kGrow;
+  const std::string name(isOwnCall ? signature.describe() : nameOf(signature.collective));
+  return error(fmt::format("{} #{}", name, sequence));
 }
 
 void GroupHealth::failOnCounts(std::uint64_t sequence, int other, std::size_t sent,
@@ -175,17 +195,22 @@ std::optional<GroupHealth::Departure> GroupHealth::departureOf(int other) const 
   return found == departures_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void GroupHealth::leave() noexcept {
+bool GroupHealth::hasLeft() const {
+  const MutexLock lock(mutex_);
+  return hasLeft_;
+}
+
+void GroupHealth::leave(bool hasMovedOn) noexcept {
   const MutexLock lock(mutex_);
   if (hasLeft_) return;
   if (failure_) failAllCalls();
   hasLeft_ = true;
-  diagnosis_.reset();
+  hasMovedOn = hasMovedOn || shrinkAgreement_.hasDecision();
   for (int other = 0; other < roster_.size(); ++other) {
     if (other == roster_.rank) continue;
     const std::uint64_t messages = messagesTo_[static_cast<std::size_t>(other)];
     if (messages == 0 && !roster_.peer(other).isControlConnected()) continue;
-    send(other, goodbyeNotice(roster_.id, history_.finished(), messages));
+    send(other, Goodbye{history_.finished(), messages, hasMovedOn}.message(roster_.id));
     // A rank that missed it would fail the group, once it gave up dialling this one.
     if (!failure_) roster_.peer(other).deliverBeforeLeaving();
   }
@@ -210,28 +235,27 @@ void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireRe
                kind == ControlMessage::kHasLeft) {
       onAbsenceMessage(sender, kind, body);
     } else if (kind == ControlMessage::kGoodbye) {
-      const auto finished = body.get<std::uint64_t>();
-      recordDeparture(sender, {finished, body.get<std::uint64_t>()});
-      shrinkAgreement_.noteLoss(sender, /*isGone=*/true);
-    } else if (kind == ControlMessage::kRankStatus) {
-      const RankStatus status = RankStatus::read(body);
-      if (joinDiagnosis(status.sequence)) addStatus(status);
-    } else if (kind == ControlMessage::kShrink) {
+      const Goodbye goodbye = Goodbye::read(body);
+      recordDeparture(sender, {goodbye.finished, goodbye.messages});
+      exchange_.noteEnd(sender);
+      shrinkAgreement_.noteGoodbye(sender, goodbye);
+    } else if (kind == ControlMessage::kDiagnosis) {
+      diagnosis_.receive(sender, control::Diagnosis::State::read(body, roster_.size()));
+    } else if (kind == ControlMessage::kAgreement) {
       // The failure behind it normally comes first, but not over a connection that is new.
-      record({Failure::Kind::kAbort,
-              {sender},
-              roster_.identify({sender}) + " is shrinking the group"});
+      if (!failure_) {
+        record({Failure::Kind::kAbort,
+                {sender},
+                roster_.identify({sender}) + " is shrinking the group"});
+      }
       shrinkAgreement_.onMessage(sender, body);
-    } else if (kind == ControlMessage::kPing) {
-      shrinkAgreement_.onPing(sender, body);
+    } else if (kind == ControlMessage::kParts) {
+      exchange_.onMessage(sender, body);
     } else if (kind == ControlMessage::kProbe) {
-      const auto sequence = body.get<std::uint64_t>();
-      const auto theirs = body.get<call::Signature>();
-      probedCalls_[sender] = {sequence, theirs};
-      if (history_.find(sequence).value_or(theirs) != theirs) joinDiagnosis(sequence);
+      probes_.receive(sender, body.get<control::Probe>(), Clock::now());
+      compareProbes();
     }
     settleAbsences();
-    advanceDiagnosis(Clock::now());
   }
   notifyListeners();
 }
@@ -241,7 +265,8 @@ void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConne
     const MutexLock lock(mutex_);
     const int other = roster_.rankOf(peer);
     if (other < 0 || hasLeft_) return;
-    shrinkAgreement_.noteLoss(other, provesGone(loss));
+    exchange_.noteEnd(other);
+    shrinkAgreement_.noteLoss(other, loss);
     if (departures_.contains(other)) return;
     const std::string who = roster_.identify({other});
     // Calls that try to finish after an earlier failure must not wait for this rank.
@@ -270,16 +295,32 @@ void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConne
   notifyListeners();
 }
 
-void GroupHealth::onTick(Clock::time_point now) {
+Deadline GroupHealth::onTick(Clock::time_point now) {
+  Deadline next;
   {
     const MutexLock lock(mutex_);
-    if (hasLeft_) return;
-    if (!failure_) probe(now);
-    if (diagnosis_)
-      addStatus(ownStatus());  // this rank may have entered the call since it last reported
-    advanceDiagnosis(now);
+    if (hasLeft_) return Deadline::max();
+    probe(now);
+    checkBrokenLinks(now);
+    next = advanceDiagnosis(now);
+    if (failure_) next = std::min(next, shrinkAgreement_.onTick(now));
   }
   notifyListeners();
+  return next;
+}
+
+std::vector<std::string> GroupHealth::allgather(std::string part, std::string_view what,
+                                                const std::function<void()>& whileWaiting) {
+  return exchange_.run(std::move(part), [&](std::optional<int> ended) {
+    if (ended && hasDied(*ended)) failOnDeath(*ended);
+    if (ended) {
+      fail({Failure::Kind::kLeft,
+            {*ended},
+            roster_.identify({*ended}) + " is gone, and the group was still being formed"});
+    }
+    check(what);
+    if (whileWaiting) whileWaiting();
+  });
 }
 
 void GroupHealth::record(Failure failure) {
@@ -294,7 +335,8 @@ void GroupHealth::record(Failure failure) {
   } else {
     return;
   }
-  diagnosis_.reset();
+  diagnosis_.stop();
+  suspicion_.reset();
   // Before any caller can learn of it and leave, so the others get the cause and not the leaving.
   sendToAll(failureMessage());
   wake_();

@@ -3,12 +3,12 @@
 // This folder finds out that a group has failed, names the cause, and tells every rank.
 //
 // `GroupHealth` holds one group's state: the calls made, the ranks that have left or died, and the
-// first `Failure`. When a call times out or ranks disagree, a `FaultDiagnosis` collects every
-// rank's status to find the one to blame. After a failure, `ShrinkAgreement` lets the survivors
-// agree on who is left.
+// first `Failure`. When a call times out or ranks disagree, it runs a `control::Diagnosis` to find
+// the rank to blame. After a failure, `ShrinkAgreement` lets the survivors agree on who is left,
+// and they form their group through a `ControlExchange`.
 //
 // The folder has no thread of its own. The mesh thread brings control messages and ticks, through
-// `ControlHandler`. The threads that drive calls report what they see, and ask whether to go on.
+// the `ControlRouter`. The threads that drive calls report what they see, and ask whether to go on.
 
 #include <wigwag/options.h>
 
@@ -24,14 +24,18 @@
 #include <vector>
 
 #include "communicator/call/call_history.h"
+#include "communicator/control/diagnosis.h"
+#include "communicator/fault/control_exchange.h"
 #include "communicator/fault/control_handler.h"
 #include "communicator/fault/failure.h"
-#include "communicator/fault/fault_diagnosis.h"
 #include "communicator/fault/shrink_agreement.h"
 #include "communicator/setup/roster.h"
 #include "core/mutex.h"
 
 namespace wigwag::detail::fault {
+
+// Whether `rank` can finish the call only after every other rank has entered it.
+bool needsAllRanks(const call::Signature& call, int rank);
 
 // Thread-safe.
 class GroupHealth final : public ControlHandler, public std::enable_shared_from_this<GroupHealth> {
@@ -56,7 +60,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   // `wake` is called whenever waiting calls should look at this object again.
   GroupHealth(setup::Roster roster, const Options& options, std::function<void()> wake);
 
-  const setup::Roster& roster() const noexcept { return roster_; }
+  const setup::Roster& roster() const noexcept override { return roster_; }
 
   std::chrono::milliseconds timeout() const noexcept { return timeout_.load(); }
   void setTimeout(std::chrono::milliseconds timeout);
@@ -97,11 +101,14 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   // `other` is the rank whose data showed it, or -1.
   void suspectMismatch(std::uint64_t sequence, int other);
-  // `awaited` may be empty. For a message, `sequence` is kNever and `waitedFor` says which.
+  // `awaited` may be empty. For a GPU's call, `sequence` is kNever and `waitedFor` says which.
   // `waited` is the group's timeout unless given.
   void suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
                       std::string_view waitedFor = {},
                       std::optional<std::chrono::milliseconds> waited = {});
+  // Only those `awaited` can be to blame for a message.
+  void suspectMessageTimeout(std::vector<int> awaited, std::string_view waitedFor,
+                             std::chrono::milliseconds waited);
   void suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why);
 
   // "the link between rank 0 (...) and rank 1 (...) is down: ...", if one of this rank's is.
@@ -155,23 +162,41 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   ShrinkAgreement& shrinkAgreement() noexcept { return shrinkAgreement_; }
 
+  // An allgather on the control connections, which needs no working group. It throws the group's
+  // error, as that of `what`, and fails the group if a rank is gone without having sent its part.
+  std::vector<std::string> allgather(std::string part, std::string_view what,
+                                     const std::function<void()>& whileWaiting);
+
   // Leaving.
 
   // Makes sure that this rank learns if `other` leaves.
   void watch(int other);
   void countMessageTo(int other) noexcept;
   std::optional<Departure> departureOf(int other) const;
-  // Says goodbye. The mesh may be gone after this, and is not touched again.
-  void leave() noexcept;
+  // Says goodbye. The mesh may be gone after this, and is not touched again. A rank that
+  // `hasMovedOn` is in another group of this job, so it still counts against those that shrink.
+  void leave(bool hasMovedOn = false) noexcept;
+  bool hasLeft() const;
 
   void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) override;
   void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) override;
-  void onTick(Clock::time_point now) override;
+  Deadline onTick(Clock::time_point now) override;
   void onExit() override;
 
  private:
+  // What made this rank open a diagnosis. `fallback` is the result if that shows nothing better.
+  struct Suspicion {
+    Failure fallback;
+    std::string preamble;  // for a timeout, "nothing moved for 5 s: "; otherwise empty
+  };
+
+  // It is a fault if its rank is not found gone by the deadline.
+  struct BrokenLink {
+    Failure failure;
+    Deadline deadline;
+  };
+
   void abortAs(Failure::Kind kind, std::string_view what, std::string_view reason, bool isReported);
-  void suspect(std::uint64_t sequence, FaultDiagnosis::Suspicion suspicion);
   void notifyListeners() WIGWAG_EXCLUDES(mutex_);
   void send(int other, const WireWriter& message) const;
   Failure deathOf(int dead, std::uint64_t firstFailedCall) const;
@@ -192,21 +217,27 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   bool failIfNeedsDeparted(std::uint64_t sequence) WIGWAG_REQUIRES(mutex_);
 
   // group_health_diagnosis.cc
-  void diagnose(std::uint64_t sequence, FaultDiagnosis::Suspicion suspicion)
+  using SuspicionKind = control::Diagnosis::Suspicion::Kind;
+  Suspicion describeMismatch(std::uint64_t sequence, int other) const;
+  Suspicion describeTimeout(std::uint64_t sequence, std::vector<int> awaited,
+                            std::string_view waitedFor, std::chrono::milliseconds waited) const;
+  void suspect(SuspicionKind kind, Suspicion suspicion);
+  void diagnose(SuspicionKind kind, std::uint64_t sequence, Suspicion suspicion)
       WIGWAG_REQUIRES(mutex_);
-  bool joinDiagnosis(std::uint64_t sequence) WIGWAG_REQUIRES(mutex_);
   void dispute(std::uint64_t sequence) WIGWAG_REQUIRES(mutex_);
-  RankStatus ownStatus() const WIGWAG_REQUIRES(mutex_);
-  void addStatus(const RankStatus& status) WIGWAG_REQUIRES(mutex_);
-  void advanceDiagnosis(Clock::time_point now) WIGWAG_REQUIRES(mutex_);
+  Deadline advanceDiagnosis(Clock::time_point now) WIGWAG_REQUIRES(mutex_);
+  void checkBrokenLinks(Clock::time_point now) WIGWAG_REQUIRES(mutex_);
   void probe(Clock::time_point now) WIGWAG_REQUIRES(mutex_);
+  void compareProbes() WIGWAG_REQUIRES(mutex_);
 
   const setup::Roster roster_;
   const LogLevel log_;
   const std::function<void()> wake_;
   std::atomic<std::chrono::milliseconds> timeout_;
   call::CallHistory history_;
-  ShrinkAgreement shrinkAgreement_{roster_};  // its lock is taken under mutex_, never around it
+  // Their locks are taken under mutex_, never around it.
+  ShrinkAgreement shrinkAgreement_;
+  ControlExchange exchange_{roster_};
   std::vector<std::atomic<std::uint64_t>> messagesTo_;
   std::atomic<bool> hasFault_{false};
   std::atomic<bool> failed_{false};
@@ -225,12 +256,11 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::map<int, Departure> unexplained_ WIGWAG_GUARDED_BY(mutex_);
   // For a rank, those that have sent kAskIfLeft about it.
   std::multimap<int, int> askers_ WIGWAG_GUARDED_BY(mutex_);
-  std::optional<FaultDiagnosis> diagnosis_ WIGWAG_GUARDED_BY(mutex_);
+  control::CallProbes probes_ WIGWAG_GUARDED_BY(mutex_);
+  control::Diagnosis diagnosis_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<Suspicion> suspicion_ WIGWAG_GUARDED_BY(mutex_);
+  std::vector<BrokenLink> brokenLinks_ WIGWAG_GUARDED_BY(mutex_);
   std::uint64_t disputedFrom_ WIGWAG_GUARDED_BY(mutex_) = kNever;
-  // The latest call that was shown in a probe after it had finished.
-  std::uint64_t probed_ WIGWAG_GUARDED_BY(mutex_) = 0;
-  Deadline nextProbe_ WIGWAG_GUARDED_BY(mutex_);
-  FaultDiagnosis::LatestCalls probedCalls_ WIGWAG_GUARDED_BY(mutex_);
 
   Mutex listenersMutex_;  // never taken with mutex_ held
   std::vector<Listener*> listeners_ WIGWAG_GUARDED_BY(listenersMutex_);

@@ -79,7 +79,7 @@ void GroupHealth::recordDeparture(int other, Departure departure) {
   for (auto [asker, end] = askers_.equal_range(other); asker != end && !hasDied; ++asker)
     send(asker->second, startControlMessage(roster_.id, ControlMessage::kHasLeft).put(other));
   askers_.erase(other);
-  if (diagnosis_) diagnosis_->markAbsent(other);
+  diagnosis_.noteAbsent(other);
   hasFault_.store(true, std::memory_order_release);
   wake_();
 }
@@ -103,11 +103,11 @@ void GroupHealth::sendKnownFaults(int other) {
 
 // A refused dial shows that `other` is gone, but not whether it left or died. Its neighbours know.
 void GroupHealth::askNeighboursOf(int other, Departure departure) {
-  const std::vector<int> neighbours = roster_.neighboursOf(other);
-  if (std::ranges::binary_search(neighbours, roster_.rank))
+  const std::vector<int> neighbours = control::neighboursOf(other, roster_.size());
+  if (control::areNeighbours(other, roster_.rank, roster_.size()))
     return recordDeparture(other, std::move(departure));
   unexplained_.try_emplace(other, std::move(departure));
-  if (diagnosis_) diagnosis_->markAbsent(other);
+  diagnosis_.noteAbsent(other);
   for (const int neighbour : neighbours) {
     if (departures_.contains(neighbour)) continue;
     send(neighbour, startControlMessage(roster_.id, ControlMessage::kHello));
@@ -123,7 +123,8 @@ void GroupHealth::settleAbsences() {
   };
   for (auto next = unexplained_.begin(); next != unexplained_.end();) {
     const auto& [other, departure] = *next++;
-    if (std::ranges::all_of(roster_.neighboursOf(other), isGone)) recordDeparture(other, departure);
+    if (std::ranges::all_of(control::neighboursOf(other, roster_.size()), isGone))
+      recordDeparture(other, departure);
   }
 }
 

@@ -1,40 +1,32 @@
-// How GroupHealth gets from a suspicion to a failure: it opens or joins a diagnosis, sends its
-// status, and records the result.
+// How GroupHealth gets from a suspicion to a failure: it runs the diagnosis, and records what that
+// has found.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "communicator/fault/blame.h"
 #include "communicator/fault/group_health.h"
 
 namespace wigwag::detail::fault {
-namespace {
 
-WireWriter statusMessage(std::uint64_t groupId, const RankStatus& status) {
-  WireWriter message = startControlMessage(groupId, ControlMessage::kRankStatus);
-  status.write(message);
-  return message;
-}
-
-}  // namespace
-
-void GroupHealth::suspectMismatch(std::uint64_t sequence, int other) {
+GroupHealth::Suspicion GroupHealth::describeMismatch(std::uint64_t sequence, int other) const {
   Failure fallback{Failure::Kind::kMismatch, {}, {}, sequence};
   if (other >= 0) fallback.ranks = {other};
   fallback.cause =
       fmt::format("call #{} differs between {} and rank {}", sequence,
                   other >= 0 ? roster_.identify({other}) : "another rank", roster_.rank);
-  suspect(sequence, {std::move(fallback), {}});
+  return {std::move(fallback), {}};
 }
 
-void GroupHealth::suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
-                                 std::string_view waitedFor,
-                                 std::optional<std::chrono::milliseconds> waited) {
-  const std::chrono::milliseconds limit = waited.value_or(timeout());
+GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
+                                                    std::vector<int> awaited,
+                                                    std::string_view waitedFor,
+                                                    std::chrono::milliseconds waited) const {
   std::string preamble =
-      fmt::format("nothing moved for {:g} s ({}): ", std::chrono::duration<double>(limit).count(),
-                  limit == timeout() ? "WIGWAG_TIMEOUT" : "a call's own timeout");
+      fmt::format("nothing moved for {:g} s ({}): ", std::chrono::duration<double>(waited).count(),
+                  waited == timeout() ? "WIGWAG_TIMEOUT" : "a call's own timeout");
   std::string cause = preamble;
   if (!waitedFor.empty()) {
     cause +=
@@ -48,8 +40,25 @@ void GroupHealth::suspectTimeout(std::uint64_t sequence, std::vector<int> awaite
       cause += fmt::format(", but no data passes to or from {}", roster_.identify(awaited));
     }
   }
-  suspect(sequence, {{Failure::Kind::kTimeout, std::move(awaited), std::move(cause), sequence},
-                     std::move(preamble)});
+  return {{Failure::Kind::kTimeout, std::move(awaited), std::move(cause), sequence},
+          std::move(preamble)};
+}
+
+void GroupHealth::suspectMismatch(std::uint64_t sequence, int other) {
+  suspect(SuspicionKind::kMismatch, describeMismatch(sequence, other));
+}
+
+void GroupHealth::suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
+                                 std::string_view waitedFor,
+                                 std::optional<std::chrono::milliseconds> waited) {
+  suspect(SuspicionKind::kCallTimeout,
+          describeTimeout(sequence, std::move(awaited), waitedFor, waited.value_or(timeout())));
+}
+
+void GroupHealth::suspectMessageTimeout(std::vector<int> awaited, std::string_view waitedFor,
+                                        std::chrono::milliseconds waited) {
+  suspect(SuspicionKind::kMessageTimeout,
+          describeTimeout(kNever, std::move(awaited), waitedFor, waited));
 }
 
 std::optional<std::string> GroupHealth::describeLinkOutage() const {
@@ -71,16 +80,39 @@ void GroupHealth::suspectBrokenLink(std::uint64_t sequence, int other, std::stri
                         loss->detail)
           : fmt::format("the connection from rank {} to {} broke{}{}", roster_.rank,
                         roster_.identify({other}), why.empty() ? "" : ": ", why);
-  suspect(sequence, {{Failure::Kind::kPeer, {other}, cause, sequence}, {}});
+  Failure failure{Failure::Kind::kPeer, {other}, cause, sequence};
+  const auto isTheSame = [&](const BrokenLink& link) {
+    return link.failure.ranks == failure.ranks && link.failure.firstFailedCall == sequence;
+  };
+  {
+    const MutexLock lock(mutex_);
+    if (hasLeft_ || std::ranges::any_of(brokenLinks_, isTheSame)) return;
+    if (failure_) return record(std::move(failure));
+    if (!failIfNeedsDeparted(sequence))
+      brokenLinks_.push_back({std::move(failure), Clock::now() + timing::kAnswerTime});
+  }
+  notifyListeners();
 }
 
-void GroupHealth::suspect(std::uint64_t sequence, FaultDiagnosis::Suspicion suspicion) {
+// The end of the link for messages is no fault if its rank has left.
+void GroupHealth::checkBrokenLinks(Clock::time_point now) {
+  std::erase_if(brokenLinks_, [&](const BrokenLink& link) {
+    mutex_.assertHeld();
+    const int other = link.failure.ranks.front();
+    const bool isGone = departures_.contains(other) || unexplained_.contains(other);
+    if (isGone && link.failure.firstFailedCall == kNever) return true;
+    if (now >= link.deadline) record(link.failure);
+    return now >= link.deadline;
+  });
+}
+
+void GroupHealth::suspect(SuspicionKind kind, Suspicion suspicion) {
   {
     const MutexLock lock(mutex_);
     if (hasLeft_) return;
     if (failure_) return record(std::move(suspicion.fallback));
-    if (suspicion.fallback.kind == Failure::Kind::kMismatch) dispute(sequence);
-    diagnose(sequence, std::move(suspicion));
+    const std::uint64_t sequence = suspicion.fallback.firstFailedCall;
+    diagnose(kind, sequence, std::move(suspicion));
   }
   notifyListeners();
 }
@@ -89,18 +121,19 @@ void GroupHealth::suspect(std::uint64_t sequence, FaultDiagnosis::Suspicion susp
 void GroupHealth::askIfCallCanFinish(std::uint64_t sequence) {
   using enum Failure::Kind;
   const MutexLock lock(mutex_);
-  if (hasLeft_ || !failure_) return;
+  if (hasLeft_ || !failure_ || sequence >= failure_->firstFailedCall) return;
   const bool areOthersHealthy = failure_->kind == kDeath || failure_->kind == kLeft;
   if (!areOthersHealthy || failure_->firstFailedCall == kNever)
-    diagnose(sequence, {{kTimeout}, {}});
+    diagnose(SuspicionKind::kCallTimeout, sequence, {{kTimeout}, {}});
 }
 
-void GroupHealth::diagnose(std::uint64_t sequence, FaultDiagnosis::Suspicion suspicion) {
-  joinDiagnosis(sequence);
-  if (!diagnosis_) return;
-  diagnosis_->suspect(std::move(suspicion));
-  for (const auto& [other, departure] : departures_) diagnosis_->markAbsent(other);
-  for (const auto& [other, departure] : unexplained_) diagnosis_->markAbsent(other);
+void GroupHealth::diagnose(SuspicionKind kind, std::uint64_t sequence, Suspicion suspicion) {
+  if (kind == SuspicionKind::kMismatch) dispute(sequence);
+  if (suspicion_ && suspicion_->fallback.firstFailedCall <= suspicion.fallback.firstFailedCall)
+    return;
+  if (failIfNeedsDeparted(sequence)) return;
+  diagnosis_.suspect({kind, sequence, control::RankSet(suspicion.fallback.ranks)});
+  suspicion_ = std::move(suspicion);
   advanceDiagnosis(Clock::now());
 }
 
@@ -109,63 +142,43 @@ void GroupHealth::dispute(std::uint64_t sequence) {
   hasFault_.store(true, std::memory_order_release);
 }
 
-// Of two diagnoses, the one of the earlier call goes on: the later fault follows from it.
-// Returns whether the one of `sequence` is the one that is open.
-bool GroupHealth::joinDiagnosis(std::uint64_t sequence) {
-  if ((failure_ && sequence >= failure_->firstFailedCall) || failIfNeedsDeparted(sequence))
-    return false;
-  if (!diagnosis_) {
-    diagnosis_.emplace(roster_, history_, sequence);
-  } else if (sequence < diagnosis_->sequence()) {
-    diagnosis_->restartWith(sequence);
+Deadline GroupHealth::advanceDiagnosis(Clock::time_point now) {
+  if (diagnosis_.isActive()) {
+    const std::uint64_t sequence = diagnosis_.sequence();
+    // A call that is known to fail needs no diagnosis.
+    if (failure_ ? sequence >= failure_->firstFailedCall : failIfNeedsDeparted(sequence)) {
+      diagnosis_.stop();
+      suspicion_.reset();
+    }
+    if (diagnosis_.showsMismatch()) dispute(sequence);
   }
-  addStatus(ownStatus());
-  return diagnosis_->sequence() == sequence;
-}
-
-RankStatus GroupHealth::ownStatus() const {
-  RankStatus status;
-  status.rank = roster_.rank;
-  status.sequence = diagnosis_->sequence();
-  status.finished = history_.finished();
-  status.entered = history_.entered();
-  status.signature = history_.find(status.sequence);
-  status.latest = history_.find(status.entered).value_or(call::Signature{});
-  for (const auto& [other, departure] : departures_) status.absent.push_back(other);
-  return status;
-}
-
-void GroupHealth::addStatus(const RankStatus& status) {
-  if (status.rank < 0 || status.rank >= roster_.size() || !diagnosis_->add(status)) return;
-  sendToAll(statusMessage(roster_.id, status));
-}
-
-void GroupHealth::advanceDiagnosis(Clock::time_point now) {
-  if (!diagnosis_) return;
-  if (diagnosis_->showsMismatch()) dispute(diagnosis_->sequence());
-  for (const int other : diagnosis_->ranksToQuery(now)) {
-    send(other, startControlMessage(roster_.id, ControlMessage::kHello));
-    send(other, statusMessage(roster_.id, ownStatus()));
+  const Deadline next = sendOutput(roster_, ControlMessage::kDiagnosis, diagnosis_.tick(now));
+  if (const auto finding = diagnosis_.takeFinding()) {
+    Suspicion suspicion = std::exchange(suspicion_, std::nullopt).value_or(Suspicion{});
+    std::optional<Failure> failure = blame(*finding, roster_, history_, probes_);
+    if (failure && failure->kind == Failure::Kind::kTimeout)
+      failure->cause.insert(0, suspicion.preamble);
+    suspicion.fallback.overdue = finding->overdue.ranks();
+    record(failure.value_or(suspicion.fallback));
   }
-  if (std::optional<Failure> result = diagnosis_->conclude(now, probedCalls_))
-    record(std::move(*result));
-  if (diagnosis_ && diagnosis_->hasExpired(now)) diagnosis_.reset();
+  return next;
 }
 
-// Two ranks that disagree may both wait, or both only send, and never see each other's data. So
-// each shows its latest call to its neighbours: if any two ranks differ, then two neighbours do.
 void GroupHealth::probe(Clock::time_point now) {
-  if (now < nextProbe_ || history_.entered() == probed_) return;
-  nextProbe_ = now + timing::kCallProbeInterval;
-  probed_ = history_.finished();
-  const std::uint64_t latest = history_.entered();
-  const std::optional<call::Signature> signature = history_.find(latest);
-  if (!signature) return;
-  const WireWriter message =
-      startControlMessage(roster_.id, ControlMessage::kProbe).put(latest).put(*signature);
+  const std::optional<control::Probe> probe = failure_ ? std::nullopt : probes_.takeDue(now);
+  if (!probe) return;
+  const WireWriter message = startControlMessage(roster_.id, ControlMessage::kProbe).put(*probe);
   for (const int other : roster_.neighbours()) {
     if (!departures_.contains(other)) send(other, message);
   }
+  compareProbes();
+}
+
+void GroupHealth::compareProbes() {
+  const auto mismatch = failure_ ? std::nullopt : probes_.findMismatch();
+  if (!mismatch) return;
+  const auto [sequence, other] = *mismatch;
+  diagnose(SuspicionKind::kMismatch, sequence, describeMismatch(sequence, other));
 }
 
 }  // namespace wigwag::detail::fault

@@ -122,8 +122,7 @@ Deadline TagMatcher::checkStalls() {
       limit = {health().timeout(), std::max(since, *awaitedSince) + request->tag.extraTime};
     if (!limit) continue;
     next = std::min(next, limit->check(now, [&] {
-      health().suspectTimeout(fault::kNever, awaited, describeWait(*request, health()),
-                              limit->timeout);
+      health().suspectMessageTimeout(awaited, describeWait(*request, health()), limit->timeout);
     }));
   }
   return std::max(next, nextStallCheck_);

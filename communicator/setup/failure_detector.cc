@@ -33,7 +33,8 @@ BootstrapFailureDetector::~BootstrapFailureDetector() {
 void BootstrapFailureDetector::attend(std::uint64_t nonce) {
   if (size_ == 1) return;
   ownRecord_ = {nonce, size_, 0, {}};
-  earlierDeath_ = keys_.readDeath().value_or(bootstrap::DeathRecord{}).nonce;
+  if (!trustsAllRecords_)
+    earlierDeath_ = keys_.readDeath().value_or(bootstrap::DeathRecord{}).nonce;
   const auto [key, value] = bootstrap::RendezvousKeys::recordOf(
       {nonce, size_, rank_, describeEnd(rank_, os::hostName(), getpid(), "died")});
   onDisconnect_.emplace(store_, key, value);
@@ -133,7 +134,7 @@ BootstrapFailureDetector::WatchedPeer& BootstrapFailureDetector::readPeer(int ra
   if (record.nonce != peer.record.nonce) {
     if (connections_) connections_->drop(peer.record.nonce);
     peer = {};
-    peer.isNew = !isFirst;
+    peer.isNew = !isFirst || trustsAllRecords_;
   } else if (record.version == peer.record.version) {
     return peer;
   } else {

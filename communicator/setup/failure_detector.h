@@ -38,6 +38,8 @@ class BootstrapFailureDetector final : public bootstrap::BootstrapObserver {
 
   // Before the first allgather. Without a context, this rank has no liveness connections.
   void use(std::shared_ptr<communicator::Context> context) { context_ = std::move(context); }
+  // For a store that can hold nothing of an earlier run.
+  void trustAllRecords() { trustsAllRecords_ = true; }
   // Once there are control connections, they are evidence too.
   void watch(std::shared_ptr<fault::GroupHealth> health) { health_ = std::move(health); }
 
@@ -75,6 +77,7 @@ class BootstrapFailureDetector final : public bootstrap::BootstrapObserver {
   const int rank_;
   const int size_;
   const bool expectsOneHost_;
+  bool trustsAllRecords_ = false;
   std::shared_ptr<communicator::Context> context_;
   std::shared_ptr<fault::GroupHealth> health_;
   connect::Endpoint self_;

@@ -3,24 +3,26 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
+#include <utility>
 
 #include "core/names.h"
 
 namespace wigwag::detail::setup {
 
-int Roster::rankOf(const mesh::Peer& peer) const {
-  const auto found = std::ranges::find(peers, &peer);
-  return found == peers.end() ? -1 : static_cast<int>(found - peers.begin());
+Roster::Roster(std::uint64_t groupId, int ownRank, std::vector<connect::Endpoint> endpoints,
+               mesh::Mesh& mesh)
+    : id(groupId), rank(ownRank), members(std::move(endpoints)) {
+  for (int other = 0; other < size(); ++other) {
+    peers.push_back(other == rank ? nullptr : &mesh.peer(member(other)));
+    if (other != rank) ranksByPeer_.push_back(other);
+  }
+  std::ranges::sort(ranksByPeer_, {}, [this](int other) { return &peer(other); });
 }
 
-std::vector<int> Roster::neighboursOf(int other) const {
-  std::set<int> ranks;
-  for (int distance = 1; distance < size(); distance *= 2) {
-    ranks.insert((other + distance) % size());
-    ranks.insert((other + size() - distance) % size());
-  }
-  return {ranks.begin(), ranks.end()};
+int Roster::rankOf(const mesh::Peer& wanted) const {
+  const auto found = std::ranges::lower_bound(
+      ranksByPeer_, &wanted, {}, [this](int other) -> const mesh::Peer* { return &peer(other); });
+  return found != ranksByPeer_.end() && &peer(*found) == &wanted ? *found : -1;
 }
 
 std::string Roster::identify(const std::vector<int>& ranks) const {

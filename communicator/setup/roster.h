@@ -4,14 +4,19 @@
 #include <string>
 #include <vector>
 
+#include "communicator/control/gossip.h"
 #include "transport/mesh/mesh.h"
 
 namespace wigwag::detail::setup {
 
 // Who is in a group. It never changes.
 struct Roster {
-  std::uint64_t id = 0;  // the same on every rank, and a multiple of kLanesPerGroup
-  int rank = 0;
+  // Has `mesh` make a peer of each other member.
+  Roster(std::uint64_t groupId, int ownRank, std::vector<connect::Endpoint> endpoints,
+         mesh::Mesh& mesh);
+
+  std::uint64_t id;  // the same on every rank, and a multiple of kLanesPerGroup
+  int rank;
   std::vector<connect::Endpoint> members;
   std::vector<mesh::Peer*> peers;  // null for this rank
 
@@ -22,15 +27,15 @@ struct Roster {
   mesh::Peer& peer(int other) const { return *peers[static_cast<std::size_t>(other)]; }
 
   // -1 if it is no member.
-  int rankOf(const mesh::Peer& peer) const;
+  int rankOf(const mesh::Peer& wanted) const;
 
-  // The ranks at a distance of 1, 2, 4, ... either way. They keep control connections to this one,
-  // and the graph stays whole through the loss of any few ranks.
-  std::vector<int> neighbours() const { return neighboursOf(rank); }
-  std::vector<int> neighboursOf(int other) const;
+  std::vector<int> neighbours() const { return control::neighboursOf(rank, size()); }
 
   // "rank 2 (node-b, pid 4711)"; for several, "ranks 1 and 3".
   std::string identify(const std::vector<int>& ranks) const;
+
+ private:
+  std::vector<int> ranksByPeer_;  // in the order of their peers' addresses
 };
 
 // A group's ordered streams to one peer are numbered from its id.

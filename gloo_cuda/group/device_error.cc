@@ -6,7 +6,7 @@
 #include <bit>
 #include <optional>
 
-#include "communicator/fault/fault_diagnosis.h"
+#include "communicator/fault/blame.h"
 
 namespace wigwag::detail::gpu::group {
 namespace {
@@ -55,21 +55,22 @@ std::optional<fault::Failure> diagnoseMismatch(const fault::GroupHealth& health,
   if (own.plan.isMessage() && !workspace.usesProxy()) {
     if (auto failure = diagnoseMessage(roster, workspace)) return failure;
   }
-  fault::FaultDiagnosis diagnosis(roster, health.history(), own.number, reportedAt);
-  diagnosis.suspect({{fault::Failure::Kind::kMismatch, others,
-                      fmt::format("{} on the GPU differs between {} and rank {}", nameOfCall(own),
-                                  roster.identify(others), roster.rank)},
-                     {}});
+  control::Diagnosis::Versions versions;
+  int known = 0;
   for (int rank = 0; rank < roster.size() && !own.plan.isMessage() && !workspace.usesProxy();
        ++rank) {
     const DeviceReport* const report = mismatchOf(workspace, rank);
     if (report == nullptr || report->plan.isMessage()) continue;
-    fault::RankStatus status;
-    status.rank = rank;
-    status.signature = report->plan.signature;
-    diagnosis.add(status);
+    versions[report->plan.signature.words()].insert(rank);
+    ++known;
   }
-  return diagnosis.conclude(Clock::now(), {});
+  const bool isTimeUp = Clock::now() >= reportedAt + timing::kAnswerTime;
+  if (versions.size() > 1 && (known == roster.size() || isTimeUp))
+    return fault::blameMismatch(own.number, versions, roster);
+  if (!isTimeUp) return std::nullopt;
+  return fault::Failure{fault::Failure::Kind::kMismatch, others,
+                        fmt::format("{} on the GPU differs between {} and rank {}", nameOfCall(own),
+                                    roster.identify(others), roster.rank)};
 }
 
 // As in "rank 2 is alive but has not ...".

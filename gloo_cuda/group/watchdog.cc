@@ -110,7 +110,7 @@ void Watchdog::watchNccl() {
       ncclCallAfterDeath_.observe(member != dead.end() ? call : 0) > timing::kGpuDepartureGrace;
   // NCCL's error names no rank. Like a broken link it mostly means a death, so it becomes the
   // failure only if the group has found none by the time that a diagnosis would give up.
-  const bool isUnexplained = ncclError_.observe(error.size()) > timing::kDiagnosisTimeout;
+  const bool isUnexplained = ncclError_.observe(error.size()) > timing::kAnswerTime;
   if (member != dead.end() && (isStuck || isUnexplained)) return health_.failOnDeath(*member);
   if (isUnexplained) return health_.abort("NCCL failed: " + error);
   if (ncclCall_.observe(call) <= std::min(health_.timeout(), timing::kForever)) return;

@@ -102,6 +102,18 @@ WIGWAG_API WigwagStatus wigwagCommOnDevice(WigwagComm* world, WigwagStream strea
 WIGWAG_API WigwagStatus wigwagCommSplit(WigwagComm* comm, int colour, int key, WigwagComm** result);
 WIGWAG_API WigwagStatus wigwagCommShrink(WigwagComm* comm, WigwagComm** result);
 
+/// A collective that admits `count` processes which call wigwagCommJoin with the same directory.
+/// They take the highest ranks. On success the result replaces `comm`, which must still be
+/// destroyed. If a newcomer dies or does not come, `comm` stays usable.
+WIGWAG_API WigwagStatus wigwagCommGrow(WigwagComm* comm, const char* directory, int count,
+                                       WigwagComm** result);
+WIGWAG_API WigwagStatus wigwagCommJoin(const char* directory, WigwagComm** result);
+
+/// How many collectives have succeeded on this rank, in a communicator for host buffers.
+WIGWAG_API WigwagStatus wigwagCommFinishedCalls(WigwagComm* comm, uint64_t* calls);
+/// Of the result of a shrink: how many had succeeded on every survivor, in the old communicator.
+WIGWAG_API WigwagStatus wigwagCommFinishedBeforeShrink(WigwagComm* comm, uint64_t* calls);
+
 /// Waits for the calls in flight. `comm` may be null.
 WIGWAG_API void wigwagCommDestroy(WigwagComm* comm);
 

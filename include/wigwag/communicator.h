@@ -70,6 +70,12 @@ class WIGWAG_API Communicator {
   static Communicator fromExchange(const Exchange& exchange, int rank, int size,
                                    const Options& options = Options::fromEnvironment());
 
+  /// Waits until a running group admits this process with `grow` at the same store, and returns
+  /// that group. It needs the group's `Options::secret`, or else the same secret file. Throws
+  /// `SetupError` if no group admits it within the timeout.
+  static Communicator join(std::shared_ptr<Store> store,
+                           const Options& options = Options::fromEnvironment());
+
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
 
@@ -191,6 +197,12 @@ class WIGWAG_API Communicator {
   /// The group of `ranks`, ranked as listed. Only they call it, all with the same list.
   Communicator subgroup(std::span<const int> ranks);
 
+  /// A collective that admits `count` processes which call `join` at `store`, and returns the group
+  /// of all. Members keep their ranks and connections, and newcomers take the highest ranks. The
+  /// result replaces this communicator, whose later calls throw. If a newcomer dies or does not
+  /// come within the timeout, all members get a `SetupError`, and this communicator stays usable.
+  Communicator grow(std::shared_ptr<Store> store, int count);
+
   /// Pins `data`, so that RDMA moves large parts of it with no copy, in all of this rank's groups.
   /// No other rank takes part, and it costs nothing where RDMA is not in use. Throws
   /// `ResourceError` if the limit on locked memory is too low; the communicator stays usable.
@@ -206,6 +218,13 @@ class WIGWAG_API Communicator {
   /// or cut off is fenced out, and going on takes a majority of the ranks that are not proved dead,
   /// or half with the lowest. A rank that is left out or in the minority gets a `PeerError`.
   Communicator shrink();
+
+  /// How many collectives have succeeded on this rank. They are numbered from 1 in each group.
+  std::uint64_t finishedCalls() const;
+
+  /// Of the result of `shrink`: the number of the last collective of the old group that succeeded
+  /// on every survivor. A rank whose old group has more `finishedCalls` is ahead. Otherwise 0.
+  std::uint64_t finishedBeforeShrink() const;
 
   /// Throws the communicator's error, if it has failed. The death of a rank that no call has needed
   /// is not a failure.

@@ -133,6 +133,34 @@ TEST(CApi, RunsEveryCallOnHostBuffers) {
   });
 }
 
+TEST(CApi, GrowsByANewcomer) {
+  setenv("WIGWAG_SECRET", "a test's", /*overwrite=*/1);  // NOLINT(concurrency-mt-unsafe)
+  const std::string directory = testing::TempDir() + "wigwag-c-grow-" + std::to_string(getpid());
+  const auto expectPlace = [](WigwagComm* group, int expected) {
+    int rank = -1;
+    EXPECT_SUCCESS(wigwagCommRank(group, &rank));
+    EXPECT_EQ(rank, expected);
+    int sum = rank + 1;
+    EXPECT_SUCCESS(wigwagAllreduce(group, &sum, &sum, 1, kWigwagInt32, kWigwagSum));
+    EXPECT_EQ(sum, 6);
+    wigwagCommDestroy(group);
+  };
+  std::jthread newcomer([&] {
+    WigwagComm* group = nullptr;
+    EXPECT_SUCCESS(wigwagCommJoin(directory.c_str(), &group));
+    expectPlace(group, 2);
+  });
+  onTwoRanks([&](WigwagComm* world, int rank) {
+    WigwagComm* group = nullptr;
+    expectRefused(wigwagCommGrow(world, directory.c_str(), 0, &group), "count");
+    EXPECT_SUCCESS(wigwagCommGrow(world, directory.c_str(), 1, &group));
+    expectPlace(group, rank);
+  });
+  newcomer.join();
+  std::filesystem::remove_all(directory);
+  unsetenv("WIGWAG_SECRET");  // NOLINT(concurrency-mt-unsafe)
+}
+
 TEST(CApi, SplitsAndShrinksAndTellsErrorsApart) {
   onTwoRanks([](WigwagComm* world, int rank) {
     WigwagComm* group = world;
@@ -151,6 +179,11 @@ TEST(CApi, SplitsAndShrinksAndTellsErrorsApart) {
     EXPECT_SUCCESS(wigwagCommSize(healed, &number));
     EXPECT_EQ(number, 2);
     EXPECT_SUCCESS(wigwagBarrier(world));
+    uint64_t calls = 9;
+    EXPECT_SUCCESS(wigwagCommFinishedBeforeShrink(healed, &calls));
+    EXPECT_EQ(calls, 0);
+    EXPECT_SUCCESS(wigwagCommFinishedCalls(world, &calls));
+    EXPECT_EQ(calls, 3);
     if (rank == 0) {
       EXPECT_SUCCESS(wigwagCommAbort(healed, "enough"));
     }

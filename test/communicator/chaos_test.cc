@@ -96,8 +96,12 @@ void runRound(unsigned seed) {
   const Shared<SharedState> state;
   std::optional<ScopedTestClock> clock;
   if (scenario.fault == Fault::kFreeze) clock.emplace();
-  RankProcesses ranks(scenario.size, scenario.placement,
-                      [&](Communicator& world) { runRank(world, scenario, *state); });
+  Options options = testOptions();
+  // A rank that freezes in a call is waited for that long.
+  if (scenario.fault == Fault::kFreeze) options.linkTimeout = 1s;
+  RankProcesses ranks(
+      scenario.size, scenario.placement,
+      [&](Communicator& world) { runRank(world, scenario, *state); }, options);
   const auto pauseAtRandom = [&](int mostMicroseconds) {
     std::this_thread::sleep_for(std::chrono::microseconds(draw(random, mostMicroseconds)));
   };

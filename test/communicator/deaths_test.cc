@@ -30,8 +30,8 @@ void meet(Communicator& world, const Counter& arrived) {
   waitUntil([&] { return *arrived >= world.size(); });
 }
 
-// Options whose interrupt check calls `hook`, if it is set. A rank in `shrink` does that each time
-// that it has asked the others.
+// Options whose interrupt check calls `hook`, if it is set. A rank in `shrink` does that whenever
+// it waits.
 Options optionsWithHook(const std::function<void()>& hook) {
   Options options = testOptions();
   options.interruptCheck = [&hook] {
@@ -351,16 +351,67 @@ TEST(ShrinkWithARankThatFreezesInIt, GoesOnSoonAndNeverGivesThatRankAJob) {
     EXPECT_LT(Clock::now() - start, kPromptly);
     EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(1, 2));
   };
-  RankProcesses ranks(4, Placement::kOneHost, body, optionsWithHook(hook));
+  Options options = optionsWithHook(hook);
+  options.linkTimeout = 2s;
+  RankProcesses ranks(4, Placement::kOneHost, body, options);
   waitUntil([&] { return *asked >= 3; });
   ranks.signal(0, SIGSTOP);
   ranks.awaitSignals({0});
   *isFrozen = 1;
-  advanceClockInSteps(2s);  // not all of the limit, so that the live ranks have time to answer
+  advanceClockInSteps(2s);  // not all of the wait, so that the live ranks have time to answer
   ranks.join(1);
   ranks.join(2);
   ranks.signal(0, SIGCONT);
   ranks.joinAllBut({3});
+}
+
+// Rank 3 is as slow as a starved process, and rank 1 is the one that has not made the call.
+TEST_P(Shrink, NeitherBlamesNorLeavesOutAStoppedRankThatHasMadeTheCall) {
+  const Counter arrived;
+  const Counter stage;
+  const Counter timedOut;
+  const ScopedTestClock clock;
+  RankProcesses ranks(5, GetParam(), [&](Communicator& world) {
+    meet(world, arrived);
+    while (world.rank() == 1) pause();
+    const Request request = world.barrierAsync();
+    awaitCall(world, 2);
+    ++*stage;
+    waitUntil([&] { return *stage == 5; });
+    if (world.rank() != 3) world.setTimeout(1ms);
+    EXPECT_THAT(errorOf<TimeoutError>([&] { request.wait(); }).ranks(), ElementsAre(1));
+    world.setTimeout(1min);
+    ++*timedOut;
+    Communicator rest = world.shrink();
+    EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(0, 2, 3, 4));
+  });
+  waitUntil([&] { return *stage == 4; });
+  advanceClockInSteps(5s);  // for it to show its call
+  ranks.signal(3, SIGSTOP);
+  ranks.awaitSignals({3});
+  ++*stage;
+  waitUntil([&] { return *timedOut == 3; });
+  advanceClockInSteps(6s);
+  ranks.signal(3, SIGCONT);
+  ranks.joinAllBut({1});
+}
+
+TEST(Shrinking, TellsTheLastCallThatAllSurvivorsHaveFinished) {
+  const Counter arrived;
+  const Counter sent;
+  RankProcesses ranks(3, Placement::kTcp, [&](Communicator& world) {
+    meet(world, arrived);
+    std::array value{5};
+    if (world.rank() == 2) world.gather(std::span(value), {}, 0);  // it only sends
+    if (world.rank() == 2) ++*sent;
+    waitUntil([&] { return *sent == 1; });
+    if (world.rank() == 1) (void)raise(SIGKILL);
+    const Communicator rest = world.shrink();
+    EXPECT_EQ(world.finishedCalls(), world.rank() == 2 ? 2 : 1);
+    EXPECT_EQ(rest.finishedBeforeShrink(), 1);
+    EXPECT_EQ(rest.finishedCalls(), 0);
+  });
+  ranks.joinAllBut({1});
 }
 
 TEST(LeavingAfterAFailure, IsPromptThoughAFrozenRankHasNotReadItsData) {
@@ -414,9 +465,10 @@ TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
   const Counter questions;
   const ScopedTestClock clock;
   Options options = testOptions();
+  options.linkTimeout = 1s;
   bool isVoter = false;
   options.interruptCheck = [&] {
-    if (isVoter && ++*questions == 40) (void)raise(SIGKILL);  // it is called for each question
+    if (isVoter && ++*questions == 40) (void)raise(SIGKILL);  // long after its vote
   };
   RankProcesses ranks(
       3, Placement::kTcp,
@@ -425,7 +477,7 @@ TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
         if (world.rank() == 0) (void)raise(SIGSTOP);
         while (world.rank() == 1) pause();
         isVoter = world.rank() == 2;
-        EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("minority"));
+        EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
       },
       options);
   ranks.awaitSignals({0});

@@ -52,6 +52,7 @@ TEST(ResendMemory, CountsTowardsTheLimitAndIsGivenBack) {
   std::array<LinkFaults, 2> faults;
   Options options = testOptions();
   options.memoryLimit = 8 << 20;
+  std::latch taken(1);
   std::latch sent(1);
   runOverTcp(
       faults,
@@ -60,11 +61,26 @@ TEST(ResendMemory, CountsTowardsTheLimitAndIsGivenBack) {
             detail::communicator::Group::of(world).context().budget();
         const std::size_t before = budget.granted();
         std::vector<int> values = patternOf<int>(world.rank(), 5'000'000);
-        world.broadcast(std::span(values), 0);
+        if (world.rank() == 1) taken.wait();  // or the memory may be given back before it is seen
+        const Request request = world.broadcastAsync(std::span(values), 0);
+        std::size_t most = before;
+        const auto watchUntil = [&](const std::function<bool()>& isMet) {
+          return detail::waitUntil(
+              [&] {
+                most = std::max(most, budget.granted());
+                return isMet();
+              },
+              detail::deadlineAfter(60s));
+        };
+        if (world.rank() == 0) {
+          EXPECT_TRUE(watchUntil([&] { return most > before; }));
+          taken.count_down();
+          EXPECT_TRUE(watchUntil([&] { return request.isDone(); }));
+        }
+        request.wait();
         EXPECT_TRUE(values == patternOf<int>(0, values.size()));
         if (world.rank() == 1) return sent.wait();
-        EXPECT_GT(budget.granted(), before);
-        EXPECT_LE(budget.granted() - before, options.memoryLimit / 4);
+        EXPECT_LE(most - before, options.memoryLimit / 4);
         EXPECT_TRUE(detail::waitUntil([&] { return budget.granted() == before; },
                                       detail::deadlineAfter(60s)));
         sent.count_down();

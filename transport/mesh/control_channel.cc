@@ -225,6 +225,7 @@ void ControlChannel::stop() noexcept {
 void ControlChannel::end(Loss loss) {
   stop();
   socket_.reset();
+  loss.isWitnessed = true;
   owner_.onControlEnded(std::move(loss));
 }
 

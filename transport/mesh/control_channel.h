@@ -39,6 +39,9 @@ class ControlChannel {
   // It has been connected and has not ended, though it may be broken just now.
   bool isEstablished() const { return epoch_ > 0 && !hasEnded_; }
   bool isConnected() const { return socket_ && !hasEnded_ && !saidGoodbye_; }
+  bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
+  // Neither side has ever asked for it.
+  bool isUnused() const { return !isWanted_; }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;

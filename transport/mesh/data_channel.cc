@@ -172,7 +172,9 @@ transport::Connector& DataChannel::connectorOf(std::size_t provider) {
       .firstDialKey = key,
       .reserveDescriptors =
           [this](std::size_t count) {
-            return hasDescriptors_ = hasDescriptors_ || mesh_.reserveDescriptors(count);
+            if (reservedDescriptors_ == 0 && mesh_.reserveDescriptors(count))
+              reservedDescriptors_ = count;
+            return reservedDescriptors_ > 0;
           },
       .onLink = [this, provider](auto link) { adopt(provider, std::move(link)); },
       .guard =

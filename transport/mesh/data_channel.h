@@ -59,6 +59,7 @@ class DataChannel {
 
   // Why the link is down, while it is being made again.
   std::optional<std::string> whyDown() const;
+  std::size_t reservedDescriptors() const { return reservedDescriptors_; }
   std::uint64_t breaks() const { return breaks_; }
   std::uint64_t resentBytes() const {
     return resumable_ != nullptr ? resumable_->resentBytes() : 0;
@@ -99,7 +100,7 @@ class DataChannel {
   bool isWanted_ = false;
   bool hasPeerClosed_ = false;
   bool hasEnded_ = false;
-  bool hasDescriptors_ = false;
+  std::size_t reservedDescriptors_ = 0;
 
   // The present epoch.
   std::uint64_t epoch_ = 0;

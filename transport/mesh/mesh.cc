@@ -282,6 +282,24 @@ Peer& Mesh::peer(const connect::Endpoint& endpoint) {
   return state_->peerFor(endpoint);
 }
 
+bool Mesh::forgetPeers(const std::function<bool(const Peer&)>& release) {
+  MutexLock lock(state_->mutex_);
+  if (!state_->events_.empty()) return false;  // they point to their peers
+  std::vector<MeshPeer*> idle;
+  for (const auto& [id, peer] : state_->peers_) {
+    if (peer->isIdle()) idle.push_back(peer.get());
+  }
+  lock.unlock();
+  std::erase_if(idle, [&](const MeshPeer* peer) { return !release(*peer); });
+  lock.lock();
+  for (const MeshPeer* peer : idle) {
+    for (const auto& provider : providers()) provider->forget(peer->endpoint());
+    state_->reserved_ -= peer->reservedDescriptors();
+    state_->peers_.erase(std::uint64_t{peer->endpoint().id});
+  }
+  return true;
+}
+
 const transport::Providers& Mesh::providers() const noexcept { return state_->providers_; }
 
 const transport::Provider& Mesh::providerFor(const connect::Endpoint& other) const {

@@ -35,9 +35,11 @@ struct Loss {
   };
   Kind kind = Kind::kDied;
   // For kUnreachable, each address tried and why it failed. For kNoResources, the limit.
-  std::string detail;
+  std::string detail{};
   // With kUnreachable: it was on this host and no longer listens, so it has either died or closed.
   bool gone = false;
+  // This rank has seen the control connection end, so all that the peer sent on it has arrived.
+  bool isWitnessed = false;
 };
 
 // What can be told from outside about a peer that does not answer.
@@ -54,8 +56,8 @@ struct FaultCounts {
   std::uint64_t resentBytes = 0;
 };
 
-// Another rank's mesh, shared by all the groups that the two ranks are in. It lives as long as the
-// mesh that made it. Thread-safe, and nothing here blocks or calls the observer.
+// Another rank's mesh, shared by all the groups that the two ranks are in. It lives until its mesh
+// ends or forgets it. Thread-safe, and nothing here blocks or calls the observer.
 class Peer {
  public:
   virtual ~Peer() = default;
@@ -128,6 +130,10 @@ class Mesh {
 
   // The peer with this identity. Learns any new addresses, and connects nothing.
   Peer& peer(const connect::Endpoint& endpoint);
+
+  // Destroys the peers that are lost or were never connected, of those that `release` gives up.
+  // Only the observer's `onTick` may call it. False if it must be called again later.
+  bool forgetPeers(const std::function<bool(const Peer&)>& release);
 
   const transport::Providers& providers() const noexcept;
   // The one that has made the data link to `other`, or would. Both sides get the same answer.

@@ -119,8 +119,9 @@ void MeshPeer::accept(const connect::ConnectRequest& request,
 void MeshPeer::advance(Clock::time_point now, bool isTick) {
   mutex_.assertHeld();
   if (isReportedDead_ && !control_.isConnected() && !deferredLoss_) {
+    const bool isWitnessed = control_.hasSeenEndOfFile();
     control_.disconnect();
-    onControlEnded({Loss::Kind::kDied, {}});
+    onControlEnded({.kind = Loss::Kind::kDied, .isWitnessed = isWitnessed});
   }
   guarded([&]() WIGWAG_REQUIRES(mutex_) {
     control_.advance(isTick);
@@ -204,6 +205,16 @@ void MeshPeer::lose(Loss loss) {
   isLost_ = true;
   isConnected_ = false;
   mesh_.notify([this](MeshObserver& observer) { observer.onLoss(*this, loss_); });
+}
+
+bool MeshPeer::isIdle() const {
+  mutex_.assertHeld();
+  return isLost_ || (control_.isUnused() && !wantsLink_ && !isReportedDead_);
+}
+
+std::size_t MeshPeer::reservedDescriptors() const {
+  mutex_.assertHeld();
+  return data_.reservedDescriptors();
 }
 
 bool MeshPeer::leave() {

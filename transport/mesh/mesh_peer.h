@@ -57,6 +57,9 @@ class MeshPeer final : public Peer, private ChannelOwner {
   bool needsHeartbeats() const;
 
   void lose(Loss loss) override;
+  // It is lost, or has never had a connection.
+  bool isIdle() const;
+  std::size_t reservedDescriptors() const;
   bool hasLink() const { return link_.load() != nullptr; }
 
   // Says goodbye, as soon as the queued messages are on their way. True once nothing is left to do.

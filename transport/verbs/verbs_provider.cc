@@ -60,6 +60,11 @@ bool VerbsProvider::canReach(const connect::Endpoint& /*self*/,
   return statusOf(peer.id).isUsed;
 }
 
+void VerbsProvider::forget(const connect::Endpoint& peer) {
+  const MutexLock lock(mutex_);
+  peers_.erase(peer.id);
+}
+
 void VerbsProvider::reconsider(const connect::Endpoint& peer) {
   const MutexLock lock(mutex_);
   if (const auto found = peers_.find(peer.id); found != peers_.end())

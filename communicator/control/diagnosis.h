@@ -1,0 +1,130 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "communicator/call/call_history.h"
+#include "communicator/control/call_probes.h"
+#include "communicator/control/gossip.h"
+
+namespace wigwag::detail::control {
+
+// Finds the ranks to blame when a call times out or ranks disagree on it.
+//
+// One rank sees only that a call went wrong. It starts a round, in which every rank's mesh thread
+// adds where that rank stands. Ranks with the same answer share one set, so the state stays small.
+//
+// A rank is blamed for what it reports itself, or for what a neighbour has seen of it. That its
+// answer has not arrived here says nothing, since any rank on the way may be slow.
+class Diagnosis {
+ public:
+  // Where a rank stands with respect to the call in question.
+  struct Position {
+    // The order is that of blame. A rank that is stuck in an earlier call is only held up.
+    enum class Stage : std::uint8_t { kBetweenCalls, kInEarlierCall, kEntered, kLongPast };
+
+    Stage stage = Stage::kBetweenCalls;
+    std::uint64_t call = 0;  // the one in question, or the latest if it has not got that far
+    call::Signature::Words signature{};  // of `call`
+
+    auto operator<=>(const Position&) const = default;
+  };
+
+  struct State {
+    // A later round replaces an earlier one. Within a round, the earlier call does, since a later
+    // fault follows from it.
+    std::uint32_t round = 0;
+    std::uint64_t sequence = 0;
+
+    std::map<Position, RankSet> positions;
+    RankSet absent;       // have left or died, and will not answer
+    RankSet shown;        // a neighbour knows that they have made the call
+    RankSet silent;       // a contact has waited for their answer
+    RankSet missing;      // silent, and that contact is a neighbour who has not been shown the call
+    RankSet unreachable;  // silent, and so is their host
+
+    void write(WireWriter& writer) const;
+    static State read(WireReader& reader, int size);
+  };
+
+  struct Suspicion {
+    enum class Kind : std::uint8_t {
+      kMismatch,
+      kCallTimeout,     // any rank may be holding the call up
+      kMessageTimeout,  // only one of `awaited` can be
+    };
+
+    Kind kind = Kind::kMismatch;
+    // Beyond all calls, for a wait that has no number in the group's history.
+    std::uint64_t sequence = 0;
+    RankSet awaited{};
+  };
+
+  // Who has passed which arguments to one call.
+  using Versions = std::map<call::Signature::Words, RankSet>;
+
+  // With all of it empty, the round has shown nothing to explain the suspicion.
+  struct Finding {
+    std::uint64_t sequence = 0;
+    Versions versions{};  // if ranks disagree
+    RankSet late{};       // they answer, and stand at `latePosition`
+    Position latePosition{};
+    RankSet silent{};
+    bool isUnreachable = false;  // of any of `silent`
+    // Those of `late` and `silent` that have provably made the others wait out the timeout.
+    RankSet overdue{};
+  };
+
+  // `isUnreachable` says of a silent contact whether its host is silent too.
+  Diagnosis(int rank, int size, Duration linkTimeout, const call::CallHistory& history,
+            const CallProbes& probes, std::function<bool(int)> isUnreachable);
+
+  // Only a rank with a suspicion of its own finds others late or silent. It replaces any earlier.
+  void suspect(Suspicion suspicion);
+  void noteAbsent(int other);
+  void receive(int sender, const State& theirs);
+
+  // Due after each batch of the calls above, and at least every timing::kGroupTick.
+  Output<State> tick(Clock::time_point now);
+  std::optional<Finding> takeFinding() { return std::exchange(finding_, std::nullopt); }
+
+  bool isActive() const { return isActive_; }
+  std::uint64_t sequence() const { return state_.sequence; }
+  // Whether two ranks are known to have passed different arguments.
+  bool showsMismatch() const;
+  // Ends this rank's part, until it has a new suspicion or hears of another round.
+  void stop();
+
+ private:
+  void restart(std::uint32_t round, std::uint64_t sequence);
+  void noteNews();
+  Position ownPosition() const;
+  void report(Clock::time_point now);
+  std::optional<Finding> conclude() const;
+  std::optional<Finding> concludeMismatch(bool isOver, bool isQuiet) const;
+  void findLate(Finding& finding) const;
+
+  const int rank_;
+  const int size_;
+  const Duration linkTimeout_;
+  const call::CallHistory& history_;
+  const CallProbes& probes_;
+  const std::function<bool(int)> isUnreachable_;
+
+  RunningTime time_;
+  std::optional<Gossip> gossip_;  // from the first round on
+  RankSet absent_;
+  State state_;
+  RankSet answered_;  // all ranks in the state's positions
+  bool isActive_ = false;
+  Duration startedAt_{};
+  Duration newsAt_{};
+  std::optional<Suspicion> suspicion_;
+  std::optional<Finding> finding_;
+};
+
+}  // namespace wigwag::detail::control

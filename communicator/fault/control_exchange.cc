@@ -1,0 +1,46 @@
+#include "communicator/fault/control_exchange.h"
+
+#include <utility>
+
+#include "communicator/fault/control_handler.h"
+
+namespace wigwag::detail::fault {
+
+void ControlExchange::onMessage(int sender, WireReader& body) {
+  std::vector<std::string> parts;
+  while (!body.atEnd()) parts.push_back(body.getString());
+  const MutexLock lock(mutex_);
+  allgather_.receive(sender, std::move(parts));
+  changed_.notifyAll();
+}
+
+void ControlExchange::noteEnd(int other) {
+  const MutexLock lock(mutex_);
+  ended_.insert(other);
+  changed_.notifyAll();
+}
+
+std::vector<std::string> ControlExchange::run(
+    std::string part, const std::function<void(std::optional<int>)>& whileWaiting) {
+  MutexLock lock(mutex_);
+  allgather_.start(std::move(part));
+  for (bool hasChecked = false;; hasChecked = !hasChecked) {
+    for (const auto& [to, parts] : allgather_.advance()) {
+      WireWriter message = startControlMessage(roster_.id, ControlMessage::kParts);
+      for (const std::string& next : parts) message.putString(next);
+      roster_.peer(to).sendControl(message.bytes());
+    }
+    const std::optional<int> awaited = allgather_.awaited();
+    if (!awaited) return allgather_.takeParts();
+    const bool hasEnded = ended_.contains(*awaited);
+    if (hasChecked && !hasEnded) {
+      changed_.waitUntil(lock, Clock::now() + timing::kShrinkPollInterval);
+    } else {
+      lock.unlock();
+      whileWaiting(hasEnded ? awaited : std::nullopt);
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace wigwag::detail::fault

@@ -1,0 +1,87 @@
+#pragma once
+
+// A job whose ranks run the library's state machines over a simulated network. Around them it does
+// what communicator/fault/ and communicator/shrink.cc do, and what a program would: it calls shrink
+// whenever its group fails.
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "communicator/control/allgather.h"
+#include "test/communicator/control/network.h"
+
+namespace wigwag::test {
+
+class Simulation {
+ public:
+  static constexpr std::uint64_t kFirstGroup = 1;
+
+  struct Settings {
+    int size = 0;
+    Network::Settings network;
+    Duration timeout{};  // of a shrink
+    // Whether messages are written and read again, and survivors run the allgather. Both take
+    // memory that grows with the square of the size.
+    bool isThorough = true;
+  };
+
+  // A group, as any of its ranks knows it.
+  struct Group {
+    std::uint64_t parent = 0;
+    std::vector<int> members;    // by their ranks in the first group, like all ranks here
+    std::uint64_t finished = 0;  // what its decision says of the parent's calls
+    bool isFormed = false;       // some rank has got it from shrink
+  };
+
+  struct Finding {
+    Duration at;
+    RankSet blamed;
+  };
+
+  enum class Status : std::uint8_t { kRunning, kShrinking, kFenced, kMinority };
+
+  Simulation(Settings settings, unsigned seed);
+  Simulation(const Simulation&) = delete;
+  Simulation& operator=(const Simulation&) = delete;
+  ~Simulation();
+
+  Network& network() { return network_; }
+  Random& random() { return random_; }
+
+  // A rank's program, in the first group.
+  void makeCall(int rank, std::uint64_t count, bool finishes);
+  void timeOut(int rank);
+  void abort(int rank);
+  // It will never call shrink.
+  void keepBusy(int rank);
+
+  // Until every rank that is alive and awake is busy, has given up, or runs in a healthy group.
+  // That is not looked for before `earliest`. False if `limit` comes first.
+  bool run(Duration earliest, Duration limit);
+
+  const std::vector<Finding>& findings() const { return findings_; }
+  const std::map<std::uint64_t, Group>& groups() const { return groups_; }
+  Status statusOf(int rank) const;
+  std::uint64_t groupOf(int rank) const;
+  // Where each live rank stands, for a test that fails.
+  std::string describe() const;
+  // When a rank last got a group from shrink.
+  Duration lastFormedAt() const { return lastFormedAt_; }
+
+ private:
+  class Rank;
+
+  const Settings settings_;
+  Random random_;
+  Network network_;
+  std::map<std::uint64_t, Group> groups_;
+  std::vector<std::unique_ptr<Rank>> ranks_;
+  std::vector<Finding> findings_;
+  Duration lastFormedAt_{};
+};
+
+}  // namespace wigwag::test

@@ -1,0 +1,239 @@
+// The control plane's promises, in seeded simulations. CHAOS_ROUNDS sets how many of each.
+
+#include "test/communicator/control/simulation.h"
+
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace wigwag::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Status = Simulation::Status;
+
+constexpr Duration kLinkTimeout = 4s;
+constexpr Duration kCallTimeout = 1s;  // every rank has shown its call by then
+constexpr Duration kForEver = 1h;
+constexpr unsigned kRounds = WIGWAG_SANITIZED ? 40 : 500;
+
+// Up to 64 ranks, and mostly few, since that is where the quorum is close.
+Simulation::Settings drawSettings(unsigned seed, int fewest) {
+  Random random(~seed);
+  const int size = fewest + draw(random, (draw(random, 4) == 0 ? 65 : 12) - fewest);
+  return {
+      size,
+      {50us, (1 << draw(random, 15)) * 1us, draw(random, 2) * (5 << draw(random, 6)), kLinkTimeout},
+      kCallTimeout};
+}
+
+// A job in which every rank has finished a call, and is about to make the next.
+class Job : public Simulation {
+ public:
+  Job(const Settings& settings, unsigned seed)
+      : Simulation(settings, seed), size(settings.size), everyone(RankSet::all(size)) {
+    for (int rank = 0; rank < size; ++rank) makeCall(rank, 7, /*finishes=*/true);
+  }
+
+  int any() { return draw(random(), size); }
+  Duration upTo(Duration most) { return most * draw(random(), 1000) / 1000; }
+  // Soon after the timeout at any scale of time, so that faults hit every step.
+  Duration anyStep() { return kCallTimeout + upTo(100us * (1 << draw(random(), 17))); }
+  RankSet some(int most) {
+    RankSet ranks;
+    for (int left = 1 + draw(random(), most); left > 0; --left) ranks.insert(any());
+    return ranks;
+  }
+
+  void at(Duration time, std::function<void()> action) {
+    network().schedule(time, -1, std::move(action));
+  }
+
+  void waitInNextCall(const RankSet& ranks) {
+    for (const int rank : ranks.ranks()) {
+      makeCall(rank, 100, /*finishes=*/false);
+      network().schedule(kCallTimeout + upTo(20ms), rank, [this, rank] { timeOut(rank); });
+    }
+  }
+
+  // Stops some of `ranks` once, for less than the link timeout.
+  void addLoad(const RankSet& ranks) {
+    const int oneIn = 1 + draw(random(), 8);
+    for (const int rank : ranks.ranks()) {
+      if (draw(random(), oneIn) != 0) continue;
+      at(kCallTimeout + upTo(kLinkTimeout / 4),
+         [this, rank] { network().pause(rank, upTo(kLinkTimeout / 2)); });
+    }
+  }
+
+  void runToEnd(Duration earliest = kCallTimeout + kLinkTimeout) {
+    ASSERT_TRUE(run(earliest, 2min)) << "it does not end:\n" << describe();
+  }
+
+  void expectBlamed(const RankSet& guilty) const {
+    EXPECT_FALSE(findings().empty());
+    for (const Finding& finding : findings()) EXPECT_EQ(finding.blamed.ranks(), guilty.ranks());
+  }
+
+  void expectToGoOn(const RankSet& survivors) {
+    const std::vector<int> ranks = survivors.ranks();
+    for (const int rank : ranks) {
+      ASSERT_EQ(statusOf(rank), Status::kRunning) << "rank " << rank << " of\n" << describe();
+      ASSERT_EQ(groupOf(rank), groupOf(ranks[0])) << "rank " << rank << " of\n" << describe();
+    }
+    EXPECT_EQ(groups().at(groupOf(ranks[0])).members, ranks);
+  }
+
+  // The groups that were ever formed must descend from each other.
+  void expectOneJob() const {
+    const auto descends = [&](std::uint64_t group, std::uint64_t ancestor) {
+      while (group != 0 && group != ancestor) group = groups().at(group).parent;
+      return group != 0;
+    };
+    for (const auto& [one, first] : groups()) {
+      for (const auto& [other, second] : groups()) {
+        EXPECT_TRUE(!first.isFormed || !second.isFormed || descends(one, other) ||
+                    descends(other, one))
+            << testing::PrintToString(first.members) << " and "
+            << testing::PrintToString(second.members) << " of " << size << " both went on";
+      }
+    }
+  }
+
+  const int size;
+  const RankSet everyone;
+};
+
+TEST(SimulatedJobs, NameALateRankAndNoOtherUnderLoad) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 3), seed);
+    const RankSet late{job.any()};
+    job.keepBusy(late.ranks()[0]);
+    job.waitInNextCall(job.everyone - late);
+    job.addLoad(job.everyone);
+    job.runToEnd();
+    job.expectBlamed(late);
+    job.expectToGoOn(job.everyone - late);
+  });
+}
+
+TEST(SimulatedJobs, NameAllLateAndFrozenRanks) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Simulation::Settings settings = drawSettings(seed, 5);
+    settings.network.resetsOneIn = 0;
+    Job job(settings, seed);
+    const RankSet guilty = job.some(2);
+    for (const int rank : guilty.ranks())
+      draw(job.random(), 2) == 0 ? job.keepBusy(rank) : job.network().pause(rank, kForEver);
+    job.waitInNextCall(job.everyone - guilty);
+    job.runToEnd();
+    job.expectBlamed(guilty);
+    EXPECT_LT(job.findings().at(0).at, kCallTimeout + 1s);
+    job.expectToGoOn(job.everyone - guilty);
+  });
+}
+
+TEST(SimulatedJobs, NameTheRankThatDiffersUnderLoad) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 5), seed);
+    const int odd = job.any();
+    job.addLoad(job.everyone);
+    job.at(kCallTimeout + job.upTo(kLinkTimeout / 4), [&] {
+      for (int rank = 0; rank < job.size; ++rank) job.makeCall(rank, rank == odd ? 99 : 100, false);
+    });
+    job.runToEnd();
+    job.expectBlamed({odd});
+    job.expectToGoOn(job.everyone);
+  });
+}
+
+TEST(SimulatedJobs, KeepEveryRankThroughLoadAndAShortOutage) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 2), seed);
+    const int behind = job.any();
+    for (int rank = 0; rank < job.size; ++rank) job.makeCall(rank, 100, rank != behind);
+    job.at(kCallTimeout, [&] { job.abort(job.any()); });
+    job.addLoad(job.everyone);
+    job.at(job.anyStep(), [&] { job.network().partition(job.some(job.size), job.upTo(1s)); });
+    job.runToEnd();
+    job.expectToGoOn(job.everyone);
+    EXPECT_EQ(job.groups().at(job.groupOf(0)).finished, 1);
+  });
+}
+
+TEST(SimulatedJobs, GoOnWithoutAnyNumberOfRanksThatDieAtAnyStep) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 2), seed);
+    const RankSet victims = job.some(job.size) - RankSet{job.any()};
+    job.at(kCallTimeout, [&] {
+      for (int rank = 0; rank < job.size; ++rank) job.abort(rank);
+    });
+    for (const int rank : victims.ranks()) {
+      const Duration time = job.anyStep();
+      job.at(time, [&, rank] { job.network().killAfterMessages(rank, draw(job.random(), 20)); });
+      job.at(time + 100ms, [&, rank] { job.network().kill(rank); });
+    }
+    job.runToEnd(10s);
+    job.expectOneJob();
+    // A dead rank that no survivor can prove dead counts against them.
+    if (2 * victims.size() < job.size) job.expectToGoOn(job.everyone - victims);
+  });
+}
+
+TEST(SimulatedJobs, NeverBecomeTwoAndAlwaysEnd) {
+  runChaosRounds(4 * kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 2), seed);
+    job.waitInNextCall(job.everyone);
+    for (int faults = 1 + draw(job.random(), 6); faults > 0; --faults) {
+      const Duration length = job.upTo(3 * kLinkTimeout);
+      const RankSet ranks = job.some(draw(job.random(), 2) == 0 ? job.size : 2);
+      job.at(job.anyStep() + draw(job.random(), 2) * kLinkTimeout,
+             [&, length, ranks, kind = draw(job.random(), 4)] {
+               if (kind == 0) job.network().partition(ranks, length);
+               for (const int rank : ranks.ranks()) {
+                 if (kind == 1) job.network().pause(rank, length);
+                 if (kind == 2) job.network().kill(rank);
+                 if (kind == 3) job.network().killAfterMessages(rank, draw(job.random(), 30));
+               }
+             });
+    }
+    job.runToEnd(25s);
+    job.expectOneJob();
+  });
+}
+
+// One rank is late, and is named and left out. Returns the most messages that a rank has sent.
+std::int64_t loseALateRank(int size) {
+  Job job({size, {50us, {}, 0, 2min}, 30min, /*isThorough=*/false}, 1);
+  const RankSet late{size / 3};
+  job.keepBusy(size / 3);
+  job.waitInNextCall(job.everyone - late);
+  job.runToEnd(kCallTimeout);
+  job.expectBlamed(late);
+  job.expectToGoOn(job.everyone - late);
+
+  const Duration named = job.findings().at(0).at - kCallTimeout;
+  const Duration agreed = job.lastFormedAt() - job.findings().at(0).at;
+  EXPECT_LT(named, 2s);
+  EXPECT_LT(agreed, 2s);
+  std::int64_t most = 0;
+  for (int rank = 0; rank < size; ++rank) most = std::max(most, job.network().sentBy(rank));
+  fmt::print("{} simulated ranks: named in {} ms, agreed in {} ms, at most {} messages a rank\n",
+             size, named / 1ms, agreed / 1ms, most);
+  return most;
+}
+
+TEST(ALargeSimulatedJob, NeedsMessagesThatGrowWithTheLogarithmOfItsSize) {
+  constexpr int kSmallBits = 7;
+  constexpr int kLargeBits = WIGWAG_SANITIZED ? 9 : 14;
+  const std::int64_t small = loseALateRank(1 << kSmallBits);
+  // A rank has 2 log N - 1 neighbours. The square of the logarithm would double the bound.
+  EXPECT_LE(loseALateRank(1 << kLargeBits),
+            small * (2 * kLargeBits - 1) / (2 * kSmallBits - 1) * 5 / 4);
+}
+
+}  // namespace
+}  // namespace wigwag::test

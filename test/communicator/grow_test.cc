@@ -1,0 +1,220 @@
+// Groups that admit newcomers.
+
+#include <malloc.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <latch>
+#include <thread>
+
+#include "test/communicator/helpers.h"
+#include "test/rendezvous/fixtures.h"
+
+namespace wigwag::test {
+namespace {
+
+WIGWAG_ON_EACH_PLACEMENT(Grow);
+
+Options withSecret(const std::string& secret = "the job's") {
+  Options options = testOptions();
+  options.secret = secret;
+  return options;
+}
+
+// Runs `body` on a thread, as the process that would be placed as `rank`.
+std::jthread startNewcomer(Placement placement, int rank,
+                           const std::function<void(const Options&)>& body) {
+  return std::jthread(
+      [=] { EXPECT_NO_THROW(body(place(withSecret(), placement, rank))) << "newcomer " << rank; });
+}
+
+const detail::mesh::Peer& peerOf(const Communicator& group, int other) {
+  return detail::communicator::Group::of(group).roster().peer(other);
+}
+
+TEST_P(Grow, GivesNewcomersTheHighestRanksAndKeepsTheMembersLinks) {
+  const auto store = std::make_shared<MemoryStore>();
+  std::atomic<int> newRanks = 0;
+  const auto work = [](Communicator& world) {
+    EXPECT_EQ(world.size(), 6);
+    expectAllreduceWorks(world, 100'000);
+    Communicator half = world.split(world.rank() % 2).value();
+    expectAllreduceWorks(half);
+  };
+  std::vector<std::jthread> newcomers;
+  for (const int rank : {3, 4, 5}) {
+    newcomers.push_back(startNewcomer(GetParam(), rank, [&](const Options& options) {
+      Communicator world = Communicator::join(store, options);
+      newRanks |= 1 << world.rank();
+      work(world);
+    }));
+  }
+  const auto body = [&](Communicator& world) {
+    expectAllreduceWorks(world);
+    const int next = (world.rank() + 1) % 3;
+    Communicator grown = world.grow(store, 3);
+    EXPECT_EQ(grown.rank(), world.rank());
+    EXPECT_EQ(&peerOf(grown, next), &peerOf(world, next));
+    EXPECT_EQ(peerOf(grown, next).faultCounts().controlBreaks, 0);
+    EXPECT_THAT(errorOf<Error>([&] { world.barrier(); }).what(), HasSubstr("grow"));
+    errorOf<Error>([&] { world.shrink(); });
+    work(grown);
+  };
+  runRanks(3, GetParam(), body, withSecret());
+  newcomers.clear();
+  EXPECT_EQ(newRanks, 0b111'000);
+}
+
+TEST_P(Grow, FailsAloneIfANewcomerNeverComesAndLeavesTheOthersWaiting) {
+  const auto store = std::make_shared<MemoryStore>();
+  const std::jthread newcomer = startNewcomer(GetParam(), 2, [&](const Options& options) {
+    Communicator world = Communicator::join(store, options);
+    expectAllreduceWorks(world);
+  });
+  const ScopedTestClock clock;
+  const auto body = [&](Communicator& world) {
+    world.setTimeout(10s);
+    const std::jthread time([&] {
+      if (world.rank() != 0) return;
+      waitUntil([&] { return store->get("wigwag-grow/answer").has_value(); });
+      advanceClockInSteps(10s);
+    });
+    EXPECT_THAT(errorOf<SetupError>([&] { world.grow(store, 2); }).what(),
+                HasSubstr("1 of 2 newcomers came within 10 s"));
+    expectAllreduceWorks(world);
+    world = world.grow(store, 1);
+    expectAllreduceWorks(world);
+  };
+  runRanks(2, GetParam(), body, withSecret());
+}
+
+// Kills its process once it has been written to so often.
+class FatalStore final : public Store {
+ public:
+  FatalStore(const std::string& folder, int writes) : store_(folder), writesLeft_(writes) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    store_.set(key, value);
+    if (key.find("/join/") != std::string::npos && --writesLeft_ == 0) (void)raise(SIGKILL);
+  }
+  std::optional<std::string> get(const std::string& key) override { return store_.get(key); }
+
+ private:
+  FileStore store_;
+  int writesLeft_;
+};
+
+// The last rank leaves, and comes back as a newcomer that dies in the set-up.
+TEST_P(Grow, FailsAloneIfANewcomerDies) {
+  for (const int writes : {1, 2}) {
+    const ScratchDirectory folder;
+    const auto body = [&](Communicator& world) {
+      std::optional<Communicator> members = world.split(world.rank() == 3 ? kNoColour : 0);
+      leave(world);
+      if (!members) {
+        Communicator::join(std::make_shared<FatalStore>(folder.path(), writes),
+                           place(withSecret(), GetParam(), 3));
+        return ADD_FAILURE() << "the newcomer has survived";
+      }
+      const auto error = errorOf<SetupError>(
+          [&] { members->grow(std::make_shared<FileStore>(folder.path()), 1); });
+      EXPECT_THAT(error.ranks(), ElementsAre(3)) << error.what();
+      expectAllreduceWorks(*members);
+    };
+    RankProcesses(4, GetParam(), body, withSecret()).joinAllBut({3});
+  }
+}
+
+TEST_P(Grow, TakesBackARankThatWasFencedOut) {
+  const auto store = std::make_shared<MemoryStore>();
+  std::latch shrunk(2);
+  const auto body = [&](Communicator& world) {
+    const int rank = world.rank();
+    world.barrier();
+    if (rank == 0) {
+      shrunk.wait();
+      EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
+      world = Communicator::join(store, place(withSecret(), GetParam(), rank));
+    } else {
+      world.setTimeout(20ms);
+      errorOf<TimeoutError>([&] { world.barrier(); });
+      world.setTimeout(1min);
+      world = world.shrink();
+      shrunk.count_down();
+      world = world.grow(store, 1);
+    }
+    EXPECT_EQ(world.rank(), (rank + 2) % 3);
+    expectAllreduceWorks(world, 100'000);
+  };
+  runRanks(3, GetParam(), body, withSecret());
+}
+
+TEST(Growing, AdmitsNoProcessWithAnotherSecret) {
+  const auto store = std::make_shared<MemoryStore>();
+  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 1, [&](const Options& options) {
+    EXPECT_THAT(errorOf<SetupError>([&] { Communicator::join(store, withSecret("other")); }).what(),
+                HasSubstr("WIGWAG_SECRET"));
+    Communicator::join(store, options).barrier();
+  });
+  runRanks(
+      1, Placement::kOneHost, [&](Communicator& world) { world.grow(store, 1).barrier(); },
+      withSecret());
+}
+
+TEST(Growing, RefusesBadArgumentsAndCountsThatDiffer) {
+  const auto store = std::make_shared<MemoryStore>();
+  Options impatient = withSecret();
+  impatient.timeout = 10ms;
+  EXPECT_THAT(errorOf<SetupError>([&] { Communicator::join(store, impatient); }).what(),
+              HasSubstr("no group admitted"));
+  errorOf<ArgumentError>([&] { Communicator::join(nullptr, withSecret()); });
+  const auto body = [&](Communicator& world) {
+    errorOf<ArgumentError>([&] { world.grow(nullptr, 1); });
+    errorOf<ArgumentError>([&] { world.grow(store, 0); });
+    const auto error = errorOf<MismatchError>([&] { world.grow(store, 1 + world.rank() / 2); });
+    EXPECT_THAT(error.what(), AllOf(HasSubstr("grow by 1"), HasSubstr("grow by 2")));
+    EXPECT_THAT(error.ranks(), ElementsAre(2));
+  };
+  runRanks(3, Placement::kOneHost, body, withSecret());
+}
+
+// GROW_ROUNDS sets another number of rounds.
+TEST_P(Grow, LeaksNothingAsRanksLeaveAndJoin) {
+  const char* asked = std::getenv("GROW_ROUNDS");  // NOLINT(concurrency-mt-unsafe)
+  const int rounds = asked != nullptr ? std::stoi(asked) : WIGWAG_SANITIZED ? 10 : 60;
+  const ScratchDirectory folder;
+  const auto body = [&](Communicator& world) {
+    const auto store = std::make_shared<FileStore>(folder.path());
+    const bool stays = world.rank() < 2;
+    const auto replaceLastRank = [&] {
+      expectAllreduceWorks(world, 100'000);
+      if (stays) {
+        errorOf<PeerError>([&] { world.barrier(); });
+        world = world.shrink().grow(store, 1);
+      } else {
+        leave(world);
+        world = Communicator::join(store, place(withSecret(), GetParam(), 2));
+      }
+    };
+    const auto usage = [&] {
+      return std::array<std::int64_t, 4>{
+          countOwn("fd"), countOwn("task"), countOwn("map_files"),
+          static_cast<std::int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd)};
+    };
+    for (int round = 0; round < 3; ++round) replaceLastRank();
+    const auto before = usage();
+    for (int round = 0; round < rounds; ++round) replaceLastRank();
+    // What one peer takes, whose end may not have been seen to at either count.
+    constexpr std::array<std::int64_t, 4> kSlack{4, 0, 4, 100'000};
+    for (std::size_t kind = 0; kind < before.size(); ++kind) {
+      SCOPED_TRACE(kind);
+      waitUntil([&] { return usage()[kind] <= before[kind] + kSlack[kind]; });
+    }
+    world.barrier();
+  };
+  RankProcesses(3, GetParam(), body, withSecret()).joinAllBut();
+}
+
+}  // namespace
+}  // namespace wigwag::test
