@@ -38,6 +38,10 @@ void bindBackend(py::module_& module) {
       .def("subgroup", &Backend::subgroup, releasingGil)
       .def("recent_calls", &Backend::recentCalls, releasingGil);
   module.def("create_backend", &Backend::create, releasingGil);
+  module.def("create_unconnected_backend", [](const Backend::StorePtr& store, int rank, int size,
+                                              std::chrono::milliseconds timeout) {
+    return c10::make_intrusive<Backend>(store, rank, size, timeout);
+  });
   module.def("prepare_for_exit", &interpreter::prepareForExit, releasingGil);
   module.def("note_escaped", &interpreter::noteEscaped);
   module.def("raising_quoted_errors", &interpreter::raisingQuotedErrors);

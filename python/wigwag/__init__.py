@@ -3,7 +3,7 @@
 `torch.distributed.init_process_group("wigwag")` works without importing this package.
 """
 
-from wigwag._backend import check, recent_calls, shrink
+from wigwag._backend import check, create_process_group, recent_calls, shrink
 from wigwag._backend import register as _register
 from wigwag._build_info import VERSION as _VERSION
 from wigwag._errors import (
@@ -28,6 +28,7 @@ __all__ = [
     "SetupError",
     "TimeoutError",
     "check",
+    "create_process_group",
     "map_pinned_tensor",
     "recent_calls",
     "seq_add_one",

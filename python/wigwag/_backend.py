@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from datetime import timedelta
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -26,18 +27,25 @@ _survivors_await_group = False
 
 def register() -> None:
     """Makes the name known, without loading the extension module or starting CUDA."""
-    devices = ["cpu", "cuda"] if torch.version.cuda else ["cpu"]
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_devices())
+
+
+def _devices() -> list[str]:
+    return ["cpu", "cuda"] if torch.version.cuda else ["cpu"]
+
+
+def _prepare_process() -> None:
+    _extension.load()
+    _skip_flight_recorder()
+    _extension.watch_for_ctrl_c()
+    _extension.finish_calls_at_exit(os.getpid())
 
 
 def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend:
     # `pg_options` are another backend's, if any: programs pass NCCL's whatever the backend is.
-    _extension.load()
+    _prepare_process()
     from wigwag import _C
 
-    _skip_flight_recorder()
-    _extension.watch_for_ctrl_c()
-    _extension.finish_calls_at_exit(os.getpid())
     if not dist.is_initialized():
         _C.begin_job()
     if _survivors is not None:
@@ -47,13 +55,61 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
             ranks = group.global_ranks_in_group or list(range(group.group_size))
             return _survivors.subgroup(group.store, ranks, group.timeout)
 
-    backend = _C.create_backend(group.store, group.group_rank, group.group_size, group.timeout)
+    arguments = group.store, group.group_rank, group.group_size, group.timeout
+    if getattr(group, "enable_reconfigure", False):
+        return _C.create_unconnected_backend(*arguments)
+    backend = _C.create_backend(*arguments)
     if not dist.is_initialized():  # so this is the default group
         if torch.cuda.is_initialized():
             backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
         else:
             backend.connect_chosen_devices(None, 0)
     return backend
+
+
+def create_process_group(
+    store: dist.Store,
+    rank: int,
+    world_size: int,
+    timeout: timedelta | None = None,
+    *,
+    enable_reconfigure: bool = False,
+) -> dist.ProcessGroup:
+    """Connects `world_size` ranks through `store`, as a group that needs no default group.
+
+    torch does not keep track of it: end it with its `shutdown()` or `abort()`. With
+    `enable_reconfigure`, this returns at once, and the group connects in its `reconfigure`.
+    """
+    check_store(store)
+    if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
+        raise ArgumentError(f"rank {rank!r} is not one of a group of {world_size!r} ranks")
+    if enable_reconfigure and not hasattr(dist.ProcessGroup, "reconfigure"):
+        raise ArgumentError(f"reconfigure needs torch 2.14 or later, not {torch.__version__}")
+    timeout = checked_timeout(timeout)
+    _prepare_process()
+    from wigwag import _C
+
+    create = _C.create_unconnected_backend if enable_reconfigure else _C.create_backend
+    backend = create(store, rank, world_size, timeout)
+    group = dist.ProcessGroup(store, rank, world_size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    for device in _devices():
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return group
+
+
+def check_store(store: object) -> None:
+    if not isinstance(store, dist.Store):
+        raise ArgumentError(f"the store must be a torch.distributed.Store, but is {store!r}")
+
+
+def checked_timeout(timeout: object) -> timedelta:
+    """None gives torch's default, for which the backend takes WIGWAG_TIMEOUT."""
+    if timeout is None:
+        return dist.constants.default_pg_timeout
+    if not isinstance(timeout, timedelta) or timeout < timedelta(milliseconds=1):
+        raise ArgumentError(f"the timeout must be a timedelta of 1 ms or more, but is {timeout!r}")
+    return timeout
 
 
 def _skip_flight_recorder() -> None:

@@ -1,12 +1,17 @@
 #include "python/backend/c10d/backend.h"
 
+#include <c10/util/hash.h>
 #include <wigwag/wigwag.h>
 
 #include <algorithm>
 #include <array>
+#include <iomanip>
 #include <numeric>
+#include <random>
+#include <sstream>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
+#include <variant>
 
 #include "python/backend/c10d/work.h"
 #include "python/backend/common.h"
@@ -41,23 +46,67 @@ wigwag::Options optionsFor(std::chrono::milliseconds timeout) {
   return options;
 }
 
+Communicator connectThrough(const Backend::StorePtr& store, int rank, int size,
+                            std::chrono::milliseconds timeout) {
+  // The ranks may have added different callbacks so far. A group that is open needs its counts.
+  if (TorchGroup::all().empty()) host::Callback::restartCounts();
+  return {std::make_shared<TorchStore>(store), rank, size, optionsFor(timeout)};
+}
+
+constexpr std::string_view kHandlePrefix = "wigwag:";
+
+// Handles sort by rank. The random part tells a process from the one that it replaces.
+std::string makeHandle(int rank) {
+  std::random_device random;
+  std::ostringstream handle;
+  handle << kHandlePrefix << std::setfill('0') << std::setw(10) << rank << ':' << std::hex
+         << random() << '-' << random();
+  return handle.str();
+}
+
 }  // namespace
 
 c10::intrusive_ptr<Backend> Backend::create(const StorePtr& store, int rank, int size,
                                             std::chrono::milliseconds timeout) {
-  const wigwag::Options options = optionsFor(timeout);
-  return c10::make_intrusive<Backend>(
-      Communicator(std::make_shared<TorchStore>(store), rank, size, options), store,
-      options.timeout);
+  return c10::make_intrusive<Backend>(connectThrough(store, rank, size, timeout), store, timeout);
 }
 
 Backend::Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout)
-    : c10d::Backend(communicator.rank(), communicator.size()),
+    : Backend(std::move(store), communicator.rank(), communicator.size(), timeout) {
+  attach(std::move(communicator));
+}
+
+Backend::Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout)
+    : c10d::Backend(rank, size),
       store_(std::move(store)),
-      originalRanks_(size_),
-      group_(TorchGroup::open(std::move(communicator), timeout)) {
-  std::iota(originalRanks_.begin(), originalRanks_.end(), 0);
+      handle_(makeHandle(rank)),
+      timeout_(optionsFor(timeout).timeout) {
   init();
+}
+
+void Backend::attach(Communicator communicator) {
+  rank_ = communicator.rank();
+  size_ = communicator.size();
+  sequence_ = 0;
+  originalRanks_.resize(size_);
+  std::iota(originalRanks_.begin(), originalRanks_.end(), 0);
+  std::shared_ptr<TorchGroup> open = TorchGroup::open(std::move(communicator), timeout_);
+  const MutexLock lock(mutex_);
+  group_.swap(open);
+}
+
+// An idle group is not aborted, since a peer may still be in the last call that this rank finished.
+void Backend::leave() {
+  const std::shared_ptr<TorchGroup> open = groupIfOpen();
+  if (!open) return;
+  bool isIdle = true;
+  open->forEachDevice([&isIdle](DeviceBackend& backend) { isIdle = isIdle && backend.isIdle(); });
+  if (!isIdle) open->abort("its process group was reconfigured");
+  interpreter::withoutGil([&open] { open->drain(); });
+  open->host().errors().ignore();
+  open->markFailureReported();
+  const MutexLock lock(mutex_);
+  group_.reset();
 }
 
 std::shared_ptr<TorchGroup> Backend::groupIfOpen() {
@@ -66,9 +115,10 @@ std::shared_ptr<TorchGroup> Backend::groupIfOpen() {
 }
 
 std::shared_ptr<TorchGroup> Backend::group() {
-  std::shared_ptr<TorchGroup> open = groupIfOpen();
-  if (!open) throw ArgumentError("this process group has been destroyed");
-  return open;
+  const MutexLock lock(mutex_);
+  WIGWAG_REQUIRE(!isDestroyed_, "this process group has been destroyed");
+  WIGWAG_REQUIRE(group_, "this process group is not connected until a reconfigure has succeeded");
+  return group_;
 }
 
 WorkPtr Backend::submit(TorchOp&& operation) {
@@ -125,7 +175,8 @@ void Backend::finishCudaCollectives(std::chrono::milliseconds timeout) {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (device.is_cuda()) group()->requireCuda().connect(device);
+  if (const auto open = groupIfOpen(); open && device.is_cuda())
+    open->requireCuda().connect(device);
 }
 
 void Backend::connectChosenDevices(std::optional<int> device, int deviceCount) {
@@ -142,13 +193,13 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
-  return subgroup(store, ranks, options ? options->timeout : group()->host().timeout());
+  return subgroup(store, ranks, options ? options->timeout : timeout_.load());
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const StorePtr& store,
                                                  const c10::intrusive_ptr<Options>& options,
                                                  const int& rank, const int& size) {
-  return create(store, rank, size, options ? options->timeout : group()->host().timeout());
+  return create(store, rank, size, options ? options->timeout : timeout_.load());
 }
 
 // The ranks that stay connect anew through the store, so this also works once the group has failed.
@@ -167,16 +218,57 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
                static_cast<int>(staying.size()));
 }
 
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+// The rank leaves its old group first, which ends the waits of peers that are to join the new one.
+WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
+  WIGWAG_REQUIRE(!interpreter::isInCallback(),
+                 "a future's callback cannot reconfigure a process group, since that ",
+                 "waits for the callbacks of its calls");
+  {
+    const MutexLock lock(mutex_);
+    WIGWAG_REQUIRE(!isDestroyed_, "this process group has been destroyed");
+  }
+  std::vector<std::string> handles;
+  std::visit([&](const auto& given) { handles.assign(given.begin(), given.end()); },
+             options.handles);
+  if (!std::holds_alternative<std::vector<std::string>>(options.handles))
+    std::ranges::sort(handles);
+  std::set<std::string_view> seen;
+  for (const std::string& handle : handles) {
+    WIGWAG_REQUIRE(handle.starts_with(kHandlePrefix), "reconfigure got \"", handle,
+                   "\", which is not the handle of a wigwag group");
+    WIGWAG_REQUIRE(seen.insert(handle).second, "reconfigure got the handle ", handle, " twice");
+  }
+  const auto self = std::ranges::find(handles, handle_);
+  WIGWAG_REQUIRE(self != handles.end(), "reconfigure must get this rank's own handle, ", handle_,
+                 ". A rank that is left out takes no part");
+  WIGWAG_REQUIRE(!usedUuids_.contains(options.uuid), "the uuid ", options.uuid,
+                 " was already used by this group. Give each reconfigure a new one");
+  const std::chrono::milliseconds timeout = options.timeout.value_or(timeout_);
+  WIGWAG_REQUIRE(timeout.count() > 0, "the timeout of reconfigure must be positive");
+
+  // Only ranks that were given the same handles can meet.
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(
+      c10::str("reconfigure/", options.uuid, "/", c10::sha1(c10::Join(",", handles)).str()),
+      store_);
+  leave();
+  interpreter::withoutGil([&] {
+    const interpreter::WaitScope waiting;
+    attach(connectThrough(store, static_cast<int>(self - handles.begin()),
+                          static_cast<int>(handles.size()), timeout));
+  });
+  usedUuids_.insert(options.uuid);
+  return finishedWork(rank_, c10d::OpType::UNKNOWN, {});
+}
+#endif
+
 // A rank that is lost during the allgather may fail it on some ranks only. Those shrink again here
 // and the others after their next call, so ranks are told apart by numbers that never change.
 Backend::Shrunk Backend::shrinkToSurvivors() {
   const std::shared_ptr<TorchGroup> open = group();
   for (const std::shared_ptr<TorchGroup>& any : TorchGroup::all()) {
     any->abort("it called shrink");
-    try {
-      any->host().check();  // or the library would print the group's error as unreported
-    } catch (const Error&) {
-    }
+    any->markFailureReported();
   }
   interpreter::ErrorLog::ignoreAll();
   cuda::ignoreCudaFailures();
@@ -199,7 +291,7 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
   for (int rank = 0; rank < size_; ++rank) {
     if (!std::ranges::binary_search(originalRanks, originalRanks_[rank])) lost.push_back(rank);
   }
-  auto next = c10::make_intrusive<Backend>(std::move(survivors), store_, open->host().timeout());
+  auto next = c10::make_intrusive<Backend>(std::move(survivors), store_, timeout_);
   next->originalRanks_ = std::move(originalRanks);
   return {std::move(next), std::move(lost)};
 }
@@ -207,12 +299,12 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
 c10::intrusive_ptr<Backend> Backend::subgroup(const StorePtr& store, const std::vector<int>& ranks,
                                               std::chrono::milliseconds timeout) {
   return c10::make_intrusive<Backend>(group()->host().communicator().subgroup(ranks), store,
-                                      optionsFor(timeout).timeout);
+                                      timeout);
 }
 
 // A copy, because torch changes what it gets before it passes it to `split`.
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
-  auto options = c10::make_intrusive<Options>(getBackendName(), group()->host().timeout());
+  auto options = c10::make_intrusive<Options>(getBackendName(), timeout_);
   options->group_name = getGroupUid();
   options->group_desc = getGroupDesc();
   return options;
@@ -221,11 +313,14 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 std::string Backend::recentCalls() { return group()->host().communicator().recentCalls(); }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
-  group()->forEachDevice([timeout](DeviceBackend& backend) { backend.setTimeout(timeout); });
+  if (const auto open = groupIfOpen())
+    open->forEachDevice([timeout](DeviceBackend& backend) { backend.setTimeout(timeout); });
+  timeout_ = timeout;
 }
 
 c10d::ErrorType Backend::getError() {
-  const std::shared_ptr<TorchGroup> open = group();
+  const std::shared_ptr<TorchGroup> open = groupIfOpen();
+  if (!open) return c10d::ErrorType::COMM_ERROR;
   try {
     open->forEachDevice([](DeviceBackend& backend) { backend.check(); });
     return c10d::ErrorType::SUCCESS;
@@ -244,7 +339,10 @@ void Backend::waitForPendingWorks() {
 }
 
 void Backend::abort() {
-  if (const auto open = groupIfOpen()) open->abort("its process group was aborted");
+  const std::shared_ptr<TorchGroup> open = groupIfOpen();
+  if (!open) return;
+  open->abort("its process group was aborted");
+  open->markFailureReported();  // a peer's abort may have come first
 }
 
 void Backend::shutdown() {
@@ -253,12 +351,13 @@ void Backend::shutdown() {
                  "waits for the callbacks of its calls");
   const std::shared_ptr<TorchGroup> open = groupIfOpen();
   // While this waits, `abort` can still reach the group.
-  if (!open) return;
-  interpreter::withoutGil([&open] { open->drain(); });
+  if (open) interpreter::withoutGil([&open] { open->drain(); });
   {
     const MutexLock lock(mutex_);
     group_.reset();
+    isDestroyed_ = true;
   }
+  if (!open) return;
   if (const std::exception_ptr error = open->unseenError()) std::rethrow_exception(error);
 }
 

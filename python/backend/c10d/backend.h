@@ -12,6 +12,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
@@ -37,6 +38,9 @@ class Backend final : public c10d::Backend {
                                             std::chrono::milliseconds timeout);
 
   Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout);
+
+  // One that is not connected until `reconfigure`.
+  Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout);
 
   // A collective that connects the ranks' GPUs if it is plain which each will use. `device` is this
   // rank's current one if it has started CUDA, and `deviceCount` the number that it can see.
@@ -115,6 +119,11 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
 
   const std::string getBackendName() const override { return "wigwag"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
@@ -127,9 +136,13 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
 
  private:
-  // Null after `shutdown`, when `group` throws.
+  // Null after `shutdown`, and while there is no connection. `group` throws then.
   std::shared_ptr<TorchGroup> groupIfOpen();
   std::shared_ptr<TorchGroup> group();
+
+  // No call may run beside these two.
+  void attach(Communicator communicator);
+  void leave();
 
   WorkPtr submit(TorchOp&& operation);
   WorkPtr coalesce(WorkPtr work);
@@ -137,10 +150,14 @@ class Backend final : public c10d::Backend {
   int checkedRank(std::int64_t rank, const char* role) const;
 
   const StorePtr store_;
+  const std::string handle_;          // names this backend in `reconfigure`
+  std::set<std::int64_t> usedUuids_;  // by `reconfigure`
+  std::atomic<std::chrono::milliseconds> timeout_;
   std::vector<int> originalRanks_;  // what each rank was before any `shrinkToSurvivors`
   std::atomic<std::uint64_t> sequence_ = 0;
   Mutex mutex_;
   std::shared_ptr<TorchGroup> group_ WIGWAG_GUARDED_BY(mutex_);
+  bool isDestroyed_ WIGWAG_GUARDED_BY(mutex_) = false;
   // Set between startCoalescing and endCoalescing.
   std::optional<std::vector<WorkPtr>> coalesced_ WIGWAG_GUARDED_BY(mutex_);
 };

@@ -72,6 +72,13 @@ void TorchGroup::drainCuda() {
   if (!isInherited() && cuda_) drainQuietly(*cuda_);
 }
 
+void TorchGroup::markFailureReported() {
+  try {
+    if (!isInherited()) host_.check();
+  } catch (const Error&) {
+  }
+}
+
 std::exception_ptr TorchGroup::unseenError() {
   if (isInherited()) return nullptr;
   const std::exception_ptr onGpu = cuda::unseenCudaFailure();

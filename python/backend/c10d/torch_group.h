@@ -35,6 +35,7 @@ class TorchGroup {
   void abort(std::string_view reason);
   void drain();
   void drainCuda();
+  void markFailureReported();  // or the library would print it when the group is released
 
   // An error that nobody has seen, of this group's calls or of any CUDA call, or else null.
   std::exception_ptr unseenError();

@@ -110,7 +110,8 @@ class CombinedWork final : public OrderedWork {
 class FinishedWork final : public OrderedWork {
  public:
   FinishedWork(int rank, c10d::OpType type, std::vector<at::Tensor> results)
-      : OrderedWork(rank, type), future_(makeFuture(results.front().device())) {
+      : OrderedWork(rank, type),
+        future_(makeFuture(results.empty() ? at::kCPU : results.front().device())) {
     future_->markCompleted(std::move(results));
     finish();
   }

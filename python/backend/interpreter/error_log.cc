@@ -86,7 +86,7 @@ std::exception_ptr ErrorLog::anyUnseen() {
 }
 
 void ErrorLog::ignoreAll() {
-  for (const std::shared_ptr<ErrorLog>& log : allErrorLogs()) log->isIgnored_ = true;
+  for (const std::shared_ptr<ErrorLog>& log : allErrorLogs()) log->ignore();
 }
 
 void ErrorLog::record(const std::exception_ptr& error) {

@@ -37,6 +37,9 @@ class ErrorLog {
 
   void record(const std::exception_ptr& error);
 
+  // The program has left the group behind, so none of its errors counts as unseen.
+  void ignore() noexcept { isIgnored_ = true; }
+
   // Null if there is none.
   std::exception_ptr unseen();
 
