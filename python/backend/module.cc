@@ -35,6 +35,12 @@ void bindBackend(py::module_& module) {
       .def("perform_nocolor_split", [](Backend& /*self*/, const py::object& /*device*/) {})
       .def("connect_chosen_devices", &Backend::connectChosenDevices, releasingGil)
       .def("shrink_to_survivors", &Backend::shrinkToSurvivors, releasingGil)
+      .def("grow", &Backend::grow, releasingGil)
+      .def("finished_calls", &Backend::finishedCalls, releasingGil)
+      .def("finished_before_shrink", &Backend::finishedBeforeShrink)
+      .def(
+          "has_failed", [](Backend& self) { return self.getError() != c10d::ErrorType::SUCCESS; },
+          releasingGil)
       .def("subgroup", &Backend::subgroup, releasingGil)
       .def("recent_calls", &Backend::recentCalls, releasingGil);
   module.def("create_backend", &Backend::create, releasingGil);
@@ -42,6 +48,7 @@ void bindBackend(py::module_& module) {
                                               std::chrono::milliseconds timeout) {
     return c10::make_intrusive<Backend>(store, rank, size, timeout);
   });
+  module.def("join", &Backend::join, releasingGil);
   module.def("prepare_for_exit", &interpreter::prepareForExit, releasingGil);
   module.def("note_escaped", &interpreter::noteEscaped);
   module.def("raising_quoted_errors", &interpreter::raisingQuotedErrors);

@@ -3,7 +3,7 @@
 `torch.distributed.init_process_group("wigwag")` works without importing this package.
 """
 
-from wigwag._backend import check, create_process_group, recent_calls, shrink
+from wigwag._backend import check, create_process_group, recent_calls
 from wigwag._backend import register as _register
 from wigwag._build_info import VERSION as _VERSION
 from wigwag._errors import (
@@ -17,6 +17,7 @@ from wigwag._errors import (
     TimeoutError,
 )
 from wigwag._flags import map_pinned_tensor, seq_add_one, wait_flag, write_flag
+from wigwag._membership import finished_before_shrink, finished_calls, grow, join, shrink
 
 __all__ = [
     "AbortError",
@@ -29,6 +30,10 @@ __all__ = [
     "TimeoutError",
     "check",
     "create_process_group",
+    "finished_before_shrink",
+    "finished_calls",
+    "grow",
+    "join",
     "map_pinned_tensor",
     "recent_calls",
     "seq_add_one",

@@ -1,8 +1,9 @@
-"""Gives torch.distributed its backends: new ones, and those of a failed job's survivors."""
+"""Gives torch.distributed its backends: new ones, and those of a shrunk or grown job."""
 
 from __future__ import annotations
 
 import os
+import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING, cast
 
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 NAME = "wigwag"
 
-# The backend that the last `shrink` made. Until it is the default group's, it waits to become that.
-# Then new groups are made as its subgroups, since the store may have died with rank 0.
-_survivors: _C.Backend | None = None
-_survivors_await_group = False
+# The backend that the last `shrink`, `grow` or `join` made. Once it is the default group's, new
+# groups are made as its subgroups, since the store may have died with rank 0.
+_successor: _C.Backend | None = None
+_successor_awaits_group = False
 
 
 def register() -> None:
@@ -34,7 +35,7 @@ def _devices() -> list[str]:
     return ["cpu", "cuda"] if torch.version.cuda else ["cpu"]
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     _extension.load()
     _skip_flight_recorder()
     _extension.watch_for_ctrl_c()
@@ -43,17 +44,17 @@ def _prepare_process() -> None:
 
 def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend:
     # `pg_options` are another backend's, if any: programs pass NCCL's whatever the backend is.
-    _prepare_process()
+    prepare_process()
     from wigwag import _C
 
     if not dist.is_initialized():
         _C.begin_job()
-    if _survivors is not None:
-        if _survivors_await_group:
-            return _survivors
-        if _survivors is _backend_of(dist.group.WORLD):
+    if _successor is not None:
+        if _successor_awaits_group:
+            return _successor
+        if _successor is backend_of(dist.group.WORLD):
             ranks = group.global_ranks_in_group or list(range(group.group_size))
-            return _survivors.subgroup(group.store, ranks, group.timeout)
+            return _successor.subgroup(group.store, ranks, group.timeout)
 
     arguments = group.store, group.group_rank, group.group_size, group.timeout
     if getattr(group, "enable_reconfigure", False):
@@ -65,6 +66,28 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
         else:
             backend.connect_chosen_devices(None, 0)
     return backend
+
+
+def make_default(
+    backend: _C.Backend, name: str, store: dist.Store, device: torch.device | None
+) -> None:
+    """Makes the default group, of which there must be none, from a backend that is connected."""
+    global _successor, _successor_awaits_group
+    _successor, _successor_awaits_group = backend, True
+    excepthook = sys.excepthook  # torch wraps it once more for each default group
+    try:
+        dist.init_process_group(
+            name,
+            store=store,
+            rank=backend.rank(),
+            world_size=backend.size(),
+            timeout=backend.options._timeout,
+        )
+    finally:
+        _successor_awaits_group = False
+        sys.excepthook = excepthook
+    # Bound only now, or torch would connect the GPUs before there is a group to shrink again.
+    dist.distributed_c10d._get_default_group().bound_device_id = device
 
 
 def create_process_group(
@@ -86,7 +109,7 @@ def create_process_group(
     if enable_reconfigure and not hasattr(dist.ProcessGroup, "reconfigure"):
         raise ArgumentError(f"reconfigure needs torch 2.14 or later, not {torch.__version__}")
     timeout = checked_timeout(timeout)
-    _prepare_process()
+    prepare_process()
     from wigwag import _C
 
     create = _C.create_unconnected_backend if enable_reconfigure else _C.create_backend
@@ -123,7 +146,7 @@ def _skip_flight_recorder() -> None:
         self_recording.add(NAME)
 
 
-def _backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
+def backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
     if isinstance(group, dist.ProcessGroup):
         for device in group._device_types:
             backend = group._get_backend(device)
@@ -133,15 +156,20 @@ def _backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
     return None
 
 
+def require_backend(caller: str, group: dist.ProcessGroup | None = None) -> _C.Backend:
+    backend = backend_of(dist.group.WORLD if group is None else group)
+    if backend is None:
+        kind = "default process group" if group is None else "process group"
+        raise ArgumentError(f"{caller} needs a {kind} whose backend is wigwag")
+    return backend
+
+
 def recent_calls(group: dist.ProcessGroup | None = None) -> str:
     """This rank's latest collectives on CPU tensors, oldest first, one a line.
 
     Something to log with an error. `group` is the default group unless given.
     """
-    backend = _backend_of(dist.group.WORLD if group is None else group)
-    if backend is None:
-        raise ArgumentError("recent_calls needs a process group whose backend is wigwag")
-    return backend.recent_calls()
+    return require_backend("recent_calls", group).recent_calls()
 
 
 def check() -> None:
@@ -154,36 +182,3 @@ def check() -> None:
     from wigwag import _C
 
     _C.await_cuda_calls()
-
-
-def shrink() -> list[int]:
-    """After a failure, makes the surviving ranks the default group, and returns those it lost.
-
-    Every survivor calls this once. They agree by themselves on who is left, and keep their order
-    but are numbered from 0 again. All other groups are destroyed: make them again, and with them
-    whatever holds a group, such as a DistributedDataParallel. A rank that the others have left out,
-    or that is cut off with a minority, gets a `PeerError`.
-    """
-    global _survivors, _survivors_await_group
-    world = dist.group.WORLD
-    failed = _backend_of(world)
-    if world is None or failed is None:
-        raise ArgumentError("shrink needs a default process group whose backend is wigwag")
-    name, store, device = dist.get_backend(), world.get_group_store(), world.bound_device_id
-    survivors, lost = failed.shrink_to_survivors()
-    dist.destroy_process_group()
-
-    _survivors, _survivors_await_group = survivors, True
-    try:
-        dist.init_process_group(
-            name,
-            store=torch._C._distributed_c10d.PrefixStore("survivors", store),
-            rank=survivors.rank(),
-            world_size=survivors.size(),
-            timeout=survivors.options._timeout,
-        )
-    finally:
-        _survivors_await_group = False
-    # Bound only now, or torch would connect the GPUs before there is a group to shrink again.
-    dist.distributed_c10d._get_default_group().bound_device_id = device
-    return lost

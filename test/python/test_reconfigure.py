@@ -157,6 +157,24 @@ def test_reconfigure_ends_the_calls_of_the_old_group(me: Rank, is_in_flight: boo
 
 
 @needs_reconfigure
+@pytest.mark.ruins_ranks
+@pytest.mark.jobs("cpu3")
+@pytest.mark.parametrize("is_in_flight", [False, True])
+def test_reconfigure_does_not_wait_for_a_frozen_rank(me: Rank, is_in_flight: bool) -> None:
+    handles = handles_of(me, me.ranks)
+    me.group.set_timeout(timedelta(hours=1))
+    dist.barrier()
+    me.barrier()
+    if me.rank == 0:
+        me.stop(signal.SIGSTOP)
+    if is_in_flight:
+        dist.all_reduce(me.mine(9), async_op=True)
+    dist._reconfigure(1, handles[1:]).wait()
+    check_members(me, me.group, [1, 2])
+    dist.destroy_process_group()
+
+
+@needs_reconfigure
 @pytest.mark.jobs("cpu2")
 def test_a_reconfigure_that_times_out_can_be_tried_again(me: Rank) -> None:
     handles = handles_of(me, me.ranks)

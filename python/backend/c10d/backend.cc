@@ -53,6 +53,14 @@ Communicator connectThrough(const Backend::StorePtr& store, int rank, int size,
   return {std::make_shared<TorchStore>(store), rank, size, optionsFor(timeout)};
 }
 
+std::string broadcastText(Communicator& group, std::string text) {
+  std::array length{text.size()};
+  group.broadcast(std::span(length), 0);
+  text.resize(length.front());
+  group.broadcast(std::as_writable_bytes(std::span(text)), 0);
+  return text;
+}
+
 constexpr std::string_view kHandlePrefix = "wigwag:";
 
 // Handles sort by rank. The random part tells a process from the one that it replaces.
@@ -88,6 +96,7 @@ void Backend::attach(Communicator communicator) {
   rank_ = communicator.rank();
   size_ = communicator.size();
   sequence_ = 0;
+  finishedBeforeShrink_.reset();
   originalRanks_.resize(size_);
   std::iota(originalRanks_.begin(), originalRanks_.end(), 0);
   std::shared_ptr<TorchGroup> open = TorchGroup::open(std::move(communicator), timeout_);
@@ -273,6 +282,7 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
   interpreter::ErrorLog::ignoreAll();
   cuda::ignoreCudaFailures();
   Communicator survivors = open->host().communicator().shrink();
+  const std::uint64_t finished = survivors.finishedBeforeShrink();
   std::vector<int> originalRanks;
   for (;;) {
     try {
@@ -293,8 +303,36 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
   }
   auto next = c10::make_intrusive<Backend>(std::move(survivors), store_, timeout_);
   next->originalRanks_ = std::move(originalRanks);
+  next->finishedBeforeShrink_ = finished;
   return {std::move(next), std::move(lost)};
 }
+
+// The caller destroys torch's groups afterwards, so whatever would make that fail is raised first.
+Backend::Grown Backend::grow(const StorePtr& store, int count, std::string settings) {
+  WIGWAG_REQUIRE(!interpreter::isInCallback(),
+                 "a future's callback cannot grow a process group, since that ",
+                 "waits for the callbacks of its calls");
+  const std::shared_ptr<TorchGroup> open = group();
+  for (const std::shared_ptr<TorchGroup>& any : TorchGroup::all()) {
+    any->drain();
+    if (const std::exception_ptr error = any->unseenError()) std::rethrow_exception(error);
+  }
+  Communicator grown = open->host().communicator().grow(std::make_shared<TorchStore>(store), count);
+  open->markFailureReported();
+  try {
+    settings = broadcastText(grown, settings);
+  } catch (const Error&) {  // the old group is gone, so the new one's next call reports this
+  }
+  return {c10::make_intrusive<Backend>(std::move(grown), store, timeout_), std::move(settings)};
+}
+
+Backend::Grown Backend::join(const StorePtr& store, std::chrono::milliseconds timeout) {
+  Communicator grown = Communicator::join(std::make_shared<TorchStore>(store), optionsFor(timeout));
+  std::string settings = broadcastText(grown, {});
+  return {c10::make_intrusive<Backend>(std::move(grown), store, timeout), std::move(settings)};
+}
+
+std::uint64_t Backend::finishedCalls() { return group()->host().communicator().finishedCalls(); }
 
 c10::intrusive_ptr<Backend> Backend::subgroup(const StorePtr& store, const std::vector<int>& ranks,
                                               std::chrono::milliseconds timeout) {

@@ -55,6 +55,18 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Backend> subgroup(const StorePtr& store, const std::vector<int>& ranks,
                                        std::chrono::milliseconds timeout);
 
+  // Finishes the calls of every group of this process, and gives the backend of this one's ranks
+  // and `count` newcomers. Rank 0's `settings`, a short text, come with it on all of them.
+  using Grown = std::pair<c10::intrusive_ptr<Backend>, std::string>;
+  Grown grow(const StorePtr& store, int count, std::string settings);
+
+  // The newcomer's side of `grow`.
+  static Grown join(const StorePtr& store, std::chrono::milliseconds timeout);
+
+  // Numbers of collectives on CPU tensors. The second is set on the result of `shrinkToSurvivors`.
+  std::uint64_t finishedCalls();
+  std::optional<std::uint64_t> finishedBeforeShrink() const { return finishedBeforeShrink_; }
+
   // For people to read: this rank's latest collectives on CPU tensors.
   std::string recentCalls();
 
@@ -154,6 +166,7 @@ class Backend final : public c10d::Backend {
   std::set<std::int64_t> usedUuids_;  // by `reconfigure`
   std::atomic<std::chrono::milliseconds> timeout_;
   std::vector<int> originalRanks_;  // what each rank was before any `shrinkToSurvivors`
+  std::optional<std::uint64_t> finishedBeforeShrink_;
   std::atomic<std::uint64_t> sequence_ = 0;
   Mutex mutex_;
   std::shared_ptr<TorchGroup> group_ WIGWAG_GUARDED_BY(mutex_);
