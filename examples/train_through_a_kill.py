@@ -13,6 +13,8 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 
 import torch
 import torch.distributed as dist
@@ -66,9 +68,9 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     sys.exit(0 if gap < 1e-4 else 1)
 
 
-def main() -> int:
+def parse_arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=3)
@@ -77,16 +79,24 @@ def main() -> int:
         parser.error("--ranks must be at least 2")
     if args.device == "cuda" and torch.cuda.device_count() == 0:
         parser.error("torch sees no GPU")
-    # Not torchrun or torch.multiprocessing.spawn, which end all ranks when one dies.
+    return args
+
+
+def start(target: Callable[..., None], *arguments: object) -> BaseProcess:
+    """Not torchrun or torch.multiprocessing.spawn, which end all ranks when one dies."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch", "torch._dynamo"])
+    process = processes.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def main() -> int:
+    args = parse_arguments(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            processes.Process(target=run_rank, args=(rank, f"file://{folder}/store", args))
-            for rank in range(args.ranks)
+            start(run_rank, rank, f"file://{folder}/store", args) for rank in range(args.ranks)
         ]
-        for process in ranks:
-            process.start()
         for process in ranks:
             process.join()
     return 0 if all(process.exitcode == 0 for process in ranks[1:]) else 1

@@ -306,6 +306,15 @@ def test_the_example_that_trains_through_a_kill(device: str) -> None:
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_the_example_that_replaces_a_rank_ends_as_an_undisturbed_run(device: str) -> None:
+    example = EXAMPLES / "train_with_a_replacement.py"
+    ((status, output),) = outcomes(launch(example, "--device", device))
+    assert status == 0 and "lost ranks [0], admitted ranks [2]" in output, output
+    digests = re.findall(r"^(\w+) run, rank \d: weights ([0-9a-f]{16})$", output, re.M)
+    assert digests == [(run, digests[0][1]) for run in ["undisturbed"] * 3 + ["disturbed"] * 3]
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_examples_that_measure(device: str) -> None:
     """Each checks its own results. Only the shape of its table is checked here."""
     small = "--layers 1 --vocabulary 64 --batch 1 --tokens 2 --steps 1 --turns 1"
