@@ -61,7 +61,7 @@ def run_rank(rank: int, folder: str, args: argparse.Namespace, role: str) -> Non
         torch.cuda.set_device(rank % torch.cuda.device_count())
     model = nn.Linear(FEATURES, 1, bias=False, device=args.device)
     state = State(model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9))
-    store = dist.FileStore(f"{folder}/store")  # it must outlive any rank
+    store = dist.FileStore(f"{folder}/store")  # type: ignore[attr-defined]
     if role == "newcomer":
         wigwag.join(store)
     else:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from wigwag import _extension
 from wigwag._errors import ArgumentError
@@ -68,9 +69,7 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
     return backend
 
 
-def make_default(
-    backend: _C.Backend, name: str, store: dist.Store, device: torch.device | None
-) -> None:
+def make_default(backend: _C.Backend, name: str, store: Store, device: torch.device | None) -> None:
     """Makes the default group, of which there must be none, from a backend that is connected."""
     global _successor, _successor_awaits_group
     _successor, _successor_awaits_group = backend, True
@@ -91,7 +90,7 @@ def make_default(
 
 
 def create_process_group(
-    store: dist.Store,
+    store: Store,
     rank: int,
     world_size: int,
     timeout: timedelta | None = None,
@@ -122,7 +121,7 @@ def create_process_group(
 
 
 def check_store(store: object) -> None:
-    if not isinstance(store, dist.Store):
+    if not isinstance(store, Store):
         raise ArgumentError(f"the store must be a torch.distributed.Store, but is {store!r}")
 
 

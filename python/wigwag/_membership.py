@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from wigwag import _backend
 from wigwag._errors import ArgumentError
@@ -54,7 +54,7 @@ def finished_before_shrink() -> int:
     return finished
 
 
-def grow(store: dist.Store, count: int) -> list[int]:
+def grow(store: Store, count: int) -> list[int]:
     """Admits `count` processes that call `join(store)` to the default group. Returns their ranks.
 
     Every member calls this, and keeps its rank. As after `shrink`, all other groups are destroyed.
@@ -80,7 +80,7 @@ def grow(store: dist.Store, count: int) -> list[int]:
     return list(range(members.size(), grown.size()))
 
 
-def join(store: dist.Store, timeout: timedelta | None = None) -> None:
+def join(store: Store, timeout: timedelta | None = None) -> None:
     """Waits until a job admits this process with `grow`, and makes that job the default group.
 
     It takes the place of `init_process_group`. `timeout` limits this wait alone, since the group's
@@ -104,7 +104,7 @@ def join(store: dist.Store, timeout: timedelta | None = None) -> None:
     _enter(grown, store, agreed, device=None)
 
 
-def _enter(grown: _C.Backend, store: dist.Store, agreed: str, device: torch.device | None) -> None:
+def _enter(grown: _C.Backend, store: Store, agreed: str, device: torch.device | None) -> None:
     global _grows
     settings = json.loads(agreed)
     _grows = settings["grows"]

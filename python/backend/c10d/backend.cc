@@ -93,8 +93,6 @@ Backend::Backend(StorePtr store, int rank, int size, std::chrono::milliseconds t
 }
 
 void Backend::attach(Communicator communicator) {
-  rank_ = communicator.rank();
-  size_ = communicator.size();
   sequence_ = 0;
   finishedBeforeShrink_.reset();
   originalRanks_.resize(size_);
@@ -263,8 +261,11 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
   leave();
   interpreter::withoutGil([&] {
     const interpreter::WaitScope waiting;
-    attach(connectThrough(store, static_cast<int>(self - handles.begin()),
-                          static_cast<int>(handles.size()), timeout));
+    Communicator communicator = connectThrough(store, static_cast<int>(self - handles.begin()),
+                                               static_cast<int>(handles.size()), timeout);
+    rank_ = communicator.rank();
+    size_ = communicator.size();
+    attach(std::move(communicator));
   });
   usedUuids_.insert(options.uuid);
   return finishedWork(rank_, c10d::OpType::UNKNOWN, {});
