@@ -161,6 +161,19 @@ def test_a_failed_grow_leaves_the_groups_as_they_were(me: Rank, newcomer: str) -
         check_members(me, [0, 1, 2])
 
 
+def test_a_newcomer_waits_through_a_grow_that_a_dead_member_fails(me: Rank) -> None:
+    store = start(me, 2)
+    me.barrier()
+    if me.rank == 0:
+        me.stop(signal.SIGKILL)
+    if me.rank == 1:
+        with pytest.raises(wigwag.PeerError):
+            wigwag.grow(store, 1)
+        assert wigwag.shrink() == [0]
+    admit(me, store, [2])
+    check_members(me, [1, 2])
+
+
 def test_a_rank_that_was_fenced_out_joins_again(me: Rank) -> None:
     store = start(me, 3)
     check_members(me, [0, 1, 2])
