@@ -40,8 +40,6 @@ class ControlChannel {
   bool isEstablished() const { return epoch_ > 0 && !hasEnded_; }
   bool isConnected() const { return socket_ && !hasEnded_ && !saidGoodbye_; }
   bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
-  // Neither side has ever asked for it.
-  bool isUnused() const { return !isWanted_; }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;

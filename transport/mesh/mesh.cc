@@ -75,6 +75,11 @@ class Mesh::State final : public MeshServices {
     if (!leaveBy_) events_.push_back(std::move(call));
   }
 
+  void activate(MeshPeer& peer) override {
+    mutex_.assertHeld();
+    active_.push_back(&peer);
+  }
+
   // Floods the control connections, which reach every rank of a group in a few hops.
   void route(const ReverseConnect& request) override {
     mutex_.assertHeld();
@@ -88,7 +93,7 @@ class Mesh::State final : public MeshServices {
       const ReverseConnect next{request.from, request.to, request.nonce, request.hopsLeft - 1};
       const auto to = peers_.find(request.to);
       if (to != peers_.end() && to->second->isControlConnected()) return to->second->forward(next);
-      for (const auto& [id, peer] : peers_) peer->forward(next);
+      for (MeshPeer* peer : active_) peer->forward(next);
     }
   }
 
@@ -176,9 +181,10 @@ class Mesh::State final : public MeshServices {
         now >= nextPoll_) {
       needsTicks_ = needsHeartbeats_ = false;
       nextPoll_ = Deadline::max();
-      for (const auto& [id, peer] : peers_) {
-        // A peer whose connection could not be accepted is among those that have no link yet.
-        if (shortage && !peer->hasLink()) peer->lose({Loss::Kind::kNoResources, *shortage});
+      if (shortage) loseUnlinkedPeers(*shortage);
+      // By index, since one peer's frames can activate another.
+      for (std::size_t index = 0; index < active_.size(); ++index) {  // NOLINT(*-loop-convert)
+        MeshPeer* const peer = active_[index];
         if (isHeartbeat) peer->onHeartbeat(now);
         peer->advance(now, isTick);
         needsTicks_ = needsTicks_ || peer->needsTicks();
@@ -190,10 +196,17 @@ class Mesh::State final : public MeshServices {
                      needsTicks_ || acceptor_.needsTicks() ? nextTick_ : Deadline::max()});
   }
 
+  // A peer whose connection could not be accepted is among them.
+  void loseUnlinkedPeers(const std::string& shortage) WIGWAG_REQUIRES(mutex_) {
+    for (const auto& [id, peer] : peers_) {
+      if (!peer->hasLink()) peer->lose({Loss::Kind::kNoResources, shortage});
+    }
+  }
+
   bool leave() noexcept WIGWAG_REQUIRES(mutex_) {
     bool isDone = true;
     const Clock::time_point now = Clock::now();
-    for (const auto& [id, peer] : peers_) {
+    for (MeshPeer* peer : active_) {
       if (peer->leave()) continue;
       isDone = false;
       // Once the network is back, the goodbye gets its usual time.
@@ -224,6 +237,7 @@ class Mesh::State final : public MeshServices {
   std::atomic<bool> isWoken_{false};
   connect::Acceptor acceptor_ WIGWAG_GUARDED_BY(mutex_);
   std::unordered_map<std::uint64_t, std::unique_ptr<MeshPeer>> peers_ WIGWAG_GUARDED_BY(mutex_);
+  std::vector<MeshPeer*> active_ WIGWAG_GUARDED_BY(mutex_);
   std::vector<std::function<void(MeshObserver&)>> events_ WIGWAG_GUARDED_BY(mutex_);
   std::deque<std::uint64_t> routed_ WIGWAG_GUARDED_BY(mutex_);  // nonces of reverse connects
   std::size_t reserved_ WIGWAG_GUARDED_BY(mutex_) = 0;
@@ -295,6 +309,7 @@ bool Mesh::forgetPeers(const std::function<bool(const Peer&)>& release) {
   for (const MeshPeer* peer : idle) {
     for (const auto& provider : providers()) provider->forget(peer->endpoint());
     state_->reserved_ -= peer->reservedDescriptors();
+    std::erase(state_->active_, peer);
     state_->peers_.erase(std::uint64_t{peer->endpoint().id});
   }
   return true;

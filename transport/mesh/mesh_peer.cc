@@ -24,13 +24,20 @@ void MeshPeer::guarded(const std::function<void()>& step) {
   }
 }
 
+void MeshPeer::activate() {
+  if (!isActive_) mesh_.activate(*this);
+  isActive_ = true;
+}
+
 void MeshPeer::connectControl() {
   const MutexLock lock(mutex_);
+  activate();
   control_.want(/*isSetUp=*/true);
 }
 
 void MeshPeer::wantControl() {
   mutex_.assertHeld();
+  activate();
   control_.want();
 }
 
@@ -40,6 +47,7 @@ void MeshPeer::sendControl(std::string_view message) {
                             kMaxControlMessageBytes));
   }
   const MutexLock lock(mutex_);
+  activate();
   control_.send(FrameType::kMessage, message);
 }
 
@@ -53,6 +61,7 @@ transport::Link* MeshPeer::link() {
   if (transport::Link* link = link_.load(std::memory_order_acquire)) return link;
   if (!wantsLink_.load()) {
     const MutexLock lock(mutex_);
+    activate();
     wantsLink_ = true;
     data_.want();
   }
@@ -66,6 +75,7 @@ void MeshPeer::requestDrain() {
 
 void MeshPeer::noteDeath() {
   const MutexLock lock(mutex_);
+  activate();
   if (!std::exchange(isReportedDead_, true)) mesh_.wake();
 }
 
@@ -109,6 +119,7 @@ void MeshPeer::forward(const ReverseConnect& request) {
 void MeshPeer::accept(const connect::ConnectRequest& request,
                       std::unique_ptr<connect::FramedSocket> connection) {
   mutex_.assertHeld();
+  activate();
   if (isLost_) return connection->send(FrameType::kRefused, "it has given this rank up for lost");
   guarded([&]() WIGWAG_REQUIRES(mutex_) {
     request.purpose == connect::Purpose::kLink ? data_.accept(request.key, *connection)
@@ -209,7 +220,7 @@ void MeshPeer::lose(Loss loss) {
 
 bool MeshPeer::isIdle() const {
   mutex_.assertHeld();
-  return isLost_ || (control_.isUnused() && !wantsLink_ && !isReportedDead_);
+  return isLost_ || !isActive_;
 }
 
 std::size_t MeshPeer::reservedDescriptors() const {

@@ -57,7 +57,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
   bool needsHeartbeats() const;
 
   void lose(Loss loss) override;
-  // It is lost, or has never had a connection.
+  // It is lost, or has never been used.
   bool isIdle() const;
   std::size_t reservedDescriptors() const;
   bool hasLink() const { return link_.load() != nullptr; }
@@ -69,6 +69,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
   void disconnect() noexcept;
 
  private:
+  void activate() WIGWAG_REQUIRES(mutex_);
   void guarded(const std::function<void()>& step) override;
   void notifyConnected() override;
   void onControlReconnected() override;
@@ -90,6 +91,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
 
   ControlChannel control_ WIGWAG_GUARDED_BY(mutex_);
   DataChannel data_ WIGWAG_GUARDED_BY(mutex_);
+  bool isActive_ WIGWAG_GUARDED_BY(mutex_) = false;
   bool isReportedDead_ WIGWAG_GUARDED_BY(mutex_) = false;
   std::optional<Loss> deferredLoss_ WIGWAG_GUARDED_BY(mutex_);
   Deadline deferredUntil_ WIGWAG_GUARDED_BY(mutex_);

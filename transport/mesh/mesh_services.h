@@ -18,12 +18,14 @@ struct ReverseConnect {
   std::uint64_t hopsLeft = 0;
 };
 
+class MeshPeer;
+
 // What a peer needs of its mesh.
 class MeshServices {
  public:
   virtual ~MeshServices() = default;
 
-  // Guards the mesh and all its peers. The last three calls are made with it held.
+  // Guards the mesh and all its peers. The last four calls are made with it held.
   virtual Mutex& mutex() = 0;
   virtual const connect::DialContext& dialContext() = 0;
   virtual const transport::Providers& providers() = 0;
@@ -34,6 +36,8 @@ class MeshServices {
   virtual void wake() noexcept = 0;
   // Has the mesh's thread make this call once it has released the mutex.
   virtual void notify(std::function<void(MeshObserver&)> call) = 0;
+  // The mesh looks after a peer only from now on, so that unused ones cost no time.
+  virtual void activate(MeshPeer& peer) = 0;
   virtual void route(const ReverseConnect& request) = 0;
   virtual bool reserveDescriptors(std::size_t count) = 0;
 
