@@ -80,6 +80,8 @@ static_assert(kStorePoll.longest < kStoreIdleTimeout && kStoreIdleTimeout < kSto
 // rank of the job. All wait for rank 0, so it pauses less.
 inline constexpr Duration kBootstrapPausePerRank = 25us;
 inline constexpr Duration kBootstrapRootPausePerRank = kBootstrapPausePerRank / 5;
+// But no longer than this, or it could miss rank 0's word at a timeout.
+inline constexpr Duration kBootstrapLongestPause = 300ms;
 // A round that lasts this long is worth the extra reads that look for a failure.
 inline constexpr Duration kBootstrapSlowRound = 20ms;
 // Rank 0 holds back a failure this long after the last arrival, so that late ranks learn of it too.
@@ -90,7 +92,7 @@ inline constexpr Duration kBootstrapDuplicateRootWait = 2 * kBootstrapStragglerW
 inline constexpr Duration kBootstrapResultWait = 700ms;
 // If rank 0 does not say, how long the rank may read the store to find out by itself.
 inline constexpr Duration kBootstrapScanTime = 200ms;
-static_assert(kStorePoll.longest < kBootstrapResultWait);
+static_assert(2 * kBootstrapLongestPause < kBootstrapResultWait);
 
 // Connections (transport/connect/, transport/mesh/).
 

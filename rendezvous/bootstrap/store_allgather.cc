@@ -85,6 +85,7 @@ class StoreAllgather {
     const auto perRank =
         rank_ == 0 ? timing::kBootstrapRootPausePerRank : timing::kBootstrapPausePerRank;
     rate.shortest = std::max(size_ * perRank, timing::kMemoryPoll.shortest);
+    rate.longest = std::max(rate.longest, std::min(rate.shortest, timing::kBootstrapLongestPause));
     return Waiter(deadlineAfter(options_.timeout), options_.interruptCheck, rate);
   }
 

@@ -188,7 +188,7 @@ class StoreServer::Loop {
       } else if (key == kLate) {
         openLateListeners();
       } else if (key == kListener) {
-        for (const os::FileDescriptor& listener : listeners_) accept(listener);
+        for (const os::FileDescriptor& listener : listeners_) acceptSome(listener);
       } else {
         serve(key);
       }
@@ -215,7 +215,15 @@ class StoreServer::Loop {
     }
   }
 
-  void accept(const os::FileDescriptor& listener) {
+  // Several, since a listener gets one turn for each pass over thousands of polling clients. But
+  // only the first may push out a caller that is still proving the secret.
+  void acceptSome(const os::FileDescriptor& listener) {
+    while (accept(listener) && unauthenticated_.size() < kMaxUnauthenticated / 2) {
+    }
+  }
+
+  // Whether a caller was taken.
+  bool accept(const os::FileDescriptor& listener) {
     os::FileDescriptor socket;
     try {
       socket = os::tryAccept(listener);
@@ -224,7 +232,7 @@ class StoreServer::Loop {
       drop(*unauthenticated_.begin());
     }
     if (!socket || (os::localAddress(socket).family() == AF_UNSPEC && !os::isSameUser(socket)))
-      return;
+      return false;
     if (unauthenticated_.size() == kMaxUnauthenticated) drop(*unauthenticated_.begin());
 
     const std::uint64_t key = ++lastKey_;
@@ -234,6 +242,7 @@ class StoreServer::Loop {
     clients_.emplace(key, Client{std::move(socket), std::move(session)});
     unauthenticated_.insert(key);
     if (!flush(key, clients_.at(key))) drop(key);
+    return true;
   }
 
   // The file is read when the first caller of another host comes, so a job on one host needs none.
