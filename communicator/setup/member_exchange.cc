@@ -2,7 +2,9 @@
 
 #include <wigwag/error.h>
 
+#include <algorithm>
 #include <array>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,97 +18,131 @@
 namespace wigwag::detail::setup {
 namespace {
 
-// Only the leader can tell which member is missing. So it first says that it is there, and the
-// others then leave it the time to find that out, and to tell them if a member has left.
+// The members form a tree, in the order of the list. Parts go up, and the answer comes down.
+//
+// Only a parent can tell which member is missing. So it first says that it is there. From then on,
+// each waits the longer the further it is from the leaves, and the nearest one times out first.
 class MemberExchange {
  public:
   MemberExchange(p2p::TagMatcher& tagMatcher, int rank, std::span<const int> ranks)
-      : tagMatcher_(&tagMatcher), rank_(rank), leader_(ranks[0]), others_(ranks.subspan(1)) {
+      : tagMatcher_(&tagMatcher),
+        ranks_(ranks),
+        index_(static_cast<std::size_t>(std::ranges::find(ranks, rank) - ranks.begin())) {
+    const std::size_t first = std::min(firstChildOf(index_), ranks.size());
+    children_ = ranks.subspan(first, std::min(kFanOut, ranks.size() - first));
     std::uint64_t hash = ranks.size();
     for (const int member : ranks) hash = mix(mix(hash, 0), static_cast<std::uint64_t>(member));
-    tag_ = {static_cast<std::int64_t>(hash), /*isInternal=*/true};
+    tag_ = static_cast<std::int64_t>(hash);
   }
 
   std::vector<std::string> operator()(const std::string& part) {
-    const std::string answer = rank_ == leader_ ? lead(part) : follow(part);
-    WireReader reader(answer);
-    if (std::vector<int> leavers = fault::readRanks(reader); !leavers.empty())
-      throw PeerError(reader.getString(), std::move(leavers));
-    std::vector<std::string> parts;
-    while (!reader.atEnd()) parts.push_back(reader.getString());
+    const bool isFirst = std::exchange(isFirst_, false);
+    std::string answer = orError([&] { return gather(part, isFirst); });
+    if (index_ != 0) answer = orError([&] { return askParent(answer, isFirst); });
+    tellChildren(answer);
+
+    std::vector<std::string> parts(ranks_.size());
+    for (WireReader reader(partsIn(answer)); !reader.atEnd();) {
+      const auto index = reader.get<std::size_t>();
+      parts.at(index) = reader.getString();
+    }
     return parts;
   }
 
  private:
   using Length = std::array<std::size_t, 1>;
 
-  // The answer lists the ranks that have left, and then holds either the error or all the parts.
-  std::string lead(const std::string& part) {
-    WireWriter answer;
-    try {
-      std::vector<Length> lengths(others_.size());
-      std::vector<Request> arrivals;
-      arrivals.reserve(others_.size());
-      for (std::size_t i = 0; i < others_.size(); ++i)
-        arrivals.emplace_back(
-            tagMatcher_->receive(std::span(lengths[i]), others_.subspan(i, 1), tag_));
-      if (std::exchange(isFirst_, false)) tellOthers({});
-      fault::writeRanks(answer, {});
-      answer.putString(part);
-      for (std::size_t i = 0; i < others_.size(); ++i) {
-        arrivals[i].wait();
-        answer.putString(receiveText(others_[i], lengths[i]));
-      }
-    } catch (const PeerError& error) {
-      answer = {};
-      fault::writeRanks(answer, error.ranks());
-      tellOthers(answer.putString(error.what()).bytes());
-      throw;
+  static constexpr std::size_t kFanOut = 16;
+  // Begins a message of parts, each after its index. Otherwise it has an error's ranks and text.
+  static constexpr char kParts = '+';
+  static constexpr char kError = '-';
+
+  static std::size_t firstChildOf(std::size_t index) { return index * kFanOut + 1; }
+
+  // One step for each level of the tree below `index`.
+  std::chrono::milliseconds graceOf(std::size_t index) const {
+    if (firstChildOf(index) >= ranks_.size()) return {};
+    return graceOf(firstChildOf(index)) + timing::kSubgroupLeaderGrace;
+  }
+
+  // A member that has left fails only this exchange, so the others must be told.
+  static std::string orError(const std::function<std::string()>& step) try {
+    return step();
+  } catch (const PeerError& error) {
+    WireWriter writer;
+    fault::writeRanks(writer.put(kError), error.ranks());
+    return writer.putString(error.what()).bytes();
+  }
+
+  static std::string_view partsIn(std::string_view message) {
+    WireReader reader(message);
+    if (reader.get<char>() == kParts) return message.substr(1);
+    std::vector<int> leavers = fault::readRanks(reader);
+    throw PeerError(reader.getString(), std::move(leavers));
+  }
+
+  std::string gather(const std::string& part, bool isFirst) {
+    if (isFirst) tellChildren({});
+    std::vector<Length> lengths(children_.size());
+    std::vector<Request> arrivals;
+    arrivals.reserve(children_.size());
+    for (std::size_t i = 0; i < children_.size(); ++i) {
+      arrivals.emplace_back(tagMatcher_->receive(std::span(lengths[i]), children_.subspan(i, 1),
+                                                 tagWith(graceOf(firstChildOf(index_)))));
     }
-    tellOthers(answer.bytes());
-    return answer.bytes();
+    std::string parts = WireWriter().put(kParts).put(index_).putString(part).bytes();
+    for (std::size_t i = 0; i < children_.size(); ++i) {
+      arrivals[i].wait();
+      parts += partsIn(receiveText(children_[i], lengths[i]));
+    }
+    return parts;
   }
 
-  std::string follow(const std::string& part) {
-    sendString(part, leader_);
-    if (std::exchange(isFirst_, false)) receiveString(leader_, {});
-    return receiveString(leader_, timing::kSubgroupLeaderGrace);
+  std::string askParent(const std::string& parts, bool isFirst) {
+    const int parent = ranks_[(index_ - 1) / kFanOut];
+    if (isFirst) receiveString(parent, {});
+    sendString(parts, parent, graceOf(0));
+    return receiveString(parent, graceOf(0));
   }
 
-  void tellOthers(const std::string& text) {
-    for (const int other : others_) {
+  p2p::Tag tagWith(std::chrono::milliseconds grace) const {
+    return {tag_, /*isInternal=*/true, grace};
+  }
+
+  void tellChildren(const std::string& text) {
+    for (const int other : children_) {
       try {
-        sendString(text, other);
+        sendString(text, other, {});
       } catch (const PeerError&) {  // the next receive from it fails too
       }
     }
   }
 
-  void sendString(const std::string& text, int destination) {
+  void sendString(const std::string& text, int destination, std::chrono::milliseconds grace) {
     const Length length{text.size()};
-    Request(tagMatcher_->send(std::span(length), destination, tag_)).wait();
-    if (!text.empty()) Request(tagMatcher_->send(std::span(text), destination, tag_)).wait();
+    Request(tagMatcher_->send(std::span(length), destination, tagWith(grace))).wait();
+    if (!text.empty())
+      Request(tagMatcher_->send(std::span(text), destination, tagWith(grace))).wait();
   }
 
   std::string receiveString(int source, std::chrono::milliseconds grace) {
     Length length{};
-    Request(tagMatcher_->receive(std::span(length), std::array{source}, {tag_.value, true, grace}))
-        .wait();
+    Request(tagMatcher_->receive(std::span(length), std::array{source}, tagWith(grace))).wait();
     return receiveText(source, length);
   }
 
   std::string receiveText(int source, Length length) {
     std::string text(length[0], '\0');
     if (!text.empty())
-      Request(tagMatcher_->receive(std::span(text), std::array{source}, tag_)).wait();
+      Request(tagMatcher_->receive(std::span(text), std::array{source}, tagWith({}))).wait();
     return text;
   }
 
   p2p::TagMatcher* tagMatcher_;
-  int rank_;
-  int leader_;
-  std::span<const int> others_;
-  p2p::Tag tag_;
+  std::span<const int> ranks_;
+  std::size_t index_;
+  std::span<const int> children_;
+  std::int64_t tag_;
   bool isFirst_ = true;
 };
 

@@ -10,8 +10,8 @@ class TagMatcher;
 
 namespace wigwag::detail::setup {
 
-// An allgather among some ranks of a group, in messages by way of the first of them, so that the
-// other ranks need not take part. `tagMatcher` and `ranks` must outlive it.
+// An allgather among some ranks of a group, in messages between them, so that the other ranks need
+// not take part. `tagMatcher` and `ranks` must outlive it.
 Communicator::Exchange exchangeAmong(p2p::TagMatcher& tagMatcher, int rank,
                                      std::span<const int> ranks);
 

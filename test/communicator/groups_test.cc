@@ -1,6 +1,8 @@
 #include <array>
 #include <barrier>
 #include <fstream>
+#include <latch>
+#include <numeric>
 
 #include "test/communicator/helpers.h"
 
@@ -36,6 +38,24 @@ TEST_P(Groups, FromAListNeedOnlyTheirMembersAndOutliveTheirParent) {
     EXPECT_THAT(membersOf(group, rank), ElementsAre(3, 0, 1));
     expectAllreduceWorks(group, 200'000);
   });
+}
+
+// Rank 17 is the only child of rank 1 in the tree through which the members form their group.
+TEST(ALargeSubgroup, FormsThroughATreeThatNamesAMissingMember) {
+  std::vector<int> all(18);
+  std::iota(all.begin(), all.end(), 0);
+  for (const bool leaves : {true, false}) {
+    std::latch failed(17);
+    runRanks(18, Placement::kOneHost, [&](Communicator& world) {
+      Communicator group = world.subgroup(all);
+      EXPECT_EQ(membersOf(group, world.rank()), all);
+      if (world.rank() == 17) return leaves ? void() : failed.wait();
+      if (!leaves) world.setTimeout(1s);
+      const auto error = errorOf<Error>([&] { world.subgroup(all); });
+      EXPECT_THAT(error.ranks(), ElementsAre(17)) << error.what();
+      failed.arrive_and_wait();
+    });
+  }
 }
 
 TEST_P(Groups, ThatOverlapServeDifferentThreadsAtOnce) {
