@@ -21,6 +21,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   mux/multiplexer.cc
   mux/stream.cc
   p2p/arrays.cc
+  p2p/match_queues.cc
   p2p/p2p_endpoint.cc
   p2p/tag_matcher.cc
   p2p/tag_matcher_failures.cc

@@ -40,7 +40,7 @@ void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
       link_->releaseTarget();
       incoming_.stream = nullptr;
     }
-    std::erase(active_, stream);
+    stream->list->erase(stream->place);
     entry = streams_.erase(entry);
   }
 }
@@ -55,7 +55,8 @@ void Multiplexer::drainLink() {
   if (!mutex_.tryLock()) return;
   const MutexLock lock(mutex_, std::adopt_lock);
   const auto isReducing = [](const Stream* stream) { return stream->in.isReducing(); };
-  if (std::ranges::none_of(active_, isReducing)) pump(/*readsAll=*/true);
+  if (std::ranges::none_of(ready_, isReducing) && std::ranges::none_of(waiting_, isReducing))
+    pump(/*readsAll=*/true);
 }
 
 bool Multiplexer::tryToClose(Deadline forHealthy, Deadline forFailed) noexcept {
@@ -71,13 +72,21 @@ bool Multiplexer::tryToClose(Deadline forHealthy, Deadline forFailed) noexcept {
 }
 
 Multiplexer::Stream& Multiplexer::open(std::uint64_t id) {
-  const auto [entry, isNew] = streams_.try_emplace(id);
-  if (isNew) entry->second.id = id;  // its lane reads that with no lock
-  return entry->second;
+  if (const auto known = streams_.find(id); known != streams_.end()) return known->second;
+  StreamList entry(1);  // first, so that no stream is left without one if memory runs out
+  Stream& stream = streams_[id];
+  stream.id = id;  // its lane reads that with no lock
+  stream.list = &idle_;
+  stream.place = entry.begin();
+  entry.front() = &stream;
+  idle_.splice(idle_.end(), entry);
+  return stream;
 }
 
-void Multiplexer::activate(Stream& stream) {
-  if (!std::exchange(stream.isActive, true)) active_.push_back(&stream);
+void Multiplexer::relist(Stream& stream) {
+  StreamList& list = stream.hasFrame() ? ready_ : stream.isPending() ? waiting_ : idle_;
+  if (&list != stream.list)
+    list.splice(list.end(), *std::exchange(stream.list, &list), stream.place);
 }
 
 void Multiplexer::pump(bool readsAll) {
@@ -98,19 +107,14 @@ void Multiplexer::pump(bool readsAll) {
     if (!wrote && !didRead) break;
     moved = true;
   }
-  std::erase_if(active_, [](Stream* stream) {
-    stream->isActive = stream->out.pending() + stream->in.pending() > 0 || stream->hasFrame();
-    return !stream->isActive;
-  });
   // The progress thread may be asleep on the very bytes that this thread has just taken.
   if (moved && sleepers_ > 0) engine_.wake();
 }
 
 bool Multiplexer::beginFrame() {
-  const auto ready = std::ranges::find_if(active_, &Stream::hasFrame);
-  if (ready == active_.end()) return false;
-  Stream& stream = **ready;
-  std::rotate(ready, ready + 1, active_.end());
+  if (ready_.empty()) return false;
+  Stream& stream = *ready_.front();
+  ready_.splice(ready_.end(), ready_, stream.place);
 
   buffers_.assign(1, {});  // the header's place, so that `write` later finds room for as many
   // A frame's length also bounds what a dropped stream leaves to be copied.
@@ -118,6 +122,7 @@ bool Multiplexer::beginFrame() {
       stream.out.gather(buffers_, std::min(stream.out.credit(), link_->maxFrameBytes()));
   const std::uint64_t credit = std::min(stream.in.owed(), kMostCredit);
   stream.in.markAnnounced(credit);
+  relist(stream);
   if (bytes > 0) lastSender_ = stream.id;
   outgoing_ = {{stream.id, static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(credit)},
                0,
@@ -151,7 +156,10 @@ bool Multiplexer::write() {
   const std::size_t ofHeader = std::min(sent, header.size());
   frame.headerMoved += ofHeader;
   frame.bytesLeft -= sent - ofHeader;
-  if (frame.stream != nullptr) frame.stream->out.markSent(sent - ofHeader);
+  if (frame.stream != nullptr) {
+    frame.stream->out.markSent(sent - ofHeader);
+    relist(*frame.stream);
+  }
   if (frame.headerMoved == sizeof(FrameHeader) && frame.bytesLeft == 0) {
     outgoing_.reset();
     orphan_ = std::vector<std::byte>();
@@ -196,6 +204,7 @@ bool Multiplexer::read(bool readsAll) {
       if (const std::span<std::byte> target = stream.directTarget(); !target.empty()) {
         const std::size_t got = link_->receive(target.first(std::min(target.size(), wanted)));
         stream.markPlaced(got);
+        relist(*frame.stream);
         frame.bytesLeft -= got;
         return got > 0;
       }
@@ -223,6 +232,7 @@ std::size_t Multiplexer::takeIn(transport::Bytes bytes) {
     if (frame.stream != nullptr) {
       length = std::min(length, frame.stream->in.wanted());
       frame.stream->in.accept(bytes.first(length));
+      relist(*frame.stream);
     }
     frame.bytesLeft -= length;
     return length;
@@ -236,20 +246,19 @@ std::size_t Multiplexer::takeIn(transport::Bytes bytes) {
     const std::uint64_t id = frame.header.stream;
     frame.bytesLeft = frame.header.bytes;
     frame.stream = streams_.contains(id) || isLive_(id) ? &open(id) : nullptr;
-    if (frame.stream != nullptr) frame.stream->out.addCredit(frame.header.credit);
+    if (frame.stream != nullptr) {
+      frame.stream->out.addCredit(frame.header.credit);
+      relist(*frame.stream);
+    }
   }
   return length;
 }
 
-bool Multiplexer::wantsRoom() const {
-  return canSend_ && (outgoing_ || std::ranges::any_of(active_, &Stream::hasFrame));
-}
+bool Multiplexer::wantsRoom() const { return canSend_ && (outgoing_ || !ready_.empty()); }
 
 // A pending send reads too: it may need credit, or a peer that is itself stuck sending.
 bool Multiplexer::isAwaited() const {
-  return std::ranges::any_of(active_, [](const Stream* stream) {
-    return stream->out.pending() + stream->in.pending() > 0;
-  });
+  return !waiting_.empty() || std::ranges::any_of(ready_, &Stream::isPending);
 }
 
 Lane::Lane(Multiplexer& multiplexer, std::uint64_t id) : multiplexer_(multiplexer) {
@@ -265,13 +274,13 @@ Lane::~Lane() {
 void Lane::send(Transfer& transfer) {
   const MutexLock lock(multiplexer_.mutex_);
   stream_->out.post(transfer);
-  multiplexer_.activate(*stream_);
+  multiplexer_.relist(*stream_);
 }
 
 void Lane::receive(Transfer& transfer) {
   const MutexLock lock(multiplexer_.mutex_);
   stream_->in.post(transfer);
-  multiplexer_.activate(*stream_);
+  multiplexer_.relist(*stream_);
 }
 
 void Lane::flush() {

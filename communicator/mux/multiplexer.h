@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <list>
 #include <map>
 #include <optional>
 #include <span>
@@ -64,11 +65,15 @@ class Multiplexer {
  private:
   friend class Lane;
 
+  struct Stream;
+  using StreamList = std::list<Stream*>;
+
   struct Stream {
     OutStream out;
     InStream in;
     std::uint64_t movedWhenPolled = 0;
-    bool isActive = false;
+    StreamList* list = nullptr;  // the one of the three that holds it,
+    StreamList::iterator place;  // and where
     std::uint64_t id = 0;
     // Counts of sent transfers: those that are flushed, and those that will be with `flushWrite`.
     std::uint64_t flushed = 0;
@@ -76,6 +81,7 @@ class Multiplexer {
     std::uint64_t flushWrite = 0;
 
     std::uint64_t moved() const { return out.moved() + in.moved(); }
+    bool isPending() const { return out.pending() + in.pending() > 0; }
     bool hasFrame() const;
   };
 
@@ -96,7 +102,8 @@ class Multiplexer {
   };
 
   Stream& open(std::uint64_t id) WIGWAG_REQUIRES(mutex_);
-  void activate(Stream& stream) WIGWAG_REQUIRES(mutex_);
+  // Moves `stream` to the list where it belongs. Follows every change to it.
+  void relist(Stream& stream) WIGWAG_REQUIRES(mutex_);
   void pump(bool readsAll = false) WIGWAG_REQUIRES(mutex_);
   bool write() WIGWAG_REQUIRES(mutex_);
   bool beginFrame() WIGWAG_REQUIRES(mutex_);
@@ -120,8 +127,10 @@ class Multiplexer {
   std::optional<std::uint64_t> lastSender_ WIGWAG_GUARDED_BY(mutex_);
   int sleepers_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::map<std::uint64_t, Stream> streams_ WIGWAG_GUARDED_BY(mutex_);
-  // Those with transfers pending or credit to give, which are served in turn.
-  std::vector<Stream*> active_ WIGWAG_GUARDED_BY(mutex_);
+  // Each stream is in one list, so that a poll costs the same however many groups there are.
+  StreamList ready_ WIGWAG_GUARDED_BY(mutex_);    // with a frame to send, and served in turn
+  StreamList waiting_ WIGWAG_GUARDED_BY(mutex_);  // with none, but with transfers pending
+  StreamList idle_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<PartialFrame> outgoing_ WIGWAG_GUARDED_BY(mutex_);
   // The rest of an outgoing frame whose stream was dropped.
   std::vector<std::byte> orphan_ WIGWAG_GUARDED_BY(mutex_);

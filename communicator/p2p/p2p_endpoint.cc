@@ -185,4 +185,16 @@ std::vector<P2pRequestPtr> P2pEndpoint::requests() const {
   return all;
 }
 
+P2pRequestPtr P2pEndpoint::anyRequest() const {
+  for (const auto* numbered : {&awaitingClear_, &awaitingDeferred_}) {
+    if (!numbered->empty()) return numbered->begin()->second;
+  }
+  for (const auto* transfers : {&outgoingPayloads_, &incomingPayloads_, &outgoingHeaders_}) {
+    for (const PendingTransfer& pending : *transfers) {
+      if (pending.request) return pending.request;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace wigwag::detail::p2p

@@ -77,7 +77,9 @@ struct P2pRequest : progress::Completion {
   Buffer incoming;
   std::unique_ptr<const StridedArray> array;  // if set, it stands for the buffer
   std::vector<int> peers;                     // the destination, or the sources in order
+  bool takesAnySource = false;                // then `peers` holds every rank
   bool isSend = false;
+  std::uint64_t postOrder = 0;  // from 1, once it has been among the PostedReceives
   Clock::time_point postedAt = Clock::now();
   Received match;  // of a receive
   bool hasEnded = false;
@@ -130,6 +132,8 @@ class P2pEndpoint {
   std::string whyBroken() const { return headers_->whyEnded(); }
 
   std::vector<P2pRequestPtr> requests() const;
+  // One of those, or null.
+  P2pRequestPtr anyRequest() const;
   bool hasRequests() const { return requestCount_ > 0; }
   // Whether a payload that was asked for, or is being flushed, is under way. The receiver may be
   // done first.

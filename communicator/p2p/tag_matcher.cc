@@ -15,11 +15,6 @@
 namespace wigwag::detail::p2p {
 namespace {
 
-bool takes(const P2pRequest& receive, const UnexpectedMessage& message) {
-  return receive.tag.value == message.tag && receive.tag.isInternal == (message.isInternal != 0) &&
-         std::ranges::binary_search(receive.peers, message.source);
-}
-
 // "100 int32", or "8 opaque (type label 3)".
 std::string describeElements(std::size_t count, DataType type, std::uint32_t typeLabel) {
   const std::string text = fmt::format("{} {}", count, nameOf(type));
@@ -67,6 +62,7 @@ std::shared_ptr<progress::Completion> TagMatcher::receive(Buffer data, std::span
   request->incoming = data;
   std::vector<int>& peers = request->peers;
   if (sources.size() == 1 && sources[0] == kAnySource) {
+    request->takesAnySource = true;
     peers.resize(roster.members.size());
     std::iota(peers.begin(), peers.end(), 0);
   } else {
@@ -101,7 +97,7 @@ progress::Progress TagMatcher::advance() {
   try {
     admitPosted();
     pollPeers();
-    if (!events_.moved && Clock::now() >= nextStallCheck_) checkStalls();
+    if (!events_.moved) checkStalls();
   } catch (...) {
     health().abort(std::current_exception());
   }
@@ -133,7 +129,7 @@ void TagMatcher::pollPeers() {
     for (UnexpectedMessage& message : std::exchange(events_.arrived, {})) match(std::move(message));
     if (health().hasFault() || entry.endpoint->isBroken()) checkIfGone(peer, entry);
   }
-  if (health().hasFault()) failUnmatchableReceives();
+  failUnmatchableReceives();
 }
 
 void TagMatcher::admit(const P2pRequestPtr& request) {
@@ -146,15 +142,13 @@ void TagMatcher::admit(const P2pRequestPtr& request) {
     return health().countMessageTo(peer);
   }
 
-  const auto message = std::ranges::find_if(
-      unexpected_, [&](const UnexpectedMessage& kept) { return takes(*request, kept); });
-  if (message != unexpected_.end()) {
+  if (UnexpectedMessage* message = unexpected_.find(*request)) {
     deliver(*message, request);
-    unexpected_.erase(message);
-    return;
+    return unexpected_.remove(*message);
   }
   for (const int peer : request->peers) ++entryOf(peer).receivers;
-  receives_.push_back(request);
+  receives_.add(request);
+  if (health().hasFault()) noteIfUnmatchable(request);
 }
 
 void TagMatcher::sendToSelf(const P2pRequestPtr& send) {
@@ -176,20 +170,16 @@ void TagMatcher::sendToSelf(const P2pRequestPtr& send) {
 void TagMatcher::matchDeferred(UnexpectedMessage message) {
   if (const auto request = peers_[message.source].endpoint->takeReceiveOf(message))
     return deliver(message, request);
-  const auto announced = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& kept) {
-    return kept.source == message.source && kept.number == message.number;
-  });
-  if (announced == unexpected_.end()) throw Error("a peer sent a message that it never announced");
-  *announced = std::move(message);
+  if (!unexpected_.replace(std::move(message)))
+    throw Error("a peer sent a message that it never announced");
 }
 
 void TagMatcher::match(UnexpectedMessage message) {
   if (message.kind == P2pHeader::Kind::kDeferredEager) return matchDeferred(std::move(message));
-  const auto receive = std::ranges::find_if(
-      receives_, [&](const auto& request) { return takes(*request, message); });
-  if (receive == receives_.end()) return unexpected_.push_back(std::move(message));
-  deliver(message, *receive);
-  unpost(receive);
+  const P2pRequestPtr receive = receives_.find(message);
+  if (!receive) return unexpected_.add(std::move(message));
+  deliver(message, receive);
+  unpost(*receive);
 }
 
 void TagMatcher::deliver(UnexpectedMessage& message, const P2pRequestPtr& receive) {
@@ -235,9 +225,9 @@ void TagMatcher::deliver(UnexpectedMessage& message, const P2pRequestPtr& receiv
   end(receive);
 }
 
-P2pRequestPtr TagMatcher::unpost(Receives::iterator receive) {
-  P2pRequestPtr request = std::move(*receive);
-  receives_.erase(receive);
+P2pRequestPtr TagMatcher::unpost(const P2pRequest& receive) {
+  P2pRequestPtr request = receives_.remove(receive);
+  if (!request) return nullptr;
   for (const int peer : request->peers) --peers_[peer].receivers;
   return request;
 }
@@ -257,7 +247,8 @@ void TagMatcher::arm(progress::SleepPlan& plan) {
   if (open_ == 0) return;
   isArmed_ = true;
   try {
-    plan.wakeBy(checkStalls());
+    checkStalls();
+    plan.wakeBy(timeouts().nextCheck());
     for (auto& [peer, entry] : peers_) {
       if (entry.isBusy()) entry.endpoint->arm(plan);
     }
@@ -274,12 +265,13 @@ void TagMatcher::disarm() {
   }
 }
 
-std::vector<P2pRequestPtr> TagMatcher::admittedRequests() const {
-  std::vector<P2pRequestPtr> all(receives_.begin(), receives_.end());
+std::vector<P2pRequestPtr> TagMatcher::admittedRequests() {
+  std::vector<P2pRequestPtr> all = receives_.all();
   for (const auto& [number, request] : sendsToSelf_) all.push_back(request);
   for (const auto& [peer, entry] : peers_) {
     if (entry.endpoint) std::ranges::move(entry.endpoint->requests(), std::back_inserter(all));
   }
+  countVisits(all.size());
   return all;
 }
 
@@ -297,34 +289,34 @@ void TagMatcher::withdraw(const progress::Completion& call) {
     const MutexLock lock(driver_);
     disarm();
     advance();  // admits what was posted
-    const auto receive =
-        std::ranges::find_if(receives_, [&](const auto& posted) { return posted.get() == &call; });
-    if (receive != receives_.end()) withdrawReceive(receive);
+    withdrawReceive(static_cast<const P2pRequest&>(call));
   }
   handOver();
   finishEndedCalls();
 }
 
-void TagMatcher::withdrawReceive(Receives::iterator receive) {
-  end(unpost(receive), std::make_exception_ptr(Error(fmt::format(
-                           "receive on rank {}: it was withdrawn before a message came", rank()))));
+void TagMatcher::withdrawReceive(const P2pRequest& receive) {
+  const P2pRequestPtr request = unpost(receive);
+  if (!request) return;
+  end(request, std::make_exception_ptr(Error(fmt::format(
+                   "receive on rank {}: it was withdrawn before a message came", rank()))));
 }
 
 std::shared_ptr<progress::Completion> TagMatcher::nextToDrain() {
   disarm();
   advance();
-  while (!receives_.empty()) withdrawReceive(receives_.begin());
+  for (const P2pRequestPtr& receive : receives_.all()) withdrawReceive(*receive);
   // With its receives gone, nothing can take this rank's messages to itself.
   for (const auto& [number, send] : std::exchange(sendsToSelf_, {})) {
+    unexpected_.remove({send->header(P2pHeader::Kind::kRequestToSend, number), rank()});
     endInOwnError(send, std::make_exception_ptr(
                             Error("send: this rank left before it received its own message")));
   }
-  std::erase_if(unexpected_, [&](const UnexpectedMessage& message) {
-    return message.source == rank() && !message.hasPayload();
-  });
   if (health().hasFailed()) failAll();
-  const std::vector<P2pRequestPtr> left = admittedRequests();
-  return left.empty() ? nullptr : left.front();
+  for (const auto& [peer, entry] : peers_) {
+    if (P2pRequestPtr left = entry.endpoint ? entry.endpoint->anyRequest() : nullptr) return left;
+  }
+  return nullptr;
 }
 
 void TagMatcher::close() noexcept {

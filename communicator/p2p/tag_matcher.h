@@ -9,13 +9,14 @@
 // that waits for a request, or the progress thread (see progress/progress.h).
 
 #include <atomic>
-#include <list>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "communicator/context.h"
+#include "communicator/p2p/match_queues.h"
 #include "communicator/p2p/p2p_endpoint.h"
 #include "communicator/progress/pollable.h"
 
@@ -52,7 +53,6 @@ class TagMatcher final : public progress::Pollable {
 
     bool isBusy() const { return endpoint && (receivers > 0 || endpoint->hasRequests()); }
   };
-  using Receives = std::list<P2pRequestPtr>;
 
   progress::Progress advance() override WIGWAG_REQUIRES(driver_);
   void arm(progress::SleepPlan& plan) override WIGWAG_REQUIRES(driver_);
@@ -70,18 +70,20 @@ class TagMatcher final : public progress::Pollable {
   void match(UnexpectedMessage message) WIGWAG_REQUIRES(driver_);
   void matchDeferred(UnexpectedMessage message) WIGWAG_REQUIRES(driver_);
   void deliver(UnexpectedMessage& message, const P2pRequestPtr& receive) WIGWAG_REQUIRES(driver_);
-  P2pRequestPtr unpost(Receives::iterator receive) WIGWAG_REQUIRES(driver_);
-  void withdrawReceive(Receives::iterator receive) WIGWAG_REQUIRES(driver_);
+  // Null if `receive` is not among the posted ones.
+  P2pRequestPtr unpost(const P2pRequest& receive) WIGWAG_REQUIRES(driver_);
+  void withdrawReceive(const P2pRequest& receive) WIGWAG_REQUIRES(driver_);
   PeerEntry& entryOf(int peer) WIGWAG_REQUIRES(driver_);
-  std::vector<P2pRequestPtr> admittedRequests() const WIGWAG_REQUIRES(driver_);
+  std::vector<P2pRequestPtr> admittedRequests() WIGWAG_REQUIRES(driver_);
   void end(const P2pRequestPtr& request, std::exception_ptr error = {},
            fault::ReportedFlag reported = {}) WIGWAG_REQUIRES(driver_);
 
   // tag_matcher_failures.cc
   void checkIfGone(int peer, PeerEntry& entry) WIGWAG_REQUIRES(driver_);
+  void noteIfUnmatchable(const P2pRequestPtr& receive) WIGWAG_REQUIRES(driver_);
   void failUnmatchableReceives() WIGWAG_REQUIRES(driver_);
   void failAll() WIGWAG_REQUIRES(driver_);
-  Deadline checkStalls() WIGWAG_REQUIRES(driver_);
+  void checkStalls() WIGWAG_REQUIRES(driver_);
   void endForLackOf(const std::vector<int>& gone, const P2pRequestPtr& request)
       WIGWAG_REQUIRES(driver_);
   void endInGroupsError(const P2pRequestPtr& request) WIGWAG_REQUIRES(driver_);
@@ -96,13 +98,15 @@ class TagMatcher final : public progress::Pollable {
 
   std::vector<P2pRequestPtr> admitting_ WIGWAG_GUARDED_BY(driver_);  // taken from posted_
   std::map<int, PeerEntry> peers_ WIGWAG_GUARDED_BY(driver_);
-  Receives receives_ WIGWAG_GUARDED_BY(driver_);                        // unmatched, oldest first
-  std::list<UnexpectedMessage> unexpected_ WIGWAG_GUARDED_BY(driver_);  // likewise
+  PostedReceives receives_ WIGWAG_GUARDED_BY(driver_);
+  UnexpectedMessages unexpected_ WIGWAG_GUARDED_BY(driver_);
+  // Receives whose other sources are all gone. They fail unless this round still matches them.
+  std::vector<P2pRequestPtr> unmatchable_ WIGWAG_GUARDED_BY(driver_);
   std::map<std::uint64_t, P2pRequestPtr> sendsToSelf_ WIGWAG_GUARDED_BY(driver_);  // not eager
   std::uint64_t messagesToSelf_ WIGWAG_GUARDED_BY(driver_) = 0;
   std::size_t creditInUseForSelf_ WIGWAG_GUARDED_BY(driver_) = 0;
   P2pEndpoint::Events events_ WIGWAG_GUARDED_BY(driver_);
-  Deadline nextStallCheck_ WIGWAG_GUARDED_BY(driver_);
+  std::chrono::milliseconds checkedTimeout_ WIGWAG_GUARDED_BY(driver_){};  // the group's
   bool isArmed_ WIGWAG_GUARDED_BY(driver_) = false;
 };
 

@@ -47,22 +47,30 @@ void TagMatcher::checkIfGone(int peer, PeerEntry& entry) {
   entry.endpoint.reset();
   // Its messages stay, also those with no payload: a later one must not be taken in their place.
   for (const auto& request : stranded) endForLackOf({peer}, request);
+  if (entry.receivers == 0) return;
+  const std::vector<P2pRequestPtr> receives = receives_.all();
+  countVisits(receives.size());
+  for (const P2pRequestPtr& receive : receives) noteIfUnmatchable(receive);
+}
+
+void TagMatcher::noteIfUnmatchable(const P2pRequestPtr& receive) {
+  bool hasOtherSource = false;
+  for (const int peer : receive->peers) {
+    if (peer == rank()) continue;
+    if (!peers_[peer].isGone) return;
+    hasOtherSource = true;
+  }
+  if (hasOtherSource) unmatchable_.push_back(receive);
 }
 
 void TagMatcher::failUnmatchableReceives() {
-  for (auto receive = receives_.begin(); receive != receives_.end();) {
-    std::vector<int> sources = (*receive)->peers;
+  for (const P2pRequestPtr& receive : unmatchable_) {
+    if (!unpost(*receive)) continue;
+    std::vector<int> sources = receive->peers;
     std::erase(sources, rank());
-    const bool areAllGone = !sources.empty() && std::ranges::all_of(sources, [&](int peer) {
-      driver_.assertHeld();
-      return peers_[peer].isGone;
-    });
-    if (areAllGone) {
-      endForLackOf(sources, unpost(receive++));
-    } else {
-      ++receive;
-    }
+    endForLackOf(sources, receive);
   }
+  unmatchable_.clear();
 }
 
 // That a rank has left fails only the requests that need it, and that it has died fails the group
@@ -99,12 +107,20 @@ void TagMatcher::endInOwnError(const P2pRequestPtr& request, const std::exceptio
       request->tag.isInternal ? nullptr : health().trackError(fault::textOf(error)));
 }
 
-// Returns when to check again. The group's timeout runs only for requests that a thread waits for.
-// A wait that begins wakes the progress thread, which then comes here again.
-Deadline TagMatcher::checkStalls() {
+// The group's timeout runs only for requests that a thread waits for. So a wait that begins after
+// this check cannot time out before a whole timeout has passed.
+void TagMatcher::checkStalls() {
   const Clock::time_point now = Clock::now();
-  nextStallCheck_ = now + timing::kStallCheckInterval;
-  Deadline next = Deadline::max();
+  const std::chrono::milliseconds timeout = health().timeout();
+  if (std::exchange(checkedTimeout_, timeout) != timeout) timeouts().checkBy(now);
+  if (!timeouts().beginCheck(now)) return;
+  timeouts().checkBy(deadlineAfter(timeout, now));
+  {
+    const MutexLock lock(mutex_);
+    for (const P2pRequestPtr& request : posted_) {
+      if (const auto own = request->ownLimit(now)) timeouts().checkBy(own->deadline());
+    }
+  }
   for (const P2pRequestPtr& request : admittedRequests()) {
     const std::vector<int> peers =
         request->isMatched() ? std::vector{request->match.source} : request->peers;
@@ -119,14 +135,13 @@ Deadline TagMatcher::checkStalls() {
     const auto awaitedSince = request->tag.isInternal ? since : request->awaitedSince();
     std::optional<progress::StallLimit> limit = request->ownLimit(since);
     if (!limit && awaitedSince)
-      limit = {health().timeout(), std::max(since, *awaitedSince) + request->tag.extraTime};
+      limit = {timeout, std::max(since, *awaitedSince) + request->tag.extraTime};
     if (!limit) continue;
-    next = std::min(next, limit->check(now, [&] {
+    timeouts().checkBy(limit->check(now, [&] {
       health().suspectTimeout(fault::kNever, awaited, describeWait(*request, health()),
                               limit->timeout);
     }));
   }
-  return std::max(next, nextStallCheck_);
 }
 
 void TagMatcher::failAll() {
@@ -136,6 +151,7 @@ void TagMatcher::failAll() {
   peers_.clear();
   receives_.clear();
   unexpected_.clear();
+  unmatchable_.clear();
   sendsToSelf_.clear();
   {
     const MutexLock lock(mutex_);

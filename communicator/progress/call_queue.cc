@@ -104,10 +104,14 @@ StallLimit CallQueue::stallLimit(Clock::time_point stalledSince) {
   StallLimit least{health().timeout(), stalledSince};
   if (!hasWork()) return least;
   const MutexLock lock(mutex_);
+  if ((load_ & kInline) == 0) least = queue_.front()->ownLimit(stalledSince).value_or(least);
+  if (!timeouts().beginCheck(Clock::now())) return least;
+  countVisits(queue_.size());
   for (const std::shared_ptr<Entry>& entry : queue_) {
     const std::optional<StallLimit> own = entry->ownLimit(stalledSince);
-    const bool isRunning = entry == queue_.front() && (load_ & kInline) == 0;
-    if (own && (isRunning || own->deadline() < least.deadline())) least = *own;
+    if (!own) continue;
+    timeouts().checkBy(own->deadline());
+    if (own->deadline() < least.deadline()) least = *own;
   }
   return least;
 }
@@ -139,6 +143,7 @@ void CallQueue::arm(SleepPlan& plan) {
   if (!frontHasBegun_) return plan.stayAwake();
   isArmed_ = true;
   runner_->arm(plan);
+  plan.wakeBy(timeouts().nextCheck());
 }
 
 void CallQueue::disarm() {

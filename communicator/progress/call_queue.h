@@ -2,7 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
-#include <deque>
+#include <list>
 #include <memory>
 #include <vector>
 
@@ -65,7 +65,7 @@ class CallQueue final : public Pollable {
   bool isArmed_ WIGWAG_GUARDED_BY(driver_) = false;
   Mutex mutex_;  // taken under driver_, never around it
   // The front one stays until it has ended.
-  std::deque<std::shared_ptr<Entry>> queue_ WIGWAG_GUARDED_BY(mutex_);
+  std::list<std::shared_ptr<Entry>> queue_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 }  // namespace wigwag::detail::progress

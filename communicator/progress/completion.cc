@@ -109,12 +109,15 @@ void Completion::onDone(Callback callback) {
 
 void Completion::setTimeout(std::chrono::milliseconds timeout) {
   const std::shared_ptr<Pollable> owner = ownerUnlessDone();
+  const StallLimit limit{timeout, Clock::now()};
   {
     const MutexLock lock(mutex_);
-    ownLimit_ = {timeout, Clock::now()};
+    ownLimit_ = limit;
   }
   markNeeded();
-  if (owner) owner->handOver();  // the progress thread has planned its sleep with the old timeout
+  if (!owner) return;
+  owner->timeouts().checkBy(limit.deadline());
+  owner->handOver();  // the progress thread has planned its sleep with the old timeout
 }
 
 std::optional<StallLimit> Completion::ownLimit(Clock::time_point stalledSince) {

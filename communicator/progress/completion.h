@@ -3,6 +3,7 @@
 #include <wigwag/request.h>
 
 #include <atomic>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -86,6 +87,8 @@ class Completion {
   const std::weak_ptr<Pollable> owner_;  // it outlives its calls that are not done
   const unsigned generation_ = os::forkGeneration();
   Outcome outcome_;  // written once, before `finish`
+  // Its place among the owner's ended calls, from 1. The owner's lock guards it.
+  std::uint64_t endOrder_ = 0;
   std::atomic<bool> isDone_{false};
   std::atomic<std::thread::id> finisher_{};
   Mutex mutex_;

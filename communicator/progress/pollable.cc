@@ -54,6 +54,7 @@ Pollable::Pollable(std::shared_ptr<ProgressEngine> engine,
 void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
   if (call.isDone()) return;
   const Completion::Wait wait(call, /*isInCallback=*/callbackOwner != nullptr);
+  if (wait.isInCallback) stopHoldingBack(call);
   const CallbackPause pause;
   if (drivesFirst) driveUntil(call, deadline);
   if (call.isDone()) return;
@@ -101,7 +102,8 @@ Progress Pollable::drive() {
 void Pollable::endCall(std::shared_ptr<Completion> call, Completion::Outcome outcome) {
   call->outcome_ = std::move(outcome);
   const MutexLock lock(endedMutex_);
-  ended_.push_back(std::move(call));
+  call->endOrder_ = ++endedCount_;
+  ended_.emplace_hint(ended_.end(), endedCount_, std::move(call));
   hasEndedCalls_.store(true, std::memory_order_relaxed);
 }
 
@@ -118,21 +120,29 @@ bool Pollable::finishEndedCalls() {
     std::erase(finishing_, call);
     isCallbackRunning_ = false;
     if (pausedCallbacks_ > 0) callbackStopped_.notifyAll();
-    if (ended_.empty()) break;
+    if (!hasEndedCalls()) break;
   }
   return hasFinishedAny;
+}
+
+void Pollable::stopHoldingBack(const Completion& call) {
+  const MutexLock lock(endedMutex_);
+  ended_.insert(heldBack_.extract(call.endOrder_));
 }
 
 std::shared_ptr<Completion> Pollable::takeEndedCall() {
   const MutexLock lock(endedMutex_);
   if (isCallbackRunning_) return nullptr;
-  const auto next = callbackOrder_ == CallbackOrder::kAny || finishing_.empty()
-                        ? ended_.begin()
-                        : std::ranges::find_if(ended_, &Completion::mayOvertakeCallback);
-  if (next == ended_.end()) return nullptr;
-  finishing_.push_back(std::move(*next));
-  ended_.erase(next);
-  hasEndedCalls_.store(!ended_.empty(), std::memory_order_relaxed);
+  const bool overtakes = callbackOrder_ == CallbackOrder::kStrict && !finishing_.empty();
+  while (overtakes && !ended_.empty() && !ended_.begin()->second->mayOvertakeCallback()) {
+    heldBack_.insert(ended_.extract(ended_.begin()));
+    countVisits(1);
+  }
+  if (!overtakes && !heldBack_.empty()) ended_.insert(heldBack_.extract(heldBack_.begin()));
+  if (ended_.empty()) return nullptr;
+  finishing_.push_back(std::move(ended_.begin()->second));
+  ended_.erase(ended_.begin());
+  hasEndedCalls_.store(!ended_.empty() || !heldBack_.empty(), std::memory_order_relaxed);
   isCallbackRunning_ = true;
   return finishing_.back();
 }
@@ -154,7 +164,8 @@ void Pollable::drain() noexcept {
 // An ended call that is not done. Those whose callbacks this thread is inside of count as done.
 std::shared_ptr<Completion> Pollable::findCallToFinish() {
   const MutexLock lock(endedMutex_);
-  if (!ended_.empty()) return ended_.front();
+  if (!heldBack_.empty()) return heldBack_.begin()->second;
+  if (!ended_.empty()) return ended_.begin()->second;
   const auto call = std::ranges::find_if_not(finishing_, &Completion::isDone);
   return call != finishing_.end() ? *call : nullptr;
 }

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
+#include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -49,6 +50,10 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   // `driver_` on another thread calls this afterwards.
   void handOver();
 
+  TimeoutTimer& timeouts() noexcept { return timeouts_; }
+  // How many calls have been looked at by the steps that go through many. Tests bound it.
+  std::uint64_t visits() const noexcept { return visits_.load(std::memory_order_relaxed); }
+
   // For the progress thread. Both do nothing while a caller drives.
   Progress serve();
   void prepareSleep(SleepPlan& plan);
@@ -70,17 +75,24 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   // so. Returns whether it has finished any.
   bool finishEndedCalls() WIGWAG_EXCLUDES(driver_);
 
+  void countVisits(std::size_t calls) noexcept {
+    visits_.fetch_add(calls, std::memory_order_relaxed);
+  }
+
   ProgressEngine& engine() const noexcept { return *engine_; }
   fault::GroupHealth& health() const noexcept { return *health_; }
 
   Mutex driver_;
 
  private:
+  friend class ProgressEngine;
   class CallbackPause;
+  using EndedCalls = std::map<std::uint64_t, std::shared_ptr<Completion>>;  // by endOrder_
 
   Progress drive();
   void driveUntil(const Completion& call, Deadline deadline);
   bool isCallerDriving() const { return drivingCallers_ > 0 && pausedCallbacks_ == 0; }
+  void stopHoldingBack(const Completion& call);
   std::shared_ptr<Completion> takeEndedCall();
   std::shared_ptr<Completion> findCallToFinish();
 
@@ -90,11 +102,18 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   const CallbackOrder callbackOrder_;
   std::atomic<int> drivingCallers_{0};
   std::atomic<int> pausedCallbacks_{0};
-  std::atomic<bool> hasEndedCalls_{false};  // !ended_.empty(), for reading with no lock
+  std::atomic<bool> hasEndedCalls_{false};  // in ended_ or heldBack_, for reading with no lock
+  std::atomic<std::uint64_t> visits_{0};
+  TimeoutTimer timeouts_;
+  bool isServed_ = false;  // the engine lists it, and guards this with its own lock
 
   Mutex endedMutex_;  // taken under driver_, never around it or around a callback
   ConditionVariable callbackStopped_;
-  std::deque<std::shared_ptr<Completion>> ended_ WIGWAG_GUARDED_BY(endedMutex_);
+  std::uint64_t endedCount_ WIGWAG_GUARDED_BY(endedMutex_) = 0;
+  EndedCalls ended_ WIGWAG_GUARDED_BY(endedMutex_);
+  // Those that may not overtake a paused callback. They are kept apart, to be passed over only
+  // once.
+  EndedCalls heldBack_ WIGWAG_GUARDED_BY(endedMutex_);
   // The calls whose callbacks have begun. All but one at most are paused.
   std::vector<std::shared_ptr<Completion>> finishing_ WIGWAG_GUARDED_BY(endedMutex_);
   bool isCallbackRunning_ WIGWAG_GUARDED_BY(endedMutex_) = false;

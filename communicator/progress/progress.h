@@ -13,6 +13,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <vector>
@@ -48,6 +49,31 @@ struct StallLimit {
     report();
     return now + timing::kStallCheckInterval;
   }
+};
+
+// Comparing all calls with their timeouts takes time in proportion to their number. This timer says
+// when that is worth it: once a timeout may have passed, and at most once in kStallCheckInterval.
+class TimeoutTimer {
+ public:
+  // A call may time out at `deadline`. Any thread may say so, once a check would find that call.
+  void checkBy(Deadline deadline) noexcept {
+    Deadline known = earliest_;
+    while (deadline < known && !earliest_.compare_exchange_weak(known, deadline)) continue;
+  }
+
+  // These two are for the thread that drives the calls.
+  Deadline nextCheck() const noexcept { return std::max(earliest_.load(), notBefore_); }
+  // If it is true, the caller visits every call, and passes their deadlines to `checkBy`.
+  bool beginCheck(Clock::time_point now) noexcept {
+    if (now < nextCheck()) return false;
+    earliest_ = Deadline::max();
+    notBefore_ = now + timing::kStallCheckInterval;
+    return true;
+  }
+
+ private:
+  std::atomic<Deadline> earliest_{Deadline::max()};
+  Deadline notBefore_;
 };
 
 }  // namespace wigwag::detail::progress

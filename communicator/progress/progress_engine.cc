@@ -14,6 +14,16 @@ namespace {
 
 thread_local ProgressEngine* currentEngine = nullptr;
 
+// Many groups may sleep on one link, and poll refuses more entries than a process may have
+// descriptors.
+void mergeDuplicates(std::vector<pollfd>& descriptors, std::ptrdiff_t first) {
+  const auto begin = descriptors.begin() + first;
+  const auto key = [](const pollfd& entry) { return std::pair(entry.fd, entry.events); };
+  std::ranges::sort(begin, descriptors.end(), {}, key);
+  descriptors.erase(std::ranges::unique(begin, descriptors.end(), {}, key).begin(),
+                    descriptors.end());
+}
+
 }  // namespace
 
 std::shared_ptr<ProgressEngine> ProgressEngine::start() {
@@ -44,8 +54,7 @@ void ProgressEngine::add(std::shared_ptr<Pollable> pollable) {
   {
     const MutexLock lock(mutex_);
     if (isStopping_) return;
-    if (std::ranges::find(pollables_, pollable) == pollables_.end())
-      pollables_.push_back(std::move(pollable));
+    if (!pollable->isServed_) pollables_.emplace_back(std::move(pollable))->isServed_ = true;
   }
   wake();
 }
@@ -74,10 +83,12 @@ Progress ProgressEngine::serveAll() {
   for (std::size_t index = 0; const auto pollable = pollableAt(index);) {
     progress = std::max(progress, pollable->serve());
     const MutexLock lock(mutex_);
-    if (pollable->hasWork()) {
+    if (pollable->hasWork() || index >= pollables_.size() || pollables_[index] != pollable) {
       ++index;
     } else {
-      std::erase(pollables_, pollable);
+      pollable->isServed_ = false;
+      std::swap(pollables_[index], pollables_.back());
+      pollables_.pop_back();
     }
   }
   return progress;
@@ -95,6 +106,7 @@ void ProgressEngine::sleep(Deadline deadline) {
     plan_.until = deadline;
     for (std::size_t index = 0; const auto pollable = pollableAt(index); ++index)
       pollable->prepareSleep(plan_);
+    mergeDuplicates(plan_.descriptors, /*first=*/2);
 
     // A sleep with no deadline need not notice that a test moves the clock.
     const auto time =
