@@ -42,7 +42,8 @@ Group::Group(setup::GroupResources resources, Options options)
       health_(membership_->health()),
       options_(std::move(options)),
       topology_(std::move(resources.topology)),
-      grant_(std::move(resources.grant)) {
+      grant_(std::move(resources.grant)),
+      reservations_(std::move(resources.reservations)) {
   Context& context = *membership_->context();
   const HostWorkspace workspace{grant_.bytes()};
   std::unique_ptr<engines::Operation> operation;

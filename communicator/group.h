@@ -110,6 +110,7 @@ class Group {
   Options options_;
   cost::Topology topology_;
   MemoryBudget::Grant grant_;
+  std::vector<std::shared_ptr<const void>> reservations_;
   std::shared_ptr<progress::CallQueue> calls_;
   std::shared_ptr<p2p::TagMatcher> tagMatcher_;
   fault::GroupHealth::Subscription parentFailure_;

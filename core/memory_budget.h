@@ -73,6 +73,7 @@ class MemoryBudget {
     const MutexLock lock(account_->mutex);
     return account_->granted;
   }
+  std::size_t left() const { return limit_ - granted(); }
 
  private:
   const std::size_t limit_;

@@ -105,6 +105,8 @@ struct GroupOffer {
   std::string published;
   // If it is set, it is called with what each rank published, unless set-up has failed by then.
   std::function<void(std::span<const std::string> byRank)> commit;
+  // What the provider has set aside for links to the members. The group holds it while it lasts.
+  std::vector<std::shared_ptr<const void>> reservations{};
 };
 
 // An estimate for choosing algorithms. It does not need to be the same on all ranks.

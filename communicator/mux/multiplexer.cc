@@ -153,6 +153,7 @@ bool Multiplexer::write() {
     return true;
   }
   ++writes_;
+  if (sent > 0) writeStalledSince_.reset();
   const std::size_t ofHeader = std::min(sent, header.size());
   frame.headerMoved += ofHeader;
   frame.bytesLeft -= sent - ofHeader;
@@ -180,18 +181,22 @@ bool Multiplexer::hasFlushed(std::uint64_t write) {
       flushStalledSince_.reset();
       continue;
     }
-    const Clock::time_point now = Clock::now();
-    if (!flushStalledSince_) {
-      flushStalledSince_ = now;
-    } else if (now >= nextDrainRequest_) {
-      peer_.requestDrain();
-    } else {
-      return false;
-    }
-    nextDrainRequest_ = now + timing::kFlushPoll.after(now - *flushStalledSince_);
+    requestDrainIfDue(flushStalledSince_);
     return false;
   }
   return true;
+}
+
+void Multiplexer::requestDrainIfDue(std::optional<Clock::time_point>& stalledSince) {
+  const Clock::time_point now = Clock::now();
+  if (!stalledSince) {
+    stalledSince = now;
+  } else if (now >= nextDrainRequest_) {
+    peer_.requestDrain();
+  } else {
+    return;
+  }
+  nextDrainRequest_ = now + timing::kFlushPoll.after(now - *stalledSince);
 }
 
 bool Multiplexer::read(bool readsAll) {
@@ -316,9 +321,18 @@ std::size_t Lane::unflushedSends() {
   return stream.out.pending() + (stream.out.finished() - stream.flushed);
 }
 
+void Lane::requestRoom(const LaneState& state) {
+  needsRoom_ = false;
+  if (state.pendingSends == 0) return;
+  const MutexLock lock(multiplexer_.mutex_);
+  needsRoom_ = multiplexer_.link_ != nullptr && multiplexer_.wantsRoom();
+  if (needsRoom_) multiplexer_.requestDrainIfDue(multiplexer_.writeStalledSince_);
+}
+
 void Lane::planFlush(progress::SleepPlan& plan) const {
   const MutexLock lock(multiplexer_.mutex_);
-  if (stream_->flushing != stream_->flushed) plan.wakeBy(multiplexer_.nextDrainRequest_);
+  if (needsRoom_ || stream_->flushing != stream_->flushed)
+    plan.wakeBy(multiplexer_.nextDrainRequest_);
 }
 
 std::string Lane::whyEnded() const {

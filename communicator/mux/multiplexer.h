@@ -110,6 +110,7 @@ class Multiplexer {
   bool read(bool readsAll) WIGWAG_REQUIRES(mutex_);
   bool hasFlushed(std::uint64_t write) WIGWAG_REQUIRES(mutex_);
   std::size_t takeIn(transport::Bytes bytes) WIGWAG_REQUIRES(mutex_);
+  void requestDrainIfDue(std::optional<Clock::time_point>& stalledSince) WIGWAG_REQUIRES(mutex_);
   bool wantsRoom() const WIGWAG_REQUIRES(mutex_);
   bool isAwaited() const WIGWAG_REQUIRES(mutex_);
 
@@ -142,6 +143,7 @@ class Multiplexer {
   std::uint64_t flushing_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::uint64_t flushed_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::optional<Clock::time_point> flushStalledSince_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> writeStalledSince_ WIGWAG_GUARDED_BY(mutex_);
   Deadline nextDrainRequest_ WIGWAG_GUARDED_BY(mutex_);
 };
 
@@ -163,19 +165,23 @@ class Lane {
   // How many of the latest sends are pending, or would be lost if this process ended now. No call
   // may succeed while one of its own is among them.
   std::size_t unflushedSends();
+  // For sends that must end though the peer is in no call. If they wait for room in the link, the
+  // peer is asked now and then to drain it. Call it after each poll.
+  void requestRoom(const LaneState& state);
   // What the link said when it broke, if anything.
   std::string whyEnded() const;
 
   // Adds what to sleep on. Only on the progress thread, and only with transfers pending.
   void arm(progress::SleepPlan& plan);
   void disarm() noexcept;
-  // Ends the sleep when it is time to ask `unflushedSends` again.
+  // Ends the sleep when it is time to call `unflushedSends` or `requestRoom` again.
   void planFlush(progress::SleepPlan& plan) const;
 
  private:
   Multiplexer& multiplexer_;
   Multiplexer::Stream* stream_;
   bool isArmed_ = false;
+  bool needsRoom_ = false;
 };
 
 }  // namespace wigwag::detail::mux

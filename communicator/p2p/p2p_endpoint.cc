@@ -108,6 +108,7 @@ void P2pEndpoint::poll(Events& events) {
     state = pollLane(*headers_, events);
   }
   if (!outgoingHeaders_.empty()) retire(outgoingHeaders_, headers_->unflushedSends(), events);
+  headers_->requestRoom(state);
   isFlushingHeaders_ = outgoingHeaders_.size() > state.pendingSends;
   isBroken_ = state.hasEnded && state.pendingReceives > 0;
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <utility>
@@ -279,6 +280,7 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
     for (const auto& provider : mesh.providers()) {
       offers.push_back(provider->prepareGroup(self, members, context->budget()));
       entry.putString(offers.back().published);
+      std::ranges::move(offers.back().reservations, std::back_inserter(resources.reservations));
     }
     return entry.bytes();
   });

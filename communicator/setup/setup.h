@@ -29,7 +29,8 @@ struct GroupResources {
   std::shared_ptr<Membership> membership;
   cost::Topology topology;
   MemoryBudget::Grant grant;
-  os::SharedMemory shmBuffer;  // empty if the group runs schedules
+  os::SharedMemory shmBuffer;                               // empty if the group runs schedules
+  std::vector<std::shared_ptr<const void>> reservations{};  // as in transport::GroupOffer
 };
 
 // Who forms a group, and by what means.

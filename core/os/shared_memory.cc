@@ -4,23 +4,43 @@
 #include <fmt/core.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
+#include <string>
 #include <utility>
 
 namespace wigwag::detail::os {
+namespace {
+
+std::string cannotReserve(std::size_t bytes) {
+  return fmt::format("cannot reserve {} bytes of shared memory", bytes);
+}
+
+}  // namespace
 
 FileDescriptor SharedMemory::createFile(std::size_t bytes) {
-  const std::string what = fmt::format("cannot reserve {} bytes of shared memory", bytes);
+  FileDescriptor file = createSparseFile(bytes);
+  reserve(file, 0, bytes);
+  return file;
+}
+
+FileDescriptor SharedMemory::createSparseFile(std::size_t bytes) {
+  const std::string what = cannotReserve(bytes);
   if (!fitsFileSizeLimit(bytes)) throwSystemError(what);
   auto file = FileDescriptor::open(
       what, [] { return memfd_create("wigwag", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  do {
-    errno = posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
-  } while (errno == EINTR);
-  if (errno != 0) throwSystemError(what);
+  if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) throwSystemError(what);
   fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW);
   return file;
+}
+
+void SharedMemory::reserve(const FileDescriptor& file, std::size_t offset, std::size_t bytes) {
+  const std::string what = cannotReserve(bytes);
+  do {
+    errno = posix_fallocate(file.get(), static_cast<off_t>(offset), static_cast<off_t>(bytes));
+  } while (errno == EINTR);
+  if (errno != 0) throwSystemError(what);
 }
 
 SharedMemory::SharedMemory(const FileDescriptor& file) {

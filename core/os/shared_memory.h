@@ -12,6 +12,9 @@ class SharedMemory {
  public:
   // A sealed memfd of zeros, with its pages reserved: a shortage is a ResourceError, not a SIGBUS.
   static FileDescriptor createFile(std::size_t bytes);
+  // The same in two steps, for a file of which only parts are used. The rest takes no memory.
+  static FileDescriptor createSparseFile(std::size_t bytes);
+  static void reserve(const FileDescriptor& file, std::size_t offset, std::size_t bytes);
 
   SharedMemory() = default;
   // Maps all of `file`, at a page boundary.

@@ -2,21 +2,28 @@
 
 #include <fmt/core.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <map>
 #include <utility>
+#include <vector>
 
+#include "core/mutex.h"
 #include "core/os/shared_memory.h"
 
 namespace wigwag::detail::shm {
 namespace {
 
-// Progress is published this often, so that the reader can work while the writer goes on.
-constexpr std::size_t kPublishBytes = std::size_t{32} << 10;
+// Progress is published this many times in a lap of the ring, so that the reader can work while the
+// writer goes on.
+constexpr std::size_t kPublishesPerLap = 8;
+// A group's new peers take at most what is left of the memory limit over this.
+constexpr std::size_t kBudgetDivisor = 4;
 // Two cache lines, since processors fetch them in pairs.
 constexpr std::size_t kApart = 128;
 
@@ -27,6 +34,7 @@ constexpr std::size_t kApart = 128;
 // two sees the other, and no wake-up is lost.
 struct Ring {
   alignas(kApart) std::atomic<std::uint64_t> written;
+  std::atomic<std::uint64_t> capacity;  // how much of `bytes` is used. Set before the first write.
   alignas(kApart) std::atomic<std::uint64_t> taken;
   alignas(kApart) std::atomic<bool> readerSleeps;
   std::atomic<bool> writerSleeps;
@@ -34,35 +42,56 @@ struct Ring {
   alignas(kApart) std::array<std::byte, kShmRingBytes> bytes;
 };
 
-using Rings = std::array<Ring, 2>;
+constexpr std::size_t kRingHeaderBytes = sizeof(Ring) - kShmRingBytes;
 
-Ring& ringOf(const os::SharedMemory& memory, bool second) {
-  if (memory.size() != sizeof(Rings)) throw Error("a shared-memory link has the wrong size");
-  return (*reinterpret_cast<Rings*>(memory.data()))[second ? 1 : 0];
+std::size_t pageBytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
+
+// A link's file has this much room for each ring. Only the pages that a ring uses take memory.
+std::size_t fullRingBytes() { return (sizeof(Ring) + pageBytes() - 1) / pageBytes() * pageBytes(); }
+
+// Reserves the first `usedBytes` of a ring.
+Ring& ringOf(const os::FileDescriptor& file, const os::SharedMemory& memory, bool second,
+             std::size_t usedBytes) {
+  if (memory.size() != 2 * fullRingBytes()) throw Error("a shared-memory link has the wrong size");
+  const std::size_t offset = second ? fullRingBytes() : 0;
+  os::SharedMemory::reserve(file, offset, usedBytes);
+  return *reinterpret_cast<Ring*>(memory.data() + offset);
 }
+
+// A rank's memory for its rings to the peers that were new in one group.
+struct Reservation {
+  std::size_t ringBytes = 0;  // of each, in whole pages
+  MemoryBudget::Grant grant;
+};
 
 class ShmLink final : public transport::Link {
  public:
-  ShmLink(const os::FileDescriptor& file, bool hasDialled, connect::FramedSocket& connection)
+  // The outgoing ring takes `ringBytes`. The peer chooses the size of the other.
+  ShmLink(const os::FileDescriptor& file, bool hasDialled, std::size_t ringBytes,
+          connect::FramedSocket& connection)
       : memory_(file),
-        out_(ringOf(memory_, hasDialled)),
-        in_(ringOf(memory_, !hasDialled)),
-        socket_(connection.release()->release()) {}
+        out_(ringOf(file, memory_, hasDialled, ringBytes)),
+        in_(ringOf(file, memory_, !hasDialled, kRingHeaderBytes)),
+        socket_(connection.release()->release()),
+        outCapacity_(std::min(ringBytes - kRingHeaderBytes, kShmRingBytes)) {
+    out_.capacity.store(outCapacity_);
+  }
 
   std::size_t send(std::span<const transport::Bytes> buffers) override {
     if (hasEnded()) throwClosed();
     const std::uint64_t start = written_;
+    const std::size_t publishBytes = outCapacity_ / kPublishesPerLap;
     std::uint64_t published = start;
     for (transport::Bytes buffer : buffers) {
       while (!buffer.empty()) {
-        const std::size_t offset = written_ % kShmRingBytes;
-        std::size_t bytes = std::min({buffer.size(), kPublishBytes, kShmRingBytes - offset});
+        std::size_t bytes = std::min({buffer.size(), publishBytes, outCapacity_ - writeOffset_});
         bytes = std::min(bytes, room(bytes));
         if (bytes == 0) break;
-        std::memcpy(&out_.bytes[offset], buffer.data(), bytes);
+        std::memcpy(&out_.bytes[writeOffset_], buffer.data(), bytes);
         buffer = buffer.subspan(bytes);
         written_ += bytes;
-        if (written_ - published >= kPublishBytes) published = publish();
+        if ((writeOffset_ += bytes) == outCapacity_) writeOffset_ = 0;
+        if (written_ - published >= publishBytes) published = publish();
       }
       if (!buffer.empty()) break;
     }
@@ -83,6 +112,7 @@ class ShmLink final : public transport::Link {
 
   void consume(std::size_t bytes) override {
     taken_ += bytes;
+    if ((readOffset_ += bytes) == inCapacity_) readOffset_ = 0;
     in_.taken.store(taken_);
     wakeIf(in_.writerSleeps);
   }
@@ -137,17 +167,19 @@ class ShmLink final : public transport::Link {
 
   // Both of these look at the other side's cache line only if the last look showed too little.
   std::size_t room(std::size_t wanted) {
-    if (kShmRingBytes - (written_ - seenTaken_) < wanted) seenTaken_ = out_.taken.load();
-    return kShmRingBytes - (written_ - seenTaken_);
+    if (outCapacity_ - (written_ - seenTaken_) < wanted) seenTaken_ = out_.taken.load();
+    return outCapacity_ - (written_ - seenTaken_);
   }
 
   transport::Bytes arrived(std::size_t wanted) {
-    if (seenWritten_ - taken_ < std::clamp<std::size_t>(wanted, 1, kPublishBytes)) {
+    if (seenWritten_ == taken_ ||
+        seenWritten_ - taken_ < std::min(wanted, inCapacity_ / kPublishesPerLap)) {
       seenWritten_ = in_.written.load();  // pairs with the store in publish
+      if (inCapacity_ == 0) inCapacity_ = std::min<std::size_t>(in_.capacity.load(), kShmRingBytes);
     }
-    const std::size_t offset = taken_ % kShmRingBytes;
-    return {&in_.bytes[offset], std::min<std::size_t>({seenWritten_ - taken_,
-                                                       kShmRingBytes - offset, 2 * kPublishBytes})};
+    return {&in_.bytes[readOffset_],
+            std::min<std::size_t>({seenWritten_ - taken_, inCapacity_ - readOffset_,
+                                   2 * inCapacity_ / kPublishesPerLap})};
   }
 
   std::uint64_t publish() {
@@ -167,6 +199,10 @@ class ShmLink final : public transport::Link {
   Ring& out_;
   Ring& in_;
   os::FileDescriptor socket_;
+  const std::size_t outCapacity_;
+  std::size_t inCapacity_ = 0;  // 0 until the peer has set it
+  std::size_t writeOffset_ = 0;
+  std::size_t readOffset_ = 0;
   std::uint64_t written_ = 0;
   std::uint64_t seenTaken_ = 0;
   std::uint64_t taken_ = 0;
@@ -179,22 +215,31 @@ class ShmLink final : public transport::Link {
 // The side that accepts the socket makes the memory, and passes its descriptor with the answer.
 class ShmConnector final : public transport::Connector {
  public:
-  explicit ShmConnector(transport::ConnectorHooks hooks) : hooks_(std::move(hooks)) {}
+  // `reservation` is null for a peer that is in no group with this rank.
+  ShmConnector(transport::ConnectorHooks hooks, std::shared_ptr<const Reservation> reservation)
+      : hooks_(std::move(hooks)),
+        ringBytes_(reservation ? reservation->ringBytes : fullRingBytes()),
+        reservation_(std::move(reservation)) {}
 
   void start() override { hooks_.openSocket(/*needsTcp=*/false); }
 
   void accept(std::uint64_t /*index*/, connect::FramedSocket& connection) override {
-    const os::FileDescriptor file = os::SharedMemory::createFile(sizeof(Rings));
+    const os::FileDescriptor file = os::SharedMemory::createSparseFile(2 * fullRingBytes());
     connection.sendFile(connect::FrameType::kAccepted, file);
-    hooks_.onLink(std::make_unique<ShmLink>(file, /*hasDialled=*/false, connection));
+    hooks_.onLink(std::make_unique<ShmLink>(file, /*hasDialled=*/false, ringBytes_, connection));
   }
 
   void onDialled(connect::Dial::Result& result) override {
-    hooks_.onLink(std::make_unique<ShmLink>(result.file, /*hasDialled=*/true, *result.connection));
+    hooks_.onLink(std::make_unique<ShmLink>(result.file, /*hasDialled=*/true, ringBytes_,
+                                            *result.connection));
   }
+
+  void stop() noexcept override { reservation_.reset(); }
 
  private:
   const transport::ConnectorHooks hooks_;
+  const std::size_t ringBytes_;
+  std::shared_ptr<const Reservation> reservation_;  // a link outlasts the groups that have used it
 };
 
 class ShmProvider final : public transport::Provider {
@@ -219,8 +264,38 @@ class ShmProvider final : public transport::Provider {
     }
   }
 
+  transport::GroupOffer prepareGroup(const connect::Endpoint& self, Endpoints members,
+                                     MemoryBudget& budget) override {
+    transport::GroupOffer offer;
+    if (wanted_ == Transport::kVerbs) return offer;  // that takes the peers of this host too
+    const auto hold = [&held = offer.reservations](std::shared_ptr<const void> reservation) {
+      if (std::ranges::find(held, reservation) == held.end())
+        held.push_back(std::move(reservation));
+    };
+    const MutexLock lock(mutex_);
+    std::vector<std::uint64_t> newPeers;
+    for (const connect::Endpoint& member : members) {
+      if (member.id == self.id || !canReach(self, member)) continue;
+      const std::shared_ptr<const Reservation> known = reservationOf(member.id);
+      known ? hold(known) : newPeers.push_back(member.id);
+    }
+    if (newPeers.empty()) return offer;
+
+    const std::size_t rings = newPeers.size();
+    const auto added = std::make_shared<Reservation>();
+    added->grant = budget.grant(rings * fullRingBytes(), rings * pageBytes(), kBudgetDivisor);
+    added->ringBytes = added->grant.bytes() / rings / pageBytes() * pageBytes();
+    added->grant.shrinkTo(rings * added->ringBytes);
+    std::erase_if(reservations_, [](const auto& entry) { return entry.second.expired(); });
+    for (const std::uint64_t peer : newPeers) reservations_[peer] = added;
+    hold(added);
+    return offer;
+  }
+
   std::unique_ptr<transport::Connector> makeConnector(transport::ConnectorHooks hooks) override {
-    return std::make_unique<ShmConnector>(std::move(hooks));
+    const MutexLock lock(mutex_);
+    std::shared_ptr<const Reservation> reservation = reservationOf(hooks.peer.id);
+    return std::make_unique<ShmConnector>(std::move(hooks), std::move(reservation));
   }
 
   transport::LinkEstimate estimate(const connect::Endpoint&, Endpoints) const override {
@@ -235,7 +310,16 @@ class ShmProvider final : public transport::Provider {
   }
 
  private:
+  std::shared_ptr<const Reservation> reservationOf(std::uint64_t peer) const
+      WIGWAG_REQUIRES(mutex_) {
+    const auto found = reservations_.find(peer);
+    return found == reservations_.end() ? nullptr : found->second.lock();
+  }
+
   const Transport wanted_;
+  Mutex mutex_;  // taken under the mesh's, never around it
+  // By the peer's id. Its groups and its connector own them.
+  std::map<std::uint64_t, std::weak_ptr<const Reservation>> reservations_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 }  // namespace
