@@ -9,6 +9,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   context.cc
   engines/executor.cc
   engines/multi_buffer.cc
+  engines/on_demand_executor.cc
   engines/shm_buffer.cc
   engines/shm_operation.cc
   fault/failure.cc

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "communicator/engines/executor.h"
+#include "communicator/engines/on_demand_executor.h"
 #include "communicator/engines/shm_operation.h"
 #include "communicator/engines/solo_operation.h"
 #include "communicator/p2p/tag_matcher.h"
@@ -49,6 +50,9 @@ Group::Group(setup::GroupResources resources, Options options)
   std::unique_ptr<engines::Operation> operation;
   if (size() == 1) {
     operation = std::make_unique<engines::SoloOperation>();
+  } else if (workspace.bytes == engines::OnDemandExecutor::kWorkspace.bytes) {
+    operation =
+        std::make_unique<engines::OnDemandExecutor>(context, *health_, topology_, options_.log);
   } else if (resources.shmBuffer.data() != nullptr) {
     operation = std::make_unique<engines::ShmOperation>(
         engines::ShmBuffer(std::move(resources.shmBuffer), rank(), size(), workspace.slotBytes(),

@@ -42,16 +42,33 @@ Executor::Executor(communicator::Context& context, fault::GroupHealth& health,
       log_(log),
       lanes_(health.roster().members.size()) {}
 
-void Executor::start(const call::Call& call, std::uint64_t sequence) {
-  call_ = &call;
+void Executor::layOut(const call::Call& call) {
   traits_ = traitsOf(call.signature.collective);
-  sequence_ = sequence;
-  stamp_ = call.shownSignature().stamp(sequence);
   current_ = &scheduleFor(call);
   const int chunks = current_->schedule.chunks;
   layout_.assign(call.counts, call.signature.count, chunks, call.elementSize);
   if (!call.outputCounts.empty())
     outputLayout_.assign(call.outputCounts, 0, chunks, call.elementSize);
+  slots_ = static_cast<std::size_t>(current_->schedule.scratchSlots);
+  if (traits_.reduces && call.reducer.needsPreparing()) slots_ += static_cast<std::size_t>(chunks);
+}
+
+std::size_t Executor::scratchFor(const call::Call& call) {
+  layOut(call);
+  return slots_ * layout_.longest();
+}
+
+void Executor::resetScratch(std::size_t limit) noexcept {
+  scratch_.reset();
+  scratchBytes_ = 0;
+  scratchLimit_ = limit;
+}
+
+void Executor::start(const call::Call& call, std::uint64_t sequence) {
+  call_ = &call;
+  sequence_ = sequence;
+  stamp_ = call.shownSignature().stamp(sequence);
+  layOut(call);
   cutIntoSlices();
   transfers_.reserve(current_->schedule.steps.size());  // a tick runs each round at most once
   tick_ = 0;
@@ -113,11 +130,7 @@ const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
 
 // Uses only what all ranks agree on, since the two ends of a transfer must cut it alike.
 void Executor::cutIntoSlices() {
-  const schedule::Schedule& schedule = current_->schedule;
-  const auto rounds = static_cast<std::size_t>(schedule.rounds);
-  const bool prepares = traits_.reduces && call_->reducer.needsPreparing();
-  slots_ = static_cast<std::size_t>(schedule.scratchSlots);
-  if (prepares) slots_ += static_cast<std::size_t>(schedule.chunks);
+  const auto rounds = static_cast<std::size_t>(current_->schedule.rounds);
   sliceBytes_ = topology_.sharesSlowLinks ? kSliceBytesOnSlowLinks : kSliceBytes;
   banks_ = rounds;
   if (slots_ > 0) {

@@ -34,6 +34,11 @@ class Executor final : public Operation {
   bool mayStillFinish() const override { return !hasFault_; }
   void cancel() noexcept override;
 
+  // The scratch with which `call` could run as one slice. It is the same on all ranks.
+  std::size_t scratchFor(const call::Call& call);
+  // Between calls, with the same limit on all ranks. It frees the scratch that there is.
+  void resetScratch(std::size_t limit) noexcept;
+
  private:
   // A schedule, with where each round's steps begin.
   struct IndexedSchedule {
@@ -41,6 +46,7 @@ class Executor final : public Operation {
     std::vector<std::size_t> roundStarts;
   };
 
+  void layOut(const call::Call& call);
   const IndexedSchedule& scheduleFor(const call::Call& call);
   void cutIntoSlices();
   void registerBuffers();
@@ -68,7 +74,7 @@ class Executor final : public Operation {
   const cost::Topology topology_;
   const cost::Selector selector_;
   std::optional<cost::Selector> reproducibleSelector_;  // made when it is first needed
-  const std::size_t scratchLimit_;
+  std::size_t scratchLimit_;
   const LogLevel log_;
   std::map<std::tuple<Collective, collectives::AlgorithmId, int>, IndexedSchedule> schedules_;
   std::unique_ptr<std::byte[]> scratch_;

@@ -3,9 +3,10 @@
 // The engines that run a group's collectives on host memory. Each is an `Operation`, and a group
 // chooses one when it is formed:
 //
-//   SoloOperation   for a group of one rank
-//   ShmOperation    for ranks on one host, through an ShmBuffer
-//   Executor        for all others: it runs the schedules of algorithms/ over the transports
+//   SoloOperation     for a group of one rank
+//   ShmOperation      for ranks on one host, through an ShmBuffer
+//   Executor          for all others: it runs the schedules of algorithms/ over the transports
+//   OnDemandExecutor  in place of those two, if a rank has too many groups for each to keep memory
 //
 // `MultiBufferOperation` wraps any of them for an allreduce of several buffers. No engine has a
 // thread or a lock. Whoever drives the group's queue of calls runs it, one thread at a time: the

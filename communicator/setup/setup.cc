@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 
+#include "communicator/engines/on_demand_executor.h"
 #include "communicator/engines/shm_buffer.h"
 #include "communicator/setup/failure_detector.h"
 #include "communicator/setup/host_check.h"
@@ -32,12 +33,26 @@ class NeighbourGone : public SetupError {
   using SetupError::SetupError;
 };
 
-// Each group takes a smaller fraction of what is left than the one before, so a thousand fit.
-MemoryBudget::Grant grantWorkspace(communicator::Context& context, int size, bool isReproducible) {
+// Each group takes a smaller fraction of what is left than the one before. Past the first few, a
+// group whose share would be small keeps no workspace, and its calls take scratch on demand.
+MemoryBudget::Grant grantWorkspace(communicator::Context& context, int size,
+                                   const Options& options) {
+  constexpr std::size_t kFewGroups = 16;
+  constexpr std::size_t kSmallShare = std::size_t{512} << 10;
+  MemoryBudget& budget = context.budget();
+  const std::size_t groups = context.groupCount();
+  const std::size_t divisor = (options.reproducible ? 4 : 16) + groups;
   // Room for one element of any size for each rank.
   const std::size_t least = std::max(8, size) * 4 * Reduction::kMaxElementSize;
-  return context.budget().grant(HostWorkspace::preferred(size, isReproducible).bytes, least,
-                                (isReproducible ? 4 : 16) + context.groupCount());
+  const std::size_t left = budget.left();
+  if (least <= left / 2 && (groups < kFewGroups || left / divisor >= kSmallShare))
+    return budget.grant(HostWorkspace::preferred(size, options.reproducible).bytes, least, divisor);
+
+  // The last sixteenth of the limit is left for the calls of such groups.
+  const std::size_t own = engines::OnDemandExecutor::kWorkspace.bytes;
+  MemoryBudget::Grant grant = budget.grant(0, own + options.memoryLimit / 16, 1);
+  grant.shrinkTo(own);
+  return grant;
 }
 
 cost::Topology topologyOf(const std::vector<PeerInfo>& infos, const Options& options) {
@@ -240,7 +255,7 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
                 [&] {
                   if (!context) context = communicator::Context::forThisThread(options);
                   if (detector != nullptr) detector->use(context);
-                  resources.grant = grantWorkspace(*context, args.size, options.reproducible);
+                  resources.grant = grantWorkspace(*context, args.size, options);
                   own = PeerInfo::of(rank, args.size, options, resources.grant.bytes(),
                                      context->mesh().self(), args.job, args.expectsOneHost);
                   return own.serialise();
@@ -258,8 +273,10 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   }
   resources.topology = topologyOf(infos, options);
   context->engine()->noteOversubscription(oversubscriptionOf(infos, own));
-  const bool usesShmBuffer = args.size > 1 && options.algorithm == Algorithm::kAuto &&
-                             std::ranges::max(resources.topology.hostOf) == 0;
+  const bool usesShmBuffer =
+      args.size > 1 && options.algorithm == Algorithm::kAuto &&
+      resources.grant.bytes() > engines::OnDemandExecutor::kWorkspace.bytes &&
+      std::ranges::max(resources.topology.hostOf) == 0;
 
   mesh::Mesh& mesh = context->mesh();
   std::optional<SharedBlock> shmBuffer;
