@@ -64,6 +64,14 @@ void Executor::resetScratch(std::size_t limit) noexcept {
   scratchLimit_ = limit;
 }
 
+void Executor::trim() noexcept {
+  for (auto& [key, schedule] : schedules_) schedule = {};
+  transfers_ = std::vector<mux::Transfer>();
+  for (const std::unique_ptr<mux::Lane>& lane : lanes_) {
+    if (lane) lane->trim();
+  }
+}
+
 void Executor::start(const call::Call& call, std::uint64_t sequence) {
   call_ = &call;
   sequence_ = sequence;
@@ -116,7 +124,7 @@ const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
     log(log_, level, "rank {}: {} uses {}", rank, signature.describe(),
         collectives::describe(algorithm));
   }
-  if (cached != schedules_.end()) return cached->second;
+  if (cached != schedules_.end() && !cached->second.roundStarts.empty()) return cached->second;
 
   IndexedSchedule built{
       cost::buildSchedule(topology_, signature.collective, algorithm, rank, signature.root), {}};
@@ -125,7 +133,7 @@ const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
     built.roundStarts.push_back(static_cast<std::size_t>(
         std::ranges::lower_bound(steps, round, {}, &schedule::Step::round) - steps.begin()));
   }
-  return schedules_.emplace(key, std::move(built)).first->second;
+  return schedules_.insert_or_assign(key, std::move(built)).first->second;
 }
 
 // Uses only what all ranks agree on, since the two ends of a transfer must cut it alike.

@@ -38,6 +38,8 @@ class Executor final : public Operation {
   std::size_t scratchFor(const call::Call& call);
   // Between calls, with the same limit on all ranks. It frees the scratch that there is.
   void resetScratch(std::size_t limit) noexcept;
+  // Between calls. Frees the schedules and the buffers, which the next call then makes again.
+  void trim() noexcept;
 
  private:
   // A schedule, with where each round's steps begin.

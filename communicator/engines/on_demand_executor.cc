@@ -47,7 +47,7 @@ progress::Progress OnDemandExecutor::advance() {
   const progress::Progress progress = executor_->advance();
   if (progress != progress::Progress::kDone) return progress;
   if (waitingCall_ == nullptr) {
-    releaseScratch();
+    releaseMemory();
     return progress;
   }
   grant_.shrinkTo(agreedBytes_);
@@ -59,11 +59,12 @@ progress::Progress OnDemandExecutor::advance() {
 void OnDemandExecutor::cancel() noexcept {
   if (!executor_) return;
   executor_->cancel();
-  releaseScratch();
+  releaseMemory();
 }
 
-void OnDemandExecutor::releaseScratch() noexcept {
+void OnDemandExecutor::releaseMemory() noexcept {
   executor_->resetScratch(kWorkspace.scratchBytes());
+  executor_->trim();
   grant_ = {};
 }
 

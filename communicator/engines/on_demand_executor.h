@@ -39,7 +39,7 @@ class OnDemandExecutor final : public Operation {
   void cancel() noexcept override;
 
  private:
-  void releaseScratch() noexcept;
+  void releaseMemory() noexcept;
 
   communicator::Context& context_;
   fault::GroupHealth& health_;

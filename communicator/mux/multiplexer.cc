@@ -335,6 +335,12 @@ void Lane::planFlush(progress::SleepPlan& plan) const {
     plan.wakeBy(multiplexer_.nextDrainRequest_);
 }
 
+void Lane::trim() noexcept {
+  const MutexLock lock(multiplexer_.mutex_);
+  stream_->out.trim();
+  stream_->in.trim();
+}
+
 std::string Lane::whyEnded() const {
   const MutexLock lock(multiplexer_.mutex_);
   return multiplexer_.whyEnded_;

@@ -168,6 +168,8 @@ class Lane {
   // For sends that must end though the peer is in no call. If they wait for room in the link, the
   // peer is asked now and then to drain it. Call it after each poll.
   void requestRoom(const LaneState& state);
+  // Frees the buffers that are not in use.
+  void trim() noexcept;
   // What the link said when it broke, if anything.
   std::string whyEnded() const;
 

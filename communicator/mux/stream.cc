@@ -72,6 +72,15 @@ void OutStream::markSent(std::size_t bytes) {
   }
 }
 
+void OutStream::trim() noexcept {
+  if (pending() == 0) packed_ = std::vector<std::byte>();
+}
+
+void InStream::trim() noexcept {
+  if (early_.empty()) early_ = std::vector<std::byte>();
+  if (pending() == 0) reduceState_.reset();
+}
+
 void InStream::post(Transfer& transfer) {
   queue_.push(transfer);
   owed_ += transfer.total();
@@ -142,10 +151,10 @@ std::size_t InStream::deliver(transport::Bytes bytes) noexcept {
       const transport::Bytes next = bytes.first(
           std::min(bytes.size(), (inHeader ? kHeaderBytes : transfer.total()) - transfer.moved));
       if (inHeader) {
-        std::memcpy(partial_.data() + transfer.moved, next.data(), next.size());
+        std::memcpy(header_.data() + transfer.moved, next.data(), next.size());
         if (transfer.moved + next.size() == kHeaderBytes) {
           MessageHeader arrived;
-          std::memcpy(static_cast<void*>(&arrived), partial_.data(), kHeaderBytes);
+          std::memcpy(static_cast<void*>(&arrived), header_.data(), kHeaderBytes);
           if (arrived != transfer.header) {
             unexpected_ = arrived;
             break;
@@ -166,27 +175,30 @@ std::size_t InStream::deliver(transport::Bytes bytes) noexcept {
 }
 
 void InStream::reduce(Transfer& transfer, transport::Bytes bytes) {
+  if (!reduceState_) reduceState_ = std::make_unique<ReduceState>();
+  auto& partial = reduceState_->partial;
+  call::Combiner& combiner = reduceState_->combiner;
   const std::size_t elementSize = transfer.reducer->elementSize();
   const auto combine = [&](std::size_t offset, const std::byte* arrived, std::size_t count) {
-    combiner_.begin();
-    combiner_.add(transfer.source + offset);
-    combiner_.add(arrived);
-    combiner_.combine(*transfer.reducer, transfer.target + offset, count * elementSize,
-                      transfer.finishes);
+    combiner.begin();
+    combiner.add(transfer.source + offset);
+    combiner.add(arrived);
+    combiner.combine(*transfer.reducer, transfer.target + offset, count * elementSize,
+                     transfer.finishes);
   };
   std::size_t offset = transfer.moved - kHeaderBytes;
   if (const std::size_t begun = offset % elementSize; begun != 0) {
     const std::size_t more = std::min(bytes.size(), elementSize - begun);
-    std::memcpy(partial_.data() + begun, bytes.data(), more);
+    std::memcpy(partial.data() + begun, bytes.data(), more);
     if (begun + more < elementSize) return;
-    combine(offset - begun, partial_.data(), 1);
+    combine(offset - begun, partial.data(), 1);
     offset += more;
     bytes = bytes.subspan(more);
   }
   const std::size_t count = bytes.size() / elementSize;
   if (count > 0) combine(offset, bytes.data(), count);
   const transport::Bytes rest = bytes.subspan(count * elementSize);
-  std::ranges::copy(rest, partial_.begin());
+  std::ranges::copy(rest, partial.begin());
 }
 
 }  // namespace wigwag::detail::mux

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -82,6 +83,9 @@ class OutStream {
   std::size_t gather(std::vector<transport::Bytes>& buffers, std::size_t limit);
   void markSent(std::size_t bytes);
 
+  // Frees the buffers that are not in use.
+  void trim() noexcept;
+
  private:
   transport::Bytes packNext(const Transfer& transfer, std::size_t offset);
 
@@ -115,11 +119,19 @@ class InStream {
   // How many bytes the front receive could take now.
   std::size_t wanted() const;
 
+  // Frees the buffers that are not in use.
+  void trim() noexcept;
+
   // After either of these the stream drops all that comes, and its receives never finish.
   const std::optional<MessageHeader>& unexpected() const { return unexpected_; }
   const std::exception_ptr& error() const { return error_; }
 
  private:
+  struct ReduceState {
+    std::array<std::byte, Reduction::kMaxElementSize> partial{};  // an element that was cut in two
+    call::Combiner combiner;
+  };
+
   std::size_t deliver(transport::Bytes bytes) noexcept;
   void reduce(Transfer& transfer, transport::Bytes bytes);
 
@@ -128,9 +140,8 @@ class InStream {
   std::uint64_t owed_ = 0;
   std::vector<std::byte> early_;
   std::size_t earlyTaken_ = 0;
-  // The start of a header, or of an element, that the link cut in two.
-  std::array<std::byte, Reduction::kMaxElementSize> partial_{};
-  call::Combiner combiner_;
+  std::array<std::byte, sizeof(MessageHeader)> header_{};  // the link may cut it in two
+  std::unique_ptr<ReduceState> reduceState_;               // made by the first receive that reduces
   std::optional<MessageHeader> unexpected_;
   std::exception_ptr error_;
 };

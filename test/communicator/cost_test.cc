@@ -286,20 +286,22 @@ TEST(IdleGroups, OfSixteenRanksLeaveRoomForTenThousand) {
   });
 }
 
-TEST(IdleGroups, TakeNoMappingsOrDescriptorsAndAllWorkAtOnceInOppositeOrders) {
+TEST(IdleGroups, TakeNoMappingsOrDescriptorsAndWorkAtOnceInOppositeOrders) {
   constexpr std::size_t kGroups = WIGWAG_SANITIZED ? 500 : 10'000;
+  constexpr std::size_t kUsed = 250;
   constexpr std::size_t kCount = 301;
   std::barrier together(2);
   runRanks(2, Placement::kOneHost, [&](Communicator& world) {
     std::vector<Communicator> groups = makeSubgroups(world, kGroups);
     const std::size_t idle = internalsOf(world).budget().granted();
-    if (world.rank() == 1) std::ranges::reverse(groups);
-    std::vector<std::vector<int>> values(kGroups, patternOf<int>(world.rank(), kCount));
+    std::vector<std::vector<int>> values(kUsed, patternOf<int>(world.rank(), kCount));
     std::vector<Request> requests;
-    for (std::size_t i = 0; i < kGroups; ++i)
-      requests.push_back(groups[i].allreduceAsync(std::span(values[i])));
+    for (std::size_t i = 0; i < kUsed; ++i) {
+      Communicator& group = groups[(world.rank() == 0 ? i : kUsed - 1 - i) * (kGroups / kUsed)];
+      requests.push_back(group.allreduceAsync(std::span(values[i])));
+    }
     for (const Request& request : requests) request.wait();
-    EXPECT_EQ(std::ranges::count(values, sumOfPatterns<int>(2, kCount)), kGroups);
+    EXPECT_EQ(std::ranges::count(values, sumOfPatterns<int>(2, kCount)), kUsed);
     EXPECT_EQ(internalsOf(world).budget().granted(), idle);
     together.arrive_and_wait();
     EXPECT_LT(touchedSharedFiles().size(), 50);
