@@ -16,6 +16,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   control/rank_set.cc
   engines/executor.cc
   engines/multi_buffer.cc
+  engines/on_demand_executor.cc
   engines/shm_buffer.cc
   engines/shm_operation.cc
   fault/blame.cc
@@ -31,6 +32,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   mux/multiplexer.cc
   mux/stream.cc
   p2p/arrays.cc
+  p2p/match_queues.cc
   p2p/p2p_endpoint.cc
   p2p/tag_matcher.cc
   p2p/tag_matcher_failures.cc

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "communicator/engines/executor.h"
+#include "communicator/engines/on_demand_executor.h"
 #include "communicator/engines/shm_operation.h"
 #include "communicator/engines/solo_operation.h"
 #include "communicator/p2p/tag_matcher.h"
@@ -42,12 +43,16 @@ Group::Group(setup::GroupResources resources, Options options)
       health_(membership_->health()),
       options_(std::move(options)),
       topology_(std::move(resources.topology)),
-      grant_(std::move(resources.grant)) {
+      grant_(std::move(resources.grant)),
+      reservations_(std::move(resources.reservations)) {
   Context& context = *membership_->context();
   const HostWorkspace workspace{grant_.bytes()};
   std::unique_ptr<engines::Operation> operation;
   if (size() == 1) {
     operation = std::make_unique<engines::SoloOperation>();
+  } else if (workspace.bytes == engines::OnDemandExecutor::kWorkspace.bytes) {
+    operation =
+        std::make_unique<engines::OnDemandExecutor>(context, *health_, topology_, options_.log);
   } else if (resources.shmBuffer.data() != nullptr) {
     operation = std::make_unique<engines::ShmOperation>(
         engines::ShmBuffer(std::move(resources.shmBuffer), rank(), size(), workspace.slotBytes(),

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <list>
 #include <map>
 #include <optional>
 #include <span>
@@ -64,11 +65,15 @@ class Multiplexer {
  private:
   friend class Lane;
 
+  struct Stream;
+  using StreamList = std::list<Stream*>;
+
   struct Stream {
     OutStream out;
     InStream in;
     std::uint64_t movedWhenPolled = 0;
-    bool isActive = false;
+    StreamList* list = nullptr;  // the one of the three that holds it,
+    StreamList::iterator place;  // and where
     std::uint64_t id = 0;
     // Counts of sent transfers: those that are flushed, and those that will be with `flushWrite`.
     std::uint64_t flushed = 0;
@@ -76,6 +81,7 @@ class Multiplexer {
     std::uint64_t flushWrite = 0;
 
     std::uint64_t moved() const { return out.moved() + in.moved(); }
+    bool isPending() const { return out.pending() + in.pending() > 0; }
     bool hasFrame() const;
   };
 
@@ -96,13 +102,15 @@ class Multiplexer {
   };
 
   Stream& open(std::uint64_t id) WIGWAG_REQUIRES(mutex_);
-  void activate(Stream& stream) WIGWAG_REQUIRES(mutex_);
+  // Moves `stream` to the list where it belongs. Follows every change to it.
+  void relist(Stream& stream) WIGWAG_REQUIRES(mutex_);
   void pump(bool readsAll = false) WIGWAG_REQUIRES(mutex_);
   bool write() WIGWAG_REQUIRES(mutex_);
   bool beginFrame() WIGWAG_REQUIRES(mutex_);
   bool read(bool readsAll) WIGWAG_REQUIRES(mutex_);
   bool hasFlushed(std::uint64_t write) WIGWAG_REQUIRES(mutex_);
   std::size_t takeIn(transport::Bytes bytes) WIGWAG_REQUIRES(mutex_);
+  void requestDrainIfDue(std::optional<Clock::time_point>& stalledSince) WIGWAG_REQUIRES(mutex_);
   bool wantsRoom() const WIGWAG_REQUIRES(mutex_);
   bool isAwaited() const WIGWAG_REQUIRES(mutex_);
 
@@ -120,8 +128,10 @@ class Multiplexer {
   std::optional<std::uint64_t> lastSender_ WIGWAG_GUARDED_BY(mutex_);
   int sleepers_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::map<std::uint64_t, Stream> streams_ WIGWAG_GUARDED_BY(mutex_);
-  // Those with transfers pending or credit to give, which are served in turn.
-  std::vector<Stream*> active_ WIGWAG_GUARDED_BY(mutex_);
+  // Each stream is in one list, so that a poll costs the same however many groups there are.
+  StreamList ready_ WIGWAG_GUARDED_BY(mutex_);    // with a frame to send, and served in turn
+  StreamList waiting_ WIGWAG_GUARDED_BY(mutex_);  // with none, but with transfers pending
+  StreamList idle_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<PartialFrame> outgoing_ WIGWAG_GUARDED_BY(mutex_);
   // The rest of an outgoing frame whose stream was dropped.
   std::vector<std::byte> orphan_ WIGWAG_GUARDED_BY(mutex_);
@@ -133,6 +143,7 @@ class Multiplexer {
   std::uint64_t flushing_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::uint64_t flushed_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::optional<Clock::time_point> flushStalledSince_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> writeStalledSince_ WIGWAG_GUARDED_BY(mutex_);
   Deadline nextDrainRequest_ WIGWAG_GUARDED_BY(mutex_);
 };
 
@@ -154,19 +165,25 @@ class Lane {
   // How many of the latest sends are pending, or would be lost if this process ended now. No call
   // may succeed while one of its own is among them.
   std::size_t unflushedSends();
+  // For sends that must end though the peer is in no call. If they wait for room in the link, the
+  // peer is asked now and then to drain it. Call it after each poll.
+  void requestRoom(const LaneState& state);
+  // Frees the buffers that are not in use.
+  void trim() noexcept;
   // What the link said when it broke, if anything.
   std::string whyEnded() const;
 
   // Adds what to sleep on. Only on the progress thread, and only with transfers pending.
   void arm(progress::SleepPlan& plan);
   void disarm() noexcept;
-  // Ends the sleep when it is time to ask `unflushedSends` again.
+  // Ends the sleep when it is time to call `unflushedSends` or `requestRoom` again.
   void planFlush(progress::SleepPlan& plan) const;
 
  private:
   Multiplexer& multiplexer_;
   Multiplexer::Stream* stream_;
   bool isArmed_ = false;
+  bool needsRoom_ = false;
 };
 
 }  // namespace wigwag::detail::mux

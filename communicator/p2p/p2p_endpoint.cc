@@ -108,6 +108,7 @@ void P2pEndpoint::poll(Events& events) {
     state = pollLane(*headers_, events);
   }
   if (!outgoingHeaders_.empty()) retire(outgoingHeaders_, headers_->unflushedSends(), events);
+  headers_->requestRoom(state);
   isFlushingHeaders_ = outgoingHeaders_.size() > state.pendingSends;
   isBroken_ = state.hasEnded && state.pendingReceives > 0;
 
@@ -183,6 +184,18 @@ std::vector<P2pRequestPtr> P2pEndpoint::requests() const {
     for (const auto& [number, request] : *numbered) all.push_back(request);
   }
   return all;
+}
+
+P2pRequestPtr P2pEndpoint::anyRequest() const {
+  for (const auto* numbered : {&awaitingClear_, &awaitingDeferred_}) {
+    if (!numbered->empty()) return numbered->begin()->second;
+  }
+  for (const auto* transfers : {&outgoingPayloads_, &incomingPayloads_, &outgoingHeaders_}) {
+    for (const PendingTransfer& pending : *transfers) {
+      if (pending.request) return pending.request;
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace wigwag::detail::p2p
