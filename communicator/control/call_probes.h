@@ -27,6 +27,8 @@ class CallProbes {
 
   // What to send to all neighbours now: news, or the same again while a call is unfinished.
   std::optional<Probe> takeDue(Clock::time_point now);
+  // Nothing is due until a later call than this one is entered.
+  std::uint64_t lastShownFinished() const { return sent_.probe.finished; }
   void receive(int sender, const Probe& probe, Clock::time_point now);
 
   // A call that a neighbour has made differently, and that neighbour.

@@ -48,7 +48,7 @@ Diagnosis::Diagnosis(int rank, int size, Duration linkTimeout, const call::CallH
       isUnreachable_(std::move(isUnreachable)) {}
 
 void Diagnosis::suspect(Suspicion suspicion) {
-  if (state_.round == 0 || time_.elapsed() - newsAt_ > timing::kDiagnosisExpiry) {
+  if (!isActive_ || time_.elapsed() - newsAt_ > timing::kDiagnosisExpiry) {
     restart(state_.round + 1, suspicion.sequence);
   } else if (suspicion.sequence < state_.sequence) {
     restart(state_.round, suspicion.sequence);
@@ -71,7 +71,7 @@ void Diagnosis::restart(std::uint32_t round, std::uint64_t sequence) {
   state_.sequence = suspicion_ ? std::min(sequence, suspicion_->sequence) : sequence;
   answered_ = {};
   isActive_ = true;
-  startedAt_ = time_.elapsed();
+  hasRestarted_ = true;
   noteNews();
 }
 
@@ -101,6 +101,7 @@ void Diagnosis::receive(int sender, const State& theirs) {
 
 Output<Diagnosis::State> Diagnosis::tick(Clock::time_point now) {
   time_.advanceTo(now);
+  if (std::exchange(hasRestarted_, false)) startedAt_ = newsAt_ = time_.elapsed();
   Output<State> output;
   if (!isActive_ || !gossip_) return output;
   const Duration elapsed = time_.elapsed();

@@ -88,7 +88,7 @@ class Diagnosis {
   void noteAbsent(int other);
   void receive(int sender, const State& theirs);
 
-  // Due after each batch of the calls above, and at least every timing::kGroupTick.
+  // Due after each batch of the calls above, and every timing::kGroupTick while it is active.
   Output<State> tick(Clock::time_point now);
   std::optional<Finding> takeFinding() { return std::exchange(finding_, std::nullopt); }
 
@@ -121,6 +121,7 @@ class Diagnosis {
   State state_;
   RankSet answered_;  // all ranks in the state's positions
   bool isActive_ = false;
+  bool hasRestarted_ = false;  // since the last tick
   Duration startedAt_{};
   Duration newsAt_{};
   std::optional<Suspicion> suspicion_;

@@ -79,8 +79,10 @@ class ControlHandler {
   // `wasConnected` is false for a peer that could never be reached, perhaps because it had left.
   virtual void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) = 0;
   // Called after each batch of its events, at the time that it last returned, and once in every
-  // timing::kGroupTick.
+  // timing::kGroupTick unless it `isIdle`.
   virtual Deadline onTick(Clock::time_point now) = 0;
+  // Takes no lock, since it is asked of thousands of groups.
+  virtual bool isIdle() const noexcept = 0;
   // The process is exiting with the group still open. Called on the exiting thread.
   virtual void onExit() = 0;
   virtual bool hasFailed() const noexcept = 0;

@@ -99,9 +99,10 @@ void ControlRouter::onConnected(mesh::Peer& peer) {
 void ControlRouter::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   const MutexLock inOrder(delivery_);
   losses_.try_emplace(&peer, loss);
-  nextTick_ = {};
-  for (const Handler& handler : handlers())
+  for (const Handler& handler : handlers()) {
     handler->onLoss(peer, loss, everConnected_.contains(&peer));
+    if (!handler->isIdle()) due_[handler->roster().id] = {};
+  }
   const MutexLock lock(mutex_);
   mayHaveUnusedPeers_ = true;
 }
@@ -111,8 +112,10 @@ Deadline ControlRouter::onTick(Clock::time_point now) {
   std::vector<Handler> ticked;
   if (now >= nextTick_) {
     nextTick_ = now + timing::kGroupTick;
-    ticked = handlers();
-    due_.clear();
+    const MutexLock table(mutex_);
+    for (const auto& [id, handler] : handlers_) {
+      if (!handler->isIdle()) due_[id] = {};
+    }
   }
   for (auto entry = due_.begin(); entry != due_.end();) {
     const bool isDue = now >= entry->second;
@@ -122,11 +125,17 @@ Deadline ControlRouter::onTick(Clock::time_point now) {
   }
   for (const Handler& handler : ticked) {
     const Deadline wanted = handler->onTick(now);
-    if (wanted < nextTick_) due_[handler->roster().id] = wanted;
+    if (wanted != Deadline::max()) due_[handler->roster().id] = wanted;
   }
   Deadline next = nextTick_;
   for (const auto& [id, wanted] : due_) next = std::min(next, wanted);
   return next;
+}
+
+bool ControlRouter::isInAnyGroup(const mesh::Peer& peer) const {
+  const MutexLock lock(mutex_);
+  return std::ranges::any_of(
+      handlers_, [&](const auto& entry) { return entry.second->roster().rankOf(peer) >= 0; });
 }
 
 void ControlRouter::forgetUnusedPeers(mesh::Mesh& mesh,
@@ -136,12 +145,10 @@ void ControlRouter::forgetUnusedPeers(mesh::Mesh& mesh,
     const MutexLock lock(mutex_);
     if (shrinks_ > 0 || !std::exchange(mayHaveUnusedPeers_, false)) return;
   }
-  const std::vector<Handler> groups = handlers();
   bool isAnyHeld = false;
   const bool isDone = mesh.forgetPeers([&](const mesh::Peer& peer) {
     delivery_.assertHeld();
-    const auto hasIt = [&](const Handler& group) { return group->roster().rankOf(peer) >= 0; };
-    if (std::ranges::any_of(groups, hasIt)) return false;
+    if (isInAnyGroup(peer)) return false;
     const bool isReleased = release(peer);
     isAnyHeld = isAnyHeld || !isReleased;
     if (!isReleased) return false;

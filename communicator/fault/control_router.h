@@ -53,6 +53,7 @@ class ControlRouter {
   void forgetUnusedPeers(mesh::Mesh& mesh, const std::function<bool(const mesh::Peer&)>& release);
 
  private:
+  bool isInAnyGroup(const mesh::Peer& peer) const;
   void deliver(mesh::Peer& from, std::string_view message) WIGWAG_REQUIRES(delivery_);
   void deliverHeld() WIGWAG_REQUIRES(delivery_);
 

@@ -304,10 +304,14 @@ Deadline GroupHealth::onTick(Clock::time_point now) {
     checkBrokenLinks(now);
     next = advanceDiagnosis(now);
     if (failure_) next = std::min(next, shrinkAgreement_.onTick(now));
+    const bool isBusy = failure_ || diagnosis_.isActive() || !brokenLinks_.empty();
+    idleAt_ = isBusy ? kNever : probes_.lastShownFinished();
   }
   notifyListeners();
   return next;
 }
+
+bool GroupHealth::isIdle() const noexcept { return idleAt_ == history_.entered(); }
 
 std::vector<std::string> GroupHealth::allgather(std::string part, std::string_view what,
                                                 const std::function<void()>& whileWaiting) {
@@ -335,6 +339,7 @@ void GroupHealth::record(Failure failure) {
   } else {
     return;
   }
+  idleAt_ = kNever;
   diagnosis_.stop();
   suspicion_.reset();
   // Before any caller can learn of it and leave, so the others get the cause and not the leaving.

@@ -181,6 +181,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) override;
   void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) override;
   Deadline onTick(Clock::time_point now) override;
+  bool isIdle() const noexcept override;
   void onExit() override;
 
  private:
@@ -234,6 +235,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   const LogLevel log_;
   const std::function<void()> wake_;
   std::atomic<std::chrono::milliseconds> timeout_;
+  // The group is idle for as long as this is the number of its latest call. kNever if it is not.
+  std::atomic<std::uint64_t> idleAt_{0};
   call::CallHistory history_;
   // Their locks are taken under mutex_, never around it.
   ShrinkAgreement shrinkAgreement_;

@@ -88,6 +88,7 @@ void GroupHealth::suspectBrokenLink(std::uint64_t sequence, int other, std::stri
     const MutexLock lock(mutex_);
     if (hasLeft_ || std::ranges::any_of(brokenLinks_, isTheSame)) return;
     if (failure_) return record(std::move(failure));
+    idleAt_ = kNever;
     if (!failIfNeedsDeparted(sequence))
       brokenLinks_.push_back({std::move(failure), Clock::now() + timing::kAnswerTime});
   }
@@ -134,6 +135,7 @@ void GroupHealth::diagnose(SuspicionKind kind, std::uint64_t sequence, Suspicion
   if (failIfNeedsDeparted(sequence)) return;
   diagnosis_.suspect({kind, sequence, control::RankSet(suspicion.fallback.ranks)});
   suspicion_ = std::move(suspicion);
+  idleAt_ = kNever;
   advanceDiagnosis(Clock::now());
 }
 
