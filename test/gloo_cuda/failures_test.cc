@@ -13,6 +13,7 @@
 #include "gloo_cuda/devices/host_block.h"
 #include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
+#include "test/support/reset_connections.h"
 
 namespace wigwag::test {
 namespace {
@@ -36,6 +37,48 @@ TEST(ReduceTasks, DoNotOutliveAPhaseThatFailsHalfway) {
                            .at = {.counters = &counters}},
                           0, 1);
   for (const protocol::ReduceTask& task : counters.reduceTasks) EXPECT_EQ(task.bytes, 0);
+}
+
+// The connections are reset again and again, while collectives and messages are under way.
+TEST_P(Promises, FinishTheirCallsThoughTheConnectionsAreReset) {
+  const Setting& setting = GetParam();
+  if (setting.placement == Placement::kOneHost || setting.path == CudaPath::kNccl)
+    GTEST_SKIP() << "needs Wigwag's own connections between hosts";
+  runOn(setting, [&](Rank& r) {
+    constexpr std::size_t kCount = 150'000;
+    const int next = (r.rank + 1) % r.size;
+    const int previous = (r.rank + r.size - 1) % r.size;
+    const Array sent = r.put(patternOf<float>(r.rank, kCount));
+    const detail::setup::Roster& roster = detail::communicator::Group::of(r.world).roster();
+    const auto countBreaks = [&] {
+      std::uint64_t breaks = 0;
+      for (const detail::mesh::Peer* peer : roster.peers) {
+        if (peer == nullptr) continue;
+        // An RDMA link does not depend on the TCP connection that it was made over.
+        breaks += setting.isOverVerbs ? peer->faultCounts().controlBreaks
+                                      : peer->faultCounts().linkBreaks;
+      }
+      return breaks;
+    };
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu, kCount));
+    const std::uint64_t before = countBreaks();
+    for (int round = 0; round < 8; ++round) {
+      const Array received = r.put(std::vector<float>(kCount));
+      const std::jthread breaker([&] {
+        if (r.rank == round % r.size) resetConnections([] { return true; });
+      });
+      EXPECT_TRUE(round % 2 != 0 || r.sumsCorrectly(r.gpu, kCount));
+      const std::vector<CudaSend> sends = {{sent, next}};
+      const std::vector<CudaReceive> receives = {{received, previous}};
+      r.gpu.sendReceive(sends, receives, r.stream);
+      EXPECT_TRUE(r.get<float>(received) == patternOf<float>(previous, kCount));
+    }
+    r.world.barrier();
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu, kCount));
+    EXPECT_TRUE(r.rank != 0 || detail::waitUntil([&] { return countBreaks() > before; },
+                                                 detail::deadlineAfter(30s)));
+    r.world.barrier();
+  });
 }
 
 // Called once the rank's stream has run past a failed call.

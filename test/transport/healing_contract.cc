@@ -1,10 +1,6 @@
 #include "test/transport/healing_contract.h"
 
 #include <gmock/gmock.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <latch>
 #include <vector>
@@ -12,6 +8,7 @@
 #include "communicator/group.h"
 #include "core/wait.h"
 #include "test/support/chaos.h"
+#include "test/support/reset_connections.h"
 #include "transport/resume/resumable_link.h"
 
 namespace wigwag::test {
@@ -27,27 +24,6 @@ void checkSum(Communicator& world, std::size_t count) {
   auto values = patternOf<double>(world.rank(), count);
   world.allreduce(std::span(values));
   EXPECT_TRUE(values == sumOfPatterns<double>(world.size(), count));
-}
-
-// Resets those of this process's TCP connections that `isChosen` picks. It makes the system calls
-// itself, since a sanitizer would report the use of another thread's descriptor.
-void resetConnections(const std::function<bool()>& isChosen) {
-  for (int descriptor = 0; descriptor < 256; ++descriptor) {
-    const long copy = syscall(SYS_dup, descriptor);
-    if (copy < 0) continue;
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    syscall(SYS_getsockopt, copy, IPPROTO_TCP, TCP_INFO, &info, &size);
-    sockaddr_in peer{};
-    size = sizeof peer;
-    syscall(SYS_getpeername, copy, &peer, &size);
-    const bool isOurs = descriptor > STDERR_FILENO && peer.sin_family == AF_INET &&
-                        peer.sin_addr.s_addr == htonl(INADDR_LOOPBACK);
-    const sockaddr nowhere{AF_UNSPEC, {}};
-    if (isOurs && info.tcpi_state == TCP_ESTABLISHED && isChosen())
-      syscall(SYS_connect, copy, &nowhere, sizeof nowhere);
-    syscall(SYS_close, copy);
-  }
 }
 
 // Has each new link of a rank break in a random way, at a random byte.
