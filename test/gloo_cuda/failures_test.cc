@@ -10,6 +10,7 @@
 #include <csignal>
 #include <thread>
 
+#include "core/wait.h"
 #include "gloo_cuda/devices/host_block.h"
 #include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
