@@ -46,9 +46,11 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   setup/host_check.cc
   setup/member_exchange.cc
   setup/membership.cc
+  setup/neighbour_exchange.cc
   setup/peer_info.cc
   setup/roster.cc
   setup/setup.cc
+  setup/store_setup.cc
   shrink.cc)
 
 # GCC's generic tuning clears a call's description with `rep stos`, whose start-up costs a small

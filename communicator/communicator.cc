@@ -8,9 +8,8 @@
 #include "communicator/call/call.h"
 #include "communicator/group.h"
 #include "communicator/p2p/tag_matcher.h"
-#include "communicator/setup/failure_detector.h"
 #include "communicator/setup/setup.h"
-#include "rendezvous/bootstrap/store_allgather.h"
+#include "communicator/setup/store_setup.h"
 #include "rendezvous/launch/job.h"
 #include "rendezvous/launch/launcher.h"
 
@@ -22,16 +21,13 @@ namespace {
 
 Communicator formAt(std::shared_ptr<Store> store, int rank, int size, const Options& options) {
   const detail::launch::GroupOrigin origin = detail::launch::originOfGroup(rank, size);
-  detail::setup::BootstrapFailureDetector detector(store, rank, size, origin.expectsOneHost);
-  const Communicator::Exchange exchange =
-      detail::bootstrap::allgatherThrough(std::move(store), rank, size, options, &detector);
-  return Group::form({.exchange = exchange,
-                      .rank = rank,
-                      .size = size,
-                      .detector = &detector,
-                      .job = std::string(origin.identity.text()),
-                      .expectsOneHost = origin.expectsOneHost},
-                     options);
+  return Group::formAt({.store = std::move(store),
+                        .rank = rank,
+                        .size = size,
+                        .waiting = options,
+                        .job = std::string(origin.identity.text()),
+                        .expectsOneHost = origin.expectsOneHost},
+                       options);
 }
 
 }  // namespace

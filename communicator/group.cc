@@ -18,6 +18,7 @@
 #include "communicator/progress/call_queue.h"
 #include "communicator/setup/member_exchange.h"
 #include "communicator/setup/setup.h"
+#include "communicator/setup/store_setup.h"
 #include "core/options_check.h"
 #include "core/os/system.h"
 
@@ -29,6 +30,11 @@ Communicator Group::form(const setup::GroupInitArgs& args, const Options& option
     throw ArgumentError(fmt::format("a group of {} has no rank {}", args.size, args.rank));
   }
   return Communicator(std::make_unique<Group>(setup::agreeOnGroup(args, options), options));
+}
+
+Communicator Group::formAt(const setup::StoreInitArgs& args, const Options& options) {
+  checkOptions(options);
+  return Communicator(std::make_unique<Group>(setup::agreeAtStore(args, options), options));
 }
 
 void Group::refuseUse(const Group* group) {

@@ -39,6 +39,7 @@ namespace wigwag::detail::setup {
 class Membership;
 struct GroupResources;
 struct GroupInitArgs;
+struct StoreInitArgs;
 }  // namespace wigwag::detail::setup
 
 namespace wigwag::detail::communicator {
@@ -49,6 +50,7 @@ class Context;
 class Group {
  public:
   static Communicator form(const setup::GroupInitArgs& args, const Options& options);
+  static Communicator formAt(const setup::StoreInitArgs& args, const Options& options);
 
   // Throws if the communicator was moved from, or belongs to the parent of a forked process.
   static Group& of(const Communicator& communicator) {

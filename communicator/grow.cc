@@ -16,32 +16,26 @@
 #include "communicator/admission.h"
 #include "communicator/group.h"
 #include "communicator/progress/call_queue.h"
-#include "communicator/setup/failure_detector.h"
-#include "communicator/setup/setup.h"
+#include "communicator/setup/store_setup.h"
 #include "core/options_check.h"
 #include "core/wait.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 
 namespace wigwag::detail::communicator {
 namespace {
 
 // The group gets `options`. Its set-up is interrupted as `waiting` says. All ranks are known to
 // have come, so one that does not answer is not waited for longer than any other.
-Communicator formAt(const Admission& admission, Admission::Place place,
-                    std::shared_ptr<Context> context, const Options& options, Options waiting) {
+Communicator formWith(const Admission& admission, Admission::Place place,
+                      std::shared_ptr<Context> context, const Options& options, Options waiting) {
   waiting.timeout =
       std::min(options.timeout, std::max(options.linkTimeout, timing::kSubgroupLeaderGrace));
-  const std::shared_ptr<Store> store = admission.storeFor(place);
-  setup::BootstrapFailureDetector detector(store, place.rank, place.size, /*expectsOneHost=*/false);
-  detector.trustAllRecords();
-  return Group::form(
-      {.exchange = bootstrap::allgatherThrough(store, place.rank, place.size, waiting, &detector),
-       .rank = place.rank,
-       .size = place.size,
-       .context = std::move(context),
-       .whileWaiting = waiting.interruptCheck,
-       .detector = &detector},
-      options);
+  return Group::formAt({.store = admission.storeFor(place),
+                        .rank = place.rank,
+                        .size = place.size,
+                        .waiting = std::move(waiting),
+                        .context = std::move(context),
+                        .isStoreFresh = true},
+                       options);
 }
 
 // Returns once every rank of the new group has come here. Throws if that group fails first.
@@ -109,7 +103,7 @@ Communicator Group::grow(std::shared_ptr<Store> store, int count) {
       const Admission::Place place{rank(), size() + count,
                                    mix(roster().id, health_->history().finished())};
       admission.value().admit(place, count);
-      grown = formAt(admission.value(), place, membership_->context(), options, waiting);
+      grown = formWith(admission.value(), place, membership_->context(), options, waiting);
     });
   } catch (...) {
     if (grown) {
@@ -139,7 +133,7 @@ Communicator Group::join(std::shared_ptr<Store> store, const Options& options) {
   const Admission admission(std::move(store), options);
   std::shared_ptr<Context> context = Context::renewForThisThread(options);
   Communicator group =
-      formAt(admission, admission.awaitPlace(), std::move(context), options, options);
+      formWith(admission, admission.awaitPlace(), std::move(context), options, options);
   try {
     awaitCommit(*of(group).health_, options, "join");
   } catch (const Error& error) {

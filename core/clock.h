@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <thread>
 
 #include "core/timing.h"
 
@@ -18,6 +19,7 @@ class Clock {
   static constexpr bool is_steady = true;  // NOLINT(readability-identifier-naming)
 
   using Source = duration (*)() noexcept;
+  using Sleep = void (*)(duration);
 
   static time_point now() noexcept {
     const Source source = replacement.load(std::memory_order_acquire);
@@ -34,11 +36,20 @@ class Clock {
     return std::clamp(deadline, present, present + longest) - present;
   }
 
+  static void sleepFor(duration time) {
+    const Sleep sleep = replacedSleep.load(std::memory_order_acquire);
+    sleep ? sleep(time) : std::this_thread::sleep_for(time);
+  }
+
   // For tests. `source` must never run backwards.
-  static void replace(Source source) noexcept { replacement = source; }
+  static void replace(Source source, Sleep sleep = nullptr) noexcept {
+    replacement = source;
+    replacedSleep = sleep;
+  }
 
  private:
   static inline std::atomic<Source> replacement{nullptr};
+  static inline std::atomic<Sleep> replacedSleep{nullptr};
 };
 
 // When a wait gives up. Deadline::max() means never.

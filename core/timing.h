@@ -76,23 +76,24 @@ static_assert(kStorePoll.longest < kStoreIdleTimeout && kStoreIdleTimeout < kSto
 
 // The bootstrap (rendezvous/bootstrap/).
 
-// The more ranks poll one store, the less often each may: a rank pauses at least this long for each
-// rank of the job. All wait for rank 0, so it pauses less.
+// The more ranks poll one store, the less often each may, or their requests would queue up before
+// rank 0's. A rank pauses at least this long for each rank of the job. All wait for rank 0, so it
+// pauses less.
 inline constexpr Duration kBootstrapPausePerRank = 25us;
-inline constexpr Duration kBootstrapRootPausePerRank = kBootstrapPausePerRank / 5;
-// But no longer than this, or it could miss rank 0's word at a timeout.
-inline constexpr Duration kBootstrapLongestPause = 300ms;
+inline constexpr Duration kBootstrapRootPausePerRank = kBootstrapPausePerRank / 25;
+// The same for the time between two rounds of the extra reads that look for a failure.
+inline constexpr Duration kBootstrapCheckPerRank = 16 * kBootstrapPausePerRank;
 // A round that lasts this long is worth the extra reads that look for a failure.
 inline constexpr Duration kBootstrapSlowRound = 20ms;
 // Rank 0 holds back a failure this long after the last arrival, so that late ranks learn of it too.
 inline constexpr Duration kBootstrapStragglerWait = 2s;
 // How long a duplicate rank 0 waits for the other one to publish the failure.
 inline constexpr Duration kBootstrapDuplicateRootWait = 2 * kBootstrapStragglerWait;
-// How long a rank waits past its timeout for rank 0 to say who is missing.
+// How long a rank waits past its timeout for rank 0 to say who is missing, beside
+// kBootstrapCheckPerRank for each rank.
 inline constexpr Duration kBootstrapResultWait = 700ms;
 // If rank 0 does not say, how long the rank may read the store to find out by itself.
 inline constexpr Duration kBootstrapScanTime = 200ms;
-static_assert(2 * kBootstrapLongestPause < kBootstrapResultWait);
 
 // Connections (transport/connect/, transport/mesh/).
 
@@ -175,12 +176,13 @@ inline constexpr std::chrono::milliseconds kCloseAfterFailure = 100ms;
 inline constexpr Duration kGroupTick = 50ms;
 // A wait for a connection also depends on things that cannot wake it, such as the store.
 inline constexpr Duration kPeerEventPoll = 5ms;
-// How often a rank that waits at the store looks for new ranks and for the record of a death.
+// How often a rank that waits at the store looks for new ranks and for the record of a death,
+// unless kBootstrapCheckPerRank allows less.
 inline constexpr Duration kBootstrapScanInterval = 100ms;
 // A rank that left set-up on purpose wrote its reason to the store. This is the time to read it.
 inline constexpr Duration kBootstrapSuspicionDelay = kBootstrapScanInterval * 3 / 2;
-// A liveness connection is kept this much longer than needed, so that its successor is up first.
-inline constexpr Duration kLivenessHandOver = 10 * kBootstrapScanInterval;
+// A liveness connection is kept for so many more scans, so that its successor is up first.
+inline constexpr int kLivenessHandOverScans = 10;
 // Only the leader of a subgroup or of a grow can tell who is missing, so the others time out this
 // much later.
 inline constexpr std::chrono::milliseconds kSubgroupLeaderGrace = 2s;

@@ -121,7 +121,7 @@ class Waiter {
 
   // Sleeps between two polls, and then calls `checkInterrupt`.
   void pause() {
-    std::this_thread::sleep_for(rate_.after(waited()));
+    Clock::sleepFor(rate_.after(waited()));
     checkInterrupt();
   }
 

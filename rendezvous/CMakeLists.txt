@@ -20,6 +20,8 @@ wigwag_add_part(rendezvous USES core transport SOURCES
   ${resp}
   bootstrap/rendezvous_keys.cc
   bootstrap/store_allgather.cc
+  bootstrap/store_allgather_non_root.cc
+  bootstrap/store_allgather_root.cc
   launch/job.cc
   launch/job_identity.cc
   launch/launcher.cc

@@ -240,7 +240,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   call::CallHistory history_;
   // Their locks are taken under mutex_, never around it.
   ShrinkAgreement shrinkAgreement_;
-  ControlExchange exchange_{roster_};
+  ControlExchange exchange_{roster_.id, roster_.rank, roster_.size(),
+                            std::bind_front(&setup::Roster::peer, &roster_)};
   std::vector<std::atomic<std::uint64_t>> messagesTo_;
   std::atomic<bool> hasFault_{false};
   std::atomic<bool> failed_{false};

@@ -12,8 +12,8 @@ namespace {
 
 constexpr std::size_t kMostConnections = 64;
 
-std::string describeEnd(int rank, const std::string& host, int pid, std::string_view how) {
-  return fmt::format("rank {} ({}, pid {}) {}", rank, host, pid, how);
+std::string describeEnd(int rank, const std::string& host, int pid, bool isDeath) {
+  return fmt::format("rank {} ({}, pid {}) died{}", rank, host, pid, isDeath ? "" : ", or gave up");
 }
 
 }  // namespace
@@ -24,7 +24,9 @@ BootstrapFailureDetector::BootstrapFailureDetector(std::shared_ptr<Store> store,
       keys_(std::move(store)),
       rank_(rank),
       size_(size),
-      expectsOneHost_(expectsOneHost) {}
+      expectsOneHost_(expectsOneHost),
+      scanInterval_(std::max(timing::kBootstrapScanInterval,
+                             (rank == 0 ? 0 : size) * timing::kBootstrapCheckPerRank)) {}
 
 BootstrapFailureDetector::~BootstrapFailureDetector() {
   if (context_) context_->mesh().releaseLivenessConnections(ownRecord_.nonce);
@@ -36,13 +38,13 @@ void BootstrapFailureDetector::attend(std::uint64_t nonce) {
   if (!trustsAllRecords_)
     earlierDeath_ = keys_.readDeath().value_or(bootstrap::DeathRecord{}).nonce;
   const auto [key, value] = bootstrap::RendezvousKeys::recordOf(
-      {nonce, size_, rank_, describeEnd(rank_, os::hostName(), getpid(), "died")});
+      {nonce, size_, rank_, describeEnd(rank_, os::hostName(), getpid(), /*isDeath=*/true)});
   onDisconnect_.emplace(store_, key, value);
   if (context_) {
     context_->mesh().offerLivenessConnections(nonce);
     publishAddress();
   }
-  nextScan_ = Clock::now() + timing::kBootstrapScanInterval;
+  nextScan_ = Clock::now() + scanInterval_;
 }
 
 void BootstrapFailureDetector::publishAddress() {
@@ -58,6 +60,12 @@ void BootstrapFailureDetector::confirmPeer(int rank, std::uint64_t nonce) {
   if (confirmed_.try_emplace(rank, nonce).second && rank_ == 0) arrivals_.push_back(rank);
 }
 
+// In a large group only nearby ranks and neighbours are confirmed, and each rank has those.
+void BootstrapFailureDetector::noteEnd(int rank, const connect::Endpoint& endpoint, bool isDeath) {
+  if (const auto known = confirmed_.find(rank); known != confirmed_.end())
+    suspect(rank, known->second, describeEnd(rank, endpoint.hostName, endpoint.pid, isDeath));
+}
+
 std::optional<bootstrap::SetupDiagnosis> BootstrapFailureDetector::findDeath() {
   if (death_) return death_;
   if (!ownRecord_.endpoint.empty() && !context_->mesh().isListening()) publishAddress();
@@ -65,7 +73,7 @@ std::optional<bootstrap::SetupDiagnosis> BootstrapFailureDetector::findDeath() {
   if (suspicion_ && now >= reportAt_ && hasStoppedListening(*suspicion_)) suspicion_.reset();
   const bool isDue = suspicion_ && now >= reportAt_;
   if (isDue || now >= nextScan_) {
-    nextScan_ = now + timing::kBootstrapScanInterval;
+    nextScan_ = now + scanInterval_;
     // The first death record stands, since a later rank may only have left because of it.
     std::optional<bootstrap::DeathRecord> death = keys_.readDeath();
     if (death && (death->nonce == earlierDeath_ || death->size != size_)) death.reset();
@@ -86,7 +94,7 @@ std::optional<bootstrap::SetupDiagnosis> BootstrapFailureDetector::findDeath() {
 
 void BootstrapFailureDetector::scan() {
   for (const int dead : health_ ? health_->deadRanks() : std::vector<int>())
-    suspect(dead, confirmed_[dead], health_->roster().identify({dead}) + " died");
+    noteEnd(dead, health_->roster().member(dead), /*isDeath=*/true);
   watchNearest(1);
   watchNearest(-1);
   watchArrivals();
@@ -161,7 +169,7 @@ bool BootstrapFailureDetector::isLocal(const WatchedPeer& peer) const {
 
 void BootstrapFailureDetector::hold(int rank, WatchedPeer& peer) {
   if (!peer.endpoint || peer.isGone || peer.isReleased) return;
-  peer.heldUntil = Clock::now() + timing::kLivenessHandOver;
+  peer.heldUntil = Clock::now() + timing::kLivenessHandOverScans * scanInterval_;
   mesh::Mesh& mesh = context_->mesh();
   try {
     if (!isLocal(peer)) mesh.admit({&*peer.endpoint, 1});
@@ -182,8 +190,7 @@ void BootstrapFailureDetector::checkConnection(int rank, WatchedPeer& peer) {
   peer.isGone = peer.isGone || state == State::kGone;
   if (state == State::kCut || (peer.isGone && isOfThisRun(rank, peer))) {
     suspect(rank, nonce,
-            describeEnd(rank, peer.endpoint->hostName, peer.endpoint->pid,
-                        state == State::kCut ? "died" : "died, or gave up"));
+            describeEnd(rank, peer.endpoint->hostName, peer.endpoint->pid, state == State::kCut));
   }
   if (peer.isGone || Clock::now() > peer.heldUntil) connections_->drop(nonce);
 }

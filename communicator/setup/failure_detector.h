@@ -43,6 +43,9 @@ class BootstrapFailureDetector final : public bootstrap::BootstrapObserver {
   // Once there are control connections, they are evidence too.
   void watch(std::shared_ptr<fault::GroupHealth> health) { health_ = std::move(health); }
 
+  // This rank has seen its control connection to a neighbour end.
+  void noteEnd(int rank, const connect::Endpoint& endpoint, bool isDeath);
+
   void attend(std::uint64_t nonce) override;
   void confirmPeer(int rank, std::uint64_t nonce) override;
   std::optional<bootstrap::SetupDiagnosis> findDeath() override;
@@ -77,6 +80,7 @@ class BootstrapFailureDetector final : public bootstrap::BootstrapObserver {
   const int rank_;
   const int size_;
   const bool expectsOneHost_;
+  const Clock::duration scanInterval_;
   bool trustsAllRecords_ = false;
   std::shared_ptr<communicator::Context> context_;
   std::shared_ptr<fault::GroupHealth> health_;

@@ -42,9 +42,7 @@ void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
   const auto isOfAnotherHost = [&](const PeerInfo& info) {
     return info.endpoint.networkKey != own.endpoint.networkKey;
   };
-  const bool isExpected =
-      own.expectsOneHost || std::ranges::any_of(infos, &PeerInfo::expectsOneHost);
-  if (!isExpected || std::ranges::none_of(infos, isOfAnotherHost)) return;
+  if (std::ranges::none_of(infos, isOfAnotherHost)) return;
 
   std::string secret;
   const std::vector<std::string> proofs = allOrNone(exchange, own.rank, [&] {

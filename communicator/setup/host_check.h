@@ -9,9 +9,9 @@
 namespace wigwag::detail::setup {
 
 // A store that is not Wigwag's own, such as torch's, takes an entry from anyone who can reach it.
-// So if a rank expects its group to be on one host and it is not, each rank must prove the secret
-// through `exchange`, before any opens a port. Throws SetupError if one of another
-// host cannot. In every other group this does nothing.
+// So this is called if a rank expects its group to be on one host. If the group is not, each rank
+// must prove the secret through `exchange`, before any opens a port. Throws SetupError if one of
+// another host cannot.
 void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
                                std::span<const PeerInfo> infos, const PeerInfo& own,
                                const Options& options);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -41,42 +42,73 @@ void requireAgreement(int size, int ownRank, ValueOf valueOf) {
 }
 
 // A store that is not Wigwag's own, such as torch's, admits the ranks of any job.
-void requireOneJob(const std::vector<PeerInfo>& infos, int ownRank) {
-  const PeerInfo* first = nullptr;
-  for (const PeerInfo& info : infos) {
-    if (info.job.empty()) continue;
-    if (first == nullptr) first = &info;
+void requireOneJob(const std::vector<GroupTerms>& terms, int ownRank) {
+  const auto first = std::ranges::find_if(terms, [](const auto& own) { return !own.job.empty(); });
+  for (auto next = first; next != terms.end(); ++next) {
     const launch::JobIdentity expected(first->job);
-    const launch::JobIdentity found(info.job);
-    if (!found.differsFrom(expected)) continue;
+    const launch::JobIdentity found(next->job);
+    if (next->job.empty() || !found.differsFrom(expected)) continue;
+    const auto rank = static_cast<int>(next - terms.begin());
     throw SetupError(
         fmt::format(
             "set-up on rank {}: rank {} belongs to another job ({}) than rank {} ({}). Give "
             "each job its own MASTER_PORT or, if they are one job, the same WIGWAG_JOB_ID.",
-            ownRank, info.rank, found.describe(), first->rank, expected.describe()),
-        {info.rank});
+            ownRank, rank, found.describe(), first - terms.begin(), expected.describe()),
+        {rank});
   }
 }
 
 }  // namespace
 
-PeerInfo PeerInfo::of(int rank, int size, const Options& options, std::size_t workspace,
-                      connect::Endpoint endpoint, std::string job, bool expectsOneHost) {
-  PeerInfo info{
+GroupTerms GroupTerms::of(int size, const Options& options, std::string job, bool expectsOneHost) {
+  return {
       {fmt::format("Wigwag {}", WIGWAG_VERSION), fmt::format("a group size of {}", size),
        fmt::format("WIGWAG_TRANSPORT={}", nameOf(options.transport)),
        fmt::format("WIGWAG_ALGORITHM={}", nameOf(options.algorithm)),
        fmt::format("WIGWAG_CUDA_PATH={}", nameOf(options.cudaPath)),
        fmt::format("WIGWAG_REPRODUCIBLE={:d}", options.reproducible),
        options.tlsCertificate.empty() ? "no WIGWAG_TLS_CERTIFICATE" : "a WIGWAG_TLS_CERTIFICATE"},
-      rank,
-      os::randomId(),
-      workspace,
-      {},
-      os::cpuQuota(),
-      std::move(endpoint),
       std::move(job),
       expectsOneHost};
+}
+
+std::string GroupTerms::serialise() const {
+  WireWriter writer;
+  writer.putString(settings.front()).put(static_cast<std::uint8_t>(settings.size()));
+  for (const std::string& setting : settings) writer.putString(setting);
+  return writer.putString(job).put<std::uint8_t>(expectsOneHost).bytes();
+}
+
+bool GroupTerms::check(std::span<const std::string> serialised, int ownRank) {
+  if (std::ranges::adjacent_find(serialised, std::not_equal_to()) == serialised.end())
+    serialised = serialised.first(1);
+  const auto size = static_cast<int>(serialised.size());
+  // Nothing but the version can be read from another version's terms.
+  requireAgreement(size, ownRank, [&](int rank) {
+    return WireReader(serialised[static_cast<std::size_t>(rank)]).getString();
+  });
+
+  std::vector<GroupTerms> all;
+  for (const std::string& bytes : serialised) {
+    WireReader reader(bytes);
+    reader.getString();
+    GroupTerms& terms = all.emplace_back();
+    terms.settings.resize(reader.get<std::uint8_t>());
+    for (std::string& setting : terms.settings) setting = reader.getString();
+    terms.job = reader.getString();
+    terms.expectsOneHost = reader.get<std::uint8_t>() != 0;
+  }
+  requireOneJob(all, ownRank);
+  for (std::size_t setting = 0; setting < all.front().settings.size(); ++setting) {
+    requireAgreement(size, ownRank, [&](int rank) {
+      return all[static_cast<std::size_t>(rank)].settings.at(setting);
+    });
+  }
+  return std::ranges::any_of(all, &GroupTerms::expectsOneHost);
+}
+
+PeerInfo PeerInfo::of(int rank, std::size_t workspace, connect::Endpoint endpoint) {
+  PeerInfo info{rank, os::randomId(), workspace, {}, os::cpuQuota(), std::move(endpoint)};
   // The call fails on a host with more cores than the set holds; that one is not oversubscribed.
   if (sched_getaffinity(0, sizeof info.cores, &info.cores) != 0)
     std::memset(&info.cores, 0xff, sizeof info.cores);
@@ -85,50 +117,20 @@ PeerInfo PeerInfo::of(int rank, int size, const Options& options, std::size_t wo
 
 std::string PeerInfo::serialise() const {
   WireWriter writer;
-  writer.putString(settings.front()).put(static_cast<std::uint8_t>(settings.size()));
-  for (const std::string& setting : settings) writer.putString(setting);
-  return writer.put(rank)
-      .put(nonce)
-      .put(workspace)
-      .put(cores)
-      .put(quota)
-      .putString(endpoint.serialise())
-      .putString(job)
-      .put<std::uint8_t>(expectsOneHost)
-      .bytes();
+  writer.put(rank).put(nonce).put(workspace).put(cores).put(quota);
+  return writer.putString(endpoint.serialise()).bytes();
 }
 
 std::vector<PeerInfo> PeerInfo::readAll(std::span<const std::string> serialised, int ownRank) {
-  const auto size = static_cast<int>(serialised.size());
-  // Nothing but the version can be read from another version's info.
-  requireAgreement(size, ownRank, [&](int rank) {
-    return WireReader(serialised[static_cast<std::size_t>(rank)]).getString();
-  });
-
   std::vector<PeerInfo> infos;
+  infos.reserve(serialised.size());
   for (const std::string& bytes : serialised) {
+    const auto rank = static_cast<int>(infos.size());
     WireReader reader(bytes);
-    reader.getString();
-    PeerInfo& info = infos.emplace_back();
-    info.settings.resize(reader.get<std::uint8_t>());
-    for (std::string& setting : info.settings) setting = reader.getString();
-    info.rank = reader.get<int>();
-    info.nonce = reader.get<std::uint64_t>();
-    info.workspace = reader.get<std::uint64_t>();
-    info.cores = reader.get<cpu_set_t>();
-    info.quota = reader.get<os::CpuQuota>();
-    info.endpoint = connect::Endpoint::parse(reader.getString());
-    info.job = reader.getString();
-    info.expectsOneHost = reader.get<std::uint8_t>() != 0;
-  }
-  requireOneJob(infos, ownRank);
-  for (std::size_t setting = 0; setting < infos.front().settings.size(); ++setting) {
-    requireAgreement(size, ownRank, [&](int rank) {
-      return infos[static_cast<std::size_t>(rank)].settings.at(setting);
-    });
-  }
-  for (int rank = 0; rank < size; ++rank) {
-    const PeerInfo& info = infos[static_cast<std::size_t>(rank)];
+    const PeerInfo& info = infos.emplace_back(
+        PeerInfo{reader.get<int>(), reader.get<std::uint64_t>(), reader.get<std::uint64_t>(),
+                 reader.get<cpu_set_t>(), reader.get<os::CpuQuota>(),
+                 connect::Endpoint::parse(reader.getString())});
     if (info.rank == rank) continue;
     throw SetupError(
         fmt::format("set-up on rank {}: the one in the place of rank {} calls itself rank {}",

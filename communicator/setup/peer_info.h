@@ -14,25 +14,36 @@
 
 namespace wigwag::detail::setup {
 
-// What a rank tells the others about itself when a group is formed.
-struct PeerInfo {
+// What is the same on all ranks of one group, or nearly.
+struct GroupTerms {
   // Each setting that all ranks must share, as "WIGWAG_TRANSPORT=tcp". The version comes first.
   std::vector<std::string> settings;
+  std::string job{};  // the text of its JobIdentity, if its launcher has given it this rank
+  bool expectsOneHost = false;  // as in launch::GroupOrigin
+
+  static GroupTerms of(int size, const Options& options, std::string job, bool expectsOneHost);
+
+  std::string serialise() const;
+
+  // Throws SetupError, naming the ranks that stand out, unless the terms are those of one group.
+  // Returns whether any rank expects the group to be on one host.
+  static bool check(std::span<const std::string> serialised, int ownRank);
+};
+
+// What a rank tells the others about itself when a group is formed.
+struct PeerInfo {
   int rank = 0;
   std::uint64_t nonce = 0;
   std::uint64_t workspace = 0;  // the bytes that its budget grants
   cpu_set_t cores{};
   os::CpuQuota quota;
   connect::Endpoint endpoint;
-  std::string job{};  // the text of its JobIdentity, if its launcher has given it this rank
-  bool expectsOneHost = false;  // as in launch::GroupOrigin
 
-  static PeerInfo of(int rank, int size, const Options& options, std::size_t workspace,
-                     connect::Endpoint endpoint, std::string job, bool expectsOneHost);
+  static PeerInfo of(int rank, std::size_t workspace, connect::Endpoint endpoint);
 
   std::string serialise() const;
 
-  // Throws SetupError, naming the ranks that stand out, unless the infos are those of one group.
+  // Throws SetupError if a rank is not in its place.
   static std::vector<PeerInfo> readAll(std::span<const std::string> serialised, int ownRank);
 };
 

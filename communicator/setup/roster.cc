@@ -26,9 +26,12 @@ int Roster::rankOf(const mesh::Peer& wanted) const {
 }
 
 std::string Roster::identify(const std::vector<int>& ranks) const {
-  if (ranks.size() != 1) return describeRanks(ranks);
-  const connect::Endpoint& endpoint = member(ranks.front());
-  return fmt::format("rank {} ({}, pid {})", ranks.front(), endpoint.hostName, endpoint.pid);
+  return ranks.size() == 1 ? identifyRank(ranks.front(), member(ranks.front()))
+                           : describeRanks(ranks);
+}
+
+std::string identifyRank(int rank, const connect::Endpoint& endpoint) {
+  return fmt::format("rank {} ({}, pid {})", rank, endpoint.hostName, endpoint.pid);
 }
 
 }  // namespace wigwag::detail::setup

@@ -31,12 +31,15 @@ struct Roster {
 
   std::vector<int> neighbours() const { return control::neighboursOf(rank, size()); }
 
-  // "rank 2 (node-b, pid 4711)"; for several, "ranks 1 and 3".
+  // As `identifyRank` does; for several, "ranks 1 and 3".
   std::string identify(const std::vector<int>& ranks) const;
 
  private:
   std::vector<int> ranksByPeer_;  // in the order of their peers' addresses
 };
+
+// "rank 2 (node-b, pid 4711)"
+std::string identifyRank(int rank, const connect::Endpoint& endpoint);
 
 // A group's ordered streams to one peer are numbered from its id.
 enum class LaneKind : std::uint8_t { kCollectives, kNotes, kPayloads };

@@ -27,12 +27,6 @@ constexpr char kSucceeded = '+';
 constexpr char kFailed = '-';
 constexpr char kLostAPeer = '~';  // only an effect of another rank's failure
 
-// A neighbour has ended. The next exchange can say more of why.
-class NeighbourGone : public SetupError {
- public:
-  using SetupError::SetupError;
-};
-
 // Each group takes a smaller fraction of what is left than the one before. Past the first few, a
 // group whose share would be small keeps no workspace, and its calls take scratch on demand.
 MemoryBudget::Grant grantWorkspace(communicator::Context& context, int size,
@@ -151,7 +145,7 @@ void connectNeighbours(const Membership& membership, const std::function<void()>
         const std::string message = fmt::format(
             "connect on rank {}: cannot reach {}: {}", roster.rank, roster.identify({other}),
             loss ? loss->detail : "no answer within WIGWAG_TIMEOUT");
-        if (loss && fault::provesGone(*loss)) throw NeighbourGone(message, {other});
+        if (loss && fault::provesGone(*loss)) throw IndirectError(message, {other});
         throw SetupError(message, {other});
       }
       whileWaiting();
@@ -172,7 +166,7 @@ std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int r
   } catch (const PeerError&) {
     error = std::current_exception();
     outcome = kLostAPeer;
-  } catch (const NeighbourGone&) {
+  } catch (const IndirectError&) {
     error = std::current_exception();
     outcome = kLostAPeer;
   } catch (const Error&) {
@@ -201,8 +195,8 @@ std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int r
   for (std::string& result : results) result.erase(0, 1);
   if (failure == results.end()) return results;
   const auto other = static_cast<int>(failure - results.begin());
-  throw SetupError(fmt::format("set-up on rank {}: rank {} failed: {}", rank, other, *failure),
-                   {other});
+  throw IndirectError(fmt::format("set-up on rank {}: rank {} failed: {}", rank, other, *failure),
+                      {other});
 }
 
 SharedBlock::SharedBlock(mesh::Mesh& mesh, const fault::GroupHealth& health,
@@ -250,18 +244,24 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   GroupResources resources{args.membership, {}, {}, {}};
   std::shared_ptr<communicator::Context> context = args.context;
   PeerInfo own;
-  const std::vector<PeerInfo> infos = PeerInfo::readAll(
-      allOrNone(exchange, rank,
-                [&] {
-                  if (!context) context = communicator::Context::forThisThread(options);
-                  if (detector != nullptr) detector->use(context);
-                  resources.grant = grantWorkspace(*context, args.size, options);
-                  own = PeerInfo::of(rank, args.size, options, resources.grant.bytes(),
-                                     context->mesh().self(), args.job, args.expectsOneHost);
-                  return own.serialise();
-                }),
-      rank);
-  requireSecretOfOtherHosts(exchange, infos, own, options);
+  std::vector<std::string> terms = allOrNone(exchange, rank, [&] {
+    if (!context) context = communicator::Context::forThisThread(options);
+    if (detector != nullptr) detector->use(context);
+    resources.grant = grantWorkspace(*context, args.size, options);
+    own = PeerInfo::of(rank, resources.grant.bytes(), context->mesh().self());
+    const GroupTerms ownTerms = GroupTerms::of(args.size, options, args.job, args.expectsOneHost);
+    return WireWriter().putString(ownTerms.serialise()).putString(own.serialise()).bytes();
+  });
+  std::vector<std::string> details;
+  for (std::string& part : terms) {
+    WireReader reader(part);
+    std::string first = reader.getString();
+    details.push_back(reader.getString());
+    part = std::move(first);
+  }
+  const bool expectsOneHost = GroupTerms::check(std::exchange(terms, {}), rank);
+  const std::vector<PeerInfo> infos = PeerInfo::readAll(std::exchange(details, {}), rank);
+  if (expectsOneHost) requireSecretOfOtherHosts(exchange, infos, own, options);
   warnIfLoopbackIsNotEnough(infos, own, options);
 
   std::vector<connect::Endpoint> members;
@@ -302,7 +302,8 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
     return entry.bytes();
   });
 
-  const std::vector<std::string> estimates = allOrNone(exchange, rank, [&] {
+  const Communicator::Exchange last = args.lastExchange ? args.lastExchange : exchange;
+  const std::vector<std::string> estimates = allOrNone(last, rank, [&] {
     const Roster& roster = resources.membership->health()->roster();
     commitOffers(mesh, roster, entries, std::exchange(offers, {}));
     for (const int other : roster.neighbours()) roster.peer(other).connectControl();

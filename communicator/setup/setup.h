@@ -4,10 +4,14 @@
 // each other's `PeerInfo`, open their listeners and transports, and connect to their neighbours.
 // The result is a `Membership`, which holds the `Roster` of the ranks, and the `GroupResources`.
 //
+// `agreeAtStore` runs these rounds for ranks that meet at a store. In a large group it moves the
+// long ones to a `NeighbourExchange`.
+//
 // All of it runs on the thread that makes the Communicator. Until there are control connections, a
 // `BootstrapFailureDetector` watches for ranks that die.
 
 #include <wigwag/communicator.h>
+#include <wigwag/error.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -42,8 +46,15 @@ struct GroupInitArgs {
   std::shared_ptr<Membership> membership = nullptr;  // null unless the members are known already
   std::function<void()> whileWaiting = {};           // in place of the options' interruptCheck
   BootstrapFailureDetector* detector = nullptr;      // if the ranks meet at a store
-  std::string job = {};                              // as in PeerInfo
+  std::string job = {};                              // as in GroupTerms
   bool expectsOneHost = false;                       // likewise
+  Communicator::Exchange lastExchange = {};  // if the last round, which is short, has another one
+};
+
+// Only the effect of another rank's failure. A later round may say more of the cause.
+class IndirectError : public SetupError {
+ public:
+  using SetupError::SetupError;
 };
 
 // If one rank cannot do its part, all of them throw.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <wigwag/error.h>
 
+#include <algorithm>
 #include <functional>
 #include <type_traits>
 
@@ -11,7 +12,7 @@
 namespace wigwag::detail::bootstrap {
 namespace {
 
-constexpr std::uint64_t kMagic = 0x3230'7465'656d'7777;  // "wwmeet02"
+constexpr std::uint64_t kMagic = 0x3330'7465'656d'7777;  // "wwmeet03"
 constexpr std::size_t kMaxInlineBytes = 4096;
 constexpr const char* kEpochKey = "wigwag/epoch";
 constexpr const char* kAbortKey = "wigwag/abort";
@@ -83,8 +84,9 @@ std::optional<RoundResult> RendezvousKeys::readResult(const EpochRecord& epoch) 
   const auto parse = [](WireReader& reader) {
     RoundResult result{.round = reader.get<std::int32_t>(),
                        .failure = reader.getString(),
+                       .ranksPerPage = std::max(reader.get<std::uint32_t>(), 1U),
                        .slices = reader.get<std::uint32_t>(),
-                       .contents = reader.getString()};
+                       .onlyPage = reader.getString()};
     while (!reader.atEnd()) result.blamed.push_back(reader.get<int>());
     return result;
   };
@@ -94,41 +96,53 @@ std::optional<RoundResult> RendezvousKeys::readResult(const EpochRecord& epoch) 
 void RendezvousKeys::publishResult(const EpochRecord& epoch, const RoundResult& result) {
   WireWriter writer = record();
   writer.put(epoch.nonce).put(result.round).putString(result.failure);
-  writer.put(result.slices).putString(result.contents);
+  writer.put(result.ranksPerPage).put(result.slices).putString(result.onlyPage);
   for (const int rank : result.blamed) writer.put(rank);
   store_->set(resultKey(epoch), writer.bytes());
 }
 
-void RendezvousKeys::publishContents(const EpochRecord& epoch, int round,
-                                     const RoundContents& contents) {
-  WireWriter writer;
-  writer.putString(contents.parts);
-  for (const auto& [nonce, groupKey] : contents.members) writer.put(nonce).putString(groupKey);
-  const std::string& bytes = writer.bytes();
-  if (bytes.size() <= kMaxInlineBytes)
-    return publishResult(epoch, {.round = round, .contents = bytes});
-
-  std::uint32_t slices = 0;
-  for (std::size_t at = 0; at < bytes.size(); at += kMaxPartBytes) {
-    store_->set(sliceKey(epoch, slices++),
-                record().put(epoch.nonce).putString(bytes.substr(at, kMaxPartBytes)).bytes());
+void RendezvousKeys::publishPages(const EpochRecord& epoch, int round,
+                                  const std::vector<RoundPage>& pages) {
+  std::vector<std::string> written;
+  std::size_t longest = 0;
+  for (const RoundPage& page : pages) {
+    WireWriter writer;
+    writer.putString(page.parts);
+    for (const auto& [nonce, groupKey] : page.members) writer.put(nonce).putString(groupKey);
+    longest = std::max(longest, written.emplace_back(writer.bytes()).size());
   }
-  publishResult(epoch, {.round = round, .slices = slices});
+  RoundResult result{.round = round,
+                     .ranksPerPage = static_cast<std::uint32_t>(pages.front().members.size())};
+  if (pages.size() == 1 && longest <= kMaxInlineBytes) {
+    result.onlyPage = written.front();
+    return publishResult(epoch, result);
+  }
+
+  result.slices = static_cast<std::uint32_t>((longest + kMaxPartBytes - 1) / kMaxPartBytes);
+  for (std::uint32_t key = 0; std::string_view rest : written) {
+    for (std::uint32_t slice = 0; slice < result.slices; ++slice) {
+      const std::string_view bytes = rest.substr(0, kMaxPartBytes);
+      rest.remove_prefix(bytes.size());
+      store_->set(sliceKey(epoch, key++), record().put(epoch.nonce).putString(bytes).bytes());
+    }
+  }
+  publishResult(epoch, result);
 }
 
-RoundContents RendezvousKeys::readContents(const EpochRecord& epoch, const RoundResult& result) {
-  std::string bytes = result.contents;
+RoundPage RendezvousKeys::readPage(const EpochRecord& epoch, const RoundResult& result, int rank) {
+  std::string bytes = result.onlyPage;
+  const std::uint32_t first =
+      static_cast<std::uint32_t>(rank) / result.ranksPerPage * result.slices;
   for (std::uint32_t index = 0; index < result.slices; ++index) {
     const auto slice =
-        read(*store_, sliceKey(epoch, index), std::mem_fn(&WireReader::getString), &epoch);
+        read(*store_, sliceKey(epoch, first + index), std::mem_fn(&WireReader::getString), &epoch);
     if (!slice) throw SetupError("set-up: the store has lost what rank 0 published");
     bytes += *slice;
   }
   WireReader reader(bytes);
-  RoundContents contents{{}, reader.getString()};
-  while (!reader.atEnd())
-    contents.members.push_back({reader.get<std::uint64_t>(), reader.getString()});
-  return contents;
+  RoundPage page{{}, reader.getString()};
+  while (!reader.atEnd()) page.members.push_back({reader.get<std::uint64_t>(), reader.getString()});
+  return page;
 }
 
 std::optional<AbortRequest> RendezvousKeys::readAbortRequest(const EpochRecord& epoch) {

@@ -39,8 +39,8 @@ struct JoinRecord {
   std::string part;
 };
 
-// What a complete round gives to all ranks.
-struct RoundContents {
+// What a complete round gives to some consecutive ranks. A rank reads only its own page.
+struct RoundPage {
   struct Member {
     std::uint64_t nonce = 0;
     // In the first round: the group's key, encrypted with the one that this rank shares with rank
@@ -49,16 +49,18 @@ struct RoundContents {
   };
 
   std::vector<Member> members;
-  std::string parts;  // those of all ranks, encrypted with the group's key
+  std::string parts;  // what these ranks get, encrypted with the group's key
 };
 
-// Rank 0's result of a round. It is polled, so long `contents` lie in slices under other keys.
+// Rank 0's result of a round. It is polled, so all but a single short page lie in slices under
+// other keys.
 struct RoundResult {
   std::int32_t round = 0;
   std::string failure{};  // empty if the round is complete
   std::vector<int> blamed{};
-  std::uint32_t slices = 0;
-  std::string contents{};
+  std::uint32_t ranksPerPage = 1;
+  std::uint32_t slices = 0;  // of each page
+  std::string onlyPage{};
 
   friend bool operator==(const RoundResult&, const RoundResult&) = default;
 };
@@ -103,9 +105,10 @@ class RendezvousKeys {
 
   std::optional<RoundResult> readResult(const EpochRecord& epoch);
   // Of a result that is no failure.
-  RoundContents readContents(const EpochRecord& epoch, const RoundResult& result);
+  RoundPage readPage(const EpochRecord& epoch, const RoundResult& result, int rank);
   void publishResult(const EpochRecord& epoch, const RoundResult& result);
-  void publishContents(const EpochRecord& epoch, int round, const RoundContents& contents);
+  // All pages but the last have the same number of members.
+  void publishPages(const EpochRecord& epoch, int round, const std::vector<RoundPage>& pages);
 
   // Only the latest request is kept, but each duplicated rank also sets a key of its own.
   std::optional<AbortRequest> readAbortRequest(const EpochRecord& epoch);

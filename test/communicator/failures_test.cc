@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "core/wire.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/communicator/helpers.h"
+#include "test/rendezvous/fixtures.h"
 
 namespace wigwag::test {
 namespace {
@@ -468,11 +468,11 @@ TEST(SetUp, NamesTheRankWhoseOptionsDiffer) {
 TEST(SetUp, NamesTheRankWhoseVersionDiffers) {
   const auto store = std::make_shared<MemoryStore>();
   runThreads(3, [&](int rank) {
-    const detail::bootstrap::Exchange meet =
-        detail::bootstrap::allgatherThrough(store, rank, 3, testOptions());
-    // A later version's PeerInfo begins alike, and nothing can be said of the rest.
+    const Exchange meet = allgatherThrough(store, rank, 3, testOptions());
+    // A later version's terms begin alike, and nothing can be said of the rest.
     const auto exchange = [&](const std::string& part) {
-      return meet(rank == 2 ? part[0] + detail::WireWriter().putString("Wigwag 99.0").bytes()
+      const std::string terms = detail::WireWriter().putString("Wigwag 99.0").bytes();
+      return meet(rank == 2 ? part[0] + detail::WireWriter().putString(terms).putString("?").bytes()
                             : part);
     };
     const auto error =

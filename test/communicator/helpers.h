@@ -11,6 +11,7 @@
 #include <string>
 
 #include "communicator/group.h"
+#include "communicator/setup/store_setup.h"
 #include "test/support/processes.h"
 #include "test/support/ranks.h"
 #include "test/support/test_clock.h"
@@ -47,6 +48,14 @@ inline void expectAllreduceWorks(Communicator& group, std::size_t count = 1001) 
   auto values = patternOf<float>(group.rank(), count);
   group.allreduce(std::span(values));
   EXPECT_TRUE(values == sumOfPatterns<float>(group.size(), count));
+}
+
+// By the way of a large group, whatever its size.
+inline Communicator formAsLargeGroup(const std::shared_ptr<Store>& store, int rank, int size,
+                                     const Options& options) {
+  return detail::communicator::Group::formAt(
+      {.store = store, .rank = rank, .size = size, .waiting = options, .largestSmallGroup = 1},
+      options);
 }
 
 inline detail::fault::GroupHealth& healthOf(const Communicator& group) {

@@ -11,10 +11,9 @@
 #include <list>
 #include <thread>
 
-#include "communicator/setup/setup.h"
+#include "communicator/setup/store_setup.h"
 #include "core/os/socket_address.h"
 #include "rendezvous/bootstrap/rendezvous_keys.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/communicator/helpers.h"
 #include "test/rendezvous/fixtures.h"
 
@@ -57,23 +56,6 @@ class RankProcess {
   pid_t pid_;
 };
 
-// Calls `after` with each key that has been set.
-class ObservedStore final : public Store {
- public:
-  ObservedStore(std::shared_ptr<Store> store, std::function<void(const std::string&)> after)
-      : store_(std::move(store)), after_(std::move(after)) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    store_->set(key, value);
-    after_(key);
-  }
-  std::optional<std::string> get(const std::string& key) override { return store_->get(key); }
-
- private:
-  std::shared_ptr<Store> store_;
-  std::function<void(const std::string&)> after_;
-};
-
 class SetUpDeaths : public testing::Test {
  protected:
   std::shared_ptr<Store> files() const { return std::make_shared<FileStore>(folder_.path()); }
@@ -82,8 +64,14 @@ class SetUpDeaths : public testing::Test {
     waitUntil([&] { return files()->get(fmt::format("wigwag/join/{}", rank)).has_value(); });
   }
 
+  void form(const std::shared_ptr<Store>& store, int rank, int size) const {
+    const Options options = place(testOptions(), placement_, rank);
+    isLarge_ ? formAsLargeGroup(store, rank, size, options)
+             : Communicator(store, rank, size, options);
+  }
+
   void expectDeathOf(int victim, const std::shared_ptr<Store>& store, int rank, int size) const {
-    const auto error = errorOf<SetupError>([&] { Communicator(store, rank, size, testOptions()); });
+    const auto error = errorOf<SetupError>([&] { form(store, rank, size); });
     EXPECT_THAT(error.what(), HasSubstr(fmt::format("rank {} ({}, pid {}) died", victim,
                                                     detail::os::hostName(), victimPid_->load())));
     EXPECT_THAT(error.ranks(), ElementsAre(victim));
@@ -94,6 +82,34 @@ class SetUpDeaths : public testing::Test {
     expectAllreduceWorks(world);
   }
 
+  // The victim dies the moment that it has written to the store for the nth time.
+  void killInEachRound(int size) {
+    for (const auto& [victim, key] : {std::pair{2, "wigwag/join/"}, {0, "wigwag/result/"}}) {
+      for (const int fatal : {1, 2}) {
+        const auto store =
+            std::make_shared<PrefixStore>(fmt::format("{}{}", victim, fatal), files());
+        for (int rank = 0; rank < size; ++rank) {
+          if (rank == victim) continue;
+          others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, size); });
+        }
+        if (victim != 0) waitUntil([&] { return store->get("wigwag/epoch").has_value(); });
+        RankProcess dying([&, victim = victim, key = key] {
+          *victimPid_ = getpid();
+          int writes = 0;
+          form(std::make_shared<ObservedStore>(
+                   store,
+                   [&](const std::string& written) {
+                     const bool isPage = written.find('-') != written.npos;
+                     if (written.starts_with(key) && !isPage && ++writes == fatal)
+                       (void)raise(SIGKILL);
+                   }),
+               victim, size);
+        });
+        expectAllToEndWell();
+      }
+    }
+  }
+
   void expectAllToEndWell() {
     for (RankProcess& rank : others_) EXPECT_EQ(rank.join(), 0);
     others_.clear();
@@ -102,6 +118,8 @@ class SetUpDeaths : public testing::Test {
   const ScratchDirectory folder_;
   const Shared<std::atomic<pid_t>> victimPid_;
   std::list<RankProcess> others_;
+  bool isLarge_ = false;
+  Placement placement_ = Placement::kOneHost;
 };
 
 // Ranks 1 and 2 never come, so set-up would last until the timeout. Nor need rank 0 be there.
@@ -136,28 +154,13 @@ TEST_F(SetUpDeaths, WhileRanksAreMissingAreToldToAllDespiteAForkedChild) {
   }
 }
 
-// The victim dies the moment that it has written to the store for the nth time.
-TEST_F(SetUpDeaths, AreToldWhicheverRoundTheyComeIn) {
-  for (const auto& [victim, key] : {std::pair{2, "wigwag/join/"}, {0, "wigwag/result/"}}) {
-    for (const int fatal : {1, 2}) {
-      const auto store = std::make_shared<PrefixStore>(fmt::format("{}{}", victim, fatal), files());
-      for (const int rank : {0, 1, 2, 3}) {
-        if (rank == victim) continue;
-        others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, 4); });
-      }
-      if (victim != 0) waitUntil([&] { return store->get("wigwag/epoch").has_value(); });
-      RankProcess dying([&, victim = victim, key = key] {
-        *victimPid_ = getpid();
-        int writes = 0;
-        const auto observed =
-            std::make_shared<ObservedStore>(store, [&](const std::string& written) {
-              if (written.starts_with(key) && ++writes == fatal) (void)raise(SIGKILL);
-            });
-        Communicator(observed, victim, 4, testOptions());
-      });
-      expectAllToEndWell();
-    }
-  }
+TEST_F(SetUpDeaths, AreToldWhicheverRoundTheyComeIn) { killInEachRound(4); }
+
+// Most ranks are no neighbours of the victim, and wait for it only through others.
+TEST_F(SetUpDeaths, AreToldWhicheverRoundOfALargeGroupTheyComeIn) {
+  isLarge_ = true;
+  placement_ = Placement::kUnevenHosts;
+  killInEachRound(12);
 }
 
 TEST_F(SetUpDeaths, OfAnEarlierRunAreHeldAgainstNobody) {
@@ -254,8 +257,8 @@ TEST(SetUpFailures, NameTheCauseAndNotABystander) {
   const auto store = std::make_shared<MemoryStore>();
   inParallel(3, [&](int rank) {
     const auto run = [&] {
-      detail::setup::allOrNone(detail::bootstrap::allgatherThrough(store, rank, 3, testOptions()),
-                               rank, steps.at(static_cast<std::size_t>(rank)));
+      detail::setup::allOrNone(allgatherThrough(store, rank, 3, testOptions()), rank,
+                               steps.at(static_cast<std::size_t>(rank)));
     };
     if (rank == 2) {
       EXPECT_THROW(run(), ResourceError);

@@ -59,10 +59,16 @@ std::string bytesOf(int seed, std::size_t count) {
   return bytes;
 }
 
+Exchange allgatherThrough(std::shared_ptr<Store> store, int rank, int size,
+                          const Options& options) {
+  const std::shared_ptr allgather =
+      detail::bootstrap::StoreAllgather::make({std::move(store), rank, size, options});
+  return [allgather](const std::string& part) { return allgather->exchange(part).parts(); };
+}
+
 void bootstrapAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed,
                        const Options& options, int rounds) {
-  const detail::bootstrap::Exchange exchange =
-      detail::bootstrap::allgatherThrough(store, rank, size, options);
+  const Exchange exchange = allgatherThrough(store, rank, size, options);
   for (int round = 0; round < rounds; ++round) {
     const auto partOf = [&](int owner) {
       return bytesOf(seed * 5 + round + owner, owner * 37 % 300);

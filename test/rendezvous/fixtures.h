@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/os/file_descriptor.h"
@@ -31,12 +32,33 @@ void awaitCondition(const std::function<bool()>& condition);
 // Bytes of every value, that depend on `seed` and on position.
 std::string bytesOf(int seed, std::size_t count);
 
+// A StoreAllgather in which each part goes to all ranks.
+using Exchange = std::function<std::vector<std::string>(const std::string&)>;
+Exchange allgatherThrough(std::shared_ptr<Store> store, int rank, int size, const Options& options);
+
 // Runs `rounds` of the bootstrap's allgather, and checks that each returns every rank's own bytes.
 void bootstrapAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed = 0,
                        const Options& options = withTimeout(), int rounds = 2);
 
 // Checks what Store promises, through two handles on one store.
 void checkStoreContract(Store& one, Store& other);
+
+// Calls `after` with each key that has been set.
+class ObservedStore final : public Store {
+ public:
+  ObservedStore(std::shared_ptr<Store> store, std::function<void(const std::string&)> after)
+      : store_(std::move(store)), after_(std::move(after)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    store_->set(key, value);
+    after_(key);
+  }
+  std::optional<std::string> get(const std::string& key) override { return store_->get(key); }
+
+ private:
+  std::shared_ptr<Store> store_;
+  std::function<void(const std::string&)> after_;
+};
 
 // A loopback port where nobody listens, kept from other programs, but free for a test's listener.
 class SparePort {

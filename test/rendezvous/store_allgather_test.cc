@@ -16,7 +16,6 @@ namespace wigwag::test {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::bootstrap::allgatherThrough;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -228,7 +227,7 @@ TEST(StoreAllgather, NeverPutsAPartIntoTheStoreInTheClear) {
   const auto store = std::make_shared<WatchedStore>();
   store->keepsHistory = true;
   inParallel(3, [&](int rank) {
-    const detail::bootstrap::Exchange exchange = allgatherThrough(store, rank, 3, withTimeout());
+    const Exchange exchange = allgatherThrough(store, rank, 3, withTimeout());
     // The long ones are published in slices.
     for (const std::size_t padding : {0, 5000, 0}) {
       const std::string part = "confidential" + std::string(padding, ' ');
@@ -274,7 +273,7 @@ TEST(StoreAllgather, NamesADuplicatedRank) {
 
 TEST(StoreAllgather, NamesADuplicateThatComesBetweenRounds) {
   const auto store = std::make_shared<MemoryStore>();
-  std::vector<detail::bootstrap::Exchange> exchanges;
+  std::vector<Exchange> exchanges;
   for (const int rank : {0, 1, 2, 1})
     exchanges.push_back(allgatherThrough(store, rank, 3, withTimeout()));
   inParallel(3, [&](int rank) { exchanges[rank]("first"); });

@@ -75,7 +75,7 @@ void fuzzRecords(std::string_view bytes) {
   if (auto result = keys.readResult(epoch)) {
     result->slices %= 4;  // a real store runs out of slices
     try {
-      keys.readContents(epoch, *result);
+      keys.readPage(epoch, *result, 1);
     } catch (const Error& error) {
       require(error.ranks().empty());
     }

@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "communicator/group.h"
-#include "communicator/setup/setup.h"
-#include "rendezvous/bootstrap/store_allgather.h"
+#include "communicator/setup/store_setup.h"
 #include "transport/gather_cursor.h"
 
 namespace wigwag::test {
@@ -203,8 +202,8 @@ void runFaultyRanks(std::span<LinkFaults> faults, const std::function<Options(in
     const Options options = optionsOf(rank);
     const auto context = std::make_shared<communicator::Context>(
         options, faultyProviders(transport::builtInProviders(options), faults[rank]));
-    const auto exchange = bootstrap::allgatherThrough(store, rank, size, options);
-    Communicator world = communicator::Group::form({exchange, rank, size, context}, options);
+    Communicator world =
+        communicator::Group::formAt({store, rank, size, options, context}, options);
     body(world);
   });
 }

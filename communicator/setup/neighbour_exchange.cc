@@ -1,0 +1,99 @@
+#include "communicator/setup/neighbour_exchange.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "communicator/fault/failure.h"
+#include "communicator/setup/setup.h"
+#include "core/wait.h"
+
+namespace wigwag::detail::setup {
+namespace {
+
+std::vector<connect::Endpoint> listOf(const connect::Endpoint& self,
+                                      const NeighbourExchange::Endpoints& neighbours) {
+  std::vector all{self};
+  for (const auto& [rank, endpoint] : neighbours) all.push_back(endpoint);
+  return all;
+}
+
+}  // namespace
+
+NeighbourExchange::NeighbourExchange(mesh::Mesh& mesh, std::uint64_t id, int rank, int size,
+                                     const Endpoints& neighbours)
+    : ranks_{rank},
+      roster_(id, 0, listOf(mesh.self(), neighbours), mesh),
+      exchange_(id, rank, size, std::bind_front(&NeighbourExchange::peerOf, this)) {
+  for (const auto& [other, endpoint] : neighbours) ranks_.push_back(other);
+}
+
+mesh::Peer& NeighbourExchange::peerOf(int rank) const {
+  return roster_.peer(static_cast<int>(std::ranges::find(ranks_, rank) - ranks_.begin()));
+}
+
+std::string NeighbourExchange::identify(int rank) const {
+  return identifyRank(rank, peerOf(rank).endpoint());
+}
+
+std::vector<std::string> NeighbourExchange::run(
+    const std::string& part, const Options& waiting,
+    const std::function<void(int, const mesh::Peer&)>& onEnd) {
+  Waiter waiter(deadlineAfter(waiting.timeout), waiting.interruptCheck);
+  const auto giveUp = [&](std::string_view why, std::vector<int> ranks) {
+    throw IndirectError(fmt::format("set-up on rank {}: {}", ranks_.front(), why),
+                        std::move(ranks));
+  };
+  return exchange_.run(part, [&](std::optional<int> ended) {
+    checkNeighbours();
+    if (ended) {
+      onEnd(*ended, peerOf(*ended));
+      giveUp(identify(*ended) + " died, or gave up", {*ended});
+    }
+    if (waiter.expired()) giveUp("the ranks' addresses did not come within the timeout", {});
+    waiter.checkInterrupt();
+    const MutexLock lock(mutex_);
+    if (cancelled_) throw IndirectError(cancelled_->what(), cancelled_->ranks());
+  });
+}
+
+// One that has ended may have sent all that it had to. Only a wait for its part can tell.
+void NeighbourExchange::checkNeighbours() const {
+  for (const int other : std::span(ranks_).subspan(1)) {
+    const std::optional<mesh::Loss> loss = peerOf(other).loss();
+    if (!loss || fault::provesGone(*loss)) continue;
+    throw SetupError(fmt::format("connect on rank {}: cannot reach {}: {}", ranks_.front(),
+                                 identify(other), loss->detail),
+                     {other});
+  }
+}
+
+void NeighbourExchange::cancel(const Error& reason) {
+  {
+    const MutexLock lock(mutex_);
+    if (cancelled_) return;
+    cancelled_ = reason;
+  }
+  WireWriter message = fault::startControlMessage(roster_.id, fault::ControlMessage::kFailure);
+  fault::writeRanks(message.putString(reason.what()), reason.ranks());
+  for (const int other : std::span(ranks_).subspan(1)) peerOf(other).sendControl(message.bytes());
+}
+
+void NeighbourExchange::onControlMessage(mesh::Peer& from, fault::ControlMessage kind,
+                                         WireReader& body) {
+  const int place = roster_.rankOf(from);
+  if (place < 0) return;
+  if (kind == fault::ControlMessage::kParts) {
+    exchange_.onMessage(ranks_[static_cast<std::size_t>(place)], body);
+  } else if (kind == fault::ControlMessage::kFailure) {
+    const std::string text = body.getString();
+    cancel(Error(text, fault::readRanks(body)));
+  }
+}
+
+void NeighbourExchange::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool /*wasConnected*/) {
+  if (const int place = roster_.rankOf(peer); place >= 0 && fault::provesGone(loss))
+    exchange_.noteEnd(ranks_[static_cast<std::size_t>(place)]);
+}
+
+}  // namespace wigwag::detail::setup
