@@ -20,6 +20,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   engines/shm_buffer.cc
   engines/shm_operation.cc
   fault/blame.cc
+  fault/blocked_callers.cc
   fault/control_exchange.cc
   fault/control_router.cc
   fault/failure.cc
@@ -50,6 +51,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   setup/peer_info.cc
   setup/roster.cc
   setup/setup.cc
+  setup/step_votes.cc
   setup/store_setup.cc
   shrink.cc)
 

@@ -4,6 +4,7 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -104,7 +105,7 @@ class EncryptedStore final : public Store {
       : store_(std::move(store)), secret_(std::move(secret)), nonce_(nonce) {}
 
   void set(const std::string& key, const std::string& value) override {
-    store_->set(kPrefix + key, encrypt(cipherKeyOf(key), value));
+    use([&] { store_->set(kPrefix + key, encrypt(cipherKeyOf(key), value)); });
   }
 
   std::optional<std::string> get(const std::string& key) override {
@@ -112,7 +113,9 @@ class EncryptedStore final : public Store {
   }
 
   std::optional<std::string> getEncrypted(const std::string& key) {
-    return store_->get(kPrefix + key);
+    std::optional<std::string> value;
+    use([&] { value = store_->get(kPrefix + key); });
+    return value;
   }
 
   std::optional<std::string> open(const std::string& key,
@@ -121,6 +124,13 @@ class EncryptedStore final : public Store {
   }
 
  private:
+  // A store may throw anything, and that must fail only the grow.
+  static void use(const std::function<void()>& request) try { request(); } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw SetupError(fmt::format("the store for growing the group has failed: {}", error.what()));
+  }
+
   // One for each key of the store, so that a value cannot be moved to another.
   CipherKey cipherKeyOf(const std::string& key) const {
     return prove(secret_, "grow", WireWriter().put(nonce_).bytes() + key);
@@ -151,11 +161,11 @@ void Admission::admit(const Place& place, int count) const {
       place.rank, invitation.tickets.size(), count, describeSeconds(options_.timeout)));
 }
 
-Admission::Place Admission::awaitPlace() const {
+Admission::Place Admission::awaitPlace(Deadline deadline) const {
   EncryptedStore store(store_, secret_);
   const std::uint64_t ticket = os::randomId();
   const std::optional<std::string> atFirst = store.getEncrypted(kInvitationKey);
-  Waiter waiter(deadlineAfter(options_.timeout), options_.interruptCheck, timing::kAdmissionPoll);
+  Waiter waiter(deadline, options_.interruptCheck, timing::kAdmissionPoll);
   for (; !waiter.expired(); waiter.pause()) {
     const std::optional<std::string> encrypted = store.getEncrypted(kInvitationKey);
     const std::optional<std::string> bytes = store.open(kInvitationKey, encrypted);

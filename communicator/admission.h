@@ -13,6 +13,8 @@
 #include <memory>
 #include <string>
 
+#include "core/clock.h"
+
 namespace wigwag::detail::communicator {
 
 class Admission {
@@ -34,8 +36,8 @@ class Admission {
   // On all members, with their places in the new group. Returns when `count` newcomers have theirs.
   // Throws SetupError at rank 0's timeout.
   void admit(const Place& place, int count) const;
-  // On a newcomer. Throws SetupError at the timeout, or if a group invites with another secret.
-  Place awaitPlace() const;
+  // On a newcomer. Throws SetupError at the deadline, or if a group invites with another secret.
+  Place awaitPlace(Deadline deadline) const;
 
  private:
   std::shared_ptr<Store> store_;

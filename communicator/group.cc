@@ -51,6 +51,7 @@ Group::Group(setup::GroupResources resources, Options options)
       topology_(std::move(resources.topology)),
       grant_(std::move(resources.grant)),
       reservations_(std::move(resources.reservations)) {
+  health_->shrinkAgreement().noteFormed();
   Context& context = *membership_->context();
   const HostWorkspace workspace{grant_.bytes()};
   std::unique_ptr<engines::Operation> operation;
@@ -122,9 +123,10 @@ Communicator Group::subgroup(std::span<const int> ranks) {
   if (!seen.contains(rank())) refuse("this rank is not in the list; only members call it");
   health_->check("subgroup");
   const auto newRank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
-  Communicator group = form({setup::exchangeAmong(*tagMatcher_, rank(), ranks), newRank,
-                             static_cast<int>(ranks.size()), membership_->context(), nullptr},
-                            currentOptions());
+  Communicator group =
+      form({setup::exchangeAmong(*tagMatcher_, rank(), ranks, health_->timeout()), newRank,
+            static_cast<int>(ranks.size()), membership_->context(), nullptr},
+           currentOptions());
   if (health_->areErrorsReported()) of(group).health_->markErrorsReported();
   return group;
 }
@@ -161,7 +163,8 @@ Communicator Group::duplicate() {
 
 os::SharedMemory Group::shareOnHost(std::size_t bytes) {
   const std::vector<int> ranks = allRanks();
-  const Communicator::Exchange exchange = setup::exchangeAmong(*tagMatcher_, rank(), ranks);
+  const Communicator::Exchange exchange =
+      setup::exchangeAmong(*tagMatcher_, rank(), ranks, health_->timeout());
   const std::uint64_t key = mix(mix(roster().id, 0), ++blocksShared_);
   std::optional<setup::SharedBlock> block;
   os::SharedMemory memory;

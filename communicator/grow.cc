@@ -1,24 +1,25 @@
 // A grow is the set-up of a new group through a store, by the members and the admitted newcomers.
 //
 // The members then agree in the old group on whether all of them have formed it, and only then tell
-// the newcomers. So a newcomer can fail nothing but the grow, and never has a group of its own. If
-// a member dies just then, some of the others may go on in the old group and some in the new. Each
-// counts as a rival in the group that it has left, so at most one of the two can shrink.
+// the newcomers, by a barrier of the new group. So a newcomer never has a group of its own, and
+// until it has finished set-up it can fail nothing but the grow. If a member dies just then, some
+// of the others may go on in the old group and some in the new. Each counts as a rival in the group
+// that it has left, so at most one of the two can shrink.
 
 #include <fmt/core.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <utility>
 
 #include "communicator/admission.h"
 #include "communicator/group.h"
 #include "communicator/progress/call_queue.h"
+#include "communicator/setup/step_votes.h"
 #include "communicator/setup/store_setup.h"
+#include "core/log.h"
 #include "core/options_check.h"
-#include "core/wait.h"
 
 namespace wigwag::detail::communicator {
 namespace {
@@ -38,15 +39,6 @@ Communicator formWith(const Admission& admission, Admission::Place place,
                        options);
 }
 
-// Returns once every rank of the new group has come here. Throws if that group fails first.
-void awaitCommit(fault::GroupHealth& health, const Options& options, std::string_view what) {
-  Waiter waiter(deadlineAfter(options.timeout), options.interruptCheck);
-  health.allgather({}, what, [&] {
-    if (waiter.expired()) health.abort("the group did not finish growing within WIGWAG_TIMEOUT");
-    waiter.checkInterrupt();
-  });
-}
-
 }  // namespace
 
 Communicator Group::grow(std::shared_ptr<Store> store, int count) {
@@ -55,43 +47,29 @@ Communicator Group::grow(std::shared_ptr<Store> store, int count) {
     throw ArgumentError(fmt::format("grow on rank {}: the count is {}, but must be from 1 to {}",
                                     rank(), count, std::numeric_limits<int>::max() - size()));
   }
-  // A collective whose signature has the count. It returns the lowest rank that has `failed`.
-  const auto firstFailed = [&](bool hasFailed) {
-    std::array lowest{hasFailed ? rank() : size()};
-    call::Call call = callBuilder().build({.collective = Collective::kAllreduce,
-                                           .input = std::span(lowest),
-                                           .output = std::span(lowest),
-                                           .reduction = ReduceOp::kMin});
+  // The signature has the count, so that the members compare it.
+  setup::StepVotes votes(roster(), [&](const CollectiveOp& op) {
+    call::Call call = callBuilder().build(op);
     call.signature.form = call::Form::kGrow;
     call.signature.shape = static_cast<std::uint64_t>(count);
     calls_->run(call);
-    return lowest[0] < size() ? std::optional(lowest[0]) : std::nullopt;
-  };
-  std::exception_ptr error;
+  });
   const auto allOrNone = [&](const std::function<void()>& step) {
     try {
-      step();
+      votes.run(step);
     } catch (const Error&) {
-      error = std::current_exception();
+      throw;
     } catch (...) {
       health_->abort("it was interrupted in grow");
       throw;
-    }
-    const std::optional<int> failed = firstFailed(error != nullptr);
-    if (error) std::rethrow_exception(error);
-    if (failed) {
-      throw SetupError(
-          fmt::format("grow on rank {}: it failed on {}", rank(), roster().identify({*failed})),
-          {*failed});
     }
   };
 
   const Options options = currentOptions();
   Options waiting = options;
   waiting.interruptCheck = [&] {
-    health_->failIfAnyDied();
-    health_->check("grow");
     if (options.interruptCheck) options.interruptCheck();
+    votes.throwIfAnyFailed();
   };
   std::optional<Admission> admission;
   allOrNone([&] { admission.emplace(std::move(store), waiting); });
@@ -119,7 +97,7 @@ Communicator Group::grow(std::shared_ptr<Store> store, int count) {
   health_->leave(/*hasMovedOn=*/true);
   health_->abort("it called grow, and the result has replaced this communicator");
   try {
-    awaitCommit(health, options, "grow");
+    grown->barrier();
   } catch (const Error&) {  // the members are in the new group now, and its next call throws this
   }
   return std::move(grown.value());
@@ -131,15 +109,24 @@ Communicator Group::join(std::shared_ptr<Store> store, const Options& options) {
   if (!store) throw ArgumentError("join needs a store, but got a null pointer");
   checkOptions(options);
   const Admission admission(std::move(store), options);
-  std::shared_ptr<Context> context = Context::renewForThisThread(options);
-  Communicator group =
-      formWith(admission, admission.awaitPlace(), std::move(context), options, options);
-  try {
-    awaitCommit(*of(group).health_, options, "join");
-  } catch (const Error& error) {
-    throw SetupError(error.what(), error.ranks());
+  for (const Deadline deadline = deadlineAfter(options.timeout);;) {
+    const auto waitOn = [&](const Error& error) {
+      log(options.log, LogLevel::kWarn,
+          "join: waiting for the next grow, since this one failed: {}", error.what());
+    };
+    const Admission::Place place = admission.awaitPlace(deadline);
+    std::optional<Communicator> group;
+    try {
+      group = formWith(admission, place, Context::renewForThisThread(options), options, options);
+      group->barrier();
+      return std::move(*group);
+    } catch (const setup::IndirectError& error) {
+      waitOn(error);
+    } catch (const Error& error) {
+      if (!group) throw;
+      waitOn(error);
+    }
   }
-  return group;
 }
 
 }  // namespace wigwag::detail::communicator

@@ -68,13 +68,16 @@ def run_rank(rank: int, folder: str, args: argparse.Namespace, role: str) -> Non
         dist.init_process_group("wigwag", store=store, rank=rank, world_size=args.ranks)
     while state.step < STEPS:
         try:
+            if missing := args.ranks - dist.get_world_size():
+                admitted = wigwag.grow(store, missing)
+                if dist.get_rank() == 0:
+                    print(f"admitted ranks {admitted}", flush=True)
             train(state, args.device, is_victim=role == "victim")
         except wigwag.Error as error:
             lost = wigwag.shrink()
-            admitted = wigwag.grow(store, len(lost))
             if dist.get_rank() == 0:
                 print(f"step {state.step}: {error}")
-                print(f"lost ranks {lost}, admitted ranks {admitted}", flush=True)
+                print(f"lost ranks {lost}", flush=True)
     torch.save(model.weight.detach().cpu(), f"{folder}/weights{dist.get_rank()}")
     dist.destroy_process_group()
 

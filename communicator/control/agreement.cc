@@ -62,11 +62,16 @@ void Agreement::end(Outcome outcome) {
   if (gossip_) mustTell_ = gossip_->contactRanks();
 }
 
+void Agreement::noteEntered(int other) {
+  if (entered_) entered_->insert(other);
+}
+
 void Agreement::noteEnded(int other, bool isWitnessed) {
   if (outcome_ != Outcome::kOpen || movedOn_.contains(other)) return;
   bool isNews = exclude({other});
   isNews |= state_.ended.insert(other);
-  if (isWitnessed && (other == rank_ || areNeighbours(rank_, other, size_)))
+  const bool hasEntered = !entered_ || entered_->contains(other);
+  if (isWitnessed && (other == rank_ || (hasEntered && areNeighbours(rank_, other, size_))))
     isNews |= state_.witnessed.insert(other);
   if (isNews && gossip_) gossip_->noteChange();
 }
@@ -94,6 +99,7 @@ void Agreement::receive(int sender, const State& theirs) {
   open();
   if (theirs.excluded.contains(rank_)) {
     state_ = theirs;  // passed on as it is, for excluded ranks that no voter is connected to
+    if (outcome_ == Outcome::kOpen) state_.ended.insert(rank_);
     return end(Outcome::kFenced);
   }
   if (state_.excluded.contains(sender)) {
@@ -108,6 +114,8 @@ void Agreement::receive(int sender, const State& theirs) {
     if (merge(theirs)) gossip_->noteChange();
     gossip_->noteSender(sender, theirs == state_, time_.elapsed());
   }
+  // That is as good as a goodbye, so a fenced rank need not exit in order to be no rival.
+  if (theirs.ended.contains(sender)) noteEnded(sender, /*isWitnessed=*/true);
 }
 
 bool Agreement::merge(const State& theirs) {
@@ -137,8 +145,9 @@ RankSet Agreement::suspects() const {
   if (time_.elapsed() - roundAt_ >= linkTimeout_ + timing::kAnswerTime)
     ranks.merge(RankSet::all(size_) - state_.answered);
   if (waited >= timeout_) ranks.merge(state_.busy - state_.joined);
-  if (waited >= timing::kShrinkOverdueLimit) ranks.merge(overdue_ - state_.joined);
-  return ranks;
+  if (waited < timing::kShrinkOverdueLimit) return ranks;
+  const RankSet all = ranks | (overdue_ - state_.joined);
+  return waited >= timeout_ || hasQuorum(state_.excluded | all) ? all : ranks;
 }
 
 // Returns whether the state has changed. Suspects are excluded only if that leaves a quorum, so a

@@ -17,16 +17,16 @@ namespace wigwag::detail::control {
 // does not answer one within the link timeout. Four rules keep this from making two jobs:
 //
 // 1. A rank votes only if the rest are a *quorum*: more than their *rivals*, or as many and with
-// the
-//    lowest rank. A rival is an excluded rank that may be in another job.
+//    the lowest rank. A rival is an excluded rank that may be in another job.
 // 2. A rank ignores one that it has excluded. So if two decisions differ, either they share no
 //    rank, or all that hold one of them are excluded from the other and cannot form their group.
 // 3. A rank stops once it hears that anyone has excluded it.
 // 4. Before a rank votes against a live one, it sends that set to all its neighbours. Only a
 //    neighbour that has then seen it end says that it is no rival. So the news of its end travels
-//    with all that it has voted for, and rule 3 stops those that it has voted against.
+//    with all that it has voted for, and rule 3 stops those that it has voted against. That takes
+//    a rank which is known to have entered this group: another has voted only in the one before.
 //
-// If every excluded rank has ended, none is a rival, since no other job can be running.
+// If every excluded rank has ended, none is a rival, since none of them can be running a job.
 class Agreement {
  public:
   struct State {
@@ -54,11 +54,16 @@ class Agreement {
   Agreement(int rank, int size, Duration linkTimeout);
 
   // This rank has called shrink, and has `finished` so many collectives. Ranks that are busy are
-  // waited for until the `timeout`. The `overdue` ones have only timing::kShrinkOverdueLimit.
+  // waited for until the `timeout`. The `overdue` ones have only timing::kShrinkOverdueLimit,
+  // if the rest are a quorum.
   void join(std::uint64_t finished, RankSet overdue, Duration timeout);
   // This rank gives up, unless there is a decision.
   void withdraw();
 
+  // `other` has greeted this rank in this group.
+  void noteEntered(int other);
+  // All ranks have.
+  void noteFormed() { entered_.reset(); }
   // `other` has died or left. That `isWitnessed` if all that it sent to this rank has arrived.
   void noteEnded(int other, bool isWitnessed);
   // No connection to `other` can be had.
@@ -101,6 +106,7 @@ class Agreement {
   std::vector<int> mustTell_;  // get the state with the next tick, whatever the rate
   Duration roundAt_{};
 
+  std::optional<RankSet> entered_{std::in_place};  // until all have
   RankSet suspects_;   // this rank cannot go on with them, and has not said so yet
   RankSet movedOn_;    // their end counts for nothing
   RankSet announced_;  // the live ranks that the neighbours know this rank to vote against

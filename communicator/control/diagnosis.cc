@@ -9,9 +9,10 @@ namespace {
 
 using Stage = Diagnosis::Position::Stage;
 
-constexpr std::array kSets{&Diagnosis::State::absent, &Diagnosis::State::shown,
-                           &Diagnosis::State::silent, &Diagnosis::State::missing,
-                           &Diagnosis::State::unreachable};
+constexpr std::array kSets{&Diagnosis::State::absent,      &Diagnosis::State::shown,
+                           &Diagnosis::State::silent,      &Diagnosis::State::missing,
+                           &Diagnosis::State::unreachable, &Diagnosis::State::awaited,
+                           &Diagnosis::State::waiting,     &Diagnosis::State::busy};
 
 // Greater for the state that replaces the other.
 auto precedenceOf(const Diagnosis::State& state) { return std::pair(state.round, ~state.sequence); }
@@ -19,7 +20,7 @@ auto precedenceOf(const Diagnosis::State& state) { return std::pair(state.round,
 }  // namespace
 
 void Diagnosis::State::write(WireWriter& writer) const {
-  writer.put(round).put(sequence);
+  writer.put(round).put(sequence).put(awaitedCall);
   for (const auto set : kSets) (this->*set).write(writer);
   for (const auto& [position, ranks] : positions)
     ranks.write(writer.put(position.stage).put(position.call).put(position.signature));
@@ -29,6 +30,7 @@ Diagnosis::State Diagnosis::State::read(WireReader& reader, int size) {
   State state;
   state.round = reader.get<std::uint32_t>();
   state.sequence = reader.get<std::uint64_t>();
+  state.awaitedCall = reader.get<std::uint64_t>();
   for (const auto set : kSets) state.*set = RankSet::read(reader, size);
   while (!reader.atEnd()) {
     const Position position{reader.get<Stage>(), reader.get<std::uint64_t>(),
@@ -39,13 +41,13 @@ Diagnosis::State Diagnosis::State::read(WireReader& reader, int size) {
 }
 
 Diagnosis::Diagnosis(int rank, int size, Duration linkTimeout, const call::CallHistory& history,
-                     const CallProbes& probes, std::function<bool(int)> isUnreachable)
+                     const CallProbes& probes, Queries queries)
     : rank_(rank),
       size_(size),
       linkTimeout_(linkTimeout),
       history_(history),
       probes_(probes),
-      isUnreachable_(std::move(isUnreachable)) {}
+      queries_(std::move(queries)) {}
 
 void Diagnosis::suspect(Suspicion suspicion) {
   if (!isActive_ || time_.elapsed() - newsAt_ > timing::kDiagnosisExpiry) {
@@ -86,6 +88,8 @@ void Diagnosis::receive(int sender, const State& theirs) {
   bool hasGrown = false;
   if (isSameRound) {
     for (const auto set : kSets) hasGrown |= (state_.*set).merge(theirs.*set);
+    hasGrown |= theirs.awaitedCall > state_.awaitedCall;
+    state_.awaitedCall = std::max(state_.awaitedCall, theirs.awaitedCall);
     for (const auto& [position, ranks] : theirs.positions) {
       if (!state_.positions[position].merge(ranks)) continue;
       answered_.merge(ranks);
@@ -94,8 +98,9 @@ void Diagnosis::receive(int sender, const State& theirs) {
   }
   if (hasGrown) noteNews();
   const auto isEqual = [&](auto set) { return theirs.*set == state_.*set; };
-  const bool isCurrent =
-      isSameRound && theirs.positions == state_.positions && std::ranges::all_of(kSets, isEqual);
+  const bool isCurrent = isSameRound && theirs.positions == state_.positions &&
+                         theirs.awaitedCall == state_.awaitedCall &&
+                         std::ranges::all_of(kSets, isEqual);
   if (gossip_) gossip_->noteSender(sender, isCurrent, time_.elapsed());
 }
 
@@ -137,14 +142,39 @@ void Diagnosis::report(Clock::time_point now) {
     if (answered_.contains(other) || state_.absent.contains(other)) continue;
     if (time_.elapsed() - std::max(startedAt_, contact.since) < timing::kAnswerTime) continue;
     isNews |= state_.silent.insert(other);
-    if (isUnreachable_(other)) isNews |= state_.unreachable.insert(other);
+    if (queries_.isUnreachable(other)) isNews |= state_.unreachable.insert(other);
     if (probes_.hasShown(other, state_.sequence, now)) {
       isNews |= state_.shown.insert(other);
     } else if (areNeighbours(rank_, other, size_)) {
       isNews |= state_.missing.insert(other);
     }
   }
+  isNews |= reportWaits();
   if (isNews) noteNews();
+}
+
+bool Diagnosis::reportWaits() {
+  bool isNews = false;
+  if (suspicion_ && suspicion_->sequence == state_.sequence) {
+    if (suspicion_->kind == Suspicion::Kind::kMessageTimeout) {
+      isNews = state_.awaited.merge(suspicion_->awaited);
+    } else if (suspicion_->kind == Suspicion::Kind::kCallTimeout &&
+               state_.sequence <= history_.entered() && state_.awaitedCall < state_.sequence) {
+      state_.awaitedCall = state_.sequence;
+      isNews = true;
+    }
+  }
+  if (history_.entered() < state_.awaitedCall) isNews |= state_.awaited.insert(rank_);
+  if (!state_.awaited.contains(rank_) || state_.waiting.contains(rank_) ||
+      state_.busy.contains(rank_)) {
+    return isNews;
+  }
+  const Waits waits = queries_.waits();
+  const RankSet others = waits.peers - RankSet{rank_};
+  state_.awaited.merge(others);
+  if (waits.isInCollective) state_.awaitedCall = std::max(state_.awaitedCall, history_.entered());
+  (waits.isInCollective || !others.empty() ? state_.waiting : state_.busy).insert(rank_);
+  return true;
 }
 
 bool Diagnosis::showsMismatch() const {
@@ -170,18 +200,31 @@ std::optional<Diagnosis::Finding> Diagnosis::conclude() const {
   Finding finding{state_.sequence};
   const RankSet silent = state_.silent - answered_ - state_.absent;
   if (state_.sequence == suspicion_->sequence && history_.entered() < state_.sequence) {
+    const RankSet awaited = suspicion_->kind == kMessageTimeout ? suspicion_->awaited : RankSet();
+    if (!isQuiet && !(state_.busy | silent | state_.absent).includes(awaited)) return std::nullopt;
     finding.silent = silent & suspicion_->awaited;
     finding.overdue = finding.silent.empty() ? suspicion_->awaited & answered_ : finding.silent;
+    if (!awaited.empty() && state_.waiting.includes(awaited)) {
+      const bool endsInCall = !followWaits(finding, silent) && state_.awaitedCall > 0;
+      if (endsInCall && !silent.empty()) finding = {.sequence = state_.sequence, .silent = silent};
+    }
   } else {
     finding.silent = (silent & state_.missing) - state_.shown;
     findLate(finding);
     finding.overdue = finding.silent;
-    if (finding.latePosition.stage == Stage::kBetweenCalls) finding.overdue.merge(finding.late);
+    if (finding.latePosition.stage == Stage::kBetweenCalls) {
+      const RankSet lateOfThemselves = finding.late - state_.waiting;
+      const bool areAllHeldUp = lateOfThemselves.empty() && finding.silent.empty();
+      if (areAllHeldUp && !finding.late.empty() && !isQuiet) return std::nullopt;
+      if (!areAllHeldUp || (!finding.late.empty() && followWaits(finding, silent)))
+        finding.late = lateOfThemselves;
+      finding.overdue.merge(finding.late);
+    }
   }
   if (!isComplete && finding.overdue.empty()) return std::nullopt;
   // With nobody else to hold the call up, those that have stopped in it do.
   const bool isExplained =
-      !finding.silent.empty() ||
+      !finding.silent.empty() || !finding.busy.empty() ||
       (!finding.late.empty() && finding.latePosition.stage == Stage::kBetweenCalls);
   if (!isExplained && suspicion_->kind == kCallTimeout && !silent.empty()) {
     if (!isOver && !(state_.shown | state_.missing).includes(silent)) return std::nullopt;
@@ -193,6 +236,15 @@ std::optional<Diagnosis::Finding> Diagnosis::conclude() const {
   finding.isUnreachable = !(finding.silent & state_.unreachable).empty();
   finding.overdue = finding.overdue - state_.unreachable;  // it may have made the call unseen
   return finding;
+}
+
+// False, with nothing changed, if the chain has no known end, as in a cycle.
+bool Diagnosis::followWaits(Finding& finding, const RankSet& silent) const {
+  if (state_.busy.empty() && (silent & state_.awaited).empty()) return false;
+  finding.busy = state_.busy;
+  finding.silent = silent & state_.awaited;
+  finding.overdue = finding.busy | finding.silent;
+  return true;
 }
 
 // Those that have not reached the call get a moment to. A few answers may have the wrong majority.

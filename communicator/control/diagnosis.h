@@ -20,6 +20,9 @@ namespace wigwag::detail::control {
 //
 // A rank is blamed for what it reports itself, or for what a neighbour has seen of it. That its
 // answer has not arrived here says nothing, since any rank on the way may be slow.
+//
+// The rank for which one waits may itself be waiting for a message. So each *awaited* rank adds
+// those that it waits for, and the ranks at the end of that chain are blamed.
 class Diagnosis {
  public:
   // Where a rank stands with respect to the call in question.
@@ -47,6 +50,12 @@ class Diagnosis {
     RankSet missing;      // silent, and that contact is a neighbour who has not been shown the call
     RankSet unreachable;  // silent, and so is their host
 
+    // Only after a timeout.
+    RankSet awaited;
+    RankSet waiting;                // those of `awaited` that wait for others
+    RankSet busy;                   // and those that do not
+    std::uint64_t awaitedCall = 0;  // a rank waits in it, for all that have not entered it
+
     void write(WireWriter& writer) const;
     static State read(WireReader& reader, int size);
   };
@@ -64,6 +73,18 @@ class Diagnosis {
     RankSet awaited{};
   };
 
+  // What a rank's callers have long been blocked in.
+  struct Waits {
+    RankSet peers;  // of messages
+    bool isInCollective = false;
+  };
+
+  // What it asks of its own rank.
+  struct Queries {
+    std::function<bool(int)> isUnreachable;  // whether the host of a silent contact is silent too
+    std::function<Waits()> waits;
+  };
+
   // Who has passed which arguments to one call.
   using Versions = std::map<call::Signature::Words, RankSet>;
 
@@ -74,14 +95,14 @@ class Diagnosis {
     RankSet late{};       // they answer, and stand at `latePosition`
     Position latePosition{};
     RankSet silent{};
+    RankSet busy{};  // they hold things up through other ranks, and wait for none themselves
     bool isUnreachable = false;  // of any of `silent`
-    // Those of `late` and `silent` that have provably made the others wait out the timeout.
+    // Those of these that have provably made the others wait out the timeout.
     RankSet overdue{};
   };
 
-  // `isUnreachable` says of a silent contact whether its host is silent too.
   Diagnosis(int rank, int size, Duration linkTimeout, const call::CallHistory& history,
-            const CallProbes& probes, std::function<bool(int)> isUnreachable);
+            const CallProbes& probes, Queries queries);
 
   // Only a rank with a suspicion of its own finds others late or silent. It replaces any earlier.
   void suspect(Suspicion suspicion);
@@ -104,7 +125,9 @@ class Diagnosis {
   void noteNews();
   Position ownPosition() const;
   void report(Clock::time_point now);
+  bool reportWaits();
   std::optional<Finding> conclude() const;
+  bool followWaits(Finding& finding, const RankSet& silent) const;
   std::optional<Finding> concludeMismatch(bool isOver, bool isQuiet) const;
   void findLate(Finding& finding) const;
 
@@ -113,7 +136,7 @@ class Diagnosis {
   const Duration linkTimeout_;
   const call::CallHistory& history_;
   const CallProbes& probes_;
-  const std::function<bool(int)> isUnreachable_;
+  const Queries queries_;
 
   RunningTime time_;
   std::optional<Gossip> gossip_;  // from the first round on

@@ -24,6 +24,12 @@ std::string describeLate(const Finding& finding, const setup::Roster& roster) {
                      position.call + 1, latest);
 }
 
+std::string describeBusy(const Finding& finding, const setup::Roster& roster) {
+  return fmt::format("{} {} a chain of ranks that wait for each other",
+                     roster.identify(finding.busy.ranks()),
+                     finding.busy.size() == 1 ? "is alive but holds up" : "are alive but hold up");
+}
+
 // A silent rank has entered the call that it last showed, and any that has ended here and could
 // not have without it.
 std::string describeSilent(const Finding& finding, const setup::Roster& roster,
@@ -82,9 +88,10 @@ std::optional<Failure> blame(const Finding& finding, const setup::Roster& roster
   std::string cause;
   if (!finding.silent.empty()) cause = describeSilent(finding, roster, history, probes);
   if (!finding.late.empty()) cause += (cause.empty() ? "" : "; ") + describeLate(finding, roster);
+  if (!finding.busy.empty()) cause += (cause.empty() ? "" : "; ") + describeBusy(finding, roster);
   if (cause.empty()) return std::nullopt;
-  return Failure{Failure::Kind::kTimeout, (finding.silent | finding.late).ranks(), cause,
-                 finding.sequence, finding.overdue.ranks()};
+  return Failure{Failure::Kind::kTimeout, (finding.silent | finding.late | finding.busy).ranks(),
+                 cause, finding.sequence, finding.overdue.ranks()};
 }
 
 }  // namespace wigwag::detail::fault

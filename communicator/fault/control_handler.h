@@ -63,12 +63,6 @@ Deadline sendOutput(const setup::Roster& roster, ControlMessage kind,
   return output.nextTick;
 }
 
-// Whether the peer's process has certainly ended, or shut its mesh down.
-inline bool provesGone(const mesh::Loss& loss) {
-  return loss.kind == mesh::Loss::Kind::kDied || loss.kind == mesh::Loss::Kind::kClosed ||
-         loss.gone;
-}
-
 // Takes a group's events from the control connections. Called on the mesh thread.
 class ControlHandler {
  public:

@@ -33,9 +33,13 @@ GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::func
       messagesTo_(roster_.members.size()),
       probes_(history_, linkTimeoutOf(options)),
       diagnosis_(roster_.rank, roster_.size(), linkTimeoutOf(options), history_, probes_,
-                 [this](int other) {
-                   return roster_.peer(other).liveness() != mesh::PeerLiveness::kFrozen;
-                 }) {}
+                 {[this](int other) {
+                    return roster_.peer(other).liveness() != mesh::PeerLiveness::kFrozen;
+                  },
+                  // A shorter wait may be one of many, and explains no timeout.
+                  [this] {
+                    return blockedCallers_.longerThan(std::min(timeout(), timing::kForever) / 2);
+                  }}) {}
 
 void GroupHealth::setTimeout(std::chrono::milliseconds timeout) {
   timeout_.store(timeout);
@@ -230,6 +234,7 @@ void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireRe
     if (kind == ControlMessage::kFailure) {
       record(Failure::read(body));
     } else if (kind == ControlMessage::kHello) {
+      shrinkAgreement_.noteEntered(sender);
       sendKnownFaults(sender);
     } else if (kind == ControlMessage::kDeath || kind == ControlMessage::kAskIfLeft ||
                kind == ControlMessage::kHasLeft) {

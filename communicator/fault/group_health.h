@@ -25,6 +25,7 @@
 
 #include "communicator/call/call_history.h"
 #include "communicator/control/diagnosis.h"
+#include "communicator/fault/blocked_callers.h"
 #include "communicator/fault/control_exchange.h"
 #include "communicator/fault/control_handler.h"
 #include "communicator/fault/failure.h"
@@ -74,6 +75,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void finish(std::uint64_t sequence) noexcept { history_.finish(sequence); }
   const call::CallHistory& history() const noexcept { return history_; }
 
+  BlockedCallers& blockedCallers() noexcept { return blockedCallers_; }
+
   // False while all is well, so that a call can skip the questions below. Costs one load.
   bool hasFault() const noexcept { return hasFault_.load(std::memory_order_acquire); }
 
@@ -106,7 +109,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void suspectTimeout(std::uint64_t sequence, std::vector<int> awaited,
                       std::string_view waitedFor = {},
                       std::optional<std::chrono::milliseconds> waited = {});
-  // Only those `awaited` can be to blame for a message.
+  // Only those `awaited`, or those for whom they wait, can be to blame for a message.
   void suspectMessageTimeout(std::vector<int> awaited, std::string_view waitedFor,
                              std::chrono::milliseconds waited);
   void suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why);
@@ -239,6 +242,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::atomic<std::uint64_t> idleAt_{0};
   call::CallHistory history_;
   // Their locks are taken under mutex_, never around it.
+  BlockedCallers blockedCallers_;
   ShrinkAgreement shrinkAgreement_;
   ControlExchange exchange_{roster_.id, roster_.rank, roster_.size(),
                             std::bind_front(&setup::Roster::peer, &roster_)};

@@ -20,6 +20,16 @@ void ShrinkAgreement::onMessage(int sender, WireReader& body) {
   if (agreement_.outcome() != Outcome::kOpen) advance(Clock::now());
 }
 
+void ShrinkAgreement::noteEntered(int other) {
+  const MutexLock lock(mutex_);
+  agreement_.noteEntered(other);
+}
+
+void ShrinkAgreement::noteFormed() {
+  const MutexLock lock(mutex_);
+  agreement_.noteFormed();
+}
+
 // A goodbye that names no call is the answer of a mesh that no longer knows the group.
 void ShrinkAgreement::noteGoodbye(int other, const Goodbye& goodbye) {
   const MutexLock lock(mutex_);

@@ -24,6 +24,7 @@ class ShrinkAgreement {
 
   // On the mesh thread, which answers for this rank also before the rank has asked to shrink.
   void onMessage(int sender, WireReader& body);
+  void noteEntered(int other);
   void noteGoodbye(int other, const Goodbye& goodbye);
   void noteLoss(int other, const mesh::Loss& loss);
   Deadline onTick(Clock::time_point now);
@@ -33,6 +34,8 @@ class ShrinkAgreement {
   Decision agree(std::uint64_t finished, const std::vector<int>& overdue,
                  std::chrono::milliseconds timeout, const std::function<void()>& whileWaiting);
 
+  // Set-up has ended, so all ranks have entered the group.
+  void noteFormed();
   bool hasDecision() const;
   // Throws PeerError if the others go on without this rank.
   void checkNotFenced() const;

@@ -61,6 +61,7 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
   // In a callback on a progress thread. No other thread would do that one's work.
   if (wait.engine != nullptr) return wait.engine->runUntil([&] { return call.isDone(); }, deadline);
 
+  const fault::BlockedCallers::Entry blocked(health_->blockedCallers(), peersOf(call));
   Waiter waiter(deadline, interruptCheck_ ? std::function<void()>(std::cref(interruptCheck_))
                                           : std::function<void()>());
   try {

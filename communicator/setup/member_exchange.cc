@@ -22,10 +22,13 @@ namespace {
 //
 // Only a parent can tell which member is missing. So it first says that it is there. From then on,
 // each waits the longer the further it is from the leaves, and the nearest one times out first.
+// That holds though each member on the way may come up to a timeout later than the one before.
 class MemberExchange {
  public:
-  MemberExchange(p2p::TagMatcher& tagMatcher, int rank, std::span<const int> ranks)
+  MemberExchange(p2p::TagMatcher& tagMatcher, int rank, std::span<const int> ranks,
+                 std::chrono::milliseconds timeout)
       : tagMatcher_(&tagMatcher),
+        timeout_(std::min(timeout, timing::kForever)),
         ranks_(ranks),
         index_(static_cast<std::size_t>(std::ranges::find(ranks, rank) - ranks.begin())) {
     const std::size_t first = std::min(firstChildOf(index_), ranks.size());
@@ -59,10 +62,17 @@ class MemberExchange {
 
   static std::size_t firstChildOf(std::size_t index) { return index * kFanOut + 1; }
 
-  // One step for each level of the tree below `index`.
-  std::chrono::milliseconds graceOf(std::size_t index) const {
-    if (firstChildOf(index) >= ranks_.size()) return {};
-    return graceOf(firstChildOf(index)) + timing::kSubgroupLeaderGrace;
+  // The levels of the tree below `index`.
+  int heightOf(std::size_t index) const {
+    return firstChildOf(index) >= ranks_.size() ? 0 : 1 + heightOf(firstChildOf(index));
+  }
+  std::chrono::milliseconds graceForChildren() const {
+    return heightOf(firstChildOf(index_)) * (timeout_ + timing::kSubgroupLeaderGrace);
+  }
+  // The root may come last of all this rank's ancestors, and then has its own wait.
+  std::chrono::milliseconds graceForParent() const {
+    const int height = heightOf(0);
+    return 2 * (height - 1) * timeout_ + height * timing::kSubgroupLeaderGrace;
   }
 
   // A member that has left fails only this exchange, so the others must be told.
@@ -88,7 +98,7 @@ class MemberExchange {
     arrivals.reserve(children_.size());
     for (std::size_t i = 0; i < children_.size(); ++i) {
       arrivals.emplace_back(tagMatcher_->receive(std::span(lengths[i]), children_.subspan(i, 1),
-                                                 tagWith(graceOf(firstChildOf(index_)))));
+                                                 tagWith(graceForChildren())));
     }
     std::string parts = WireWriter().put(kParts).put(index_).putString(part).bytes();
     for (std::size_t i = 0; i < children_.size(); ++i) {
@@ -101,8 +111,8 @@ class MemberExchange {
   std::string askParent(const std::string& parts, bool isFirst) {
     const int parent = ranks_[(index_ - 1) / kFanOut];
     if (isFirst) receiveString(parent, {});
-    sendString(parts, parent, graceOf(0));
-    return receiveString(parent, graceOf(0));
+    sendString(parts, parent, graceForParent());
+    return receiveString(parent, graceForParent());
   }
 
   p2p::Tag tagWith(std::chrono::milliseconds grace) const {
@@ -139,6 +149,7 @@ class MemberExchange {
   }
 
   p2p::TagMatcher* tagMatcher_;
+  std::chrono::milliseconds timeout_;
   std::span<const int> ranks_;
   std::size_t index_;
   std::span<const int> children_;
@@ -149,8 +160,9 @@ class MemberExchange {
 }  // namespace
 
 Communicator::Exchange exchangeAmong(p2p::TagMatcher& tagMatcher, int rank,
-                                     std::span<const int> ranks) {
-  return MemberExchange(tagMatcher, rank, ranks);
+                                     std::span<const int> ranks,
+                                     std::chrono::milliseconds timeout) {
+  return MemberExchange(tagMatcher, rank, ranks, timeout);
 }
 
 }  // namespace wigwag::detail::setup

@@ -61,7 +61,7 @@ std::vector<std::string> NeighbourExchange::run(
 void NeighbourExchange::checkNeighbours() const {
   for (const int other : std::span(ranks_).subspan(1)) {
     const std::optional<mesh::Loss> loss = peerOf(other).loss();
-    if (!loss || fault::provesGone(*loss)) continue;
+    if (!loss || provesGone(*loss)) continue;
     throw SetupError(fmt::format("connect on rank {}: cannot reach {}: {}", ranks_.front(),
                                  identify(other), loss->detail),
                      {other});
@@ -92,7 +92,7 @@ void NeighbourExchange::onControlMessage(mesh::Peer& from, fault::ControlMessage
 }
 
 void NeighbourExchange::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool /*wasConnected*/) {
-  if (const int place = roster_.rankOf(peer); place >= 0 && fault::provesGone(loss))
+  if (const int place = roster_.rankOf(peer); place >= 0 && provesGone(loss))
     exchange_.noteEnd(ranks_[static_cast<std::size_t>(place)]);
 }
 

@@ -13,6 +13,7 @@
 #include "core/names.h"
 #include "core/os/system.h"
 #include "core/wire.h"
+#include "rendezvous/bootstrap/setup_diagnosis.h"
 #include "rendezvous/launch/job_identity.h"
 
 namespace wigwag::detail::setup {
@@ -38,7 +39,9 @@ void requireAgreement(int size, int ownRank, ValueOf valueOf) {
     odd.insert(odd.end(), ranks.begin(), ranks.end());
   }
   std::ranges::sort(odd);
-  throw SetupError(fmt::format("{} and the others {}", message, usual->first), odd);
+  message += fmt::format(" and the others {}", usual->first);
+  if (std::ranges::binary_search(odd, ownRank)) throw SetupError(message, odd);
+  throw bootstrap::IndirectError(message, odd);
 }
 
 // A store that is not Wigwag's own, such as torch's, admits the ranks of any job.

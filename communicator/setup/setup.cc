@@ -145,7 +145,7 @@ void connectNeighbours(const Membership& membership, const std::function<void()>
         const std::string message = fmt::format(
             "connect on rank {}: cannot reach {}: {}", roster.rank, roster.identify({other}),
             loss ? loss->detail : "no answer within WIGWAG_TIMEOUT");
-        if (loss && fault::provesGone(*loss)) throw IndirectError(message, {other});
+        if (loss && provesGone(*loss)) throw IndirectError(message, {other});
         throw SetupError(message, {other});
       }
       whileWaiting();

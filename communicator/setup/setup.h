@@ -11,7 +11,6 @@
 // `BootstrapFailureDetector` watches for ranks that die.
 
 #include <wigwag/communicator.h>
-#include <wigwag/error.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -23,6 +22,7 @@
 #include "algorithms/cost/selection.h"
 #include "communicator/setup/membership.h"
 #include "core/os/shared_memory.h"
+#include "rendezvous/bootstrap/setup_diagnosis.h"
 
 namespace wigwag::detail::setup {
 
@@ -51,11 +51,7 @@ struct GroupInitArgs {
   Communicator::Exchange lastExchange = {};  // if the last round, which is short, has another one
 };
 
-// Only the effect of another rank's failure. A later round may say more of the cause.
-class IndirectError : public SetupError {
- public:
-  using SetupError::SetupError;
-};
+using bootstrap::IndirectError;
 
 // If one rank cannot do its part, all of them throw.
 GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options);

@@ -12,6 +12,12 @@
 
 namespace wigwag::detail::bootstrap {
 
+// Only the effect of another rank's failure. A later round may say more of the cause.
+class IndirectError : public SetupError {
+ public:
+  using SetupError::SetupError;
+};
+
 // What went wrong at set-up, and which ranks are at fault.
 struct SetupDiagnosis {
   std::string text;
@@ -31,7 +37,9 @@ struct SetupDiagnosis {
   }
 
   [[noreturn]] void raise(int rank, int size) const {
-    throw SetupError(fmt::format("set-up on rank {} of {}: {}", rank, size, text), blamed);
+    const std::string message = fmt::format("set-up on rank {} of {}: {}", rank, size, text);
+    if (blamed.empty() || std::ranges::count(blamed, rank) > 0) throw SetupError(message, blamed);
+    throw IndirectError(message, blamed);
   }
 };
 

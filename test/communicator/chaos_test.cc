@@ -94,8 +94,6 @@ void runRound(unsigned seed) {
   Random random(seed);
   const Scenario scenario(random);
   const Shared<SharedState> state;
-  std::optional<ScopedTestClock> clock;
-  if (scenario.fault == Fault::kFreeze) clock.emplace();
   Options options = testOptions();
   // A rank that freezes in a call is waited for that long.
   if (scenario.fault == Fault::kFreeze) options.linkTimeout = 1s;
@@ -120,7 +118,6 @@ void runRound(unsigned seed) {
   }
   ranks.awaitSignals(scenario.victims);
   state->isOver = true;
-  if (clock) advanceClock(1500ms);  // most of the timeout
   ranks.joinAllBut(scenario.victims);
 }
 

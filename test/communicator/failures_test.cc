@@ -201,6 +201,30 @@ TEST_P(Failures, AMessageThatNeverComesTimesOut) {
   });
 }
 
+// Rank 0 waits for a message of rank 1, that one for rank 2's, and rank 2 in a barrier of all.
+TEST_P(Failures, AMessagesTimeoutNamesTheEndOfTheChainOfWaits) {
+  std::latch failed(3);
+  runRanks(4, GetParam(), [&](Communicator& world) {
+    world.barrier();
+    if (world.rank() == 3) return failed.wait();
+    world.setTimeout(1s);
+    std::array value{0};
+    const auto error = errorOf<TimeoutError>([&] {
+      if (world.rank() == 2) {
+        Request barrier = world.barrierAsync();
+        barrier.setTimeout(1min);
+        barrier.wait();
+      }
+      Request receive = world.receiveAsync(std::span(value), world.rank() + 1);
+      if (world.rank() == 1) receive.setTimeout(1min);
+      receive.wait();
+    });
+    EXPECT_THAT(error.what(), HasSubstr("is alive but holds up a chain of ranks"));
+    EXPECT_THAT(error.ranks(), ElementsAre(3)) << error.what();
+    failed.count_down();
+  });
+}
+
 TEST_P(Failures, AMessageThatNobodyWaitsForNeverTimesOut) {
   const ScopedTestClock clock;
   runRanks(2, GetParam(), [&](Communicator& world) {

@@ -58,6 +58,29 @@ TEST(ALargeSubgroup, FormsThroughATreeThatNamesAMissingMember) {
   }
 }
 
+TEST(ALargeSubgroup, DoesNotBlameAParentThatCameLateButInTime) {
+  std::vector<int> all(18);
+  std::iota(all.begin(), all.end(), 0);
+  std::latch failed(17);
+  std::latch ready(18);
+  std::latch isTimeForParent(1);
+  const ScopedTestClock clock;
+  runRanks(18, Placement::kOneHost, [&](Communicator& world) {
+    world.setTimeout(20s);
+    ready.arrive_and_wait();
+    if (world.rank() == 1) isTimeForParent.wait();
+    if (world.rank() == 17) {
+      advanceClockInSteps(10s);
+      isTimeForParent.count_down();
+      while (!failed.try_wait()) advanceClockInSteps(1s);
+      return;
+    }
+    const auto error = errorOf<Error>([&] { world.subgroup(all); });
+    EXPECT_THAT(error.ranks(), ElementsAre(17)) << error.what();
+    failed.arrive_and_wait();
+  });
+}
+
 TEST_P(Groups, ThatOverlapServeDifferentThreadsAtOnce) {
   runRanks(4, GetParam(), [](Communicator& world) {
     std::vector<Communicator> groups;

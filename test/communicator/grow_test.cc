@@ -126,6 +126,78 @@ TEST_P(Grow, FailsAloneIfANewcomerDies) {
   }
 }
 
+// Throws what no store of Wigwag's would, from its nth request on.
+class FailingStore final : public Store {
+ public:
+  FailingStore(std::shared_ptr<Store> store, int requests)
+      : store_(std::move(store)), requestsLeft_(requests) {}
+
+  void set(const std::string& key, const std::string& value) override { use().set(key, value); }
+  std::optional<std::string> get(const std::string& key) override { return use().get(key); }
+
+ private:
+  Store& use() {
+    if (requestsLeft_-- <= 0) throw std::logic_error("the server has gone away");
+    return *store_;
+  }
+
+  const std::shared_ptr<Store> store_;
+  std::atomic<int> requestsLeft_;
+};
+
+TEST(Growing, FailsAloneAndAtOnceIfOneMembersStoreFails) {
+  const auto body = [store = std::make_shared<MemoryStore>()](Communicator& world) {
+    for (const int unlucky : {0, 2}) {
+      const auto own = std::make_shared<FailingStore>(store, world.rank() == unlucky ? 3 : 1 << 30);
+      const auto error = errorOf<SetupError>([&] { world.grow(own, 1); });
+      EXPECT_THAT(error.what(), HasSubstr(world.rank() == unlucky
+                                              ? "the server has gone away"
+                                              : "it failed on rank " + std::to_string(unlucky)));
+      expectAllreduceWorks(world);
+    }
+  };
+  runRanks(3, Placement::kOneHost, body, withSecret());
+}
+
+TEST(Growing, LeavesANewcomerWaitingIfAnotherOneIsAtFault) {
+  const auto store = std::make_shared<MemoryStore>();
+  const std::jthread sound = startNewcomer(Placement::kOneHost, 2, [&](const Options& options) {
+    Communicator world = Communicator::join(store, options);
+    expectAllreduceWorks(world);
+  });
+  const std::jthread unfit = startNewcomer(Placement::kOneHost, 3, [&](Options options) {
+    options.reproducible = true;
+    EXPECT_THROW(Communicator::join(store, options), SetupError);
+  });
+  const auto body = [&](Communicator& world) {
+    errorOf<SetupError>([&] { world.grow(store, 2); });
+    world = world.grow(store, 1);
+    expectAllreduceWorks(world);
+  };
+  runRanks(2, Placement::kOneHost, body, withSecret());
+}
+
+// It stops once it has finished its part of set-up, so the members have left the old group.
+TEST(Growing, NamesANewcomerThatStopsAtTheLastMoment) {
+  const auto store = std::make_shared<MemoryStore>();
+  std::latch named(2);
+  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 2, [&](Options options) {
+    options.timeout = 1s;
+    const auto stopping =
+        std::make_shared<ObservedStore>(store, [&, joins = 0](const std::string& key) mutable {
+          if (key.find("/join/") != key.npos && ++joins == 3) named.wait();
+        });
+    EXPECT_THROW(Communicator::join(stopping, options), SetupError);
+  });
+  const auto body = [&](Communicator& world) {
+    world.setTimeout(2s);
+    const auto error = errorOf<Error>([&] { world.grow(store, 1).barrier(); });
+    EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
+    named.count_down();
+  };
+  runRanks(2, Placement::kOneHost, body, withSecret());
+}
+
 TEST_P(Grow, TakesBackARankThatWasFencedOut) {
   const auto store = std::make_shared<MemoryStore>();
   std::latch shrunk(2);

@@ -309,7 +309,7 @@ def test_the_example_that_trains_through_a_kill(device: str) -> None:
 def test_the_example_that_replaces_a_rank_ends_as_an_undisturbed_run(device: str) -> None:
     example = EXAMPLES / "train_with_a_replacement.py"
     ((status, output),) = outcomes(launch(example, "--device", device))
-    assert status == 0 and "lost ranks [0], admitted ranks [2]" in output, output
+    assert status == 0 and "lost ranks [0]\nadmitted ranks [2]" in output, output
     digests = re.findall(r"^(\w+) run, rank \d: weights ([0-9a-f]{16})$", output, re.M)
     assert digests == [(run, digests[0][1]) for run in ["undisturbed"] * 3 + ["disturbed"] * 3]
 

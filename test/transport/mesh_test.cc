@@ -259,6 +259,22 @@ TEST(Mesh, TriesEveryAddressAndSaysWhyEachFailed) {
   EXPECT_EQ(pair.a.connections(), 0);
 }
 
+// It would seem to have missed nothing, though it may have missed votes against it.
+TEST(Mesh, RefusesAPeerThatItHasGivenUpAndForgotten) {
+  Options options = kTwoHosts.optionsOf(0);
+  options.timeout = 1s;
+  TestMesh one(options);
+  TestMesh other(kTwoHosts.optionsOf(1));
+  one->admit(std::vector{other->self()});
+  one->peer(other->self()).connectControl();  // which has no address yet
+  EXPECT_FALSE(provesGone(one.awaitLoss(one->peer(other->self()))));
+  one.forgetPeers();
+
+  other->peer(one->self()).sendControl("back again");
+  EXPECT_THAT(other.awaitLoss(other->peer(one->self())).detail, HasSubstr("given this rank up"));
+  EXPECT_EQ(one.connections(), 0);
+}
+
 TEST(Mesh, HasAPeerThatCannotBeDialledDialInstead) {
   MeshPair pair(kTwoHosts);
   TestMesh hidden(kTwoHosts.optionsOf(2));  // admits nobody, so it has no address

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -65,6 +66,13 @@ class TestMesh : private mesh::MeshObserver {
     return messages_;
   }
 
+  // All that are lost or were never connected.
+  void forgetPeers() {
+    record([&] { mustForget_ = true; });
+    mesh_.admit({});  // wakes its thread
+    await([&] { return !mustForget_; });
+  }
+
   // While this is held, the mesh's thread stops at its next event, as if its process were stopped.
   std::unique_lock<std::mutex> stall() { return std::unique_lock(mutex_); }
 
@@ -93,13 +101,22 @@ class TestMesh : private mesh::MeshObserver {
   void onConnected(mesh::Peer& /*peer*/) override {
     record([&] { ++connections_; });
   }
-  Deadline onTick(Clock::time_point /*now*/) override { return Deadline::max(); }
+  Deadline onTick(Clock::time_point /*now*/) override {
+    if (mustForget_ && mesh_.forgetPeers([](const mesh::Peer&) { return true; })) {
+      record([&] {
+        mustForget_ = false;
+        losses_.clear();
+      });
+    }
+    return Deadline::max();
+  }
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::string> messages_;
   std::map<const mesh::Peer*, mesh::Loss> losses_;
   int connections_ = 0;
+  std::atomic<bool> mustForget_ = false;
   mesh::Mesh mesh_;
 };
 

@@ -10,6 +10,7 @@
 #include <deque>
 #include <thread>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -119,7 +120,13 @@ class Mesh::State final : public MeshServices {
       return *known->second;
     }
     if (acceptor_.shortage()) wake();
-    return *peers_.emplace(endpoint.id, std::make_unique<MeshPeer>(*this, endpoint)).first->second;
+    MeshPeer& peer =
+        *peers_.emplace(endpoint.id, std::make_unique<MeshPeer>(*this, endpoint)).first->second;
+    if (givenUp_.contains(endpoint.id)) {
+      peer.lose({Loss::Kind::kUnreachable, "this rank has given it up for lost"});
+      wake();
+    }
+    return peer;
   }
 
   void takeWakeUp() {
@@ -237,6 +244,8 @@ class Mesh::State final : public MeshServices {
   std::atomic<bool> isWoken_{false};
   connect::Acceptor acceptor_ WIGWAG_GUARDED_BY(mutex_);
   std::unordered_map<std::uint64_t, std::unique_ptr<MeshPeer>> peers_ WIGWAG_GUARDED_BY(mutex_);
+  // Forgotten peers that may be alive. They have missed messages, so they must never be connected.
+  std::unordered_set<std::uint64_t> givenUp_ WIGWAG_GUARDED_BY(mutex_);
   std::vector<MeshPeer*> active_ WIGWAG_GUARDED_BY(mutex_);
   std::vector<std::function<void(MeshObserver&)>> events_ WIGWAG_GUARDED_BY(mutex_);
   std::deque<std::uint64_t> routed_ WIGWAG_GUARDED_BY(mutex_);  // nonces of reverse connects
@@ -308,6 +317,8 @@ bool Mesh::forgetPeers(const std::function<bool(const Peer&)>& release) {
   lock.lock();
   for (const MeshPeer* peer : idle) {
     for (const auto& provider : providers()) provider->forget(peer->endpoint());
+    if (const std::optional<Loss> loss = peer->loss(); loss && !provesGone(*loss))
+      state_->givenUp_.insert(peer->endpoint().id);
     state_->reserved_ -= peer->reservedDescriptors();
     std::erase(state_->active_, peer);
     state_->peers_.erase(std::uint64_t{peer->endpoint().id});

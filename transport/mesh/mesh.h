@@ -42,6 +42,11 @@ struct Loss {
   bool isWitnessed = false;
 };
 
+// Whether the peer's process has certainly ended, or shut its mesh down.
+inline bool provesGone(const Loss& loss) {
+  return loss.kind == Loss::Kind::kDied || loss.kind == Loss::Kind::kClosed || loss.gone;
+}
+
 // What can be told from outside about a peer that does not answer.
 enum class PeerLiveness : std::uint8_t {
   kUnknown,      // no control connection is there or being dialled
@@ -132,7 +137,8 @@ class Mesh {
   Peer& peer(const connect::Endpoint& endpoint);
 
   // Destroys the peers that are lost or were never connected, of those that `release` gives up.
-  // Only the observer's `onTick` may call it. False if it must be called again later.
+  // One that was lost stays lost, if it comes back. Only the observer's `onTick` may call it. False
+  // if it must be called again later.
   bool forgetPeers(const std::function<bool(const Peer&)>& release);
 
   const transport::Providers& providers() const noexcept;

@@ -88,6 +88,8 @@ class Network {
   void pause(int rank, Duration length);
   // One at a time. Connections across a cut that outlasts the link timeout are lost.
   void partition(RankSet side, Duration length);
+  // Both ends learn of it after the link timeout.
+  void loseConnection(int rank, int other);
 
  private:
   struct Connection {
@@ -120,7 +122,6 @@ class Network {
   void transmit(Event event);
   void arrive(Event event);
   void handOver(Event event);
-  void loseConnection(int rank, int other);
 
   const Settings settings_;
   Random& random_;

@@ -30,8 +30,8 @@ class Simulation::Rank {
         self_(self),
         probes_(history_, linkTimeout()),
         diagnosis_(self, job.settings_.size, linkTimeout(), history_, probes_,
-                   [](int) { return false; }) {
-    enter(kFirstGroup);
+                   {[](int) { return false; }, [this] { return waits; }}) {
+    enter(kFirstGroup).agreement.noteFormed();
     tickBy(timing::kGroupTick * draw(job.random_, 100) / 100);
   }
 
@@ -49,6 +49,9 @@ class Simulation::Rank {
     tickBy(network_.now());
   }
   void timeOut() { suspect(Diagnosis::Suspicion::Kind::kCallTimeout, history_.entered()); }
+  void timeOutOnMessage() {
+    suspect(Diagnosis::Suspicion::Kind::kMessageTimeout, ~std::uint64_t{0}, waits.peers);
+  }
   void abort() { fail(memberships_.back(), {}); }
 
   void handle(const Event& event) {
@@ -67,8 +70,9 @@ class Simulation::Rank {
   }
 
   std::uint64_t group() const { return memberships_.back().id; }
+  bool hasGivenUp() const { return status == Status::kFenced || status == Status::kMinority; }
   bool isAtRest() const {
-    return isBusy || (status == Status::kRunning && !memberships_.back().failure);
+    return isBusy || hasGivenUp() || (status == Status::kRunning && !memberships_.back().failure);
   }
 
   std::string describe() const {
@@ -84,6 +88,7 @@ class Simulation::Rank {
 
   Status status = Status::kRunning;
   bool isBusy = false;
+  Diagnosis::Waits waits;
 
  private:
   struct Membership {
@@ -145,6 +150,7 @@ class Simulation::Rank {
   }
 
   void take(Membership& group, int sender, const Hello& /*hello*/) {
+    group.agreement.noteEntered(sender);
     if (group.failure) send(group, sender, *group.failure);
   }
   void take(Membership& group, int sender, const Goodbye& goodbye) {
@@ -232,7 +238,7 @@ class Simulation::Rank {
     nextTick_.reset();
     if (isDiagnosing()) diagnose();
     for (Membership& group : memberships_) sendOutput(group, group.agreement.tick(now()));
-    if (!isBusy && network_.isAlive(self_)) runProgram();
+    if (!isBusy && !hasGivenUp() && network_.isAlive(self_)) runProgram();
     tickBy(network_.now() + timing::kGroupTick);
   }
 
@@ -246,7 +252,7 @@ class Simulation::Rank {
     sendOutput(group, diagnosis_.tick(now()));
     const std::optional<Diagnosis::Finding> finding = diagnosis_.takeFinding();
     if (!finding) return;
-    RankSet blamed = finding->late | finding->silent;
+    RankSet blamed = finding->late | finding->silent | finding->busy;
     int most = 0;
     for (const auto& [signature, ranks] : finding->versions) most = std::max(most, ranks.size());
     for (const auto& [signature, ranks] : finding->versions) {
@@ -307,7 +313,8 @@ class Simulation::Rank {
     if (network_.isAlive(self_)) finishForming(group);
   }
 
-  void finishForming(const Membership& group) {
+  void finishForming(Membership& group) {
+    group.agreement.noteFormed();
     job_.groups_.at(group.id).isFormed = true;
     job_.lastFormedAt_ = network_.now();
     status = Status::kRunning;
@@ -321,8 +328,10 @@ class Simulation::Rank {
     sendToAll(group, Goodbye{true, group.agreement.outcome() == Agreement::Outcome::kDecided});
   }
 
+  // A program may go on for any time with a communicator that it cannot use.
   void exit(Status why) {
     status = why;
+    if (draw(job_.random_, 2) == 0) return;
     for (const Membership& group : memberships_) sayGoodbye(group);
     network_.kill(self_);
   }
@@ -361,9 +370,16 @@ void Simulation::makeCall(int rank, std::uint64_t count, bool finishes) {
 
 void Simulation::timeOut(int rank) { ranks_[rank]->timeOut(); }
 
+void Simulation::block(int rank, Diagnosis::Waits waits) { ranks_[rank]->waits = std::move(waits); }
+
+void Simulation::timeOutOnMessage(int rank) { ranks_[rank]->timeOutOnMessage(); }
+
 void Simulation::abort(int rank) { ranks_[rank]->abort(); }
 
-void Simulation::keepBusy(int rank) { ranks_[rank]->isBusy = true; }
+void Simulation::keepBusy(int rank, std::optional<Duration> until) {
+  ranks_[rank]->isBusy = true;
+  if (until) network_.schedule(*until, rank, [this, rank] { ranks_[rank]->isBusy = false; });
+}
 
 Simulation::Status Simulation::statusOf(int rank) const { return ranks_[rank]->status; }
 
@@ -383,7 +399,8 @@ bool Simulation::run(Duration earliest, Duration limit) {
     if (network_.now() < earliest) return false;
     for (int rank = 0; rank < settings_.size; ++rank) {
       const Rank& own = *ranks_[rank];
-      if (isAwake(rank) && (!own.isAtRest() || (!own.isBusy && own.group() == kFirstGroup)))
+      if (isAwake(rank) &&
+          (!own.isAtRest() || (!own.isBusy && !own.hasGivenUp() && own.group() == kFirstGroup)))
         return false;
     }
     return true;

@@ -55,9 +55,11 @@ class Simulation {
   // A rank's program, in the first group.
   void makeCall(int rank, std::uint64_t count, bool finishes);
   void timeOut(int rank);
+  void block(int rank, control::Diagnosis::Waits waits);
+  void timeOutOnMessage(int rank);
   void abort(int rank);
-  // It will never call shrink.
-  void keepBusy(int rank);
+  // It will not call shrink before then.
+  void keepBusy(int rank, std::optional<Duration> until = {});
 
   // Until every rank that is alive and awake is busy, has given up, or runs in a healthy group.
   // That is not looked for before `earliest`. False if `limit` comes first.

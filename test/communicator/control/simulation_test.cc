@@ -183,6 +183,59 @@ TEST(SimulatedJobs, GoOnWithoutAnyNumberOfRanksThatDieAtAnyStep) {
   });
 }
 
+TEST(SimulatedJobs, NameTheEndOfAChainOfWaits) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Simulation::Settings settings = drawSettings(seed, 4);
+    settings.network.resetsOneIn = 0;
+    Job job(settings, seed);
+    std::vector<int> chain = job.everyone.ranks();
+    std::ranges::shuffle(chain, job.random());
+    const int guilty = chain.back();
+    draw(job.random(), 2) == 0 ? job.keepBusy(guilty) : job.network().pause(guilty, kForEver);
+    // The first few wait for a message of the next. The rest wait in a collective.
+    const int receivers = 1 + draw(job.random(), job.size - 1);
+    for (int place = 0; place < job.size - 1; ++place) {
+      const bool receives = place < receivers;
+      if (!receives) job.makeCall(chain[place], 100, /*finishes=*/false);
+      job.block(chain[place], {receives ? RankSet{chain[place + 1]} : RankSet(), !receives});
+    }
+    const int first = draw(job.random(), job.size - 1);
+    job.at(kCallTimeout, [&] {
+      first < receivers ? job.timeOutOnMessage(chain[first]) : job.timeOut(chain[first]);
+    });
+    job.runToEnd();
+    job.expectBlamed({guilty});
+    job.expectToGoOn(job.everyone - RankSet{guilty});
+  });
+}
+
+TEST(SimulatedJobs, KeepAPunctualRankThoughMostAreLate) {
+  runChaosRounds(kRounds / 5, [](unsigned seed) {
+    Simulation::Settings settings = drawSettings(seed, 3);
+    settings.timeout = 20s;
+    Job job(settings, seed);
+    const RankSet punctual{job.any()};
+    job.waitInNextCall(punctual);
+    for (const int rank : (job.everyone - punctual).ranks()) job.keepBusy(rank, /*until=*/10s);
+    job.runToEnd(11s);
+    job.expectOneJob();
+    EXPECT_EQ(job.statusOf(punctual.ranks()[0]), Status::kRunning);
+  });
+}
+
+TEST(SimulatedJobs, LoseAtMostTheTwoEndsOfABrokenLink) {
+  runChaosRounds(kRounds, [](unsigned seed) {
+    Job job(drawSettings(seed, 4), seed);
+    const int one = job.any();
+    const int other = (one + 1) % job.size;
+    job.at(0s, [&] { job.network().loseConnection(one, other); });
+    job.runToEnd(3 * kLinkTimeout);
+    job.expectOneJob();
+    for (const int rank : (job.everyone - RankSet{one, other}).ranks())
+      EXPECT_EQ(job.statusOf(rank), Status::kRunning) << job.describe();
+  });
+}
+
 TEST(SimulatedJobs, NeverBecomeTwoAndAlwaysEnd) {
   runChaosRounds(4 * kRounds, [](unsigned seed) {
     Job job(drawSettings(seed, 2), seed);
@@ -191,11 +244,13 @@ TEST(SimulatedJobs, NeverBecomeTwoAndAlwaysEnd) {
       const Duration length = job.upTo(3 * kLinkTimeout);
       const RankSet ranks = job.some(draw(job.random(), 2) == 0 ? job.size : 2);
       job.at(job.anyStep() + draw(job.random(), 2) * kLinkTimeout,
-             [&, length, ranks, kind = draw(job.random(), 4)] {
+             [&, length, ranks, kind = draw(job.random(), 5)] {
                if (kind == 0) job.network().partition(ranks, length);
                for (const int rank : ranks.ranks()) {
                  if (kind == 1) job.network().pause(rank, length);
                  if (kind == 2) job.network().kill(rank);
+                 for (const int peer : kind == 4 ? job.network().peersOf(rank) : std::vector<int>())
+                   if (draw(job.random(), 2) == 0) job.network().loseConnection(rank, peer);
                  if (kind == 3) job.network().killAfterMessages(rank, draw(job.random(), 30));
                }
              });

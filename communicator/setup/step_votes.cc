@@ -1,0 +1,68 @@
+#include "communicator/setup/step_votes.h"
+
+#include <fmt/core.h>
+#include <wigwag/error.h>
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "communicator/fault/failure.h"
+#include "core/wire.h"
+
+namespace wigwag::detail::setup {
+
+void StepVotes::run(const std::function<void()>& step) {
+  std::exception_ptr error;
+  try {
+    step();
+  } catch (const Error&) {
+    error = std::current_exception();
+  }
+  for (bool areAllDone = false; !failed_ && !areAllDone;)
+    areAllDone = vote(/*isDone=*/true, /*hasFailed=*/error != nullptr);
+  if (failed_) throwCauseOf(*failed_, error);
+}
+
+void StepVotes::throwIfAnyFailed() {
+  if (!failed_) vote(/*isDone=*/false, /*hasFailed=*/false);
+  if (failed_) throw SetupError("grow: it has failed on another member");
+}
+
+bool StepVotes::vote(bool isDone, bool hasFailed) {
+  std::array least{hasFailed ? roster_.rank : roster_.size(), isDone ? 1 : 0};
+  runCollective_({.collective = Collective::kAllreduce,
+                  .input = std::span(least),
+                  .output = std::span(least),
+                  .reduction = ReduceOp::kMin});
+  if (least[0] < roster_.size()) failed_ = least[0];
+  return least[1] != 0;
+}
+
+void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
+  const auto broadcast = [&](Buffer buffer) {
+    runCollective_(
+        {.collective = Collective::kBroadcast, .input = buffer, .output = buffer, .root = failed});
+  };
+  std::string cause;
+  try {
+    if (failed == roster_.rank) std::rethrow_exception(own);
+  } catch (const Error& error) {
+    WireWriter writer;
+    fault::writeRanks(writer.putString(error.what()), error.ranks());
+    cause = writer.bytes();
+  }
+  std::array length{cause.size()};
+  broadcast(std::span(length));
+  cause.resize(length[0]);
+  broadcast(std::span(cause));
+
+  if (failed == roster_.rank) std::rethrow_exception(own);
+  WireReader reader(cause);
+  const std::string text = reader.getString();
+  throw SetupError(fmt::format("grow on rank {}: it failed on {}: {}", roster_.rank,
+                               roster_.identify({failed}), text),
+                   fault::readRanks(reader));
+}
+
+}  // namespace wigwag::detail::setup

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <wigwag/collective_op.h>
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "communicator/setup/roster.h"
+
+namespace wigwag::detail::setup {
+
+// Has the members of a working group agree on whether a step of a grow has succeeded on all of
+// them. Those that are still in the step vote too. So all hear of a failure at once, and none waits
+// in a collective for as long as the step may take.
+class StepVotes {
+ public:
+  StepVotes(const Roster& roster, std::function<void(const CollectiveOp&)> runCollective)
+      : roster_(roster), runCollective_(std::move(runCollective)) {}
+
+  // If `step` throws an Error on one member, the others throw a SetupError with the same cause.
+  void run(const std::function<void()>& step);
+  // The step calls this while it waits.
+  void throwIfAnyFailed();
+
+ private:
+  // Returns whether all are done.
+  bool vote(bool isDone, bool hasFailed);
+  [[noreturn]] void throwCauseOf(int failed, const std::exception_ptr& own);
+
+  const Roster& roster_;
+  const std::function<void(const CollectiveOp&)> runCollective_;
+  std::optional<int> failed_;  // the lowest rank of the first to fail
+};
+
+}  // namespace wigwag::detail::setup
