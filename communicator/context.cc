@@ -180,8 +180,7 @@ void Context::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   peerEvent_.notifyAll();
 }
 
-void Context::onConnected(mesh::Peer& peer) {
-  router_.onConnected(peer);
+void Context::onConnected(mesh::Peer& /*peer*/) {
   engine_->wake();
   peerEvent_.notifyAll();
 }

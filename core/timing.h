@@ -110,6 +110,9 @@ inline constexpr Duration kLongestDialTimeout = 20s;
 // Keeps data in flight on a control connection, so that a cut path shows as a missing TCP ACK. The
 // paths of links are checked at the same rate.
 inline constexpr Duration kHeartbeatInterval = 500ms;
+// Connections that nothing holds are closed once they have carried nothing for this long. Few
+// training steps take as long, so few have to dial again.
+inline constexpr Duration kUnusedTimeout = 5min;
 // Longer than a kernel may delay an ACK. Past it, a silent peer is unreachable rather than frozen.
 inline constexpr Duration kAckOverdue = 250ms;
 // A path with no ACK for this long counts as cut. If that is wrong, it costs only a new connection.

@@ -42,12 +42,12 @@ void Agreement::open() {
   if (!gossip_) gossip_.emplace(rank_, size_);
 }
 
-void Agreement::join(std::uint64_t finished, RankSet overdue, Duration timeout) {
+void Agreement::join(std::uint64_t finished, const RankSet& overdue, Duration timeout) {
   open();
   timeout_ = timeout;
   joinedAt_ = time_.elapsed();
   finished_ = finished;
-  overdue_ = std::move(overdue) - RankSet{rank_};
+  overdue_ = overdue - RankSet{rank_};
 }
 
 void Agreement::withdraw() {

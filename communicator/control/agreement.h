@@ -56,7 +56,7 @@ class Agreement {
   // This rank has called shrink, and has `finished` so many collectives. Ranks that are busy are
   // waited for until the `timeout`. The `overdue` ones have only timing::kShrinkOverdueLimit,
   // if the rest are a quorum.
-  void join(std::uint64_t finished, RankSet overdue, Duration timeout);
+  void join(std::uint64_t finished, const RankSet& overdue, Duration timeout);
   // This rank gives up, unless there is a decision.
   void withdraw();
 

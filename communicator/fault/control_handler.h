@@ -70,8 +70,7 @@ class ControlHandler {
 
   virtual const setup::Roster& roster() const noexcept = 0;
   virtual void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) = 0;
-  // `wasConnected` is false for a peer that could never be reached, perhaps because it had left.
-  virtual void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) = 0;
+  virtual void onLoss(mesh::Peer& peer, const mesh::Loss& loss) = 0;
   // Called after each batch of its events, at the time that it last returned, and once in every
   // timing::kGroupTick unless it `isIdle`.
   virtual Deadline onTick(Clock::time_point now) = 0;

@@ -34,7 +34,8 @@ void ControlRouter::add(const std::function<Handler()>& make) {
   for (const auto& [peer, loss] : losses_) {
     mesh::Loss earlier = loss;
     earlier.isWitnessed = false;  // what the peer had sent to this group may have been dropped
-    handler->onLoss(*peer, earlier, /*wasConnected=*/true);
+    earlier.wasConnected = true;  // so that it fails the group
+    handler->onLoss(*peer, earlier);
   }
 }
 
@@ -91,16 +92,11 @@ void ControlRouter::deliverHeld() {
   }
 }
 
-void ControlRouter::onConnected(mesh::Peer& peer) {
-  const MutexLock lock(delivery_);
-  everConnected_.insert(&peer);
-}
-
 void ControlRouter::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   const MutexLock inOrder(delivery_);
   losses_.try_emplace(&peer, loss);
   for (const Handler& handler : handlers()) {
-    handler->onLoss(peer, loss, everConnected_.contains(&peer));
+    handler->onLoss(peer, loss);
     if (!handler->isIdle()) due_[handler->roster().id] = {};
   }
   const MutexLock lock(mutex_);
@@ -153,7 +149,6 @@ void ControlRouter::forgetUnusedPeers(mesh::Mesh& mesh,
     isAnyHeld = isAnyHeld || !isReleased;
     if (!isReleased) return false;
     if (const auto loss = losses_.find(&peer); loss != losses_.end()) losses_.erase(loss);
-    everConnected_.erase(&peer);
     return true;
   });
   const MutexLock lock(mutex_);

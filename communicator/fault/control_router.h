@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -46,7 +45,6 @@ class ControlRouter {
 
   // On the mesh thread.
   void onMessage(mesh::Peer& from, std::string_view message);
-  void onConnected(mesh::Peer& peer);
   void onLoss(mesh::Peer& peer, const mesh::Loss& loss);
   Deadline onTick(Clock::time_point now);
   // Has `mesh` forget the idle peers that are in no group, once `release` has let go of them.
@@ -61,7 +59,6 @@ class ControlRouter {
   // the handlers' locks.
   Mutex delivery_;
   std::map<mesh::Peer*, mesh::Loss, std::less<>> losses_ WIGWAG_GUARDED_BY(delivery_);
-  std::set<const mesh::Peer*> everConnected_ WIGWAG_GUARDED_BY(delivery_);
   int shrinks_ WIGWAG_GUARDED_BY(delivery_) = 0;
   std::vector<std::pair<mesh::Peer*, std::string>> held_ WIGWAG_GUARDED_BY(delivery_);
   bool hasMovedOn_ WIGWAG_GUARDED_BY(delivery_) = false;

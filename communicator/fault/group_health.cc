@@ -39,7 +39,9 @@ GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::func
                   // A shorter wait may be one of many, and explains no timeout.
                   [this] {
                     return blockedCallers_.longerThan(std::min(timeout(), timing::kForever) / 2);
-                  }}) {}
+                  }}) {
+  for (const int other : roster_.neighbours()) holds_[other] = roster_.peer(other).hold();
+}
 
 void GroupHealth::setTimeout(std::chrono::milliseconds timeout) {
   timeout_.store(timeout);
@@ -186,7 +188,9 @@ void GroupHealth::notifyListeners() {
 
 void GroupHealth::watch(int other) {
   const MutexLock lock(mutex_);
-  if (!hasLeft_) send(other, startControlMessage(roster_.id, ControlMessage::kHello));
+  if (hasLeft_) return;
+  holds_[other] = roster_.peer(other).hold();
+  send(other, startControlMessage(roster_.id, ControlMessage::kHello));
 }
 
 void GroupHealth::countMessageTo(int other) noexcept {
@@ -209,6 +213,7 @@ void GroupHealth::leave(bool hasMovedOn) noexcept {
   if (hasLeft_) return;
   if (failure_) failAllCalls();
   hasLeft_ = true;
+  holds_.clear();
   hasMovedOn = hasMovedOn || shrinkAgreement_.hasDecision();
   for (int other = 0; other < roster_.size(); ++other) {
     if (other == roster_.rank) continue;
@@ -265,7 +270,7 @@ void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireRe
   notifyListeners();
 }
 
-void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) {
+void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   {
     const MutexLock lock(mutex_);
     const int other = roster_.rankOf(peer);
@@ -285,7 +290,7 @@ void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConne
               {roster_.rank},
               fmt::format("{} could not go on: {}", roster_.identify({roster_.rank}), loss.detail),
               firstFailedCall});
-    } else if (wasConnected) {
+    } else if (loss.wasConnected) {
       record({Failure::Kind::kPeer,
               {other},
               fmt::format("{} is unreachable from rank {}: {}", who, roster_.rank, loss.detail),

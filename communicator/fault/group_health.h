@@ -182,7 +182,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   bool hasLeft() const;
 
   void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) override;
-  void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) override;
+  void onLoss(mesh::Peer& peer, const mesh::Loss& loss) override;
   Deadline onTick(Clock::time_point now) override;
   bool isIdle() const noexcept override;
   void onExit() override;
@@ -257,6 +257,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::map<std::string, ReportedFlag> callErrors_ WIGWAG_GUARDED_BY(mutex_);
   bool failsAllCalls_ WIGWAG_GUARDED_BY(mutex_) = false;
   bool hasLeft_ WIGWAG_GUARDED_BY(mutex_) = false;
+  // The neighbours and the ranks that are watched. Connections to others close while unused.
+  std::map<int, std::shared_ptr<const void>> holds_ WIGWAG_GUARDED_BY(mutex_);
   std::map<int, Departure> departures_ WIGWAG_GUARDED_BY(mutex_);
   // For each dead rank, the fewest collectives that any rank had entered on learning of the death.
   std::map<int, std::uint64_t> deaths_ WIGWAG_GUARDED_BY(mutex_);

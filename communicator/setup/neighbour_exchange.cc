@@ -91,7 +91,7 @@ void NeighbourExchange::onControlMessage(mesh::Peer& from, fault::ControlMessage
   }
 }
 
-void NeighbourExchange::onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool /*wasConnected*/) {
+void NeighbourExchange::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
   if (const int place = roster_.rankOf(peer); place >= 0 && provesGone(loss))
     exchange_.noteEnd(ranks_[static_cast<std::size_t>(place)]);
 }

@@ -36,7 +36,7 @@ class NeighbourExchange final : public fault::ControlHandler {
   // This rank, and then its neighbours.
   const Roster& roster() const noexcept override { return roster_; }
   void onControlMessage(mesh::Peer& from, fault::ControlMessage kind, WireReader& body) override;
-  void onLoss(mesh::Peer& peer, const mesh::Loss& loss, bool wasConnected) override;
+  void onLoss(mesh::Peer& peer, const mesh::Loss& loss) override;
   Deadline onTick(Clock::time_point /*now*/) override { return Deadline::max(); }
   bool isIdle() const noexcept override { return true; }
   void onExit() override {}

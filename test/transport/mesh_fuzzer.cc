@@ -116,6 +116,7 @@ class BareMesh final : public mesh::MeshServices {
   resume::ResendPool& resendPool() override { return pool_; }
   void wake() noexcept override {}
   void notify(std::function<void(mesh::MeshObserver&)> /*call*/) override {}
+  void activate(mesh::MeshPeer& /*peer*/) override {}
   void route(const mesh::ReverseConnect& /*request*/) override {}
   bool reserveDescriptors(std::size_t /*count*/) override { return true; }
 

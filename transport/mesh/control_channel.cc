@@ -19,6 +19,8 @@ constexpr int kFramesPerTurn = 64;
 constexpr int kTicksBeforeReverseConnect = 3;
 constexpr int kTicksBetweenReverseConnects = 30;
 constexpr std::uint64_t kReverseConnectHops = 32;
+// So that the peer has heard it before it sees the connection end.
+constexpr int kUnusedSaidBeforeClosing = 2;
 
 constexpr bool isNumbered(FrameType type) {
   return type >= FrameType::kMessage && type < FrameType::kResume;
@@ -34,6 +36,7 @@ ControlChannel::ControlChannel(MeshServices& mesh, const connect::Endpoint& peer
       }) {}
 
 void ControlChannel::want(bool isSetUp) {
+  noteUse();
   if (std::exchange(isWanted_, true)) return;
   isSetUp_ = isSetUp;
   mesh_.wake();
@@ -101,7 +104,8 @@ void ControlChannel::advanceDial(bool isTick) {
     if (!isSetUp_) dial_->waitOutOutage();
   }
   if (auto result = dial_->advance(isTick)) {
-    if (outage_) outage_->logEnd();  // only the side that dialled, so that it is said once
+    if (outage_ && isFault_)
+      outage_->logEnd();  // only the side that dialled, so that it is said once
     dialledAt_ = result->address;
     adopt(std::move(result->connection), dial_->key());
   } else if (outage_ ? dial_->isRefused() : dial_->isGone() || dial_->hasFailed()) {
@@ -114,7 +118,9 @@ void ControlChannel::advanceDial(bool isTick) {
 
 void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, std::uint64_t epoch) {
   const bool isFirst = std::exchange(epoch_, std::max<std::uint64_t>(epoch, 1)) == 0;
-  if (!isFirst) ++breaks_;
+  const bool wasBroken = !std::exchange(isClosedAsUnused_, false) && !isFirst;
+  if (wasBroken && !isCloseExpected()) ++breaks_;
+  noteUse();
   dial_.reset();
   outage_.reset();
   sinceEndOfFile_.reset();
@@ -133,7 +139,7 @@ void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, st
 
   idle_.reset();
   if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
-  isFirst ? owner_.notifyConnected() : owner_.onControlReconnected();
+  wasBroken ? owner_.onControlReconnected() : owner_.notifyConnected();
   mesh_.wake();  // a link may be waiting for this
 }
 
@@ -146,6 +152,7 @@ void ControlChannel::read() {
     }
   } catch (const connect::StreamEnded& ended) {
     if (!isTcp()) return end({Loss::Kind::kDied, {}});
+    if (closeIfUnused()) return;
     if (ended.error() == 0) sinceEndOfFile_.emplace();
     onBreak(ended.what());
   }
@@ -156,14 +163,17 @@ void ControlChannel::handle(connect::Frame frame) {
   if (isNumbered(frame.type)) {
     if (nextArriving_++ < received_) return;  // it came on an earlier socket too
     ++received_;
+    noteUse();
   }
   if (frame.type == FrameType::kResume) {
     nextArriving_ = WireReader(frame.payload).get<std::uint64_t>();
     if (nextArriving_ > received_) throw Error("it speaks another protocol");
   } else if (frame.type == FrameType::kHeartbeat) {
-    const auto counted = WireReader(frame.payload).get<std::uint64_t>();
+    WireReader reader(frame.payload);
+    const auto counted = reader.get<std::uint64_t>();
     for (; acknowledged_ < counted && !unacknowledged_.empty(); ++acknowledged_)
       unacknowledged_.pop_front();
+    isUnusedByPeer_ = reader.get<std::uint8_t>() != 0;
   } else if (frame.type == FrameType::kGoodbye) {
     // Or the peer would take the reset that follows for a break, and dial to say it again.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
@@ -179,9 +189,28 @@ void ControlChannel::onBreak(std::string_view why) {
   outage_.emplace(mesh_, peer_, "control connection",
                   fmt::format("{} on {}", why, path_.describe()));
   socket_.reset();
+  isFault_ = !isCloseExpected();
   brokenFor_ = {};
   ticksUnanswered_ = 0;
   mesh_.wake();
+}
+
+void ControlChannel::noteUse() {
+  lastUse_ = Clock::now();
+  unusedSaid_ = 0;
+  isUnusedByPeer_ = false;
+}
+
+bool ControlChannel::closeIfUnused() {
+  if (unusedSaid_ == 0 || !isUnusedByPeer_ || !owner_.closeUnusedLink()) return false;
+  isClosedAsUnused_ = true;
+  isWanted_ = false;
+  beatsToExpectClose_ = 0;
+  ticksUnanswered_ = 0;
+  socket_.reset();
+  idle_.reset();
+  sinceEndOfFile_.reset();
+  return true;
 }
 
 // An end of file counts only if it comes with the break. Later, the peer may have voted to go on
@@ -211,8 +240,15 @@ void ControlChannel::onHeartbeat() {
       (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
     sinceEndOfFile_.reset();
   if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
-  if (socket_->isFlushed())
-    sendIfConnected(FrameType::kHeartbeat, WireWriter().put(received_).bytes());
+  if (unusedSaid_ >= kUnusedSaidBeforeClosing && closeIfUnused()) return;
+  if (!socket_->isFlushed()) return;
+  const bool isUnused = unacknowledged_.empty() &&
+                        Clock::now() - lastUse_ >= timing::kUnusedTimeout && owner_.isUnused();
+  unusedSaid_ = isUnused ? unusedSaid_ + 1 : 0;
+  if (isCloseExpected()) --beatsToExpectClose_;
+  if (isUnused) beatsToExpectClose_ = kUnusedSaidBeforeClosing + 1;
+  sendIfConnected(FrameType::kHeartbeat,
+                  WireWriter().put(received_).put<std::uint8_t>(isUnused).bytes());
 }
 
 void ControlChannel::stop() noexcept {

@@ -28,6 +28,10 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 // - This connection or the `IdleConnection` gets an end of file, and no dial contradicts it. A
 //   living rank never sends one: it resets the sockets that it gives up.
 // A reset, a refused dial or silence only starts an `Outage`.
+//
+// Each side says with its heartbeats whether the connections are unused. Once both have, either
+// closes them, and the next use makes them as the first did. A side that has changed its mind
+// meanwhile takes that for a break, and so nothing is lost.
 class ControlChannel {
  public:
   // `peer` has the latest addresses.
@@ -36,9 +40,13 @@ class ControlChannel {
   void want(bool isSetUp = false);
   void onNewAddresses();
 
-  // It has been connected and has not ended, though it may be broken just now.
-  bool isEstablished() const { return epoch_ > 0 && !hasEnded_; }
+  // Since it was last closed as unused.
+  bool wasConnected() const { return epoch_ > 0 && !isClosedAsUnused_; }
+  // It has not ended since, though it may be broken just now.
+  bool isEstablished() const { return wasConnected() && !hasEnded_; }
   bool isConnected() const { return socket_ && !hasEnded_ && !saidGoodbye_; }
+  // This side has lately said that it is unused, so the peer may close at any time.
+  bool isCloseExpected() const { return beatsToExpectClose_ > 0; }
   bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
@@ -79,6 +87,8 @@ class ControlChannel {
   void read();
   void handle(connect::Frame frame);
   void onBreak(std::string_view why);
+  void noteUse();
+  bool closeIfUnused();
   bool isProvedDead(bool isTick);
   void stop() noexcept;
   void end(Loss loss);
@@ -98,6 +108,12 @@ class ControlChannel {
   bool saidGoodbye_ = false;
   bool hasEnded_ = false;
 
+  Clock::time_point lastUse_;
+  int unusedSaid_ = 0;  // heartbeats in a row
+  bool isUnusedByPeer_ = false;
+  int beatsToExpectClose_ = 0;
+  bool isClosedAsUnused_ = false;
+
   // Numbered frames.
   std::deque<std::pair<connect::FrameType, std::string>> unacknowledged_;
   std::uint64_t acknowledged_ = 0;
@@ -108,6 +124,7 @@ class ControlChannel {
   Clock::duration unheardFor_{};  // counted in heartbeats
   std::optional<Outage> outage_;
   Clock::duration brokenFor_{};  // counted in ticks
+  bool isFault_ = false;         // the latest break was no expected close
   std::uint64_t breaks_ = 0;
   IdleConnection idle_;
   // Set by an end of file: for how long the control connection has outlasted it, in heartbeats.

@@ -105,17 +105,22 @@ void DataChannel::countBreak() {
   }
 }
 
-void DataChannel::enterEpoch(std::uint64_t epoch) {
-  if (epoch <= epoch_ || (ownedLink_ && resumable_ == nullptr)) return;
+void DataChannel::leaveEpoch() {
   if (linkedBy_) {
     if (bestPaths_.empty()) bestPaths_ = resumable_->paths();
     earlierConnectors_.insert(connectors_.extract(*linkedBy_));
   }
-  epoch_ = epoch;
   linkedBy_.reset();
   hasAsked_ = hasFailed_ = false;
   dial_.reset();
   connectors_.clear();
+}
+
+void DataChannel::enterEpoch(std::uint64_t epoch) {
+  if (epoch <= epoch_ || (ownedLink_ && resumable_ == nullptr)) return;
+  leaveEpoch();
+  epoch_ = epoch;
+  isClosedAsUnused_ = false;
   for (const auto& provider : mesh_.providers()) {
     if (!isFallback()) provider->reconsider(peer_);
   }
@@ -237,6 +242,7 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
   linkedBy_ = provider;
   countBreak();
   linkedFor_ = {};
+  lastUse_ = Clock::now();
   lastFailure_.clear();
   mesh_.wake();
   const transport::Provider& used = *mesh_.providers()[provider];
@@ -248,6 +254,11 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
 void DataChannel::poll(Clock::time_point now) {
   const resume::ResumableLink::Status before = std::exchange(status_, resumable_->poll());
   if (status_.mustWakeUser) owner_.notifyConnected();
+  if (isClosedAsUnused_) {
+    if (!status_.isAwaited || hasEnded_) return;
+    relink(/*isFallback=*/false);
+  }
+  if (status_.isAwaited || hasMovedSince(before)) lastUse_ = now;
   if (status_.isClosed) {
     if (!hasEnded_)
       control_.send(FrameType::kLinkClosed, WireWriter().put(status_.received).bytes());
@@ -258,14 +269,16 @@ void DataChannel::poll(Clock::time_point now) {
     if (!outage_ || (linkedBy_ && hasMovedSince(atBreak_))) {
       outage_.emplace(mesh_, peer_, "link", why);
       atBreak_ = status_;
-      mustLogOutage_ = linkedBy_.has_value();
+      mustLogOutage_ = linkedBy_ && !control_.isCloseExpected();
     } else if (linkedBy_) {
       // A link that breaks again and again, with nothing getting through, is as good as down.
       countOutage(std::exchange(linkedFor_, {}));
       if (hasEnded_) return;
     }
     // While a link is being replaced anyway, the peer may simply have been first to drop the old.
-    if (linkedBy_) {
+    if (linkedBy_ && control_.isCloseExpected()) {
+      relink(/*isFallback=*/false);
+    } else if (linkedBy_) {
       relink(/*isFallback=*/true, why);
       lastBreak_ = epoch_;
     }
@@ -290,7 +303,7 @@ bool DataChannel::hasMovedSince(const resume::ResumableLink::Status& earlier) co
 
 void DataChannel::onHeartbeat(Clock::time_point now) {
   if (!needsHeartbeats()) return;
-  resumable_->checkPaths();
+  if (!control_.isCloseExpected()) resumable_->checkPaths();
   poll(now);
   if (hasEnded_) return;
   isStalled_ = isStalled_ || (status_.isBlocked && status_.acknowledged == lastAcknowledged_);
@@ -302,6 +315,27 @@ void DataChannel::onHeartbeat(Clock::time_point now) {
   if (hasFailed_ || (staysDown && !isFallback())) relink(isDown());
   if (linkedBy_ && now >= nextFailBack_) failBack();
   if (outage_ && !hasEnded_) checkOutage();
+  // A peer that is in no call leaves the last credit unread, which would keep the link open.
+  if (!status_.isAllAcknowledged && now - lastUse_ >= timing::kUnusedTimeout)
+    control_.sendIfConnected(FrameType::kDrain);
+}
+
+bool DataChannel::isUnused() const {
+  if (!isWanted_ && !linkedBy_) return connectors_.empty();
+  return resumable_ != nullptr && linkedBy_ && !outage_ && status_.isAllAcknowledged &&
+         Clock::now() - lastUse_ >= timing::kUnusedTimeout;
+}
+
+bool DataChannel::closeUnused() {
+  if (!linkedBy_) return true;
+  std::vector<std::string> paths = resumable_->paths();
+  if (!resumable_->disconnect(status_)) return false;
+  if (bestPaths_.empty()) bestPaths_ = std::move(paths);
+  leaveEpoch();
+  earlierConnectors_.clear();
+  isWanted_ = false;
+  isClosedAsUnused_ = true;
+  return true;
 }
 
 void DataChannel::checkOutage() {

@@ -46,7 +46,12 @@ class DataChannel {
   bool needsTicks() const;
   Deadline nextPoll() const { return nextPoll_; }
   void onHeartbeat(Clock::time_point now);
-  bool needsHeartbeats() const { return resumable_ != nullptr && !hasEnded_; }
+  bool needsHeartbeats() const { return resumable_ != nullptr && !hasEnded_ && !isClosedAsUnused_; }
+
+  // There is no link, or one that has carried nothing for timing::kUnusedTimeout.
+  bool isUnused() const;
+  // Closes such a link until either side uses it. False if this side has just done so.
+  bool closeUnused();
 
   // Whether the peer may have accepted a link whose answer has not come yet.
   bool awaitsAnswer() const { return dial_ && dial_->hasSentRequest(); }
@@ -77,6 +82,7 @@ class DataChannel {
   void onRelink(std::uint64_t epoch, const std::string& whyBroken);
   void countBreak();
   void enterEpoch(std::uint64_t epoch);
+  void leaveEpoch();
   // For a connector's work. Once there is a link to go on with, an error costs only this try.
   void tryStep(const std::function<void()>& step);
 
@@ -100,6 +106,7 @@ class DataChannel {
   bool isWanted_ = false;
   bool hasPeerClosed_ = false;
   bool hasEnded_ = false;
+  bool isClosedAsUnused_ = false;
   std::size_t reservedDescriptors_ = 0;
 
   // The present epoch.
@@ -120,6 +127,7 @@ class DataChannel {
   bool isStalled_ = false;  // blocked since the last heartbeat or longer
   Deadline nextPoll_ = Deadline::max();
   Clock::time_point lastProgress_;
+  Clock::time_point lastUse_;
 
   std::optional<Outage> outage_;
   resume::ResumableLink::Status atBreak_;

@@ -3,7 +3,8 @@
 // A `Mesh` is one rank's connections to all other ranks, whatever groups they are in. For each
 // `Peer` it keeps a control connection, for short messages (control_channel.h), and a data link,
 // which a provider makes (data_channel.h). Both are made on first use, and made again if they
-// break, with nothing lost. A peer is lost only when it has left, has provably died, or has been
+// break, with nothing lost. Between hosts they are closed while they are unused, unless one side
+// holds them. A peer is lost only when it has left, has provably died, or has been
 // out of reach for Options::linkTimeout.
 //
 // The mesh has one thread, "wigwag-mesh", which accepts, dials, sends heartbeats and calls the
@@ -40,6 +41,8 @@ struct Loss {
   bool gone = false;
   // This rank has seen the control connection end, so all that the peer sent on it has arrived.
   bool isWitnessed = false;
+  // False if it could not be reached on first use, or after an unused time. It may have left.
+  bool wasConnected = true;
 };
 
 // Whether the peer's process has certainly ended, or shut its mesh down.
@@ -73,7 +76,10 @@ class Peer {
   // Starts the control connection unless it is there. Either side may ask, or both at once. It is
   // for set-up, and so gives up sooner than the calls below, which wait out an outage.
   virtual void connectControl() = 0;
-  // Also while it is being made again.
+  // Its connections stay open while the result exists, so that its end is seen. That may outlive
+  // it.
+  virtual std::shared_ptr<const void> hold() = 0;
+  // Also while it is being made again after a break.
   virtual bool isControlConnected() const = 0;
 
   // Queues a message of at most 1 MiB, connecting first if need be. Messages arrive whole and in

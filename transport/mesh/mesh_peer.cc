@@ -35,6 +35,25 @@ void MeshPeer::connectControl() {
   control_.want(/*isSetUp=*/true);
 }
 
+std::shared_ptr<const void> MeshPeer::hold() {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<const void> token = holders_.lock();
+  if (!token) holders_ = token = std::make_shared<char>();
+  return token;
+}
+
+bool MeshPeer::isUnused() {
+  mutex_.assertHeld();
+  return holders_.expired() && data_.isUnused();
+}
+
+bool MeshPeer::closeUnusedLink() {
+  mutex_.assertHeld();
+  if (!isUnused() || !data_.closeUnused()) return false;
+  isConnected_ = false;
+  return true;
+}
+
 void MeshPeer::wantControl() {
   mutex_.assertHeld();
   activate();
@@ -210,6 +229,7 @@ void MeshPeer::lose(Loss loss) {
   if (isLost_) return;
   loss_ = deferredLoss_.value_or(std::move(loss));
   deferredLoss_.reset();
+  loss_.wasConnected = control_.wasConnected();
   control_.giveUp(loss_.detail);
   data_.stopConnectors();
   data_.end();

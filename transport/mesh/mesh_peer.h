@@ -25,6 +25,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
 
   const connect::Endpoint& endpoint() const override { return identity_; }
   void connectControl() override;
+  std::shared_ptr<const void> hold() override;
   bool isControlConnected() const override { return isConnected_.load(); }
   void sendControl(std::string_view message) override;
   void deliverBeforeLeaving() override;
@@ -72,6 +73,8 @@ class MeshPeer final : public Peer, private ChannelOwner {
   void activate() WIGWAG_REQUIRES(mutex_);
   void guarded(const std::function<void()>& step) override;
   void notifyConnected() override;
+  bool isUnused() override;
+  bool closeUnusedLink() override;
   void onControlReconnected() override;
   void onControlFrame(connect::Frame frame) override;
   void onControlEnded(Loss loss) override;
@@ -91,6 +94,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
 
   ControlChannel control_ WIGWAG_GUARDED_BY(mutex_);
   DataChannel data_ WIGWAG_GUARDED_BY(mutex_);
+  std::weak_ptr<const void> holders_ WIGWAG_GUARDED_BY(mutex_);
   bool isActive_ WIGWAG_GUARDED_BY(mutex_) = false;
   bool isReportedDead_ WIGWAG_GUARDED_BY(mutex_) = false;
   std::optional<Loss> deferredLoss_ WIGWAG_GUARDED_BY(mutex_);

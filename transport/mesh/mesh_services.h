@@ -64,6 +64,11 @@ class ChannelOwner {
   // Has the observer get `onConnected`.
   virtual void notifyConnected() = 0;
 
+  // Whether nothing holds the connections, and the data link has long carried nothing.
+  virtual bool isUnused() = 0;
+  // The control connection is about to be closed as unused. False if the link is in use again.
+  virtual bool closeUnusedLink() = 0;
+
   virtual void onControlReconnected() = 0;
   virtual void onControlFrame(connect::Frame frame) = 0;
   // All of the peer's frames have been passed on, and no more will come.

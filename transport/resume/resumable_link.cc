@@ -6,6 +6,21 @@
 #include <utility>
 
 namespace wigwag::detail::resume {
+namespace {
+
+// Takes the place of a link that was dropped.
+class NoLink final : public transport::Link {
+ public:
+  std::size_t send(std::span<const transport::Bytes> /*buffers*/) override { return 0; }
+  transport::Bytes peek(std::size_t /*wanted*/) override { return {}; }
+  void consume(std::size_t /*bytes*/) override {}
+  std::size_t receive(std::span<std::byte> /*target*/) override { return 0; }
+  std::optional<pollfd> armForSleep(bool /*forRoom*/) override { return pollfd{-1, 0, 0}; }
+  void disarm() noexcept override {}
+  void close(Deadline /*deadline*/) noexcept override {}
+};
+
+}  // namespace
 
 ResumableLink::ResumableLink(std::unique_ptr<Link> first, ResendPool& pool,
                              std::function<void()> wake)
@@ -18,6 +33,15 @@ ResumableLink::ResumableLink(std::unique_ptr<Link> first, ResendPool& pool,
 void ResumableLink::enter() {
   isLinkInUse_ = false;
   if (nextLink_) replaceLink();
+}
+
+void ResumableLink::enterToTransfer() {
+  enter();
+  if (isClosing_) throwClosed();
+  if (!isDisconnected_) return;
+  isDisconnected_ = false;
+  isWanted_ = true;
+  wake_();
 }
 
 template <class Call>
@@ -40,6 +64,7 @@ void ResumableLink::replaceLink() noexcept {
   reader_.restart(*link_);
   resendTo_ = writer_.taken();
   whyBroken_.clear();
+  isDisconnected_ = isWanted_ = false;
   canRead_ = true;
   isLinkFlushing_ = false;
   sleepersOnLink_ = 0;
@@ -116,8 +141,7 @@ void ResumableLink::throwClosed() const {
 
 std::size_t ResumableLink::send(std::span<const transport::Bytes> buffers) {
   const MutexLock lock(mutex_);
-  enter();
-  if (isClosing_) throwClosed();
+  enterToTransfer();
   const transport::GatherCursor offered(buffers);
   write(offered);
   // The peer may have had those bytes from an earlier link, and left.
@@ -152,8 +176,7 @@ bool ResumableLink::isFlushed() noexcept {
 
 transport::Bytes ResumableLink::peek(std::size_t wanted) {
   const MutexLock lock(mutex_);
-  enter();
-  if (isClosing_) throwClosed();
+  enterToTransfer();
   readFrames();
   transport::Bytes view;
   tryToRead([&]() WIGWAG_REQUIRES(mutex_) { view = reader_.peek(*link_, wanted); });
@@ -172,8 +195,7 @@ void ResumableLink::consume(std::size_t bytes) {
 std::size_t ResumableLink::receive(std::span<std::byte> target) {
   if (target.empty()) return 0;
   const MutexLock lock(mutex_);
-  enter();
-  if (isClosing_) throwClosed();
+  enterToTransfer();
   readFrames();
   std::size_t bytes = 0;
   tryToRead([&]() WIGWAG_REQUIRES(mutex_) { bytes = reader_.receive(*link_, target); });
@@ -267,6 +289,26 @@ void ResumableLink::suspend(const std::string& why) {
   markBroken(why);
 }
 
+bool ResumableLink::disconnect(const Status& seen) {
+  const MutexLock lock(mutex_);
+  if (isLinkInUse_ || nextLink_ || sleepers_ > 0 || isClosing_ || !isAllAcknowledged() ||
+      reader_.received() != seen.received || writer_.acknowledged() != seen.acknowledged) {
+    return false;
+  }
+  link_ = std::make_unique<NoLink>();
+  reader_.restart(*link_);
+  whyBroken_ = "it was closed while it was unused";
+  canRead_ = false;
+  isDisconnected_ = true;
+  return true;
+}
+
+// Bytes may have been written that `send` has not reported yet.
+bool ResumableLink::isAllAcknowledged() const {
+  return writer_.acknowledged() == writer_.taken() && writer_.written() <= writer_.taken() &&
+         !writer_.hasBacklog();
+}
+
 void ResumableLink::end() {
   const MutexLock lock(mutex_);
   isEnded_ = true;
@@ -284,6 +326,8 @@ ResumableLink::Status ResumableLink::poll() {
   return {.received = reader_.received(),
           .acknowledged = writer_.acknowledged(),
           .whyBroken = nextLink_ ? "" : whyBroken_,
+          .isAllAcknowledged = isAllAcknowledged(),
+          .isAwaited = sleepers_ > 0 || isWanted_,
           .isResending = writer_.acknowledged() < resendTo_ && whyBroken_.empty(),
           .isBlocked = writer_.isBlocked(),
           .isClosing = isClosing_,

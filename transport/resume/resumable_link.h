@@ -32,7 +32,9 @@ class ResumableLink final : public transport::Link {
   struct Status {
     std::uint64_t received = 0;
     std::uint64_t acknowledged = 0;
-    std::string whyBroken;      // empty while the provider's link works
+    std::string whyBroken;  // empty while the provider's link works
+    bool isAllAcknowledged = true;
+    bool isAwaited = false;     // the user sleeps on it, or has used it since `disconnect`
     bool isResending = false;   // `poll` must be called again soon, and the peer must read
     bool isBlocked = false;     // the user waits for the peer to read and acknowledge
     bool isClosing = false;     // likewise
@@ -64,6 +66,8 @@ class ResumableLink final : public transport::Link {
   // Stops writing to the present link. What has arrived on it stays readable, since the peer may
   // turn out to have died.
   void suspend(const std::string& why);
+  // Drops the present link, if nothing has happened since `seen` and nothing is under way.
+  bool disconnect(const Status& seen);
   // No other link will come. The user gets LinkClosed once the present one has ended.
   void end();
   // The peer's acknowledgement has come by another way. Throws LinkClosed if it makes no sense.
@@ -79,6 +83,8 @@ class ResumableLink final : public transport::Link {
  private:
   // Every call of the user's starts with this, since it ends the life of the last view.
   void enter() WIGWAG_REQUIRES(mutex_);
+  // The same, for one that moves bytes.
+  void enterToTransfer() WIGWAG_REQUIRES(mutex_);
   // Makes a call of `link_` that may block, without holding up the mesh's thread.
   template <class Call>
   void callUnlocked(const Call& call) WIGWAG_EXCLUDES(mutex_);
@@ -94,6 +100,7 @@ class ResumableLink final : public transport::Link {
   void tryToRead(const Step& step) WIGWAG_REQUIRES(mutex_);
   // Takes in frames until one has bytes for the user.
   void readFrames() WIGWAG_REQUIRES(mutex_);
+  bool isAllAcknowledged() const WIGWAG_REQUIRES(mutex_);
   bool cannotSend() const WIGWAG_REQUIRES(mutex_);
   bool cannotReceive() const WIGWAG_REQUIRES(mutex_);
   [[noreturn]] void throwClosed() const WIGWAG_REQUIRES(mutex_);
@@ -113,6 +120,8 @@ class ResumableLink final : public transport::Link {
   bool isLinkInUse_ WIGWAG_GUARDED_BY(mutex_) = false;
   std::string whyBroken_ WIGWAG_GUARDED_BY(mutex_);  // unless it is empty, nothing is written
   bool canRead_ WIGWAG_GUARDED_BY(mutex_) = true;
+  bool isDisconnected_ WIGWAG_GUARDED_BY(mutex_) = false;  // and not used since
+  bool isWanted_ WIGWAG_GUARDED_BY(mutex_) = false;        // used since
   bool isEnded_ WIGWAG_GUARDED_BY(mutex_) = false;
 
   // What had been taken when the link was last replaced. The peer may have dropped any of it.
