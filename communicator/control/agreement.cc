@@ -99,7 +99,8 @@ void Agreement::receive(int sender, const State& theirs) {
   open();
   if (theirs.excluded.contains(rank_)) {
     state_ = theirs;  // passed on as it is, for excluded ranks that no voter is connected to
-    if (outcome_ == Outcome::kOpen) state_.ended.insert(rank_);
+    // One that has not called shrink here may be going over to another group, by a grow.
+    if (outcome_ == Outcome::kOpen && hasJoined()) state_.ended.insert(rank_);
     return end(Outcome::kFenced);
   }
   if (state_.excluded.contains(sender)) {

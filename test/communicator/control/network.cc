@@ -10,6 +10,10 @@ using namespace std::chrono_literals;
 Network::Network(int size, Settings settings, Random& random,
                  std::function<void(const Event&)> deliver)
     : settings_(settings), random_(random), deliver_(std::move(deliver)), nodes_(size) {
+  connectNeighbours(size);
+}
+
+void Network::connectNeighbours(int size) {
   for (int rank = 0; rank < size; ++rank) {
     for (const int other : control::neighboursOf(rank, size)) connect(rank, other);
   }

@@ -76,6 +76,8 @@ class Network {
   // On `rank`, or on none if that is -1.
   void schedule(Duration at, int rank, std::function<void()> action);
 
+  // Those of a group of the first `size` ranks.
+  void connectNeighbours(int size);
   std::vector<int> peersOf(int rank) const;
   bool isConnected(int rank, int other) const;
   bool isAlive(int rank) const { return !nodes_[rank].isDead; }

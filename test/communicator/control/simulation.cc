@@ -31,7 +31,7 @@ class Simulation::Rank {
         probes_(history_, linkTimeout()),
         diagnosis_(self, job.settings_.size, linkTimeout(), history_, probes_,
                    {[](int) { return false; }, [this] { return waits; }}) {
-    enter(kFirstGroup).agreement.noteFormed();
+    if (!isNewcomer()) enter(kFirstGroup).agreement.noteFormed();
     tickBy(timing::kGroupTick * draw(job.random_, 100) / 100);
   }
 
@@ -53,6 +53,23 @@ class Simulation::Rank {
     suspect(Diagnosis::Suspicion::Kind::kMessageTimeout, ~std::uint64_t{0}, waits.peers);
   }
   void abort() { fail(memberships_.back(), {}); }
+
+  void beginGrow() {
+    status = Status::kGrowing;
+    hasShrunk_ = !isNewcomer();
+    enter(kGrownGroup).agreement.noteFormed();
+  }
+
+  void endGrow(bool goesOver) {
+    if (isNewcomer() && !goesOver) return exit(Status::kFenced);
+    status = Status::kRunning;
+    if (!isNewcomer()) {
+      const auto left = goesOver ? memberships_.begin() : std::next(memberships_.begin());
+      sendToAll(*left, Goodbye{true, /*mayHaveMovedOn=*/true});
+      memberships_.erase(left);
+    }
+    if (!goesOver || !memberships_.back().ended.empty()) fail(memberships_.back(), {});
+  }
 
   void handle(const Event& event) {
     if (std::holds_alternative<Tick>(event.body)) return tick();
@@ -116,6 +133,7 @@ class Simulation::Rank {
     RankSet dead;
   };
 
+  bool isNewcomer() const { return self_ >= job_.settings_.size; }
   Duration linkTimeout() const { return job_.settings_.network.linkTimeout; }
   detail::Clock::time_point now() const { return detail::Clock::time_point(network_.now() + 1h); }
   bool isDiagnosing() const { return group() == kFirstGroup && !memberships_.back().failure; }
@@ -263,6 +281,7 @@ class Simulation::Rank {
   }
 
   void runProgram() {
+    if (status == Status::kGrowing) return;
     Membership& group = memberships_.back();
     const auto isFenced = [](const Membership& any) {
       return any.agreement.outcome() == Agreement::Outcome::kFenced;
@@ -355,10 +374,10 @@ class Simulation::Rank {
 Simulation::Simulation(Settings settings, unsigned seed)
     : settings_(settings),
       random_(seed),
-      network_(settings.size, settings.network, random_,
+      network_(settings.size + settings.newcomers, settings.network, random_,
                [this](const Event& event) { ranks_[event.to]->handle(event); }) {
   groups_[kFirstGroup] = {0, RankSet::all(settings.size).ranks(), 0, true};
-  for (int rank = 0; rank < settings.size; ++rank)
+  for (int rank = 0; rank < settings.size + settings.newcomers; ++rank)
     ranks_.push_back(std::make_unique<Rank>(*this, rank));
 }
 
@@ -381,13 +400,22 @@ void Simulation::keepBusy(int rank, std::optional<Duration> until) {
   if (until) network_.schedule(*until, rank, [this, rank] { ranks_[rank]->isBusy = false; });
 }
 
+void Simulation::beginGrow(bool willAllGoOver) {
+  const auto size = static_cast<int>(ranks_.size());
+  groups_[kGrownGroup] = {kFirstGroup, RankSet::all(size).ranks(), 0, willAllGoOver};
+  network_.connectNeighbours(settings_.size);
+  for (const auto& rank : ranks_) rank->beginGrow();
+}
+
+void Simulation::endGrow(int rank, bool goesOver) { ranks_[rank]->endGrow(goesOver); }
+
 Simulation::Status Simulation::statusOf(int rank) const { return ranks_[rank]->status; }
 
 std::uint64_t Simulation::groupOf(int rank) const { return ranks_[rank]->group(); }
 
 std::string Simulation::describe() const {
   std::string text;
-  for (int rank = 0; rank < settings_.size; ++rank) {
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (network_.isAlive(rank)) text += ranks_[rank]->describe();
   }
   return text;
@@ -397,7 +425,7 @@ bool Simulation::run(Duration earliest, Duration limit) {
   const auto isAwake = [&](int rank) { return network_.isAlive(rank) && !network_.isPaused(rank); };
   return network_.run(limit, [&] {
     if (network_.now() < earliest) return false;
-    for (int rank = 0; rank < settings_.size; ++rank) {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       const Rank& own = *ranks_[rank];
       if (isAwake(rank) &&
           (!own.isAtRest() || (!own.isBusy && !own.hasGivenUp() && own.group() == kFirstGroup)))

@@ -19,6 +19,7 @@ namespace wigwag::test {
 class Simulation {
  public:
   static constexpr std::uint64_t kFirstGroup = 1;
+  static constexpr std::uint64_t kGrownGroup = 2;
 
   struct Settings {
     int size = 0;
@@ -27,6 +28,7 @@ class Simulation {
     // Whether messages are written and read again, and survivors run the allgather. Both take
     // memory that grows with the square of the size.
     bool isThorough = true;
+    int newcomers = 0;  // they have the ranks from `size` on
   };
 
   // A group, as any of its ranks knows it.
@@ -42,7 +44,7 @@ class Simulation {
     RankSet blamed;
   };
 
-  enum class Status : std::uint8_t { kRunning, kShrinking, kFenced, kMinority };
+  enum class Status : std::uint8_t { kRunning, kGrowing, kShrinking, kFenced, kMinority };
 
   Simulation(Settings settings, unsigned seed);
   Simulation(const Simulation&) = delete;
@@ -60,6 +62,11 @@ class Simulation {
   void abort(int rank);
   // It will not call shrink before then.
   void keepBusy(int rank, std::optional<Duration> until = {});
+
+  // All ranks have set up the grown group, and the members are voting on it.
+  void beginGrow(bool willAllGoOver);
+  // For a member, the vote has ended in this way. For a newcomer, the barrier that follows it has.
+  void endGrow(int rank, bool goesOver);
 
   // Until every rank that is alive and awake is busy, has given up, or runs in a healthy group.
   // That is not looked for before `earliest`. False if `limit` comes first.

@@ -34,7 +34,9 @@ Simulation::Settings drawSettings(unsigned seed, int fewest) {
 class Job : public Simulation {
  public:
   Job(const Settings& settings, unsigned seed)
-      : Simulation(settings, seed), size(settings.size), everyone(RankSet::all(size)) {
+      : Simulation(settings, seed),
+        size(settings.size + settings.newcomers),
+        everyone(RankSet::all(size)) {
     for (int rank = 0; rank < size; ++rank) makeCall(rank, 7, /*finishes=*/true);
   }
 
@@ -66,6 +68,26 @@ class Job : public Simulation {
       if (draw(random(), oneIn) != 0) continue;
       at(kCallTimeout + upTo(kLinkTimeout / 4),
          [this, rank] { network().pause(rank, upTo(kLinkTimeout / 2)); });
+    }
+  }
+
+  // Of any kind, at any step of the first shrink or of one after the link timeout.
+  void addFaults(int count) {
+    for (; count > 0; --count) {
+      const Duration length = upTo(3 * kLinkTimeout);
+      const RankSet ranks = some(draw(random(), 2) == 0 ? size : 2);
+      at(anyStep() + draw(random(), 2) * kLinkTimeout,
+         [this, length, ranks, kind = draw(random(), 5)] {
+           if (kind == 0) network().partition(ranks, length);
+           for (const int rank : ranks.ranks()) {
+             if (kind == 1) network().pause(rank, length);
+             if (kind == 2) network().kill(rank);
+             if (kind == 3) network().killAfterMessages(rank, draw(random(), 30));
+             for (const int peer : kind == 4 ? network().peersOf(rank) : std::vector<int>()) {
+               if (draw(random(), 2) == 0) network().loseConnection(rank, peer);
+             }
+           }
+         });
     }
   }
 
@@ -240,23 +262,31 @@ TEST(SimulatedJobs, NeverBecomeTwoAndAlwaysEnd) {
   runChaosRounds(4 * kRounds, [](unsigned seed) {
     Job job(drawSettings(seed, 2), seed);
     job.waitInNextCall(job.everyone);
-    for (int faults = 1 + draw(job.random(), 6); faults > 0; --faults) {
-      const Duration length = job.upTo(3 * kLinkTimeout);
-      const RankSet ranks = job.some(draw(job.random(), 2) == 0 ? job.size : 2);
-      job.at(job.anyStep() + draw(job.random(), 2) * kLinkTimeout,
-             [&, length, ranks, kind = draw(job.random(), 5)] {
-               if (kind == 0) job.network().partition(ranks, length);
-               for (const int rank : ranks.ranks()) {
-                 if (kind == 1) job.network().pause(rank, length);
-                 if (kind == 2) job.network().kill(rank);
-                 for (const int peer : kind == 4 ? job.network().peersOf(rank) : std::vector<int>())
-                   if (draw(job.random(), 2) == 0) job.network().loseConnection(rank, peer);
-                 if (kind == 3) job.network().killAfterMessages(rank, draw(job.random(), 30));
-               }
-             });
-    }
+    job.addFaults(1 + draw(job.random(), 6));
     job.runToEnd(25s);
     job.expectOneJob();
+  });
+}
+
+// A fault in the members' last vote can leave any of them in the old group and the rest in the new.
+TEST(SimulatedJobs, NeverBecomeTwoAsRanksJoin) {
+  runChaosRounds(2 * kRounds, [](unsigned seed) {
+    Simulation::Settings settings = drawSettings(seed, 2);
+    settings.newcomers = 1 + static_cast<int>(seed % 5);
+    Job job(settings, seed);
+    const RankSet members = RankSet::all(settings.size);
+    const RankSet staying = draw(job.random(), 3) == 0 ? RankSet() : job.some(job.size) & members;
+    job.beginGrow(/*willAllGoOver=*/staying.empty());
+    for (int rank = 0; rank < job.size; ++rank) {
+      const bool goesOver = members.contains(rank) ? !staying.contains(rank) : staying.empty();
+      job.network().schedule(job.anyStep(), rank,
+                             [&, rank, goesOver] { job.endGrow(rank, goesOver); });
+    }
+    const int faults = draw(job.random(), 5);
+    job.addFaults(faults);
+    job.runToEnd(25s);
+    job.expectOneJob();
+    if (faults == 0 && staying.empty()) job.expectToGoOn(job.everyone);
   });
 }
 
