@@ -65,6 +65,8 @@ inline constexpr Duration kStoreAuthTimeout = 10 * kStoreAnswerTime;
 inline constexpr std::chrono::milliseconds kStoreIdleTimeout = 3 * kStoreAnswerTime;
 // The longest that a closing server waits for its clients. <wigwag/store.h> states it.
 inline constexpr std::chrono::milliseconds kStoreLinger = 10s;
+// Added to those two for each client, since many ranks poll less often, and may share few cores.
+inline constexpr std::chrono::milliseconds kStorePatiencePerClient = 50ms;
 // If ranks are missing and none has arrived for this long, they may be on other hosts: the port
 // opens.
 inline constexpr Duration kStoreLateListenDelay = 1s;
@@ -218,8 +220,8 @@ inline constexpr Duration kDiagnosisExpiry = 4 * kAnswerTime;
 inline constexpr Duration kRollCallInterval = 2s;
 // A rank that has already made the others wait out a timeout has only so long to join them.
 inline constexpr Duration kShrinkOverdueLimit = 1s;
-// How often survivors that form their group look for its failure, which does not wake them.
-inline constexpr Duration kShrinkPollInterval = 10ms;
+// How often ranks that form their group look for its failure, which does not wake them.
+inline constexpr PollRate kExchangePoll{10ms, kInterruptInterval, 4};
 
 // Growing (communicator/admission.cc).
 

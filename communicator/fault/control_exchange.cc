@@ -23,6 +23,7 @@ void ControlExchange::noteEnd(int other) {
 std::vector<std::string> ControlExchange::run(
     std::string part, const std::function<void(std::optional<int>)>& whileWaiting) {
   MutexLock lock(mutex_);
+  const Clock::time_point start = Clock::now();
   allgather_.start(std::move(part));
   for (bool hasChecked = false;; hasChecked = !hasChecked) {
     for (const auto& [to, parts] : allgather_.advance()) {
@@ -34,7 +35,7 @@ std::vector<std::string> ControlExchange::run(
     if (!awaited) return allgather_.takeParts();
     const bool hasEnded = ended_.contains(*awaited);
     if (hasChecked && !hasEnded) {
-      changed_.waitUntil(lock, Clock::now() + timing::kShrinkPollInterval);
+      changed_.waitUntil(lock, Clock::now() + timing::kExchangePoll.after(Clock::now() - start));
     } else {
       lock.unlock();
       whileWaiting(hasEnded ? awaited : std::nullopt);

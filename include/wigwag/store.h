@@ -77,7 +77,8 @@ class WIGWAG_API FileStore final : public Store {
 ///
 /// Of the options it uses `timeout`, `secret`, `log` and `interruptCheck`. With no `secret`, a
 /// client of another host must have the same ~/.config/wigwag/secret, which is made at first use.
-/// Destroying the server waits for clients that are still reading, at most 10 seconds.
+/// Destroying the server waits for clients that are still reading, at most 10 seconds and another
+/// 50 ms for each client.
 class WIGWAG_API TcpStore final : public Store {
  public:
   enum class Role : std::uint8_t { kClient, kServer };

@@ -326,14 +326,16 @@ class StoreServer::Loop {
         const std::string reply = encodeStoreMessage(StoreMessageType::kClosing);
         os::sendSome(client.socket, reply.data(), reply.size());
         drop(key);
-      } else if (now - client.lastActive > std::min(timeout_, timing::kStoreIdleTimeout)) {
+      } else if (now - client.lastActive > idleTimeout_) {
         drop(key);
       }
     }
   }
 
   void beginClosing() {
-    closeBy_ = Clock::now() + std::min(timeout_, timing::kStoreLinger);
+    const auto extra = std::ssize(clients_) * timing::kStorePatiencePerClient;
+    closeBy_ = Clock::now() + std::min(timeout_, timing::kStoreLinger + extra);
+    idleTimeout_ = std::min(timeout_, timing::kStoreIdleTimeout + extra);
     listeners_.clear();
     late_.reset();
     while (!unauthenticated_.empty()) drop(*unauthenticated_.begin());
@@ -366,6 +368,7 @@ class StoreServer::Loop {
   std::uint64_t lastKey_ = kListener;
   std::uint64_t lastAwaitedClient_ = 0;
   std::optional<Deadline> closeBy_;
+  std::chrono::milliseconds idleTimeout_{};  // set with it
 
   const os::FileDescriptor epoll_;
   const os::FileDescriptor stop_;
