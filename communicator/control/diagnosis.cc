@@ -20,7 +20,7 @@ auto precedenceOf(const Diagnosis::State& state) { return std::pair(state.round,
 }  // namespace
 
 void Diagnosis::State::write(WireWriter& writer) const {
-  writer.put(round).put(sequence).put(awaitedCall);
+  writer.put(round).put(sequence).put(awaitedCall).put(timeout);
   for (const auto set : kSets) (this->*set).write(writer);
   for (const auto& [position, ranks] : positions)
     ranks.write(writer.put(position.stage).put(position.call).put(position.signature));
@@ -31,6 +31,7 @@ Diagnosis::State Diagnosis::State::read(WireReader& reader, int size) {
   state.round = reader.get<std::uint32_t>();
   state.sequence = reader.get<std::uint64_t>();
   state.awaitedCall = reader.get<std::uint64_t>();
+  state.timeout = reader.get<Duration>();
   for (const auto set : kSets) state.*set = RankSet::read(reader, size);
   while (!reader.atEnd()) {
     const Position position{reader.get<Stage>(), reader.get<std::uint64_t>(),
@@ -90,6 +91,7 @@ void Diagnosis::receive(int sender, const State& theirs) {
     for (const auto set : kSets) hasGrown |= (state_.*set).merge(theirs.*set);
     hasGrown |= theirs.awaitedCall > state_.awaitedCall;
     state_.awaitedCall = std::max(state_.awaitedCall, theirs.awaitedCall);
+    state_.timeout = std::min(state_.timeout, theirs.timeout);
     for (const auto& [position, ranks] : theirs.positions) {
       if (!state_.positions[position].merge(ranks)) continue;
       answered_.merge(ranks);
@@ -163,13 +165,15 @@ bool Diagnosis::reportWaits() {
       state_.awaitedCall = state_.sequence;
       isNews = true;
     }
+    if (isNews) state_.timeout = std::min(state_.timeout, suspicion_->timeout);
   }
   if (history_.entered() < state_.awaitedCall) isNews |= state_.awaited.insert(rank_);
   if (!state_.awaited.contains(rank_) || state_.waiting.contains(rank_) ||
       state_.busy.contains(rank_)) {
     return isNews;
   }
-  const Waits waits = queries_.waits();
+  // A shorter wait may be one of many, and explains no timeout.
+  const Waits waits = queries_.waitsLongerThan(state_.timeout / 2);
   const RankSet others = waits.peers - RankSet{rank_};
   state_.awaited.merge(others);
   if (waits.isInCollective) state_.awaitedCall = std::max(state_.awaitedCall, history_.entered());
@@ -205,20 +209,22 @@ std::optional<Diagnosis::Finding> Diagnosis::conclude() const {
     finding.silent = silent & suspicion_->awaited;
     finding.overdue = finding.silent.empty() ? suspicion_->awaited & answered_ : finding.silent;
     if (!awaited.empty() && state_.waiting.includes(awaited)) {
-      const bool endsInCall = !followWaits(finding, silent) && state_.awaitedCall > 0;
-      if (endsInCall && !silent.empty()) finding = {.sequence = state_.sequence, .silent = silent};
+      const bool isFound = followWaits(finding, silent, {});
+      if (!isFound && state_.awaitedCall > 0) finding.silent = silent;
+      if (isFound || !finding.silent.empty()) finding.heldUp = awaited;
     }
   } else {
     finding.silent = (silent & state_.missing) - state_.shown;
     findLate(finding);
     finding.overdue = finding.silent;
     if (finding.latePosition.stage == Stage::kBetweenCalls) {
-      const RankSet lateOfThemselves = finding.late - state_.waiting;
-      const bool areAllHeldUp = lateOfThemselves.empty() && finding.silent.empty();
-      if (areAllHeldUp && !finding.late.empty() && !isQuiet) return std::nullopt;
-      if (!areAllHeldUp || (!finding.late.empty() && followWaits(finding, silent)))
-        finding.late = lateOfThemselves;
       finding.overdue.merge(finding.late);
+      const RankSet heldUp = finding.late & state_.waiting;
+      const bool areAllHeldUp = !heldUp.empty() && heldUp == finding.late && finding.silent.empty();
+      if (areAllHeldUp && !isQuiet) return std::nullopt;
+      if (areAllHeldUp && followWaits(finding, silent, entered() | state_.shown))
+        finding.heldUp = heldUp;
+      if (!areAllHeldUp || !finding.heldUp.empty()) finding.late = finding.late - heldUp;
     }
   }
   if (!isComplete && finding.overdue.empty()) return std::nullopt;
@@ -239,12 +245,22 @@ std::optional<Diagnosis::Finding> Diagnosis::conclude() const {
 }
 
 // False, with nothing changed, if the chain has no known end, as in a cycle.
-bool Diagnosis::followWaits(Finding& finding, const RankSet& silent) const {
-  if (state_.busy.empty() && (silent & state_.awaited).empty()) return false;
-  finding.busy = state_.busy;
-  finding.silent = silent & state_.awaited;
-  finding.overdue = finding.busy | finding.silent;
+bool Diagnosis::followWaits(Finding& finding, const RankSet& silent,
+                            const RankSet& innocent) const {
+  const RankSet busy = state_.busy - innocent;
+  const RankSet stopped = (silent & state_.awaited) - innocent;
+  if (busy.empty() && stopped.empty()) return false;
+  finding.busy = busy;
+  finding.silent = stopped;
   return true;
+}
+
+RankSet Diagnosis::entered() const {
+  RankSet all;
+  for (const auto& [position, ranks] : state_.positions) {
+    if (position.stage == Stage::kEntered) all.merge(ranks);
+  }
+  return all;
 }
 
 // Those that have not reached the call get a moment to. A few answers may have the wrong majority.
@@ -267,16 +283,13 @@ std::optional<Diagnosis::Finding> Diagnosis::concludeMismatch(bool isOver, bool 
 
 // Those furthest behind, of the ranks that have not entered the call since they reported.
 void Diagnosis::findLate(Finding& finding) const {
-  RankSet entered;
-  for (const auto& [position, ranks] : state_.positions) {
-    if (position.stage == Stage::kEntered) entered.merge(ranks);
-  }
+  const RankSet inCall = entered();
   for (const auto& [position, ranks] : state_.positions) {
     if (position.stage >= Stage::kEntered) return;
     if (finding.late.empty()) finding.latePosition = position;
     if (position.stage != finding.latePosition.stage || position.call != finding.latePosition.call)
       return;
-    finding.late.merge(ranks - entered - state_.absent);
+    finding.late.merge(ranks - inCall - state_.absent);
   }
 }
 

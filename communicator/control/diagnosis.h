@@ -22,7 +22,8 @@ namespace wigwag::detail::control {
 // answer has not arrived here says nothing, since any rank on the way may be slow.
 //
 // The rank for which one waits may itself be waiting for a message. So each *awaited* rank adds
-// those that it waits for, and the ranks at the end of that chain are blamed.
+// those that it waits for, and the ranks at the end of that chain are named. That gets none of them
+// left out, since the thread that waits may not be the one that should have made the call.
 class Diagnosis {
  public:
   // Where a rank stands with respect to the call in question.
@@ -51,6 +52,7 @@ class Diagnosis {
     RankSet unreachable;  // silent, and so is their host
 
     // Only after a timeout.
+    Duration timeout = Duration::max();  // the shortest that has passed
     RankSet awaited;
     RankSet waiting;                // those of `awaited` that wait for others
     RankSet busy;                   // and those that do not
@@ -71,6 +73,7 @@ class Diagnosis {
     // Beyond all calls, for a wait that has no number in the group's history.
     std::uint64_t sequence = 0;
     RankSet awaited{};
+    Duration timeout{};
   };
 
   // What a rank's callers have long been blocked in.
@@ -82,7 +85,7 @@ class Diagnosis {
   // What it asks of its own rank.
   struct Queries {
     std::function<bool(int)> isUnreachable;  // whether the host of a silent contact is silent too
-    std::function<Waits()> waits;
+    std::function<Waits(Duration)> waitsLongerThan;
   };
 
   // Who has passed which arguments to one call.
@@ -95,9 +98,10 @@ class Diagnosis {
     RankSet late{};       // they answer, and stand at `latePosition`
     Position latePosition{};
     RankSet silent{};
-    RankSet busy{};  // they hold things up through other ranks, and wait for none themselves
+    RankSet busy{};    // they hold things up through other ranks, and wait for none themselves
+    RankSet heldUp{};  // the first ranks of that chain
     bool isUnreachable = false;  // of any of `silent`
-    // Those of these that have provably made the others wait out the timeout.
+    // Those that have provably made the others wait out the timeout.
     RankSet overdue{};
   };
 
@@ -127,7 +131,8 @@ class Diagnosis {
   void report(Clock::time_point now);
   bool reportWaits();
   std::optional<Finding> conclude() const;
-  bool followWaits(Finding& finding, const RankSet& silent) const;
+  bool followWaits(Finding& finding, const RankSet& silent, const RankSet& innocent) const;
+  RankSet entered() const;
   std::optional<Finding> concludeMismatch(bool isOver, bool isQuiet) const;
   void findLate(Finding& finding) const;
 

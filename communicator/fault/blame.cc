@@ -90,6 +90,9 @@ std::optional<Failure> blame(const Finding& finding, const setup::Roster& roster
   if (!finding.late.empty()) cause += (cause.empty() ? "" : "; ") + describeLate(finding, roster);
   if (!finding.busy.empty()) cause += (cause.empty() ? "" : "; ") + describeBusy(finding, roster);
   if (cause.empty()) return std::nullopt;
+  if (!finding.heldUp.empty())
+    cause += fmt::format("; the call waits for that through {}",
+                         roster.identify(finding.heldUp.ranks()));
   return Failure{Failure::Kind::kTimeout, (finding.silent | finding.late | finding.busy).ranks(),
                  cause, finding.sequence, finding.overdue.ranks()};
 }

@@ -23,7 +23,8 @@ control::Diagnosis::Waits BlockedCallers::longerThan(Clock::duration time) const
   for (const Entry* entry = first_; entry != nullptr; entry = entry->next_) {
     if (Clock::now() - entry->since_ < time) continue;
     waits.isInCollective = waits.isInCollective || entry->peers_.empty();
-    for (const int peer : entry->peers_) waits.peers.insert(peer);
+    // A receive from any of several ranks depends on none of them.
+    if (entry->peers_.size() == 1) waits.peers.insert(entry->peers_[0]);
   }
   return waits;
 }

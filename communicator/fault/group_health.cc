@@ -36,10 +36,7 @@ GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::func
                  {[this](int other) {
                     return roster_.peer(other).liveness() != mesh::PeerLiveness::kFrozen;
                   },
-                  // A shorter wait may be one of many, and explains no timeout.
-                  [this] {
-                    return blockedCallers_.longerThan(std::min(timeout(), timing::kForever) / 2);
-                  }}) {
+                  std::bind_front(&BlockedCallers::longerThan, &blockedCallers_)}) {
   for (const int other : roster_.neighbours()) holds_[other] = roster_.peer(other).hold();
 }
 

@@ -192,6 +192,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   struct Suspicion {
     Failure fallback;
     std::string preamble;  // for a timeout, "nothing moved for 5 s: "; otherwise empty
+    Clock::duration waited{};
   };
 
   // It is a fault if its rank is not found gone by the deadline.

@@ -41,7 +41,8 @@ GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
     }
   }
   return {{Failure::Kind::kTimeout, std::move(awaited), std::move(cause), sequence},
-          std::move(preamble)};
+          std::move(preamble),
+          std::min(waited, timing::kForever)};
 }
 
 void GroupHealth::suspectMismatch(std::uint64_t sequence, int other) {
@@ -133,7 +134,8 @@ void GroupHealth::diagnose(SuspicionKind kind, std::uint64_t sequence, Suspicion
   if (suspicion_ && suspicion_->fallback.firstFailedCall <= suspicion.fallback.firstFailedCall)
     return;
   if (failIfNeedsDeparted(sequence)) return;
-  diagnosis_.suspect({kind, sequence, control::RankSet(suspicion.fallback.ranks)});
+  diagnosis_.suspect(
+      {kind, sequence, control::RankSet(suspicion.fallback.ranks), suspicion.waited});
   suspicion_ = std::move(suspicion);
   idleAt_ = kNever;
   advanceDiagnosis(Clock::now());

@@ -99,6 +99,11 @@ bool ShrinkAgreement::hasDecision() const {
   return agreement_.outcome() == Outcome::kDecided;
 }
 
+bool ShrinkAgreement::hasExcluded(int other) const {
+  const MutexLock lock(mutex_);
+  return agreement_.state().excluded.contains(other);
+}
+
 void ShrinkAgreement::checkNotFenced() const {
   const MutexLock lock(mutex_);
   throwIfFenced();

@@ -37,6 +37,7 @@ class ShrinkAgreement {
   // Set-up has ended, so all ranks have entered the group.
   void noteFormed();
   bool hasDecision() const;
+  bool hasExcluded(int other) const;
   // Throws PeerError if the others go on without this rank.
   void checkNotFenced() const;
 

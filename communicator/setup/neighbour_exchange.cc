@@ -39,7 +39,8 @@ std::string NeighbourExchange::identify(int rank) const {
 std::vector<std::string> NeighbourExchange::run(
     const std::string& part, const Options& waiting,
     const std::function<void(int, const mesh::Peer&)>& onEnd) {
-  Waiter waiter(deadlineAfter(waiting.timeout), waiting.interruptCheck);
+  // Others may be at the store already, where rank 0 names those that are missing at the timeout.
+  Waiter waiter(deadlineAfter(waiting.timeout / 2), waiting.interruptCheck);
   const auto giveUp = [&](std::string_view why, std::vector<int> ranks) {
     throw IndirectError(fmt::format("set-up on rank {}: {}", ranks_.front(), why),
                         std::move(ranks));
@@ -50,7 +51,7 @@ std::vector<std::string> NeighbourExchange::run(
       onEnd(*ended, peerOf(*ended));
       giveUp(identify(*ended) + " died, or gave up", {*ended});
     }
-    if (waiter.expired()) giveUp("the ranks' addresses did not come within the timeout", {});
+    if (waiter.expired()) giveUp("the ranks' addresses did not come within half the timeout", {});
     waiter.checkInterrupt();
     const MutexLock lock(mutex_);
     if (cancelled_) throw IndirectError(cancelled_->what(), cancelled_->ranks());

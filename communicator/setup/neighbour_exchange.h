@@ -26,7 +26,7 @@ class NeighbourExchange final : public fault::ControlHandler {
   NeighbourExchange(mesh::Mesh& mesh, std::uint64_t id, int rank, int size,
                     const Endpoints& neighbours);
 
-  // Throws SetupError if a neighbour is out of reach, at the timeout, and once any rank has
+  // Throws SetupError if a neighbour is out of reach, at half the timeout, and once any rank has
   // cancelled. If a neighbour whose part it needs has ended, it first calls `onEnd`.
   std::vector<std::string> run(const std::string& part, const Options& waiting,
                                const std::function<void(int rank, const mesh::Peer&)>& onEnd);

@@ -462,13 +462,15 @@ TEST(ShrinkInAnEvenSplit, IsRefusedToTheHalfWithoutTheLowestRank) {
 // 0.
 TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
   const Counter arrived;
-  const Counter questions;
+  const Counter votes;
   const ScopedTestClock clock;
   Options options = testOptions();
   options.linkTimeout = 1s;
-  bool isVoter = false;
+  const Communicator* voter = nullptr;
   options.interruptCheck = [&] {
-    if (isVoter && ++*questions == 40) (void)raise(SIGKILL);  // long after its vote
+    if (voter == nullptr || !healthOf(*voter).shrinkAgreement().hasExcluded(0)) return;
+    ++*votes;
+    (void)raise(SIGKILL);
   };
   RankProcesses ranks(
       3, Placement::kTcp,
@@ -476,14 +478,14 @@ TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
         meet(world, arrived);
         if (world.rank() == 0) (void)raise(SIGSTOP);
         while (world.rank() == 1) pause();
-        isVoter = world.rank() == 2;
+        if (world.rank() == 2) voter = &world;
         EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
       },
       options);
   ranks.awaitSignals({0});
   waitUntil([&] {
     advanceClock(20ms);
-    return *questions == 40;
+    return *votes == 1;
   });
   ranks.signal(1, SIGSTOP);
   ranks.awaitSignals({1, 2});

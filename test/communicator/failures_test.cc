@@ -207,21 +207,32 @@ TEST_P(Failures, AMessagesTimeoutNamesTheEndOfTheChainOfWaits) {
   runRanks(4, GetParam(), [&](Communicator& world) {
     world.barrier();
     if (world.rank() == 3) return failed.wait();
-    world.setTimeout(1s);
     std::array value{0};
     const auto error = errorOf<TimeoutError>([&] {
-      if (world.rank() == 2) {
-        Request barrier = world.barrierAsync();
-        barrier.setTimeout(1min);
-        barrier.wait();
-      }
+      if (world.rank() == 2) world.barrier();
       Request receive = world.receiveAsync(std::span(value), world.rank() + 1);
-      if (world.rank() == 1) receive.setTimeout(1min);
+      if (world.rank() == 0) receive.setTimeout(2s);
       receive.wait();
     });
     EXPECT_THAT(error.what(), HasSubstr("is alive but holds up a chain of ranks"));
     EXPECT_THAT(error.ranks(), ElementsAre(3)) << error.what();
     failed.count_down();
+  });
+}
+
+// Rank 2 is stuck, but another of its threads listens to rank 0, which has made the call.
+TEST(AChainOfWaits, NeverEndsAtARankThatHasMadeTheCall) {
+  std::latch failed(2);
+  runRanks(3, Placement::kOneHost, [&](Communicator& world) {
+    world.barrier();
+    std::array value{0};
+    if (world.rank() == 2) return void(errorOf<Error>([&] { world.receive(std::span(value), 0); }));
+    Request barrier = world.barrierAsync();
+    barrier.setTimeout(1s);
+    if (world.rank() == 0) waitUntil([&] { return barrier.isDone(); });
+    const auto error = errorOf<TimeoutError>([&] { barrier.wait(); });
+    EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
+    failed.arrive_and_wait();
   });
 }
 

@@ -157,7 +157,7 @@ TEST(LargeSetUp, EndsForAllWhenARankIsInterruptedAmongItsNeighbours) {
 TEST(LargeSetUp, TellsAllWhyARankCannotBeReached) {
   const auto store = std::make_shared<MemoryStore>();
   Options options = testOptions();
-  options.timeout = 4s;  // a refused dial is tried again for half of it
+  options.timeout = 2s;
   runThreads(kLargeSize, [&](int rank) {
     Options own = options;
     own.secret = rank == kOddRank ? "wrong" : "right";

@@ -86,7 +86,10 @@ void ControlChannel::accept(const connect::ConnectRequest& request,
 void ControlChannel::advance(bool isTick) {
   if (hasEnded_) return;
   if (!socket_ && isWanted_) advanceDial(isTick);
-  if (outage_ && !hasEnded_ && isProvedDead(isTick)) return end({Loss::Kind::kDied, {}});
+  if (outage_ && !hasEnded_ && isProvedDead(isTick)) {
+    if (wasConnected()) return end({Loss::Kind::kDied, {}});
+    return owner_.lose({Loss::Kind::kUnreachable, dial_->report(), /*gone=*/true});
+  }
   idle_.advance(isTick);
 }
 
@@ -98,6 +101,9 @@ void ControlChannel::advanceDial(bool isTick) {
   const connect::DialContext& context = mesh_.dialContext();
   if (!dial_) {
     if (!peer_.isDiallable()) return;
+    // It has been reached before, so it gets the patience of a connection that had stayed open.
+    if (isClosedAsUnused_ && !outage_)
+      beginOutage("it had been closed as unused", /*isFault=*/false);
     dial_ =
         std::make_unique<connect::Dial>(context, peer_, connect::controlRoutes(context.self, peer_),
                                         connect::Purpose::kControl, epoch_ + 1);
@@ -186,10 +192,13 @@ void ControlChannel::handle(connect::Frame frame) {
 }
 
 void ControlChannel::onBreak(std::string_view why) {
-  outage_.emplace(mesh_, peer_, "control connection",
-                  fmt::format("{} on {}", why, path_.describe()));
   socket_.reset();
-  isFault_ = !isCloseExpected();
+  beginOutage(fmt::format("{} on {}", why, path_.describe()), /*isFault=*/!isCloseExpected());
+}
+
+void ControlChannel::beginOutage(std::string why, bool isFault) {
+  outage_.emplace(mesh_, peer_, "control connection", std::move(why));
+  isFault_ = isFault;
   brokenFor_ = {};
   ticksUnanswered_ = 0;
   mesh_.wake();
@@ -206,7 +215,6 @@ bool ControlChannel::closeIfUnused() {
   isClosedAsUnused_ = true;
   isWanted_ = false;
   beatsToExpectClose_ = 0;
-  ticksUnanswered_ = 0;
   socket_.reset();
   idle_.reset();
   sinceEndOfFile_.reset();

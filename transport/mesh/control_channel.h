@@ -30,7 +30,7 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 // A reset, a refused dial or silence only starts an `Outage`.
 //
 // Each side says with its heartbeats whether the connections are unused. Once both have, either
-// closes them, and the next use makes them as the first did. A side that has changed its mind
+// closes them, and the next use dials as after a break. A side that has changed its mind
 // meanwhile takes that for a break, and so nothing is lost.
 class ControlChannel {
  public:
@@ -67,7 +67,7 @@ class ControlChannel {
   void advance(bool isTick);
   bool needsTicks() const;
   void onHeartbeat();
-  bool needsHeartbeats() const { return isEstablished() && isTcp(); }
+  bool needsHeartbeats() const { return !hasEnded_ && isTcp() && (wasConnected() || outage_); }
 
   // Ends it, and tells the peer why if that can be done.
   void giveUp(std::string_view why);
@@ -87,6 +87,7 @@ class ControlChannel {
   void read();
   void handle(connect::Frame frame);
   void onBreak(std::string_view why);
+  void beginOutage(std::string why, bool isFault);
   void noteUse();
   bool closeIfUnused();
   bool isProvedDead(bool isTick);

@@ -328,10 +328,9 @@ bool DataChannel::isUnused() const {
 
 bool DataChannel::closeUnused() {
   if (!linkedBy_) return true;
-  std::vector<std::string> paths = resumable_->paths();
   if (!resumable_->disconnect(status_)) return false;
-  if (bestPaths_.empty()) bestPaths_ = std::move(paths);
   leaveEpoch();
+  bestPaths_.clear();
   earlierConnectors_.clear();
   isWanted_ = false;
   isClosedAsUnused_ = true;
@@ -364,7 +363,8 @@ void DataChannel::failBack() {
   const auto isInUse = [&](const std::string& path) {
     return std::ranges::find(paths, path) != paths.end();
   };
-  if (std::ranges::all_of(bestPaths_, isInUse)) return bestPaths_.clear();
+  const bool isBest = bestPaths_.empty() ? !isFallback() : std::ranges::all_of(bestPaths_, isInUse);
+  if (isBest) return bestPaths_.clear();
   relink(/*isFallback=*/false);
 }
 

@@ -238,6 +238,11 @@ void MeshPeer::lose(Loss loss) {
   mesh_.notify([this](MeshObserver& observer) { observer.onLoss(*this, loss_); });
 }
 
+bool MeshPeer::hasLink() const {
+  mutex_.assertHeld();
+  return link_.load() != nullptr && control_.wasConnected();
+}
+
 bool MeshPeer::isIdle() const {
   mutex_.assertHeld();
   return isLost_ || !isActive_;

@@ -61,7 +61,8 @@ class MeshPeer final : public Peer, private ChannelOwner {
   // It is lost, or has never been used.
   bool isIdle() const;
   std::size_t reservedDescriptors() const;
-  bool hasLink() const { return link_.load() != nullptr; }
+  // One that has been closed as unused counts as none.
+  bool hasLink() const;
 
   // Says goodbye, as soon as the queued messages are on their way. True once nothing is left to do.
   bool leave();

@@ -30,7 +30,7 @@ class Simulation::Rank {
         self_(self),
         probes_(history_, linkTimeout()),
         diagnosis_(self, job.settings_.size, linkTimeout(), history_, probes_,
-                   {[](int) { return false; }, [this] { return waits; }}) {
+                   {[](int) { return false; }, [this](Duration) { return waits; }}) {
     if (!isNewcomer()) enter(kFirstGroup).agreement.noteFormed();
     tickBy(timing::kGroupTick * draw(job.random_, 100) / 100);
   }

@@ -1,8 +1,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstdio>
 #include <thread>
 
+#include "test/support/test_clock.h"
 #include "test/system/network/lab.h"
 #include "test/transport/test_mesh.h"
 #include "transport/connect/addresses.h"
@@ -18,9 +20,9 @@ using detail::transport::TestMesh;
 
 // A mesh's sockets and its thread belong to the namespace of the thread that made them.
 struct MeshOn {
-  explicit MeshOn(const Host& host) {
+  explicit MeshOn(const Host& host, std::chrono::seconds linkTimeout = 2s) {
     Options options;
-    options.linkTimeout = 2s;
+    options.linkTimeout = linkTimeout;
     options.log = LogLevel::kOff;
     std::jthread([&] {
       host.enter();
@@ -57,6 +59,37 @@ TEST_F(Lab, FastInterfacesAreOfferedFirstAndContainerBridgesLast) {
     EXPECT_FALSE(detail::connect::canShareTheLoad(self.addresses.at(0), self.addresses.at(1)));
     EXPECT_TRUE(detail::connect::canShareTheLoad(self.addresses.at(1), self.addresses.at(0)));
   });
+}
+
+// A first dial gives up sooner, since an address that refuses is most likely a wrong one.
+TEST_F(Lab, AConnectionThatWasClosedAsUnusedOutlivesAnOutageOfRefusals) {
+  const Host here = addHost({"10.0.0.1/24"});
+  const Host there = addHost({"10.0.0.2/24"});
+  Process process([&] {
+    useTestClock();
+    const MeshOn one(here, 120s);
+    const MeshOn other(there, 120s);
+    Peer& peer = one.connectTo(other);
+    detail::waitUntil([&] {
+      advanceClock(detail::timing::kUnusedTimeout);
+      return !peer.isControlConnected();
+    });
+    there.run(
+        "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; "
+        "add rule ip cut in tcp flags & rst == 0 reject with tcp reset'");
+    peer.sendControl("after the outage");
+    const detail::Deadline end = detail::deadlineAfter(40s);
+    detail::transport::pollUntilTrue([&, before = detail::Clock::now()]() mutable {
+      if (detail::Clock::now() - before > 5ms) {  // the mesh's thread has woken since
+        advanceClock(detail::timing::kDialTick);
+        before = detail::Clock::now();
+      }
+      return detail::Clock::now() > end;
+    });
+    there.run("nft flush ruleset");
+    std::puts(peer.loss() ? peer.loss()->detail.c_str() : other.mesh->awaitMessages(1)[0].c_str());
+  });
+  EXPECT_THAT(process.finish(), testing::StartsWith("after the outage"));
 }
 
 // Sends until the link is full.
