@@ -51,6 +51,7 @@ void Agreement::join(std::uint64_t finished, const RankSet& overdue, Duration ti
 }
 
 void Agreement::withdraw() {
+  open();
   if (outcome_ == Outcome::kOpen) end(Outcome::kWithdrawn);
 }
 

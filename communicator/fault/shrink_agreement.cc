@@ -40,7 +40,10 @@ void ShrinkAgreement::noteGoodbye(int other, const Goodbye& goodbye) {
 void ShrinkAgreement::noteLoss(int other, const mesh::Loss& loss) {
   const MutexLock lock(mutex_);
   if (provesGone(loss)) return agreement_.noteEnded(other, loss.isWitnessed);
-  agreement_.noteUnreachable(other);
+  if (loss.kind != mesh::Loss::Kind::kNoResources) return agreement_.noteUnreachable(other);
+  // The fault is this rank's, so it must not get the other left out.
+  shortage_ = loss.detail;
+  agreement_.withdraw();
 }
 
 Deadline ShrinkAgreement::onTick(Clock::time_point now) {
@@ -83,6 +86,11 @@ ShrinkAgreement::Decision ShrinkAgreement::agree(std::uint64_t finished,
       ended_.waitUntil(lock, Clock::now() + timing::kInterruptInterval);
   }
   throwIfFenced();
+  if (agreement_.outcome() == Outcome::kWithdrawn) {
+    throw ResourceError(fmt::format("shrink on rank {}: the others go on without it, since {}",
+                                    roster_.rank, shortage_),
+                        {roster_.rank});
+  }
   const std::vector<int> survivors = agreement_.survivors().ranks();
   if (agreement_.outcome() == Outcome::kDecided) return {survivors, agreement_.state().finished};
   const std::vector<int> rivals = agreement_.rivals().ranks();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "communicator/control/agreement.h"
@@ -30,7 +31,8 @@ class ShrinkAgreement {
   Deadline onTick(Clock::time_point now);
 
   // Blocks until the survivors are known. The arguments are those of control::Agreement::join.
-  // Throws PeerError if this rank is left out or lacks a majority. `whileWaiting` may throw.
+  // Throws PeerError if this rank is left out or lacks a majority, and ResourceError if it has lost
+  // a peer for lack of resources. `whileWaiting` may throw.
   Decision agree(std::uint64_t finished, const std::vector<int>& overdue,
                  std::chrono::milliseconds timeout, const std::function<void()>& whileWaiting);
 
@@ -48,6 +50,7 @@ class ShrinkAgreement {
   const setup::Roster& roster_;
   mutable Mutex mutex_;
   ConditionVariable ended_;
+  std::string shortage_ WIGWAG_GUARDED_BY(mutex_);
   control::Agreement agreement_ WIGWAG_GUARDED_BY(mutex_);
 };
 

@@ -236,6 +236,28 @@ TEST(Limits, OnDescriptorsAreNamedToEveryRank) {
   ranks.joinAllBut();
 }
 
+// Ranks 3 and 6 are no neighbours, so they have no connection yet.
+TEST(Limits, OnDescriptorsCostAShrinkOnlyTheRankThatHasReachedIt) {
+  if (WIGWAG_SANITIZED) GTEST_SKIP() << "a sanitizer needs a descriptor to look at an exception";
+  const Counter arrived;
+  RankProcesses ranks(8, Placement::kTcp, [&](Communicator& world) {
+    meet(world, arrived);
+    std::array value{0};
+    if (world.rank() != 3) {
+      waitUntil([&] { return healthOf(world).hasFailed(); });
+      world = world.shrink();
+      EXPECT_EQ(world.size(), 7);
+      return expectAllreduceWorks(world);
+    }
+    const rlimit limit{64, 64};
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    while (dup(1) >= 0) continue;
+    errorOf<ResourceError>([&] { world.receive(std::span(value), 6); });
+    EXPECT_THAT(errorOf<ResourceError>([&] { world.shrink(); }).what(), HasSubstr("ulimit -n"));
+  });
+  ranks.joinAllBut();
+}
+
 TEST(Limits, OnMemoryAreNamedToEveryRank) {
   if (WIGWAG_SANITIZED) GTEST_SKIP() << "a sanitizer cannot live without new mappings";
   // Of the shared-memory buffer, its maker runs out and then a rank that maps it; then an end of a
