@@ -8,7 +8,7 @@ option(BUILD_TESTING "Build the tests" ON)
 option(CMAKE_UNITY_BUILD "Compile sources in batches: faster from cold, slower after one edit" ON)
 option(WIGWAG_TOOLS "Build wigwag-bench, wigwag-doctor and the examples" ON)
 option(WIGWAG_CUDA "Build the GPU collectives if the CUDA Toolkit is found" ON)
-option(WIGWAG_PYTHON "Build the torch.distributed backend (pip turns this on)" OFF)
+option(WIGWAG_PYTHON "Build the Python package (pip turns this on)" OFF)
 option(WIGWAG_WERROR "Treat compiler warnings as errors" OFF)
 set(WIGWAG_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 

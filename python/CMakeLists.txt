@@ -1,65 +1,83 @@
-# The extension module of the Python package. pip drives this; see pyproject.toml.
+# The compiled parts of the Python package. pip drives this; see pyproject.toml. It installs:
+#
+#   wigwag/lib/libwigwag-python.so   the library, which every other part links
+#   wigwag/_core.*.so                the binding that needs no torch
+#   wigwag/bin/                      the tools
+#   wigwag/backend_source/           what is needed to build the torch backend for any torch
+#   wigwag/backend_prebuilt/         the torch backend, for each of WIGWAG_TORCH_DIRS
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+set(WIGWAG_TORCH_DIRS AUTO CACHE STRING
+  "The folders of the torch packages to build the backend for now; AUTO for the installed one, or OFF")
 
-# The module must be built against the torch that it will run with. If pip has isolated the build,
-# which it does through these two variables, the second try looks past that.
-foreach(unisolate "" "--unset=PYTHONPATH;--unset=PYTHONNOUSERSITE")
-  execute_process(
-    COMMAND ${CMAKE_COMMAND} -E env ${unisolate} ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/find_torch.py
-    OUTPUT_VARIABLE torch)
-  if(torch)
-    break()
+if(NOT BUILD_SHARED_LIBS)
+  message(FATAL_ERROR "The parts of the Python package share one library: set BUILD_SHARED_LIBS=ON")
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+add_custom_target(wigwag_python)
+
+# wigwag_add_to_package(TARGET FOLDER)
+#
+# Builds TARGET with the package and installs it in FOLDER, from where it finds the library.
+function(wigwag_add_to_package target folder)
+  file(RELATIVE_PATH to_library /${folder} /wigwag/lib)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN/${to_library}")
+  add_dependencies(wigwag_python ${target})
+  install(TARGETS ${target} DESTINATION ${folder} COMPONENT python)
+endfunction()
+
+# The library. Its name differs from that of an installed libwigwag, which may be another version,
+# and has no number, since a wheel holds no symbolic links.
+set_target_properties(wigwag PROPERTIES OUTPUT_NAME wigwag-python)
+set_property(TARGET wigwag PROPERTY VERSION)
+set_property(TARGET wigwag PROPERTY SOVERSION)
+add_library(wigwag_python_additions OBJECT library/own_fmt.cc)
+target_include_directories(wigwag_python_additions PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(wigwag_python_additions PRIVATE fmt::fmt-header-only)
+set(with_cuda False)
+if(TARGET wigwag::cuda)
+  set(with_cuda True)
+  target_sources(wigwag_python_additions PRIVATE library/stream_capture.cc)
+  target_link_libraries(wigwag_python_additions PRIVATE CUDA::toolkit)
+endif()
+target_sources(wigwag PRIVATE $<TARGET_OBJECTS:wigwag_python_additions>)
+target_link_options(wigwag PRIVATE LINKER:--as-needed)
+wigwag_add_to_package(wigwag wigwag/lib)
+
+# The binding.
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(wigwag_binding NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN wigwag
+  binding/array.cc binding/calls.cc binding/communicator.cc binding/errors.cc binding/gil.cc
+  binding/module.cc binding/open_communicator.cc binding/options.cc binding/request.cc binding/stores.cc)
+set_target_properties(wigwag_binding PROPERTIES OUTPUT_NAME _core UNITY_BUILD ON)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
+target_compile_options(nanobind-static PRIVATE -w)
+target_compile_options(wigwag_binding PRIVATE $<$<CONFIG:Release>:-O2>)
+target_include_directories(wigwag_binding PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(wigwag_binding PRIVATE wigwag::wigwag)
+wigwag_add_to_package(wigwag_binding wigwag)
+
+# The tools, without the examples that WIGWAG_TOOLS would add. Their folders in the build tree are
+# the usual ones, so that ccache finds the objects of a plain build.
+if(WIGWAG_TOOLS)
+  message(FATAL_ERROR "The Python package builds the tools by itself: set WIGWAG_TOOLS=OFF")
+endif()
+foreach(folder benchmarks tools/doctor)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/${folder})
+endforeach()
+set(tools wigwag-bench wigwag-doctor)
+foreach(tool ${tools})
+  if(TARGET ${tool})
+    wigwag_add_to_package(${tool} wigwag/bin)
   endif()
 endforeach()
-if(NOT torch)
-  message(FATAL_ERROR "wigwag is built against the installed torch, and ${Python_EXECUTABLE} has none. "
-    "Install torch, then run: pip install --no-build-isolation .")
-endif()
-list(POP_FRONT torch torch_root torch_version torch_cuda)
-if(torch_version VERSION_LESS 2.11)
-  message(FATAL_ERROR "wigwag needs torch 2.11 or later, but ${torch_root} is ${torch_version}")
+if(TARGET wigwag_peer_bare) # the other peers would make the package depend on MPI and Gloo
+  wigwag_add_to_package(wigwag_peer_bare wigwag/bin/peers)
 endif()
 
-Python_add_library(wigwag_python MODULE WITH_SOABI
-  backend/c10d/backend.cc backend/c10d/collectives.cc backend/c10d/future.cc backend/c10d/torch_group.cc
-  backend/c10d/torch_op.cc backend/c10d/sparse.cc backend/c10d/staging.cc backend/c10d/work.cc
-  backend/host/call_order.cc backend/host/callback.cc
-  backend/host/host_backend.cc backend/host/host_work.cc backend/host/thread_pool.cc
-  backend/interpreter/ctrl_c.cc backend/interpreter/error_log.cc backend/interpreter/errors.cc
-  backend/interpreter/exit.cc backend/interpreter/interpreter.cc backend/module.cc)
-if(TARGET wigwag::cuda AND torch_cuda)
-  set(with_cuda True)
-  target_sources(wigwag_python PRIVATE
-    backend/cuda/cuda_backend.cc backend/cuda/cuda_failures.cc backend/cuda/cuda_gates.cc
-    backend/cuda/cuda_p2p.cc backend/cuda/cuda_payload.cc backend/cuda/cuda_timeouts.cc
-    backend/cuda/cuda_work.cc backend/cuda/flags.cc)
-  target_link_libraries(wigwag_python PRIVATE wigwag::cuda)
-else()
-  set(with_cuda False)
-  target_sources(wigwag_python PRIVATE backend/cuda/no_cuda.cc)
-endif()
-wigwag_report(Python with_cuda "for torch ${torch_version}" "for torch ${torch_version}, CPU tensors only")
-
-# torch's headers take most of the time, so all files share one reading of them. Its libraries are
-# loaded before the module is, so it needs no path to them.
-set_target_properties(wigwag_python PROPERTIES
-  OUTPUT_NAME _C UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
-target_compile_options(wigwag_python PRIVATE $<$<CONFIG:Release>:-O2>)
-target_compile_definitions(wigwag_python PRIVATE USE_DISTRIBUTED)
-target_include_directories(wigwag_python PRIVATE ${PROJECT_SOURCE_DIR})
-target_include_directories(wigwag_python SYSTEM PRIVATE
-  ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
-target_link_libraries(wigwag_python PRIVATE wigwag::wigwag
-  ${torch_root}/lib/libtorch_python.so ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
-target_link_options(wigwag_python PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
-
-# A target of its own, because torch's headers include another fmt.
-add_library(wigwag_python_fmt OBJECT backend/own_fmt.cc)
-target_link_libraries(wigwag_python_fmt PRIVATE fmt::fmt-header-only)
-target_link_libraries(wigwag_python PRIVATE wigwag_python_fmt)
+include(TorchBackend.cmake)
 
 configure_file(build_info.py.in _build_info.py @ONLY)
-install(TARGETS wigwag_python LIBRARY DESTINATION wigwag COMPONENT python)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build_info.py DESTINATION wigwag COMPONENT python)

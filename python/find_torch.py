@@ -1,13 +1,8 @@
-"""Tells CMake where torch is, without the seconds that importing it takes."""
+"""Tells CMake where torch is, if anywhere, without the seconds that importing it takes."""
 
 import importlib.util
-import runpy
-import sys
 from pathlib import Path
 
 spec = importlib.util.find_spec("torch")
-if spec is None or spec.origin is None:
-    sys.exit(1)
-root = Path(spec.origin).parent
-version = runpy.run_path(str(root / "version.py"))
-print(root, version["__version__"], version["cuda"] or "OFF", sep=";", end="")
+if spec is not None and spec.origin is not None:
+    print(Path(spec.origin).parent, end="")

@@ -1,12 +1,13 @@
 # shellcheck shell=bash
-# The set-up that scripts/demo, scripts/test and .ci/run share. It installs only what is missing,
+# The set-up that the scripts and .ci/run share. It installs only what is missing,
 # says so first, and needs no network once everything is there.
 #
 #   CXX          the compiler; by default c++, or g++-12 where that is too old
 #   CMAKE_ARGS   more options for CMake, which pip's build gets too
 #   PYTHON       a Python that has torch; by default python3 or python, if one of them has it
 #   WIGWAG_VENV  where Python packages go; by default .venv
-#   FROM_SDIST   if set, the backend is installed from the wheel of an sdist, built outside the checkout
+#   FROM_SDIST   if set, the package is installed from the wheel of an sdist, built outside the checkout,
+#                and its torch backend is then built from the installed source
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
@@ -101,17 +102,20 @@ package_of() {
   esac
 }
 
-# set_up_python MODULE...: torch, what pip needs to build the backend, and each MODULE.
-set_up_python() {
+# set_up_package_build MODULE...: what pip needs to build the package, and each MODULE.
+set_up_package_build() {
   set_up_venv
   local module missing=() headers
   headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
   [[ -f $headers/Python.h ]] || apt_install python3-dev
-  for module in torch scikit_build_core "$@"; do
+  for module in nanobind scikit_build_core "$@"; do
     has_module "$python" "$module" || missing+=("$(package_of "$module")")
   done
   pip_install "${missing[@]}"
 }
+
+# set_up_python MODULE...: the same, and torch.
+set_up_python() { set_up_package_build torch "$@"; }
 
 is_new_compiler() {
   printf '#if !defined(__clang__) && __GNUC__ < 12\n#error\n#endif\n' | "$1" -E -x c++ - &>/dev/null
@@ -167,20 +171,23 @@ configure() {
 
 # With ccache, the library's objects are again those of build/.
 install_from_sdist() (
-  say "Building the torch.distributed backend: an sdist, a wheel from that, and pip install"
+  say "Building the Python package: an sdist, a wheel from that, and pip install"
   scratch=$(mktemp -d) || exit
   trap 'rm -rf "$scratch"' EXIT
   "$python" -c 'import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])' "$scratch" &&
     cd "$scratch" && mkdir source && tar -xf ./*.tar.gz -C source --strip-components=1 &&
-    CCACHE_BASEDIR=$scratch/source "$python" -m pip wheel --no-build-isolation --no-deps ./source &&
-    "$python" -m pip install --no-deps --force-reinstall ./*.whl
+    CCACHE_BASEDIR=$scratch/source WIGWAG_TORCH_DIRS=OFF \
+      "$python" -m pip wheel --no-build-isolation --no-deps ./source &&
+    "$python" -m pip install --no-deps --force-reinstall ./*.whl &&
+    CXX="${CMAKE_CXX_COMPILER_LAUNCHER:-} ${CXX:-c++}" "$WIGWAG_VENV/bin/wigwag-build-backend"
 )
 
+# Without isolation, the build keeps its folder and needs no network.
 install_backend() {
   if [[ -n ${FROM_SDIST:-} ]]; then
     install_from_sdist
     return
   fi
-  say "Building the torch.distributed backend: pip install --no-build-isolation ."
+  say "Building the Python package: pip install --no-build-isolation ."
   "$python" -m pip install --no-build-isolation --no-deps .
 }

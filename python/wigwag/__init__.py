@@ -1,10 +1,13 @@
-"""Wigwag's backend for torch.distributed, its errors, and its flags for CUDA streams.
+"""Collective communication: `Communicator` for arrays, and a backend for torch.distributed.
 
-`torch.distributed.init_process_group("wigwag")` works without importing this package.
+Importing this package imports neither torch nor a compiled module. Each is loaded by the first name
+that needs it. `torch.distributed.init_process_group("wigwag")` works without this import.
 """
 
-from wigwag._backend import check, create_process_group, recent_calls
-from wigwag._backend import register as _register
+import importlib as _importlib
+import sys as _sys
+from typing import TYPE_CHECKING
+
 from wigwag._build_info import VERSION as _VERSION
 from wigwag._errors import (
     AbortError,
@@ -16,17 +19,50 @@ from wigwag._errors import (
     SetupError,
     TimeoutError,
 )
-from wigwag._flags import map_pinned_tensor, seq_add_one, wait_flag, write_flag
-from wigwag._membership import finished_before_shrink, finished_calls, grow, join, shrink
+
+if TYPE_CHECKING:
+    from wigwag._backend import check, create_process_group, recent_calls
+    from wigwag._core import (
+        ANY_SOURCE,
+        Communicator,
+        FileStore,
+        MemoryStore,
+        PrefixStore,
+        Received,
+        RedisStore,
+        ReduceOp,
+        Reduction,
+        Registration,
+        Request,
+        Store,
+        TcpStore,
+    )
+    from wigwag._flags import map_pinned_tensor, seq_add_one, wait_flag, write_flag
+    from wigwag._membership import finished_before_shrink, finished_calls, grow, join, shrink
+    from wigwag._options import Options
 
 __all__ = [
+    "ANY_SOURCE",
     "AbortError",
     "ArgumentError",
+    "Communicator",
     "Error",
+    "FileStore",
+    "MemoryStore",
     "MismatchError",
+    "Options",
     "PeerError",
+    "PrefixStore",
+    "Received",
+    "RedisStore",
+    "ReduceOp",
+    "Reduction",
+    "Registration",
+    "Request",
     "ResourceError",
     "SetupError",
+    "Store",
+    "TcpStore",
     "TimeoutError",
     "check",
     "create_process_group",
@@ -43,4 +79,38 @@ __all__ = [
 ]
 __version__ = _VERSION
 
-_register()  # for programs that turn torch's entry points off
+# Where the public names come from that are not imported above. Any other is `_core`'s.
+_NAMES_IN = {
+    "_backend": ["check", "create_process_group", "recent_calls"],
+    "_flags": ["map_pinned_tensor", "seq_add_one", "wait_flag", "write_flag"],
+    "_membership": ["finished_before_shrink", "finished_calls", "grow", "join", "shrink"],
+    "_options": ["Options"],
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'wigwag' has no attribute {name!r}")
+        module = next((module for module, names in _NAMES_IN.items() if name in names), "_core")
+        try:
+            globals()[name] = getattr(_importlib.import_module(f"wigwag.{module}"), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise ModuleNotFoundError(
+                f"wigwag.{name} is for torch, which is not installed. "
+                "wigwag.Communicator works without it.",
+                name="torch",
+            ) from None
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        """Leaves out torch's names until torch is imported, since `help` looks each one up."""
+        for_torch = {*_NAMES_IN["_backend"], *_NAMES_IN["_flags"], *_NAMES_IN["_membership"]}
+        return sorted({*globals(), *__all__} - (set() if _sys.modules.get("torch") else for_torch))
+
+
+# For programs that turn torch's entry points off.
+if (_dist := _sys.modules.get("torch.distributed")) and _dist.is_available():
+    _importlib.import_module("wigwag._backend").register()

@@ -1,3 +1,3 @@
 VERSION: str
-TORCH_VERSION: str
+COMPILER: str
 WITH_CUDA: bool

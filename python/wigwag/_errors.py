@@ -1,13 +1,15 @@
-"""The library's errors, which the extension module raises by these names."""
+"""The library's errors, which the extension modules raise by these names."""
 
 import functools
 from collections.abc import Iterable
 
-from torch.distributed import DistBackendError
+
+class _Base(RuntimeError):
+    """Python can replace only a base class that is not built in. See `derive_from`."""
 
 
-class Error(DistBackendError):
-    """Every failure of the library. It is a `RuntimeError`."""
+class Error(_Base):
+    """Every failure of the library: a `RuntimeError`, and with torch a `DistBackendError`."""
 
     ranks: tuple[int, ...]
     """The ranks at fault, as numbered in the group that failed. Empty if none is to blame."""
@@ -49,6 +51,11 @@ class AbortError(Error):
 
 class ResourceError(Error):
     """Memory, descriptors or another resource ran out. The message names the limit."""
+
+
+def derive_from(base: type[RuntimeError]) -> None:
+    """Makes every `Error` a `base`. torch's class cannot be named without importing torch."""
+    Error.__bases__ = (base,)
 
 
 @functools.cache

@@ -1,36 +1,36 @@
-"""Loads the extension module, which only the torch that it was built for can run."""
+"""Loads the torch backend's extension module, and prepares the process for it."""
 
 import atexit
+import ctypes
 import functools
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from wigwag import _build_info
+import wigwag
+from wigwag import _build_info, _errors
 from wigwag._errors import ArgumentError, Error
 
 _MARKER_SIGNAL = signal.SIGRTMAX - 3  # never sent; see backend/interpreter/ctrl_c.h
 
-
-def _minor_version(version: str) -> list[str]:
-    return version.split(".")[:2]
+_errors.derive_from(dist.DistBackendError)
 
 
 @functools.cache
 def load() -> None:
-    """Makes `wigwag._C` safe to import, or raises an ImportError that says how to rebuild it."""
-    if _minor_version(torch.__version__) != _minor_version(_build_info.TORCH_VERSION):
-        raise ImportError(
-            f"wigwag was built for torch {_build_info.TORCH_VERSION}, but this is torch "
-            f"{torch.__version__}, whose C++ interface differs. Rebuild it in its source folder: "
-            "pip install --no-build-isolation --no-deps --no-cache-dir --force-reinstall ."
-        )
+    """Makes `wigwag._C` importable, which may mean building it. Raises ImportError if it cannot."""
+    from wigwag import _backend_cache
+
+    folder = _backend_cache.backend_folder(Path(torch.__file__).parent)
+    ctypes.CDLL(str(_backend_cache.LIBRARY))  # the module has no path to it
+    wigwag.__path__.append(str(folder))
     from wigwag import _futures, _gates  # these import the module
 
     _futures.install()

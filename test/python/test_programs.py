@@ -1,41 +1,14 @@
 """Whole programs, each in a new interpreter: how they start, and how they end."""
 
-import contextlib
-import importlib.util
-import os
 import re
-import signal
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from programs import EXAMPLES, launch, outcomes
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def launch(*arguments: object, **variables: str) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-W", "ignore", *map(str, arguments)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=os.environ | variables,
-        start_new_session=True,
-    )
-
-
-def outcomes(*programs: subprocess.Popen[str]) -> list[tuple[int, str]]:
-    try:
-        outputs = [program.communicate(timeout=300)[0] for program in programs]
-        return [(p.returncode, output) for p, output in zip(programs, outputs, strict=True)]
-    finally:
-        for program in programs:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(program.pid, signal.SIGKILL)  # its ranks too
 
 
 def run_ranks(body: str, folder: Path, device: str) -> list[tuple[int, str]]:
@@ -245,15 +218,16 @@ for differs in (0, 1):
     assert output.count("never raised") == 2, output
 
 
-def test_it_can_be_imported_before_torch_and_refuses_another_version() -> None:
+def test_it_can_be_imported_before_torch_and_its_errors_are_torchs_too() -> None:
     script = """
-import wigwag, torch.distributed as dist
-wigwag._build_info.TORCH_VERSION = "2.3.0"
+import wigwag, torch, torch.distributed as dist
 dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
+try:
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)
+except dist.DistBackendError as error:
+    print(isinstance(error, wigwag.ArgumentError))
 """
-    ((status, output),) = outcomes(launch("-c", script))
-    assert status == 1 and "ImportError: wigwag was built for torch 2.3.0" in output, output
-    assert "pip install" in output
+    assert outcomes(launch("-c", script)) == [(0, "True\n")]
 
 
 def test_it_serves_cpu_tensors_under_a_torch_without_cuda() -> None:
@@ -270,15 +244,6 @@ dist.all_reduce(torch.ones(1))
 def test_a_broken_package_does_not_break_import_torch() -> None:
     script = "import sys; sys.modules['wigwag'] = None; import torch; print(torch.ones(2).sum())"
     assert outcomes(launch("-c", script)) == [(0, "tensor(2.)\n")]
-
-
-def test_the_extension_exports_only_its_entry_and_the_package_is_typed() -> None:
-    spec = importlib.util.find_spec("wigwag._C")
-    assert spec is not None and spec.origin is not None
-    listing = subprocess.check_output(["nm", "-DC", spec.origin], text=True).splitlines()
-    assert [line.split()[-1] for line in listing if not line.startswith(" ")] == ["PyInit__C"]
-    assert not [line for line in listing if "fmt::" in line or "wigwag::" in line]
-    assert os.path.exists(Path(spec.origin).with_name("py.typed"))
 
 
 def test_the_manuals_first_program() -> None:

@@ -4,7 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
-#include <wigwag/cuda.h>
+#include <wigwag/cuda/communicator.h>
 
 #include <mutex>
 #include <optional>

@@ -3,7 +3,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
-#include <wigwag/cuda.h>
+#include <wigwag/cuda/communicator.h>
+#include <wigwag/cuda/flags.h>
 
 #include <algorithm>
 #include <atomic>

@@ -3,7 +3,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
-#include <wigwag/cuda.h>
+#include <wigwag/cuda/communicator.h>
 
 #include <map>
 #include <thread>
@@ -12,6 +12,7 @@
 #include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/interpreter.h"
+#include "python/library/stream_capture.h"
 
 namespace wigwag::python::cuda {
 namespace {
@@ -50,13 +51,7 @@ cudaStream_t handleOf(c10::Stream stream) {
   return static_cast<cudaStream_t>(stream.native_handle());
 }
 
-bool isCapturing(c10::Stream stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (const cudaError_t error = cudaStreamIsCapturing(handleOf(stream), &status)) {
-    throw CudaError(c10::str("cudaStreamIsCapturing: ", cudaGetErrorString(error)));
-  }
-  return status != cudaStreamCaptureStatusNone;
-}
+bool isCapturing(c10::Stream stream) { return isStreamCapturing(handleOf(stream)); }
 
 c10::Event mark(c10::Stream stream) {
   c10::Event event(at::kCUDA);

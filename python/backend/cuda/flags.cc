@@ -4,7 +4,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
-#include <wigwag/cuda.h>
+#include <wigwag/cuda/flags.h>
+#include <wigwag/cuda/memory.h>
 
 #include <optional>
 

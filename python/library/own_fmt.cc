@@ -1,5 +1,5 @@
-// Defines the one function that the library takes from fmt's shared library. The module then never
-// binds to libtorch's fmt, and its wheel runs where fmt is not installed.
+// Defines the one function that the library takes from fmt's shared library. The package's copy of
+// the library then never binds to libtorch's fmt, and runs where fmt is not installed.
 
 #include <fmt/format.h>
 

@@ -1,0 +1,204 @@
+// The methods of `wigwag.Communicator` that move no data: set-up, groups and failure.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+#include <wigwag/error.h>
+
+#include <string>
+#include <vector>
+
+#include "python/binding/bindings.h"
+#include "python/binding/options.h"
+#include "python/binding/stores.h"
+
+namespace wigwag::binding {
+namespace {
+
+using nb::arg;
+
+// `wigwag.Registration`. It keeps the array, whose memory must not be freed while it is pinned.
+class RegistrationHandle {
+ public:
+  RegistrationHandle(const CommunicatorHandle& owner, nb::handle data)
+      : array_(data, Access::kRead, {"register_buffer", owner.rank(), "data"}),
+        registration_(owner.use("register_buffer", [buffer = array_.buffer()](Communicator& c) {
+          return c.registerBuffer(buffer);
+        })) {}
+  ~RegistrationHandle() {
+    withoutGil([this] { registration_ = {}; });
+  }
+
+ private:
+  Array array_;
+  Registration registration_;
+};
+
+template <class Connect>
+CommunicatorHandle connectWith(nb::handle given, Connect connect) {
+  const Options options = optionsOf(given);
+  return CommunicatorHandle(withoutGil([&] { return connect(options); }));
+}
+
+std::vector<std::string> callExchange(nb::handle exchange, const std::string& own) {
+  const nb::gil_scoped_acquire gil;
+  std::vector<nb::bytes> parts;
+  if (!nb::try_cast(exchange(nb::bytes(own.data(), own.size())), parts))
+    throw ArgumentError("from_exchange: the exchange must return a list of bytes");
+  std::vector<std::string> all;
+  all.reserve(parts.size());
+  for (const nb::bytes& part : parts) all.emplace_back(part.c_str(), part.size());
+  return all;
+}
+
+void bindSetUp(nb::class_<CommunicatorHandle>& type) {
+  type.def(
+      "__init__",
+      [](CommunicatorHandle* self, const StoreHandle& store, int rank, int size, nb::handle given) {
+        new (self) CommunicatorHandle(connectWith(given, [&](const Options& options) {
+          return Communicator(store.store(), rank, size, options);
+        }));
+      },
+      arg("store"), arg("rank"), arg("size"), arg("options") = nb::none(),
+      "Finds the other ranks through `store`.");
+  type.def_static(
+      "from_environment",
+      [](nb::handle given) { return connectWith(given, &Communicator::fromEnvironment); },
+      arg("options") = nb::none(),
+      "Under mpirun or srun, or from RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.");
+  type.def_static(
+      "from_exchange",
+      [](const nb::callable& exchange, int rank, int size, nb::handle given) {
+        return connectWith(given, [&](const Options& options) {
+          return Communicator::fromExchange(
+              [&](const std::string& own) { return callExchange(exchange, own); }, rank, size,
+              options);
+        });
+      },
+      arg("exchange"), arg("rank"), arg("size"), arg("options") = nb::none(),
+      "Finds the other ranks through an allgather of bytes that you already have.");
+  type.def_static(
+      "join",
+      [](const StoreHandle& store, nb::handle given) {
+        return connectWith(given, [&](const Options& options) {
+          return Communicator::join(store.store(), options);
+        });
+      },
+      arg("store"), arg("options") = nb::none(),
+      "Waits until a running group admits this process with `grow`, and returns that group.");
+  type.def_prop_ro("rank", &CommunicatorHandle::rank);
+  type.def_prop_ro("size", &CommunicatorHandle::size);
+  type.def("__repr__", [](const CommunicatorHandle& self) {
+    return nb::str("<wigwag.Communicator, rank {} of {}{}>")
+        .format(self.rank(), self.size(), self.isClosed() ? ", closed" : "");
+  });
+  type.def(
+      "register_buffer",
+      [](const CommunicatorHandle& self, nb::handle data) {
+        return std::make_unique<RegistrationHandle>(self, data);
+      },
+      arg("data"), "Pins `data` for RDMA, for as long as the result lives.");
+}
+
+void bindClosing(nb::class_<CommunicatorHandle>& type) {
+  type.def("close", &CommunicatorHandle::close,
+           "Finishes the calls in flight, and tells the others that this rank left.");
+  type.def("__enter__", [](nb::handle self) { return nb::borrow(self); });
+  type.def(
+      "__exit__",
+      [](CommunicatorHandle& self, nb::handle /*kind*/, nb::handle error, nb::handle /*trace*/) {
+        if (!error.is_none() && !self.isClosed())
+          self.share("close")->abortIfBusy(std::string("it raised ") + nb::repr(error).c_str());
+        self.close();
+      },
+      arg().none(), arg().none(), arg().none());
+
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
+    const nb::handle uncaught = PySys_GetObject("last_value");
+    if (!uncaught.is_valid()) return;
+    OpenCommunicator::abortAllThatAreBusy(std::string("it is exiting on ") +
+                                          nb::repr(uncaught).c_str());
+  }));
+}
+
+void bindGroups(nb::class_<CommunicatorHandle>& type) {
+  type.def(
+      "split",
+      [](const CommunicatorHandle& self, std::optional<int> colour,
+         int key) -> std::optional<CommunicatorHandle> {
+        auto group = self.use(
+            "split", [&](Communicator& c) { return c.split(colour.value_or(kNoColour), key); });
+        if (!group) return std::nullopt;
+        return CommunicatorHandle(std::move(*group));
+      },
+      arg("colour").none(), arg("key") = 0,
+      "A collective that makes one group for each colour. A rank that passes None gets None.");
+  type.def(
+      "subgroup",
+      [](const CommunicatorHandle& self, const std::vector<int>& ranks) {
+        return CommunicatorHandle(
+            self.use("subgroup", [&](Communicator& c) { return c.subgroup(ranks); }));
+      },
+      arg("ranks"), "The group of `ranks`, ranked as listed. Only they call it.");
+  type.def(
+      "grow",
+      [](const CommunicatorHandle& self, const StoreHandle& store, int count) {
+        return CommunicatorHandle(
+            self.use("grow", [&](Communicator& c) { return c.grow(store.store(), count); }));
+      },
+      arg("store"), arg("count"),
+      "A collective that admits `count` processes which call `join`. Returns the group of all.");
+  type.def(
+      "shrink",
+      [](const CommunicatorHandle& self) {
+        return CommunicatorHandle(self.use("shrink", [](Communicator& c) { return c.shrink(); }));
+      },
+      "After a failure, every survivor calls this once and gets a communicator of them all.");
+}
+
+void bindFailure(nb::class_<CommunicatorHandle>& type) {
+  const auto plain = [&type](const char* name, auto method, const char* doc) {
+    type.def(
+        name,
+        [name, method](const CommunicatorHandle& self) {
+          return self.use(name, [method](Communicator& c) { return (c.*method)(); });
+        },
+        doc);
+  };
+  plain("check", &Communicator::check, "Raises the communicator's error, if it has failed.");
+  plain("finished_calls", &Communicator::finishedCalls,
+        "How many collectives have succeeded on this rank.");
+  plain("finished_before_shrink", &Communicator::finishedBeforeShrink,
+        "The number of the old group's last collective that succeeded on every survivor.");
+  plain("recent_calls", &Communicator::recentCalls,
+        "This rank's latest collectives, oldest first, one a line.");
+  type.def(
+      "abort",
+      [](const CommunicatorHandle& self, const std::string& reason) {
+        if (!self.isClosed()) self.use("abort", [&](Communicator& c) { c.abort(reason); });
+      },
+      arg("reason"), "Fails this communicator on every rank, with an AbortError.");
+  type.def(
+      "set_timeout",
+      [](const CommunicatorHandle& self, nb::handle timeout) {
+        const auto time = durationOf(timeout, "timeout");
+        self.use("set_timeout", [time](Communicator& c) { c.setTimeout(time); });
+      },
+      arg("timeout"), "Changes how long a call of this rank may wait with nothing moving.");
+}
+
+}  // namespace
+
+void bindRegistration(nb::module_& module) {
+  const nb::class_<RegistrationHandle> type(module, "Registration", "Keeps an array pinned.");
+}
+
+void bindCommunicator(nb::class_<CommunicatorHandle>& type) {
+  bindSetUp(type);
+  bindClosing(type);
+  bindGroups(type);
+  bindFailure(type);
+}
+
+}  // namespace wigwag::binding

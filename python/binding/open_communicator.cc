@@ -1,0 +1,64 @@
+#include "python/binding/open_communicator.h"
+
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+namespace wigwag::binding {
+namespace {
+
+// Guarded by the GIL. Never destroyed, since daemon threads outlive static destructors.
+std::vector<std::weak_ptr<OpenCommunicator>>& allOpen() {
+  static auto* const all = new std::vector<std::weak_ptr<OpenCommunicator>>;
+  return *all;
+}
+
+bool hasEnded(const std::shared_ptr<PendingCall>& call) { return call->request.isDone(); }
+
+}  // namespace
+
+OpenCommunicator::OpenCommunicator(Communicator communicator)
+    : communicator_(std::move(communicator)) {}
+
+OpenCommunicator::~OpenCommunicator() {
+  withoutGil([this] { communicator_.reset(); });
+}
+
+void OpenCommunicator::keep(std::shared_ptr<PendingCall> call) {
+  calls_.push_back(std::move(call));
+  if (calls_.size() < sweepAt_) return;
+  // Dropping a call may run Python code, and so other threads. That waits until the list is whole.
+  std::vector<std::shared_ptr<PendingCall>> all = std::exchange(calls_, {});
+  for (std::shared_ptr<PendingCall>& kept : all) {
+    if (!hasEnded(kept)) calls_.push_back(std::move(kept));
+  }
+  sweepAt_ = 2 * calls_.size();
+}
+
+void OpenCommunicator::abortIfBusy(std::string_view reason) {
+  if (!std::ranges::all_of(calls_, hasEnded)) withoutGil([&] { communicator_->abort(reason); });
+}
+
+void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
+  for (const std::weak_ptr<OpenCommunicator>& weak : std::vector(allOpen())) {
+    if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->abortIfBusy(reason);
+  }
+}
+
+CommunicatorHandle::CommunicatorHandle(Communicator communicator)
+    : rank_(communicator.rank()),
+      size_(communicator.size()),
+      open_(std::make_shared<OpenCommunicator>(std::move(communicator))) {
+  std::erase_if(allOpen(), [](const auto& weak) { return weak.expired(); });
+  allOpen().push_back(open_);
+}
+
+std::shared_ptr<OpenCommunicator> CommunicatorHandle::share(const char* call) const {
+  if (open_) return open_;
+  throw ArgumentError(std::string(call) + " on rank " + std::to_string(rank_) +
+                      ": the communicator is closed");
+}
+
+}  // namespace wigwag::binding

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <wigwag/communicator.h>
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "python/binding/request.h"
+
+namespace wigwag::binding {
+
+// A communicator and its asynchronous calls, whose arrays must live until it is done with them.
+class OpenCommunicator {
+ public:
+  explicit OpenCommunicator(Communicator communicator);
+  OpenCommunicator(const OpenCommunicator&) = delete;
+  OpenCommunicator& operator=(const OpenCommunicator&) = delete;
+
+  // Finishes the calls in flight.
+  ~OpenCommunicator();
+
+  // Needs no GIL.
+  Communicator& communicator() { return *communicator_; }
+
+  // Keeps `call` until it has ended.
+  void keep(std::shared_ptr<PendingCall> call);
+
+  // For a rank that is failing, and must not wait for calls that its peers may never make.
+  void abortIfBusy(std::string_view reason);
+  static void abortAllThatAreBusy(std::string_view reason);
+
+ private:
+  std::vector<std::shared_ptr<PendingCall>> calls_;
+  std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
+  std::optional<Communicator> communicator_;
+};
+
+// `wigwag.Communicator`. Each call shares the communicator while it runs, so one thread may close
+// the handle while another is in a call.
+class CommunicatorHandle {
+ public:
+  explicit CommunicatorHandle(Communicator communicator);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Throws ArgumentError, which names `call`, once the handle is closed.
+  std::shared_ptr<OpenCommunicator> share(const char* call) const;
+
+  // Runs `action(Communicator&)` without the GIL.
+  template <class Action>
+  auto use(const char* call, Action action) const {
+    const std::shared_ptr<OpenCommunicator> open = share(call);
+    return withoutGil([&] { return action(open->communicator()); });
+  }
+
+  bool isClosed() const { return !open_; }
+  void close() { open_.reset(); }
+
+ private:
+  int rank_;
+  int size_;
+  std::shared_ptr<OpenCommunicator> open_;
+};
+
+}  // namespace wigwag::binding

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <forward_list>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "python/binding/array.h"
+
+namespace wigwag::binding {
+
+// Owns what the description of one call borrows. Each method throws ArgumentError.
+class Operands {
+ public:
+  Operands(const char* call, int rank, int size) : call_(call), rank_(rank), size_(size) {}
+
+  Argument argument(const char* name) const { return {call_, rank_, name}; }
+
+  const Array& borrow(nb::handle object, Access access, const char* name) {
+    return first_ ? others_.emplace_front(object, access, argument(name))
+                  : first_.emplace(object, access, argument(name));
+  }
+
+  // None stands for a buffer that only the root needs.
+  ConstBuffer input(nb::handle object) {
+    return object.is_none() ? Buffer() : borrow(object, Access::kRead, "input").buffer();
+  }
+  Buffer output(nb::handle object) {
+    return object.is_none() ? Buffer() : borrow(object, Access::kWrite, "output").buffer();
+  }
+
+  std::span<const Buffer> writableList(const std::vector<nb::object>& objects, const char* name) {
+    for (const nb::object& object : objects)
+      list_.push_back(borrow(object, Access::kWrite, name).buffer());
+    return list_;
+  }
+
+  Buffer ownPartOf(Buffer whole, const char* name) const {
+    const std::size_t count = whole.count() / size_;
+    if (count * size_ != whole.count()) {
+      argument(name).refuse("has " + std::to_string(whole.count()) +
+                            " elements, which do not divide among " + std::to_string(size_) +
+                            " ranks");
+    }
+    return whole.slice(count * rank_, count);
+  }
+
+  Counts counts(const std::vector<std::int64_t>& given, const char* name) {
+    for (const std::int64_t count : given) {
+      if (count < 0) argument(name).refuse("has the negative count " + std::to_string(count));
+    }
+    return counts_.emplace_front(given.begin(), given.end());
+  }
+
+ private:
+  const char* call_;
+  int rank_;
+  int size_;
+  std::optional<Array> first_;  // so that a call in place allocates nothing
+  std::forward_list<Array> others_;
+  std::vector<Buffer> list_;
+  std::forward_list<std::vector<std::size_t>> counts_;
+};
+
+}  // namespace wigwag::binding

@@ -1,0 +1,172 @@
+"""Whole programs that use `wigwag.Communicator`, where torch cannot be imported."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from programs import EXAMPLES, launch, outcomes
+
+MPIRUN = shutil.which("mpirun.openmpi")
+needs_mpirun = pytest.mark.skipif(MPIRUN is None, reason="needs Open MPI")
+FITTED = "ranks: weights 0.000 1.000 2.000 3.000 4.000 5.000 6.000 7.000\n"
+
+
+@pytest.fixture(autouse=True)
+def without_torch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('no torch', name='torch')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("WIGWAG_INTERFACE", "lo")
+
+
+def run_ranks(size: int, body: str, folder: Path) -> list[tuple[int, str]]:
+    script = f"""
+import os, signal, sys, threading, time, numpy as np, wigwag
+rank = int(sys.argv[1])
+store = wigwag.FileStore("{folder}/store")
+world = wigwag.Communicator(store, rank, {size})
+data = np.arange(4.0) + rank
+store.set(f"ready{{rank}}", b"1")  # not a collective, which the first rank's failure could fail
+while not all(store.get(f"ready{{other}}") for other in range({size})):
+    time.sleep(0.001)
+{textwrap.dedent(body)}"""
+    return outcomes(*[launch("-c", script, rank) for rank in range(size)])
+
+
+def mpirun(size: int, *arguments: object) -> str:
+    command = [MPIRUN, "--allow-run-as-root", "--oversubscribe", "--timeout", 120, "-np", size]
+    command += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    return subprocess.check_output(
+        list(map(str, [*command, sys.executable, *arguments])), text=True
+    )
+
+
+def test_only_torchs_functions_need_torch() -> None:
+    script = """
+import pydoc, sys, wigwag
+assert not {"torch", "numpy", "wigwag._core"} & {*sys.modules}
+assert issubclass(wigwag.PeerError, RuntimeError) and not hasattr(wigwag, "nothing")
+assert "allreduce_async" in pydoc.render_doc(wigwag)
+wigwag.shrink
+"""
+    ((status, output),) = outcomes(launch("-c", script))
+    assert status == 1 and "wigwag.shrink is for torch, which is not installed" in output, output
+
+
+def test_a_program_does_not_import_a_torch_that_is_there(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
+    script = """
+import importlib.util, sys, wigwag
+try:
+    wigwag.Communicator(wigwag.MemoryStore(), 0, 1, wigwag.Options(timeout=9)).allreduce(b"a")
+except wigwag.ArgumentError:
+    print(importlib.util.find_spec("torch").origin.endswith("__init__.py"), "torch" in sys.modules)
+"""
+    assert outcomes(launch("-c", script)) == [(0, "True False\n")]
+
+
+@needs_mpirun
+def test_the_example_under_mpirun() -> None:
+    assert mpirun(3, EXAMPLES / "least_squares.py") == f"3 {FITTED}"
+
+
+def test_the_example_with_the_variables_of_srun() -> None:
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0"}
+    step |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+    ranks = [launch(EXAMPLES / "least_squares.py", SLURM_PROCID=rank, **step) for rank in "01"]
+    assert outcomes(*ranks) == [(0, f"2 {FITTED}"), (0, "")]
+
+
+@needs_mpirun
+@pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
+def test_the_benchmark_beside_mpi4py() -> None:
+    output = mpirun(2, EXAMPLES / "bench_numpy.py", "--bytes", 1 << 22, "--rounds", 1)
+    assert output.splitlines()[-1].split()[0] == str(1 << 22)
+
+
+def test_the_survivors_of_a_death_shrink_and_go_on(tmp_path: Path) -> None:
+    body = """
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        world.allreduce(data.copy())
+    except wigwag.PeerError as error:
+        world = world.shrink()
+        world.allreduce(data)
+        print(error.ranks, world.rank, world.size, data)
+    """
+    assert run_ranks(3, body, tmp_path) == [
+        (0, "(1,) 0 2 [2. 4. 6. 8.]\n"),
+        (-9, ""),
+        (0, "(1,) 1 2 [2. 4. 6. 8.]\n"),
+    ]
+
+
+def test_ctrl_c_ends_a_wait_and_aborts_the_group(tmp_path: Path) -> None:
+    body = """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setswitchinterval(1000)  # the thread runs on only when the call releases the GIL
+    def interrupt():
+        about_to_wait.wait()
+        os.kill(os.getpid(), signal.SIGINT)
+    about_to_wait = threading.Event()
+    try:
+        if rank == 0:
+            threading.Thread(target=interrupt).start()
+            about_to_wait.set()
+        world.receive(data, 1 - rank)
+    except (KeyboardInterrupt, wigwag.AbortError) as error:
+        print(type(error).__name__, "interrupted" in str(error))
+    """
+    assert run_ranks(2, body, tmp_path) == [
+        (0, "KeyboardInterrupt False\n"),
+        (0, "AbortError True\n"),
+    ]
+
+
+def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path) -> None:
+    body = """
+    if rank == 0:
+        world.send_async(np.arange(1e6), 1)
+    else:
+        world.receive(large := np.zeros(10**6), 0)
+        print(np.array_equal(large, np.arange(1e6)))
+    """
+    assert run_ranks(2, body, tmp_path) == [(0, ""), (0, "True\n")]
+
+
+def test_an_uncaught_exception_does_not_wait_for_calls_in_flight(tmp_path: Path) -> None:
+    body = """
+    if rank == 0:
+        request = world.allreduce_async(data)
+        raise KeyError("oops")
+    world.receive(data, 0)
+    """
+    (first, _), (second, output) = run_ranks(2, body, tmp_path)
+    assert (first, second) == (1, 1)
+    assert "wigwag.AbortError" in output and "exiting on KeyError('oops')" in output, output
+
+
+def test_a_daemon_thread_whose_call_ends_during_shutdown_does_no_harm(tmp_path: Path) -> None:
+    body = """
+    class Last:
+        def __del__(self, sleep=time.sleep):
+            assert self.is_finalizing()
+            self.world.send(b"a", 1)
+            self.world.receive(self.byte, 1, 1)
+            sleep(0.2)  # lets the thread ask for the GIL; the test passes without it
+    if rank == 0:
+        threading.Thread(target=world.receive, args=(data, 1), daemon=True).start()
+        sys.last = last = Last()
+        last.world, last.byte, last.is_finalizing = world, bytearray(1), sys.is_finalizing
+        del last
+    else:
+        world.receive(bytearray(1), 0)
+        world.send(data, 0)
+        world.send(b"b", 0, 1)
+    """
+    assert run_ranks(2, body, tmp_path) == [(0, ""), (0, "")]
