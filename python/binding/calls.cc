@@ -115,7 +115,7 @@ CollectiveOp between(Operands& in, Object input, Object output, CollectiveOp op)
 }
 
 void bindReducingCalls(nb::class_<CommunicatorHandle>& type) {
-  const auto opArg = arg("op") = ReduceOp::kSum;
+  const auto opArg = arg("op").noconvert() = ReduceOp::kSum;  // or any int would pass for one
   define(
       type, "allreduce", "Every rank gets the reduction of all ranks' elements, in place.",
       +[](Operands& in, Object data, Op op) {

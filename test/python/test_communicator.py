@@ -345,6 +345,8 @@ def test_other_bad_arguments_are_refused_and_the_group_goes_on() -> None:
         for cause, attempt in refused.items():
             with pytest.raises(wigwag.ArgumentError, match=cause):
                 attempt()
+        with pytest.raises(TypeError, match="ReduceOp"):
+            world.allreduce(blank(2), op=3)
         data = of(world.rank, 5)
         world.allreduce(data)
         assert_array_equal(data, total(2, 5))
