@@ -19,8 +19,8 @@ mpi = MPI.COMM_WORLD
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bytes", type=int, nargs="+", default=[8, 1 << 10, 1 << 16, 1 << 22])
-    parser.add_argument("--rounds", type=int, default=21, help="turns of each library")
+    parser.add_argument("--bytes", type=int, nargs="+", default=[8, 1 << 10, 1 << 16])
+    parser.add_argument("--rounds", type=int, default=201, help="turns of each library")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or min(arguments.bytes) < 4:
         parser.error("it takes at least 1 round and 4 bytes")
@@ -43,7 +43,7 @@ def main() -> None:
         if not np.array_equal(data, positions * world.size + sum(range(world.size))):
             raise SystemExit(f"{run.__name__} gave a wrong sum")
         data[:] = 0  # repeated sums would overflow
-        calls = max(5, min(2000, 4_000_000 // count))
+        calls = max(1, min(200, 200_000 // count))  # short, so that most turns are not preempted
         mpi.Barrier()
         start = time.perf_counter()
         run(data, calls)

@@ -79,36 +79,44 @@ __all__ = [
 ]
 __version__ = _VERSION
 
-# Where the public names come from that are not imported above. Any other is `_core`'s.
-_NAMES_IN = {
-    "_backend": ["check", "create_process_group", "recent_calls"],
-    "_flags": ["map_pinned_tensor", "seq_add_one", "wait_flag", "write_flag"],
-    "_membership": ["finished_before_shrink", "finished_calls", "grow", "join", "shrink"],
-    "_options": ["Options"],
+# The module of each name that needs torch.
+_FOR_TORCH = {
+    **dict.fromkeys(["check", "create_process_group", "recent_calls"], "_backend"),
+    **dict.fromkeys(["map_pinned_tensor", "seq_add_one", "wait_flag", "write_flag"], "_flags"),
+    **dict.fromkeys(["finished_before_shrink", "finished_calls"], "_membership"),
+    **dict.fromkeys(["grow", "join", "shrink"], "_membership"),
 }
+
+
+def _import_torch(wanted: str) -> None:
+    """Before any module of ours does, since torch's entry point cannot use a half-imported one."""
+    try:
+        _importlib.import_module("torch")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            f"wigwag.{wanted} is for torch, which is not installed. "
+            "wigwag.Communicator works without it.",
+            name="torch",
+        ) from None
+
 
 if not TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'wigwag' has no attribute {name!r}")
-        module = next((module for module, names in _NAMES_IN.items() if name in names), "_core")
-        try:
-            globals()[name] = getattr(_importlib.import_module(f"wigwag.{module}"), name)
-        except ModuleNotFoundError as error:
-            if error.name != "torch":
-                raise
-            raise ModuleNotFoundError(
-                f"wigwag.{name} is for torch, which is not installed. "
-                "wigwag.Communicator works without it.",
-                name="torch",
-            ) from None
+        if name in _FOR_TORCH:
+            _import_torch(name)
+        module = _FOR_TORCH.get(name, "_options" if name == "Options" else "_core")
+        globals()[name] = getattr(_importlib.import_module(f"wigwag.{module}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
         """Leaves out torch's names until torch is imported, since `help` looks each one up."""
-        for_torch = {*_NAMES_IN["_backend"], *_NAMES_IN["_flags"], *_NAMES_IN["_membership"]}
-        return sorted({*globals(), *__all__} - (set() if _sys.modules.get("torch") else for_torch))
+        hidden = () if _sys.modules.get("torch") else _FOR_TORCH
+        return sorted({*globals(), *__all__}.difference(hidden))
 
 
 # For programs that turn torch's entry points off.

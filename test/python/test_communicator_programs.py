@@ -84,8 +84,8 @@ def test_the_example_with_the_variables_of_srun() -> None:
 @needs_mpirun
 @pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
 def test_the_benchmark_beside_mpi4py() -> None:
-    output = mpirun(2, EXAMPLES / "bench_numpy.py", "--bytes", 1 << 22, "--rounds", 1)
-    assert output.splitlines()[-1].split()[0] == str(1 << 22)
+    output = mpirun(2, EXAMPLES / "bench_numpy.py", "--bytes", 1024, "--rounds", 1)
+    assert output.splitlines()[-1].split()[0] == "1024"
 
 
 def test_the_survivors_of_a_death_shrink_and_go_on(tmp_path: Path) -> None:

@@ -220,6 +220,7 @@ for differs in (0, 1):
 
 def test_it_can_be_imported_before_torch_and_its_errors_are_torchs_too() -> None:
     script = """
+from wigwag import check
 import wigwag, torch, torch.distributed as dist
 dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
 try:
