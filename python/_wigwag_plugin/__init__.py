@@ -3,6 +3,8 @@
 Every `import torch` in this environment loads this module, so it imports nothing until it must.
 """
 
+import os
+
 
 def register() -> None:
     """Called by torch 2.14 and later when a program first asks for the name."""
@@ -16,7 +18,13 @@ def register_on_import() -> None:
     try:
         import torch.distributed as dist
 
-        if dist.is_available() and not hasattr(dist.Backend, "_ensure_backend_registered"):
+        if not dist.is_available():
+            return
+        if os.environ.get("WIGWAG_REPLACE"):
+            from wigwag._replace import install
+
+            install()
+        if not hasattr(dist.Backend, "_ensure_backend_registered"):
             register()
     except Exception as error:
         import warnings

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from wigwag import _extension
+from wigwag import _extension, _replace
 from wigwag._errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ _successor_awaits_group = False
 def register() -> None:
     """Makes the name known, without loading the extension module or starting CUDA."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_devices())
+    _replace.install()
 
 
 def _devices() -> list[str]:
@@ -45,6 +46,27 @@ def prepare_process() -> None:
 
 def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend:
     # `pg_options` are another backend's, if any: programs pass NCCL's whatever the backend is.
+    reconfigurable = getattr(group, "enable_reconfigure", False)
+    arguments = group.store, group.group_rank, group.group_size, group.timeout
+    backend = create_in_job(*arguments, reconfigurable, group.global_ranks_in_group)
+    is_new_default = not dist.is_initialized() and backend is not _successor
+    if is_new_default and not reconfigurable:
+        if torch.cuda.is_initialized():
+            backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
+        else:
+            backend.connect_chosen_devices(None, 0)
+    return backend
+
+
+def create_in_job(
+    store: Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    reconfigurable: bool,
+    global_ranks: list[int],
+) -> _C.Backend:
+    """The backend of a group that torch keeps track of. No `global_ranks` means all."""
     prepare_process()
     from wigwag import _C
 
@@ -54,24 +76,33 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
         if _successor_awaits_group:
             return _successor
         if _successor is backend_of(dist.group.WORLD):
-            ranks = group.global_ranks_in_group or list(range(group.group_size))
-            return _successor.subgroup(group.store, ranks, group.timeout)
+            return _successor.subgroup(store, global_ranks or list(range(size)), timeout)
+    create = _C.create_unconnected_backend if reconfigurable else _C.create_backend
+    return create(store, rank, size, timeout)
 
-    arguments = group.store, group.group_rank, group.group_size, group.timeout
-    if getattr(group, "enable_reconfigure", False):
-        return _C.create_unconnected_backend(*arguments)
-    backend = _C.create_backend(*arguments)
-    if not dist.is_initialized():  # so this is the default group
-        if torch.cuda.is_initialized():
-            backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
-        else:
-            backend.connect_chosen_devices(None, 0)
-    return backend
+
+def create_standalone(
+    store: Store, rank: int, size: int, timeout: timedelta | None, reconfigurable: bool
+) -> _C.Backend:
+    """A backend that has nothing to do with the default group, from a program's own arguments."""
+    check_store(store)
+    if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
+        raise ArgumentError(f"rank {rank!r} is not one of a group of {size!r} ranks")
+    if reconfigurable and not hasattr(dist.ProcessGroup, "reconfigure"):
+        raise ArgumentError(f"reconfigure needs torch 2.14 or later, not {torch.__version__}")
+    timeout = checked_timeout(timeout)
+    prepare_process()
+    from wigwag import _C
+
+    create = _C.create_unconnected_backend if reconfigurable else _C.create_backend
+    return create(store, rank, size, timeout)
 
 
 def make_default(backend: _C.Backend, name: str, store: Store, device: torch.device | None) -> None:
     """Makes the default group, of which there must be none, from a backend that is connected."""
     global _successor, _successor_awaits_group
+    if NAME not in name and not _replace.is_on():
+        raise ArgumentError(f"the job runs with {_replace.VARIABLE}=gloo, so set it here too")
     _successor, _successor_awaits_group = backend, True
     excepthook = sys.excepthook  # torch wraps it once more for each default group
     try:
@@ -102,17 +133,7 @@ def create_process_group(
     torch does not keep track of it: end it with its `shutdown()` or `abort()`. With
     `enable_reconfigure`, this returns at once, and the group connects in its `reconfigure`.
     """
-    check_store(store)
-    if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
-        raise ArgumentError(f"rank {rank!r} is not one of a group of {world_size!r} ranks")
-    if enable_reconfigure and not hasattr(dist.ProcessGroup, "reconfigure"):
-        raise ArgumentError(f"reconfigure needs torch 2.14 or later, not {torch.__version__}")
-    timeout = checked_timeout(timeout)
-    prepare_process()
-    from wigwag import _C
-
-    create = _C.create_unconnected_backend if enable_reconfigure else _C.create_backend
-    backend = create(store, rank, world_size, timeout)
+    backend = create_standalone(store, rank, world_size, timeout, enable_reconfigure)
     group = dist.ProcessGroup(store, rank, world_size)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
     for device in _devices():
@@ -142,7 +163,7 @@ def _skip_flight_recorder() -> None:
     self_recording = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", None)
     asked = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
     if isinstance(self_recording, set) and not asked:
-        self_recording.add(NAME)
+        self_recording.update([NAME, "gloo"] if _replace.is_on() else [NAME])
 
 
 def backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
