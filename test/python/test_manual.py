@@ -12,7 +12,7 @@ MANUAL = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob(
 
 def test_it_names_all_that_is_public_and_nothing_else() -> None:
     qualified = set(re.findall(r"(?<![\w/.])wigwag\.([A-Za-z_]\w+)", MANUAL))
-    assert qualified <= {*wigwag.__all__}
+    assert qualified <= {*wigwag.__all__, "jax"}  # `import *` must not hide JAX itself
     assert [name for name in wigwag.__all__ if not re.search(rf"[`.]{name}\b", MANUAL)] == []
 
 

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <wigwag/communicator.h>
+#include <wigwag/error.h>
+
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+namespace wigwag::jax {
+
+// The error for a group that XLA uses although nobody announced it.
+ArgumentError unknownGroup();
+
+// This process's end of a JAX job, in which a rank is a process index. Any thread may call.
+class Job {
+ public:
+  explicit Job(Communicator world);
+
+  // The job of JAX's present CPU client. `current` throws if there is none.
+  static std::shared_ptr<Job> current();
+  static void makeCurrent(std::shared_ptr<Job> job);
+
+  Communicator& world() { return *world_; }
+
+  // Says which ranks XLA's next group has, in their order there. XLA does not tell MPI that, so
+  // wigwag/_jax/groups.py announces each group and then makes XLA ask for it.
+  void announceGroup(std::vector<int> ranks);
+
+  // Connects the announced group, in which this rank must have the position `rank`.
+  std::shared_ptr<Communicator> takeGroup(int rank);
+
+  // Fails every group on every rank. XLA cannot recover one, so no peer is left waiting.
+  void abort(std::string_view reason);
+
+ private:
+  const std::shared_ptr<Communicator> world_;
+  std::mutex mutex_;
+  std::vector<int> announced_;                          // guarded by mutex_
+  std::vector<std::weak_ptr<Communicator>> subgroups_;  // guarded by mutex_
+};
+
+}  // namespace wigwag::jax

@@ -1,0 +1,1 @@
+"""The parts of `wigwag.jax`. Only `groups` imports JAX."""

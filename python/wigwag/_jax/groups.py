@@ -1,0 +1,69 @@
+"""Makes the groups of a computation before it first runs.
+
+XLA makes a group with MPI_Comm_split when it first needs it, and keeps it for good. But only the
+members call that, and they say neither who the others are nor how many. So each group is announced
+to the library, and then a small all_gather on exactly its devices makes XLA ask for it. A group
+that was missed is an error in the library, and never a wrong result.
+"""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from wigwag._errors import ArgumentError
+from wigwag._jax.library import Library
+from wigwag._jax.replica_groups import groups_in
+
+
+class Groups:
+    """Those of one CPU client."""
+
+    def __init__(self, library: Library, client: Any) -> None:
+        self._library = library
+        self.client = client
+        self._lock = threading.Lock()
+        self._made: set[tuple[int, ...]] = set()  # by the devices' ids
+        self._thread = threading.local()
+
+    def make_for(self, name: str, executable: Any, devices: Sequence[Any]) -> None:
+        if getattr(self._thread, "is_making_one", False):
+            return
+        program = "\n".join(module.to_string() for module in executable.hlo_modules())
+        groups = groups_in(program, len(devices))
+        process, count = Counter(device.process_index for device in devices).most_common(1)[0]
+        if groups and count > 1:
+            raise ArgumentError(
+                f"{name} has collectives and runs on {count} devices of process {process}, but "
+                "Wigwag serves one device for each process. Start a process for each device"
+            )
+        with self._lock:
+            for group in groups:
+                members = [devices[index] for index in group]
+                ids = tuple(device.id for device in members)
+                own = [d for d in members if d.process_index == self.client.process_index()]
+                if own and ids not in self._made:
+                    # A new thread has none of the caller's contexts, such as its mesh or trace.
+                    with ThreadPoolExecutor(1) as thread:
+                        thread.submit(self._make, members, own[0]).result()
+                    self._made.add(ids)
+
+    def _make(self, members: list[Any], own: Any) -> None:
+        self._thread.is_making_one = True
+        mesh = jax.sharding.Mesh(np.array(members), ("group",))
+        spec = jax.sharding.PartitionSpec("group")
+        with jax.disable_jit(False), jax.transfer_guard("allow"):
+            value = jax.device_put(np.array([self._library.confirmation], np.int32), own)
+            values = jax.make_array_from_single_device_arrays(
+                (len(members),), jax.sharding.NamedSharding(mesh, spec), [value]
+            )
+            # Not a psum, for which XLA makes no group in a program on one device.
+            gather = functools.partial(jax.lax.all_gather, axis_name="group")
+            mapped = jax.shard_map(gather, mesh=mesh, in_specs=spec, out_specs=spec)
+            self._library.announce_group([device.process_index for device in members])
+            jax.jit(mapped)(values).block_until_ready()
