@@ -23,6 +23,8 @@ import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
     from wigwag import _C
 
 VARIABLE = "WIGWAG_REPLACE"
@@ -104,7 +106,11 @@ def _noting_global_ranks(new_group: Callable[..., Any]) -> Callable[..., Any]:
         names = {pair.rpartition(":")[2] for pair in str(given["backend"]).lower().split(",")}
         if {"gloo", "ucc"} <= names:
             raise ArgumentError(f"with {VARIABLE}, gloo and ucc each need a group of their own")
-        return _call_with(list(given["global_ranks_in_group"]), new_group, *args, **kwargs)
+        group, store = _call_with(list(given["global_ranks_in_group"]), new_group, *args, **kwargs)
+        # Once a backend has been registered, torch 2.11 gives "cpu:gloo" no default backend.
+        if "gloo" in names and isinstance(group, dist.ProcessGroup) and group.name() == "undefined":
+            group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        return group, store
 
     return wrapper
 
@@ -145,7 +151,7 @@ def _replacement_for(gloo: type) -> type:
 
 
 def _create(
-    store: dist.Store,
+    store: Store,
     rank: int,
     size: int,
     timeout: Any = None,

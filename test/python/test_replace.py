@@ -47,9 +47,10 @@ def test_it_serves_every_way_of_asking_for_gloo_and_says_so_once(tmp_path: Path)
             start(name, index)
             check()
             dist.destroy_process_group()
-        start(device_id=torch.device("cpu", 0), name="by device")
-        check()
-        dist.destroy_process_group()
+        if torch.__version__ >= "2.16":  # 2.11 takes only accelerators
+            start(device_id=torch.device("cpu", 0), name="by device")
+            check()
+            dist.destroy_process_group()
         if not torch.cuda.is_available():
             start(name="by default")
             check()
