@@ -71,12 +71,13 @@ def _install_hooks(mpi: library.Library) -> None:
         mpi.connect(job.process_id, job.num_processes, allgather)
         atexit.register(_abort_if_failing, mpi)
         config.update("jax_cpu_collectives_implementation", "mpi")
-        groups = Groups(mpi, make_client())
-        return groups.client
+        client = make_client()
+        groups = Groups(mpi, client)
+        return client
 
     @functools.wraps(build_call)
     def build_call_with_groups(unloaded: Any) -> Any:
-        if groups is not None and unloaded.backend is groups.client:
+        if groups is not None and groups.are_of(unloaded.backend):
             groups.make_for(unloaded.name, unloaded.xla_executable, list(unloaded.device_list))
         return build_call(unloaded)
 

@@ -3,12 +3,14 @@
 Its last line gives the statuses with which the ranks ended.
 """
 
+import atexit
 import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,6 +93,11 @@ def check_axis(mesh: Mesh, axis: Any, ranks: list[int], count: int = 12, dtype: 
     if not np.iscomplexobj(rows):
         want += [rows.min(0), rows.max(0)]
     same(apply(everything, mesh, rows[me]), np.concatenate(want))
+
+
+def wait_for(file: str) -> None:
+    while not Path(file).exists():
+        time.sleep(0.001)
 
 
 def psum(row: Any) -> Any:
@@ -199,8 +206,7 @@ def death() -> None:
         apply(psum, mesh, values_of(rank)[0])
     print("told", flush=True)
     if rank == 0:  # its coordinator must outlive the other survivor
-        while not Path("told").exists():
-            os.sched_yield()
+        wait_for("told")
     Path("told").touch()
     os._exit(0)  # JAX's own exit would wait for the dead rank
 
@@ -213,6 +219,22 @@ def uncaught_exception() -> None:
         raise KeyError("typo")
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"rank 1.*KeyError\('typo'\)"):
         apply(psum, mesh, values_of(rank)[0])
+
+
+def exit_with_calls_queued() -> None:
+    start()
+    sharding = NamedSharding(mesh_of(range(size)), PartitionSpec("i"))
+    rows = jax.make_array_from_process_local_data(sharding, values_of(rank, 100_000))
+    mix = jax.jit(lambda rows: rows.max(0) + 0 * rows, out_shardings=sharding)
+    mix(rows).block_until_ready()
+    if rank == 0:
+        atexit.register(Path("exiting").touch)
+    else:
+        wait_for("exiting")
+    for _ in range(5):
+        rows = mix(rows)
+    if rank != 0:
+        same(np.asarray(rows.addressable_data(0))[0], values_of(range(size), 100_000).max(0))
 
 
 def unsupported() -> None:

@@ -25,6 +25,7 @@ def run_ranks(scenario: str, size: int, folder: Path, **variables: str) -> tuple
         ("pool_threads", 3),
         ("mismatch", 3),
         ("mismatched_permutation", 2),
+        ("exit_with_calls_queued", 2),
         ("unsupported", 2),
         ("missed_group", 2),
         ("absent_rank", 2),
@@ -101,7 +102,7 @@ def test_the_training_example_matches_gloo(tmp_path: Path) -> None:
     assert status == 0 and "\nok: " in output, output
     first, last = re.findall(r"^wigwag: loss ([\d.]+) at first, ([\d.]+)", output, re.M)[0]
     assert float(last) < float(first) / 2
-    assert re.search(r"wigwag.*3 ranks", output), output
+    assert len(re.findall(r"^wigwag: rank \d of 3: ", output, re.M)) == 3, output
 
 
 def test_the_example_that_measures(tmp_path: Path) -> None:

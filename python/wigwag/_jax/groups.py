@@ -8,6 +8,7 @@ that was missed is an error in the library, and never a wrong result.
 
 import functools
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,10 +27,14 @@ class Groups:
 
     def __init__(self, library: Library, client: Any) -> None:
         self._library = library
-        self.client = client
+        self._client = weakref.ref(client)  # JAX destroys it at exit
+        self._process = client.process_index()
         self._lock = threading.Lock()
         self._made: set[tuple[int, ...]] = set()  # by the devices' ids
         self._thread = threading.local()
+
+    def are_of(self, client: Any) -> bool:
+        return client is self._client()
 
     def make_for(self, name: str, executable: Any, devices: Sequence[Any]) -> None:
         if getattr(self._thread, "is_making_one", False):
@@ -46,7 +51,7 @@ class Groups:
             for group in groups:
                 members = [devices[index] for index in group]
                 ids = tuple(device.id for device in members)
-                own = [d for d in members if d.process_index == self.client.process_index()]
+                own = [d for d in members if d.process_index == self._process]
                 if own and ids not in self._made:
                     # A new thread has none of the caller's contexts, such as its mesh or trace.
                     with ThreadPoolExecutor(1) as thread:

@@ -6,7 +6,6 @@ model = tiny.language_model()
 arguments = TrainingArguments(
     output_dir="output",
     use_cpu=True,
-    ddp_backend="gloo",
     per_device_train_batch_size=4,
     num_train_epochs=1,
     optim="sgd",
