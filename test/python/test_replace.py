@@ -93,12 +93,18 @@ def test_gloos_options_and_constructors_give_their_timeout(tmp_path: Path) -> No
             assert data.tolist() == [1, 3, 5]
             torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
 
+        class Derived(ProcessGroupGloo):
+            pass
+        derived = Derived(dist.FileStore(f"{folder}/derived", size), rank, size)
+        assert derived.name() == "gloo" and isinstance(derived, ProcessGroupGloo)
+        assert not isinstance(backend, Derived)
+
         start("gloo", pg_options=options)
         check(dist.new_group(backend="gloo", pg_options=options))
         dist.distributed_c10d._set_pg_timeout(seconds(99))
         assert server().options._timeout == seconds(99)
     """
-    assert run(body, tmp_path, WIGWAG_REPLACE="gloo") == ANNOUNCEMENT
+    assert run(body, tmp_path, WIGWAG_REPLACE="gloo").count(ANNOUNCEMENT) == 1
 
 
 def test_ddp_trains_on_a_group_that_is_still_called_gloo(tmp_path: Path) -> None:
