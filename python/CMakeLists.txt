@@ -2,6 +2,7 @@
 #
 #   wigwag/lib/libwigwag-python.so   the library, which every other part links
 #   wigwag/_core.*.so                the binding that needs no torch
+#   wigwag/libwigwag_jax.so          what XLA calls for its CPU collectives
 #   wigwag/bin/                      the tools
 #   wigwag/backend_source/           what is needed to build the torch backend for any torch
 #   wigwag/backend_prebuilt/         the torch backend, for each of WIGWAG_TORCH_DIRS
@@ -58,6 +59,9 @@ target_compile_options(wigwag_binding PRIVATE $<$<CONFIG:Release>:-O2>)
 target_include_directories(wigwag_binding PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(wigwag_binding PRIVATE wigwag::wigwag)
 wigwag_add_to_package(wigwag_binding wigwag)
+
+add_subdirectory(jax)
+wigwag_add_to_package(wigwag_jax wigwag)
 
 # The tools, without the examples that WIGWAG_TOOLS would add. Their folders in the build tree are
 # the usual ones, so that ccache finds the objects of a plain build.

@@ -117,6 +117,18 @@ set_up_package_build() {
 # set_up_python MODULE...: the same, and torch.
 set_up_python() { set_up_package_build torch "$@"; }
 
+# What the tests of test/frameworks/ need. The torch that is installed stays.
+set_up_frameworks() {
+  local module torch
+  has_command ip || [[ -x /usr/sbin/ip ]] || apt_install iproute2
+  for module in accelerate deepspeed jax lightning ray transformers; do
+    has_module "$python" "$module" && continue
+    torch=$("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')
+    DS_ACCELERATOR=cpu DS_BUILD_OPS=0 pip_install "torch==$torch" -r test/frameworks/requirements.txt
+    return
+  done
+}
+
 is_new_compiler() {
   printf '#if !defined(__clang__) && __GNUC__ < 12\n#error\n#endif\n' | "$1" -E -x c++ - &>/dev/null
 }

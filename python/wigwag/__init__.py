@@ -21,6 +21,7 @@ from wigwag._errors import (
 )
 
 if TYPE_CHECKING:
+    from wigwag import jax as jax
     from wigwag._backend import check, create_process_group, recent_calls
     from wigwag._core import (
         ANY_SOURCE,
@@ -105,6 +106,8 @@ def _import_torch(wanted: str) -> None:
 if not TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> object:
+        if name == "jax":  # not in `__all__`, or `import *` would hide JAX itself
+            return _importlib.import_module("wigwag.jax")
         if name not in __all__:
             raise AttributeError(f"module 'wigwag' has no attribute {name!r}")
         if name in _FOR_TORCH:
