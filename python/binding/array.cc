@@ -58,6 +58,7 @@ DataType typeOfFormat(std::string_view format, std::size_t size, const Argument&
   if (format == "?") return kBool;
   if (format == "Zf") return kComplex64;
   if (format == "Zd") return kComplex128;
+  if (format == "B" && size != 1) return kOpaque;  // a union or a packed structure of ctypes
   if (format.size() == 1 && format.find_first_of("bhilqn") == 0) return integerType(true, size);
   if (format.size() == 1 && format.find_first_of("BHILQNc") == 0) return integerType(false, size);
   if (hasObjects(format))
@@ -193,6 +194,9 @@ void Array::borrowDlpack(nb::handle object, Access access) {
     argument_.refuse("is of type " + textOf(nb::inst_name(object)) +
                      ", which has neither the buffer protocol nor DLPack. Pass an array.");
   }
+  // torch exports such a tensor without its sign.
+  if (nb::hasattr(object, "is_neg") && nb::bool_(object.attr("is_neg")()))
+    argument_.refuse("is a negated view of its memory. Pass its resolve_neg().");
   const nb::object capsule = capsuleOf(object);
   if (nb::ndarray<> writable; nb::try_cast(capsule, writable, /*convert=*/false)) {
     tensor_ = nb::ndarray<nb::ro>(writable);

@@ -23,8 +23,8 @@ struct Argument {
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
-// Borrows the host memory of an object that has the buffer protocol or DLPack, with no copy. The
-// object can neither free nor move that memory meanwhile.
+// Borrows the host memory of an object that has the buffer protocol or DLPack, with no copy, and
+// keeps the object alive. That does not stop torch's `resize_` from freeing the memory.
 class Array {
  public:
   // Throws ArgumentError.

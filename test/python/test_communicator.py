@@ -306,6 +306,7 @@ class OnGpu:
         (np.zeros(2, "M8[s]"), "does not lend its memory: .*dtype 'M'"),
         (torch.ones(2, requires_grad=True), "does not lend its memory: .*detach"),
         (torch.ones(2, dtype=torch.complex64).conj(), "does not lend its memory: .*conjugate"),
+        (torch.ones(2, dtype=torch.complex64).conj().imag, "is a negated view"),
         (OnlyDLPack(blank(4), device=2), "is in the memory of a GPU"),
         (OnGpu(), "is in the memory of a GPU"),
         (np.zeros((2,) * 16).T, "is not contiguous, and has more than 15 dimensions"),
@@ -318,6 +319,16 @@ def test_an_unsuitable_array_is_refused_with_the_cause(
     with pytest.raises(wigwag.ArgumentError, match=f"^allreduce on rank 0: `data` {cause}"):
         call(alone, "allreduce", data)
     alone.barrier()
+
+
+def test_a_union_is_moved_but_not_reduced_as_an_integer(alone: Communicator) -> None:
+    class Either(ctypes.Union):
+        _fields_ = (("real", ctypes.c_float), ("whole", ctypes.c_int))
+
+    with pytest.raises(wigwag.ArgumentError, match="opaque"):
+        alone.allreduce(Either(1.5))
+    alone.allgather(Either(1.5), output := Either())
+    assert output.real == 1.5
 
 
 def test_a_read_only_array_may_be_an_input(alone: Communicator) -> None:
