@@ -33,6 +33,7 @@ void registerErrors() {
     } catch (const Error& error) {
       setPythonError(error);
     } catch (const Interrupted&) {
+      PyOS_InterruptOccurred();  // clears it, or Python would raise a second one
       PyErr_SetNone(PyExc_KeyboardInterrupt);
     }
   });

@@ -22,6 +22,7 @@ void checkForCtrlC() {
   if (signals.is_valid() &&
       signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler")) &&
       PyOS_InterruptOccurred() != 0) {
+    PyErr_SetInterrupt();  // looking has cleared it
     throw Interrupted();
   }
 }

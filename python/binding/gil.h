@@ -35,6 +35,7 @@ struct Interrupted : std::exception {
 
 // For `Options::interruptCheck`. Throws `Interrupted` if Ctrl-C is pending and Python's own handler
 // is in place. The program's handlers could see an array that is half done, so they run later.
+// Ctrl-C stays pending until the exception reaches Python, since a destructor that waits drops it.
 void checkForCtrlC();
 
 }  // namespace wigwag::binding

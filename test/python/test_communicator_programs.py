@@ -128,6 +128,30 @@ def test_ctrl_c_ends_a_wait_and_aborts_the_group(tmp_path: Path) -> None:
     ]
 
 
+@pytest.mark.parametrize("ending", ["world.close()", "del world"])
+def test_ctrl_c_is_not_lost_while_a_communicator_closes(tmp_path: Path, ending: str) -> None:
+    body = f"""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setswitchinterval(1000)  # the thread runs on only when closing releases the GIL
+    def interrupt():
+        about_to_wait.wait()
+        os.kill(os.getpid(), signal.SIGINT)
+    about_to_wait = threading.Event()
+    try:
+        if rank == 0:
+            world.barrier_async()
+            (thread := threading.Thread(target=interrupt)).start()
+            about_to_wait.set()
+            {ending}
+            thread.join()
+        else:
+            world.receive(data, 0)
+    except (KeyboardInterrupt, wigwag.AbortError) as error:
+        print(type(error).__name__)
+    """
+    assert run_ranks(2, body, tmp_path) == [(0, "KeyboardInterrupt\n"), (0, "AbortError\n")]
+
+
 def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path) -> None:
     body = """
     if rank == 0:
