@@ -90,7 +90,7 @@ void define(nb::class_<CommunicatorHandle>& type, const char* name, const char* 
              const std::shared_ptr<OpenCommunicator> open = self.share(name);
              auto call = std::make_shared<PendingCall>(name, self.rank(), self.size());
              const Description description = describe(*call->operands, args...);
-             call->request = withoutGil([&] { return start(open->communicator(), description); });
+             call->request = open->use([&](Communicator& c) { return start(c, description); });
              if (!std::is_same_v<Description, ReceiveOp>) open->keep(call);
              return RequestHandle(std::move(call));
            },

@@ -101,6 +101,12 @@ void bindSetUp(nb::class_<CommunicatorHandle>& type) {
       arg("data"), "Pins `data` for RDMA, for as long as the result lives.");
 }
 
+// `error` is what ends a `with` block. None and `sys.exit(0)` are no failures.
+bool isFailure(nb::handle error) {
+  if (!nb::isinstance(error, PyExc_SystemExit)) return !error.is_none();
+  return static_cast<bool>(nb::bool_(error.attr("code")));
+}
+
 void bindClosing(nb::class_<CommunicatorHandle>& type) {
   type.def("close", &CommunicatorHandle::close,
            "Finishes the calls in flight, and tells the others that this rank left.");
@@ -108,9 +114,8 @@ void bindClosing(nb::class_<CommunicatorHandle>& type) {
   type.def(
       "__exit__",
       [](CommunicatorHandle& self, nb::handle /*kind*/, nb::handle error, nb::handle /*trace*/) {
-        if (!error.is_none() && !self.isClosed())
-          self.share("close")->abortIfBusy(std::string("it raised ") + nb::repr(error).c_str());
-        self.close();
+        if (!isFailure(error)) return self.close();
+        self.closeOnFailure(std::string("it raised ") + nb::repr(error).c_str());
       },
       arg().none(), arg().none(), arg().none());
 
@@ -175,9 +180,7 @@ void bindFailure(nb::class_<CommunicatorHandle>& type) {
         "This rank's latest collectives, oldest first, one a line.");
   type.def(
       "abort",
-      [](const CommunicatorHandle& self, const std::string& reason) {
-        if (!self.isClosed()) self.use("abort", [&](Communicator& c) { c.abort(reason); });
-      },
+      [](const CommunicatorHandle& self, const std::string& reason) { self.abort(reason); },
       arg("reason"), "Fails this communicator on every rank, with an AbortError.");
   type.def(
       "set_timeout",

@@ -37,8 +37,12 @@ void OpenCommunicator::keep(std::shared_ptr<PendingCall> call) {
   sweepAt_ = 2 * calls_.size();
 }
 
+void OpenCommunicator::abort(std::string_view reason) {
+  use([reason](Communicator& c) { c.abort(reason); });
+}
+
 void OpenCommunicator::abortIfBusy(std::string_view reason) {
-  if (!std::ranges::all_of(calls_, hasEnded)) withoutGil([&] { communicator_->abort(reason); });
+  if (!std::ranges::all_of(calls_, hasEnded)) abort(reason);
 }
 
 void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
@@ -59,6 +63,15 @@ std::shared_ptr<OpenCommunicator> CommunicatorHandle::share(const char* call) co
   if (open_) return open_;
   throw ArgumentError(std::string(call) + " on rank " + std::to_string(rank_) +
                       ": the communicator is closed");
+}
+
+void CommunicatorHandle::closeOnFailure(std::string_view reason) {
+  if (const std::shared_ptr<OpenCommunicator> open = std::exchange(open_, nullptr))
+    open->hasCallers() ? open->abort(reason) : open->abortIfBusy(reason);
+}
+
+void CommunicatorHandle::abort(std::string_view reason) const {
+  if (const std::shared_ptr<OpenCommunicator> open = whileInUse_.lock()) open->abort(reason);
 }
 
 }  // namespace wigwag::binding

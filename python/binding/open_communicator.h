@@ -21,8 +21,20 @@ class OpenCommunicator {
   // Finishes the calls in flight.
   ~OpenCommunicator();
 
-  // Needs no GIL.
-  Communicator& communicator() { return *communicator_; }
+  // Runs `action(Communicator&)` without the GIL.
+  template <class Action>
+  auto use(Action action) {
+    struct Leave {
+      ~Leave() { --callers; }
+      int& callers;
+    } const leave{++callers_};
+    return withoutGil([&] { return action(*communicator_); });
+  }
+
+  // Whether a thread is inside `use`.
+  bool hasCallers() const { return callers_ > 0; }
+
+  void abort(std::string_view reason);
 
   // Keeps `call` until it has ended.
   void keep(std::shared_ptr<PendingCall> call);
@@ -34,6 +46,7 @@ class OpenCommunicator {
  private:
   std::vector<std::shared_ptr<PendingCall>> calls_;
   std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
+  int callers_ = 0;          // guarded by the GIL
   std::optional<Communicator> communicator_;
 };
 
@@ -52,17 +65,23 @@ class CommunicatorHandle {
   // Runs `action(Communicator&)` without the GIL.
   template <class Action>
   auto use(const char* call, Action action) const {
-    const std::shared_ptr<OpenCommunicator> open = share(call);
-    return withoutGil([&] { return action(open->communicator()); });
+    return share(call)->use(action);
   }
 
   bool isClosed() const { return !open_; }
   void close() { open_.reset(); }
 
+  // Aborts the group first if any call would keep it open.
+  void closeOnFailure(std::string_view reason);
+
+  // After `close`, this still ends the calls that other threads are in.
+  void abort(std::string_view reason) const;
+
  private:
   int rank_;
   int size_;
   std::shared_ptr<OpenCommunicator> open_;
+  std::weak_ptr<OpenCommunicator> whileInUse_ = open_;
 };
 
 }  // namespace wigwag::binding

@@ -5,8 +5,10 @@ import ast
 import ctypes
 import dataclasses
 import gc
+import os
 import re
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -458,6 +460,45 @@ def test_an_exception_in_a_with_block_does_not_wait_for_calls_in_flight() -> Non
         with pytest.raises(wigwag.AbortError, match=r"it raised KeyError\('oops'\)"):
             world.receive(blank(1), 0)
         return None
+
+    run_ranks(2, body)
+
+
+def test_a_successful_exit_from_a_with_block_finishes_the_calls_in_flight() -> None:
+    is_leaving = threading.Event()
+
+    def body(world: Communicator) -> None:
+        data = of(world.rank, 5)
+        if world.rank == 0:
+            with pytest.raises(SystemExit), world:
+                world.allreduce_async(data)
+                is_leaving.set()
+                sys.exit(0)
+        else:
+            is_leaving.wait()
+            world.allreduce(data)
+        assert_array_equal(data, total(2, 5))
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("how", ["abort", "exception"])
+def test_a_call_that_another_thread_is_in_can_be_ended_despite_a_close(how: str) -> None:
+    def body(world: Communicator) -> None:
+        if world.rank == 1:
+            return
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(world.barrier)
+            while "barrier" not in world.recent_calls():
+                os.sched_yield()
+            if how == "abort":
+                world.close()
+                world.abort("oops")
+            else:
+                with pytest.raises(KeyError), world:
+                    raise KeyError("oops")
+            with pytest.raises(wigwag.AbortError, match="oops"):
+                waiting.result()
 
     run_ranks(2, body)
 
