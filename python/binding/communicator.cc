@@ -125,6 +125,7 @@ void bindClosing(nb::class_<CommunicatorHandle>& type) {
     OpenCommunicator::abortAllThatAreBusy(std::string("it is exiting on ") +
                                           nb::repr(uncaught).c_str());
   }));
+  Py_AtExit(&OpenCommunicator::finishAllThatAreLeft);
 }
 
 void bindGroups(nb::class_<CommunicatorHandle>& type) {

@@ -3,6 +3,7 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <string>
 #include <utility>
 
@@ -48,6 +49,24 @@ void OpenCommunicator::abortIfBusy(std::string_view reason) {
 void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
   for (const std::weak_ptr<OpenCommunicator>& weak : std::vector(allOpen())) {
     if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->abortIfBusy(reason);
+  }
+}
+
+void OpenCommunicator::finishAllThatAreLeft() noexcept {
+  for (const std::weak_ptr<OpenCommunicator>& weak : allOpen()) {
+    if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->finish();
+  }
+}
+
+void OpenCommunicator::finish() noexcept {
+  if (owner_ != getpid()) return;  // the calls of a forked child's parent never end here
+  if (!hasCallers()) return communicator_.reset();
+  for (const std::shared_ptr<PendingCall>& call : calls_) {
+    try {
+      if (!hasEnded(call)) call->request.wait();
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "wigwag: a call failed as the program ended: %s\n", error.what());
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unistd.h>
 #include <wigwag/communicator.h>
 
 #include <memory>
@@ -43,7 +44,14 @@ class OpenCommunicator {
   void abortIfBusy(std::string_view reason);
   static void abortAllThatAreBusy(std::string_view reason);
 
+  // For after the interpreter has ended, when no thread can get the GIL. Python does not drop what
+  // a daemon thread can reach, which includes the globals of its module.
+  static void finishAllThatAreLeft() noexcept;
+
  private:
+  void finish() noexcept;
+
+  const pid_t owner_ = getpid();
   std::vector<std::shared_ptr<PendingCall>> calls_;
   std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
   int callers_ = 0;          // guarded by the GIL

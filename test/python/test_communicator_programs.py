@@ -25,7 +25,7 @@ def without_torch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
 
 def run_ranks(size: int, body: str, folder: Path) -> list[tuple[int, str]]:
     script = f"""
-import os, signal, sys, threading, time, numpy as np, wigwag
+import atexit, os, signal, sys, threading, time, numpy as np, wigwag
 rank = int(sys.argv[1])
 store = wigwag.FileStore("{folder}/store")
 world = wigwag.Communicator(store, rank, {size})
@@ -152,11 +152,22 @@ def test_ctrl_c_is_not_lost_while_a_communicator_closes(tmp_path: Path, ending: 
     assert run_ranks(2, body, tmp_path) == [(0, "KeyboardInterrupt\n"), (0, "AbortError\n")]
 
 
-def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path) -> None:
-    body = """
+@pytest.mark.parametrize("daemon", ["pass", "threading.Event().wait()", "world.receive(data, 1)"])
+def test_a_script_may_just_end_with_calls_in_flight(tmp_path: Path, daemon: str) -> None:
+    """A daemon thread keeps the script's globals alive."""
+    body = f"""
+    def run():
+        {daemon}
     if rank == 0:
+        threading.Thread(target=run, daemon=True).start()
         world.send_async(np.arange(1e6), 1)
+        world.receive(data, 1, tag=1)
+        atexit.register(store.set, "ending", b"1")
     else:
+        world.send(data, 0, tag=1)
+        while not store.get("ending"):
+            time.sleep(0.001)
+        time.sleep(0.3)  # lets a rank that does not wait end; the test passes without it
         world.receive(large := np.zeros(10**6), 0)
         print(np.array_equal(large, np.arange(1e6)))
     """
