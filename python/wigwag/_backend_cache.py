@@ -50,8 +50,14 @@ def backend_folder(torch_folder: Path) -> Path:
 def _cache() -> Path:
     if chosen := os.environ.get("WIGWAG_CACHE_DIR"):
         return Path(chosen).absolute()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "wigwag").absolute()
+    # Never relative, or code would be loaded from whichever folder the job starts in.
+    for caches in os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"):
+        if os.path.isabs(caches):
+            return Path(caches, "wigwag")
+    raise ImportError(
+        "wigwag cannot keep its backend for torch, since this user has no home. "
+        "Set WIGWAG_CACHE_DIR to a folder that you can write."
+    )
 
 
 def _digest(torch: Torch) -> str:

@@ -212,3 +212,19 @@ def test_it_says_why_there_can_be_no_backend(
         monkeypatch.setenv(name, value)
     with pytest.raises(ImportError, match=said):
         _backend_cache.backend_folder(another_torch(tmp_path / "torch", version))
+
+
+def test_the_working_folder_never_stands_in_for_a_home(
+    compiler: Compiler, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    newer = another_torch(tmp_path / "torch", "3.0.0")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WIGWAG_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert _backend_cache.backend_folder(newer).parent == tmp_path / "home/.cache/wigwag"
+
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # as for a container's unlisted user
+    with pytest.raises(ImportError, match=r"has no home\. Set WIGWAG_CACHE_DIR"):
+        _backend_cache.backend_folder(newer)
