@@ -3,6 +3,7 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <string>
 #include <utility>
 
@@ -37,13 +38,35 @@ void OpenCommunicator::keep(std::shared_ptr<PendingCall> call) {
   sweepAt_ = 2 * calls_.size();
 }
 
+void OpenCommunicator::abort(std::string_view reason) {
+  use([reason](Communicator& c) { c.abort(reason); });
+}
+
 void OpenCommunicator::abortIfBusy(std::string_view reason) {
-  if (!std::ranges::all_of(calls_, hasEnded)) withoutGil([&] { communicator_->abort(reason); });
+  if (!std::ranges::all_of(calls_, hasEnded)) abort(reason);
 }
 
 void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
   for (const std::weak_ptr<OpenCommunicator>& weak : std::vector(allOpen())) {
     if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->abortIfBusy(reason);
+  }
+}
+
+void OpenCommunicator::finishAllThatAreLeft() noexcept {
+  for (const std::weak_ptr<OpenCommunicator>& weak : allOpen()) {
+    if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->finish();
+  }
+}
+
+void OpenCommunicator::finish() noexcept {
+  if (owner_ != getpid()) return;  // the calls of a forked child's parent never end here
+  if (!hasCallers()) return communicator_.reset();
+  for (const std::shared_ptr<PendingCall>& call : calls_) {
+    try {
+      if (!hasEnded(call)) call->request.wait();
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "wigwag: a call failed as the program ended: %s\n", error.what());
+    }
   }
 }
 
@@ -59,6 +82,15 @@ std::shared_ptr<OpenCommunicator> CommunicatorHandle::share(const char* call) co
   if (open_) return open_;
   throw ArgumentError(std::string(call) + " on rank " + std::to_string(rank_) +
                       ": the communicator is closed");
+}
+
+void CommunicatorHandle::closeOnFailure(std::string_view reason) {
+  if (const std::shared_ptr<OpenCommunicator> open = std::exchange(open_, nullptr))
+    open->hasCallers() ? open->abort(reason) : open->abortIfBusy(reason);
+}
+
+void CommunicatorHandle::abort(std::string_view reason) const {
+  if (const std::shared_ptr<OpenCommunicator> open = whileInUse_.lock()) open->abort(reason);
 }
 
 }  // namespace wigwag::binding

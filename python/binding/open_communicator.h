@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unistd.h>
 #include <wigwag/communicator.h>
 
 #include <memory>
@@ -21,8 +22,20 @@ class OpenCommunicator {
   // Finishes the calls in flight.
   ~OpenCommunicator();
 
-  // Needs no GIL.
-  Communicator& communicator() { return *communicator_; }
+  // Runs `action(Communicator&)` without the GIL.
+  template <class Action>
+  auto use(Action action) {
+    struct Leave {
+      ~Leave() { --callers; }
+      int& callers;
+    } const leave{++callers_};
+    return withoutGil([&] { return action(*communicator_); });
+  }
+
+  // Whether a thread is inside `use`.
+  bool hasCallers() const { return callers_ > 0; }
+
+  void abort(std::string_view reason);
 
   // Keeps `call` until it has ended.
   void keep(std::shared_ptr<PendingCall> call);
@@ -31,9 +44,17 @@ class OpenCommunicator {
   void abortIfBusy(std::string_view reason);
   static void abortAllThatAreBusy(std::string_view reason);
 
+  // For after the interpreter has ended, when no thread can get the GIL. Python does not drop what
+  // a daemon thread can reach, which includes the globals of its module.
+  static void finishAllThatAreLeft() noexcept;
+
  private:
+  void finish() noexcept;
+
+  const pid_t owner_ = getpid();
   std::vector<std::shared_ptr<PendingCall>> calls_;
   std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
+  int callers_ = 0;          // guarded by the GIL
   std::optional<Communicator> communicator_;
 };
 
@@ -52,17 +73,23 @@ class CommunicatorHandle {
   // Runs `action(Communicator&)` without the GIL.
   template <class Action>
   auto use(const char* call, Action action) const {
-    const std::shared_ptr<OpenCommunicator> open = share(call);
-    return withoutGil([&] { return action(open->communicator()); });
+    return share(call)->use(action);
   }
 
   bool isClosed() const { return !open_; }
   void close() { open_.reset(); }
 
+  // Aborts the group first if any call would keep it open.
+  void closeOnFailure(std::string_view reason);
+
+  // After `close`, this still ends the calls that other threads are in.
+  void abort(std::string_view reason) const;
+
  private:
   int rank_;
   int size_;
   std::shared_ptr<OpenCommunicator> open_;
+  std::weak_ptr<OpenCommunicator> whileInUse_ = open_;
 };
 
 }  // namespace wigwag::binding

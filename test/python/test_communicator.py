@@ -5,8 +5,10 @@ import ast
 import ctypes
 import dataclasses
 import gc
+import os
 import re
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -306,6 +308,7 @@ class OnGpu:
         (np.zeros(2, "M8[s]"), "does not lend its memory: .*dtype 'M'"),
         (torch.ones(2, requires_grad=True), "does not lend its memory: .*detach"),
         (torch.ones(2, dtype=torch.complex64).conj(), "does not lend its memory: .*conjugate"),
+        (torch.ones(2, dtype=torch.complex64).conj().imag, "is a negated view"),
         (OnlyDLPack(blank(4), device=2), "is in the memory of a GPU"),
         (OnGpu(), "is in the memory of a GPU"),
         (np.zeros((2,) * 16).T, "is not contiguous, and has more than 15 dimensions"),
@@ -318,6 +321,16 @@ def test_an_unsuitable_array_is_refused_with_the_cause(
     with pytest.raises(wigwag.ArgumentError, match=f"^allreduce on rank 0: `data` {cause}"):
         call(alone, "allreduce", data)
     alone.barrier()
+
+
+def test_a_union_is_moved_but_not_reduced_as_an_integer(alone: Communicator) -> None:
+    class Either(ctypes.Union):
+        _fields_ = (("real", ctypes.c_float), ("whole", ctypes.c_int))
+
+    with pytest.raises(wigwag.ArgumentError, match="opaque"):
+        alone.allreduce(Either(1.5))
+    alone.allgather(Either(1.5), output := Either())
+    assert output.real == 1.5
 
 
 def test_a_read_only_array_may_be_an_input(alone: Communicator) -> None:
@@ -447,6 +460,45 @@ def test_an_exception_in_a_with_block_does_not_wait_for_calls_in_flight() -> Non
         with pytest.raises(wigwag.AbortError, match=r"it raised KeyError\('oops'\)"):
             world.receive(blank(1), 0)
         return None
+
+    run_ranks(2, body)
+
+
+def test_a_successful_exit_from_a_with_block_finishes_the_calls_in_flight() -> None:
+    is_leaving = threading.Event()
+
+    def body(world: Communicator) -> None:
+        data = of(world.rank, 5)
+        if world.rank == 0:
+            with pytest.raises(SystemExit), world:
+                world.allreduce_async(data)
+                is_leaving.set()
+                sys.exit(0)
+        else:
+            is_leaving.wait()
+            world.allreduce(data)
+        assert_array_equal(data, total(2, 5))
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("how", ["abort", "exception"])
+def test_a_call_that_another_thread_is_in_can_be_ended_despite_a_close(how: str) -> None:
+    def body(world: Communicator) -> None:
+        if world.rank == 1:
+            return
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(world.barrier)
+            while "barrier" not in world.recent_calls():
+                os.sched_yield()
+            if how == "abort":
+                world.close()
+                world.abort("oops")
+            else:
+                with pytest.raises(KeyError), world:
+                    raise KeyError("oops")
+            with pytest.raises(wigwag.AbortError, match="oops"):
+                waiting.result()
 
     run_ranks(2, body)
 
