@@ -49,9 +49,10 @@ std::shared_ptr<Communicator> Job::takeGroup(int rank) {
   {
     const std::lock_guard lock(mutex_);
     ranks.swap(announced_);
+    if (std::ssize(ranks) <= rank || ranks[rank] != world_->rank()) throw unknownGroup();
+    const bool isWorld = std::ssize(ranks) == world_->size() && std::ranges::is_sorted(ranks);
+    if (isWorld && !std::exchange(isWorldTaken_, true)) return world_;
   }
-  if (std::ssize(ranks) <= rank || ranks[rank] != world_->rank()) throw unknownGroup();
-  if (std::ssize(ranks) == world_->size() && std::ranges::is_sorted(ranks)) return world_;
 
   auto group = std::make_shared<Communicator>(world_->subgroup(ranks));
   const std::lock_guard lock(mutex_);

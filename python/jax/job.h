@@ -28,7 +28,9 @@ class Job {
   // wigwag/_jax/groups.py announces each group and then makes XLA ask for it.
   void announceGroup(std::vector<int> ranks);
 
-  // Connects the announced group, in which this rank must have the position `rank`.
+  // Connects the announced group, in which this rank must have the position `rank`. No two of XLA's
+  // groups share a communicator, even if they have the same ranks: they are then on other devices
+  // of those processes, and XLA does not order the calls of different devices.
   std::shared_ptr<Communicator> takeGroup(int rank);
 
   // Fails every group on every rank. XLA cannot recover one, so no peer is left waiting.
@@ -37,6 +39,7 @@ class Job {
  private:
   const std::shared_ptr<Communicator> world_;
   std::mutex mutex_;
+  bool isWorldTaken_ = false;                           // guarded by mutex_
   std::vector<int> announced_;                          // guarded by mutex_
   std::vector<std::weak_ptr<Communicator>> subgroups_;  // guarded by mutex_
 };

@@ -3,7 +3,8 @@
 // jaxlib contains MPItrampoline, which looks each MPI name up in this library with the prefix
 // MPIABI_. Every handle is a pointer-sized integer, and this library chooses the constants' values.
 // The functions serve XLA's use of them and no other: there are no wildcards, statuses or derived
-// types. XLA makes one collective at a time, in program order, from any of its threads.
+// types. XLA makes one collective at a time on each device, in program order, from any of its
+// threads.
 
 #include <wigwag/error.h>
 
@@ -50,7 +51,7 @@ constexpr Handle kWorld = 1;
 constexpr int kThreadMultiple = 3;
 constexpr std::size_t kMaxErrorString = 1024;  // the size of the caller's buffer
 
-// The first call on a group is an allgather of this one value.
+// The first call on a group is an allgather of this value and a device's id.
 constexpr std::int32_t kConfirmation = 0x57696777;
 
 // 0 is left to the constants that XLA does not use.
@@ -212,7 +213,7 @@ WIGWAG_JAX_EXPORT int MPIABI_Allreduce(const void* input, void* output, int coun
 WIGWAG_JAX_EXPORT int MPIABI_Allgather(const void* input, int inputCount, Handle inputType,
                                        void* output, int partCount, Handle outputType,
                                        Handle group) {
-  if (group > kWorld && inputCount == 1 && inputType == MPIABI_INT32_T &&
+  if (group > kWorld && inputCount == 2 && inputType == MPIABI_INT32_T &&
       *static_cast<const std::int32_t*>(input) == kConfirmation)
     groupOf(group).isConfirmed = true;
   return callOn(group, [&](Communicator& ranks) {

@@ -183,6 +183,39 @@ def pool_threads() -> None:
     same(results[0], want)
 
 
+def slow_psum_on(device: int) -> tuple[Callable[[], Any], np.ndarray]:
+    """A call on each process's `device`, to which the rank of that number comes late."""
+    sharding = NamedSharding(mesh_of([device, 2 + device]), PartitionSpec("i"))
+    rows = values_of(range(size), 5000) * 100**device
+    array = jax.make_array_from_process_local_data(sharding, rows[rank][None])
+
+    def late(row: Any) -> Any:
+        sorts = jnp.where(lax.axis_index("i") == device, 300, 1)
+        return psum(lax.fori_loop(0, sorts, lambda _, last: jnp.sort(last), row))
+
+    spec = sharding.spec
+    mapped = jax.shard_map(late, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return functools.partial(jax.jit(mapped), array), np.sort(rows).sum(0)
+
+
+def two_meshes_at_once() -> None:
+    """Each device has a queue of its own, so the ranks make the two calls in opposite orders."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    calls = [slow_psum_on(0), slow_psum_on(1)]
+    for _ in range(4):
+        for result, want in [(call(), want) for call, want in calls]:
+            same(np.asarray(result.addressable_data(0))[0], want)
+
+
+def two_meshes_in_opposite_orders() -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    call, _ = slow_psum_on(rank)
+    with pytest.raises((wigwag.MismatchError, jax.errors.JaxRuntimeError), match="same order"):
+        call()
+
+
 def mismatch() -> None:
     start()
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"wigwag: .*rank 1 .*13 float32"):

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from wigwag._errors import ArgumentError
+from wigwag._errors import ArgumentError, MismatchError
 from wigwag._jax.library import Library
 from wigwag._jax.replica_groups import groups_in
 
@@ -63,12 +63,21 @@ class Groups:
         mesh = jax.sharding.Mesh(np.array(members), ("group",))
         spec = jax.sharding.PartitionSpec("group")
         with jax.disable_jit(False), jax.transfer_guard("allow"):
-            value = jax.device_put(np.array([self._library.confirmation], np.int32), own)
+            value = jax.device_put(np.array([[self._library.confirmation, own.id]], np.int32), own)
             values = jax.make_array_from_single_device_arrays(
-                (len(members),), jax.sharding.NamedSharding(mesh, spec), [value]
+                (len(members), 2), jax.sharding.NamedSharding(mesh, spec), [value]
             )
             # Not a psum, for which XLA makes no group in a program on one device.
-            gather = functools.partial(jax.lax.all_gather, axis_name="group")
+            gather = functools.partial(jax.lax.all_gather, axis_name="group", tiled=True)
             mapped = jax.shard_map(gather, mesh=mesh, in_specs=spec, out_specs=spec)
             self._library.announce_group([device.process_index for device in members])
-            jax.jit(mapped)(values).block_until_ready()
+            arrived = np.asarray(jax.jit(mapped)(values).addressable_data(0))[:, 1].tolist()
+        # The library knows only processes, so to it the groups of their other devices look alike.
+        if arrived != (ids := [device.id for device in members]):
+            message = (
+                f"rank {self._process} made a group of the devices {ids}, but the devices "
+                f"{arrived} came. Every process must run its computations in the same order"
+            )
+            self._library.abort(message)
+            pairs = zip(members, arrived, strict=True)
+            raise MismatchError(message, [d.process_index for d, came in pairs if d.id != came])

@@ -32,7 +32,7 @@ class Library:
 
     @property
     def confirmation(self) -> int:
-        """The int32 that the first call on an announced group must gather."""
+        """The int32 that the first call on an announced group must gather, before a device's id."""
         return ctypes.c_int32.in_dll(self._c, "wigwag_jax_confirmation").value
 
     def connect(self, rank: int, size: int, allgather: Allgather) -> None:
