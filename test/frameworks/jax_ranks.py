@@ -5,6 +5,7 @@ Its last line gives the statuses with which the ranks ended.
 
 import atexit
 import functools
+import mmap
 import os
 import signal
 import subprocess
@@ -282,6 +283,20 @@ def unsupported() -> None:
     mesh = mesh_of([0, 2])
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"Unsupported .* f16"):
         apply(psum, mesh, values_of(rank, dtype=np.float16)[0])
+    check_axis(mesh, "i", [0, 1])
+
+
+def too_large() -> None:
+    """XLA would pass these 4 GiB as a count of 0, and the call would succeed."""
+    start()
+    mesh, spec = mesh_of(range(size)), PartitionSpec("i")
+    untouched = jnp.from_dlpack(np.frombuffer(mmap.mmap(-1, 2**32), np.float32))
+    array = jax.make_array_from_single_device_arrays(
+        (size * 2**30,), NamedSharding(mesh, spec), [untouched]
+    )
+    swap = functools.partial(lax.ppermute, axis_name="i", perm=[(0, 1), (1, 0)])
+    with pytest.raises(wigwag.ArgumentError, match="collective-permute of 4294967296 bytes"):
+        jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec))(array)
     check_axis(mesh, "i", [0, 1])
 
 

@@ -29,6 +29,7 @@ def run_ranks(scenario: str, size: int, folder: Path, **variables: str) -> tuple
         ("mismatched_permutation", 2),
         ("exit_with_calls_queued", 2),
         ("unsupported", 2),
+        ("too_large", 2),
         ("missed_group", 2),
         ("absent_rank", 2),
         ("enabled_after_initialize", 2),

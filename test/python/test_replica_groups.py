@@ -44,3 +44,23 @@ def test_a_program_gives_each_group_once_and_in_order() -> None:
 def test_an_unknown_spelling_is_an_error() -> None:
     with pytest.raises(wigwag.ArgumentError, match=r"cannot read .* ring<4>"):
         groups_in(line("ring<4>"), 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "largest", "part"),
+    [
+        ("all-reduce", "(f32[], f64[2,N]{1,0})", 2**30 - 1, "2147483648 elements"),
+        ("reduce-scatter", "s8[N]{0}", 2**31 - 1, "2147483648 elements"),
+        ("all-gather", "c64[2,N]{1,0}", 2**31 - 1, "2147483648 elements"),
+        ("all-to-all", "(bf16[1,N]{1,0}, bf16[1,N]{1,0})", 2**30 - 1, "2147483648 bytes"),
+        ("collective-permute", "pred[N]{0}", 2**31 - 1, "2147483648 bytes"),
+        ("collective-permute", "f8e4m3fn[N]{0}", 2**31 - 1, "2147483648 bytes"),
+    ],
+)
+def test_a_part_that_xla_cannot_count_is_an_error(
+    kind: str, result: str, largest: int, part: str
+) -> None:
+    program = f"%x = {result} {kind}(%y), replica_groups={{{{0,1}},{{2,3}}}}"
+    assert groups_in(program.replace("N", str(largest)), 4) == [(0, 1), (2, 3)]
+    with pytest.raises(wigwag.ArgumentError, match=f"{kind} of {part}"):
+        groups_in(program.replace("N", str(largest + 1)), 4)

@@ -20,10 +20,11 @@ from wigwag._errors import ArgumentError
 Group = tuple[int, ...]
 
 _COLLECTIVE = re.compile(
-    r"^\s*(?:ROOT )?\S+ = [^\"\n]*? "
+    r"^\s*(?:ROOT )?\S+ = ([^\"\n]*?) "
     r"(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*",
     re.M,
 )
+_SHAPE = re.compile(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]")  # the bits of an element, and the dimensions
 _LIST = re.compile(r"\{((?:\{[\d,]*\},?)*)\}")
 _TRANSPOSED = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 _IOTA = re.compile(rf"\[\d+,(\d+)\]<={_TRANSPOSED}")
@@ -35,10 +36,10 @@ _GROUPED_AXIS = re.compile(r"'([^']*)'(?::\((\d+)\)(\d+))?")
 
 
 def groups_in(program: str, device_count: int) -> list[Group]:
-    """Each group once, in the order of the text."""
+    """Each group once, in the order of the text. Refuses a collective that is too large."""
     groups: list[Group] = []
     for match in _COLLECTIVE.finditer(program):
-        line, kind = match[0], match[1]
+        line, result, kind = match[0], match[1], match[2]
         _, has_groups, text = line.partition(" replica_groups=")
         # With a channel and without this flag, the numbers are those of replicas. JAX has one.
         names_replicas = (
@@ -47,8 +48,25 @@ def groups_in(program: str, device_count: int) -> list[Group]:
             and " use_global_device_ids=true" not in line
         )
         listed = _parse(text) if has_groups and not names_replicas else []
-        groups += listed or [tuple(range(device_count))]
+        listed = listed or [tuple(range(device_count))]
+        _check_size(kind, result, len(listed[0]))
+        groups += listed
     return list(dict.fromkeys(groups))
+
+
+def _check_size(kind: str, result: str, group_size: int) -> None:
+    """XLA cuts a count to 32 bits, so the library would take 2^32 + 1 for 1."""
+    for bits, dimensions in _SHAPE.findall(result):
+        count, unit = math.prod(_numbers(dimensions)), "elements"
+        if kind == "all-gather":
+            count //= group_size
+        elif kind in ("all-to-all", "collective-permute"):
+            count, unit = count * math.ceil(int(bits or 8) / 8), "bytes"
+        if count >= 2**31:
+            raise ArgumentError(
+                f"the program has one {kind} of {count} {unit} for each rank, but XLA's MPI "
+                "interface counts only to 2^31 - 1. Split the array"
+            )
 
 
 def _parse(text: str) -> list[Group]:
