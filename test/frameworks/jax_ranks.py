@@ -184,6 +184,42 @@ def pool_threads() -> None:
     same(results[0], want)
 
 
+def after_the_main_thread() -> None:
+    def train() -> None:
+        threading.main_thread().join()
+        check_axis(mesh_of(range(size)), "i", list(range(size)))
+
+    start()
+    jax.devices()
+    threading.excepthook = lambda _: os._exit(1)
+    threading.Thread(target=train).start()
+
+
+def local_work_while_a_group_is_made() -> None:
+    """Rank 0's main thread waits for rank 1, which waits for rank 0's other thread."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    library, is_waiting = sys.modules["wigwag._jax.library"].Library, threading.Event()
+    announce = library.announce_group
+
+    def announce_and_tell(*arguments: Any) -> None:
+        announce(*arguments)
+        is_waiting.set()
+
+    def load() -> None:
+        is_waiting.wait()
+        jnp.sort(jax.device_put(values_of(0), jax.local_devices()[1])).block_until_ready()
+        Path("loaded").touch()
+
+    library.announce_group = announce_and_tell
+    mesh = mesh_of([0, 2])
+    if rank == 0:
+        threading.Thread(target=load).start()
+    else:
+        wait_for("loaded")
+    check_axis(mesh, "i", [0, 1])
+
+
 def slow_psum_on(device: int) -> tuple[Callable[[], Any], np.ndarray]:
     """A call on each process's `device`, to which the rank of that number comes late."""
     sharding = NamedSharding(mesh_of([device, 2 + device]), PartitionSpec("i"))

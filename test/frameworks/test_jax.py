@@ -23,6 +23,8 @@ def run_ranks(scenario: str, size: int, folder: Path, **variables: str) -> tuple
         ("meshes_of_some_processes", 3),
         ("automatic_sharding", 4),
         ("pool_threads", 3),
+        ("after_the_main_thread", 2),
+        ("local_work_while_a_group_is_made", 2),
         ("two_meshes_at_once", 2),
         ("two_meshes_in_opposite_orders", 2),
         ("mismatch", 3),

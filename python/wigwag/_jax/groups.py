@@ -10,8 +10,8 @@ import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -47,16 +47,16 @@ class Groups:
                 f"{name} has collectives and runs on {count} devices of process {process}, but "
                 "Wigwag serves one device for each process. Start a process for each device"
             )
-        with self._lock:
-            for group in groups:
-                members = [devices[index] for index in group]
-                ids = tuple(device.id for device in members)
-                own = [d for d in members if d.process_index == self._process]
-                if own and ids not in self._made:
-                    # A new thread has none of the caller's contexts, such as its mesh or trace.
-                    with ThreadPoolExecutor(1) as thread:
-                        thread.submit(self._make, members, own[0]).result()
-                    self._made.add(ids)
+        for group in groups:
+            members = [devices[index] for index in group]
+            ids = tuple(device.id for device in members)
+            own = [d for d in members if d.process_index == self._process]
+            # The lock's holder waits for peers, so only a program with a new group waits for it.
+            if own and ids not in self._made:
+                with self._lock:
+                    if ids not in self._made:
+                        _call_on_new_thread(self._make, members, own[0])
+                        self._made.add(ids)
 
     def _make(self, members: list[Any], own: Any) -> None:
         self._thread.is_making_one = True
@@ -81,3 +81,23 @@ class Groups:
             self._library.abort(message)
             pairs = zip(members, arrived, strict=True)
             raise MismatchError(message, [d.process_index for d, came in pairs if d.id != came])
+
+
+def _call_on_new_thread(function: Callable[..., None], *arguments: Any) -> None:
+    """A new thread has none of the caller's contexts, such as its mesh or trace.
+
+    A ThreadPoolExecutor would refuse the work once the main thread has ended.
+    """
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function(*arguments)
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    outcome.result()
