@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from datetime import timedelta
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,37 @@ _successor_awaits_group = False
 def register() -> None:
     """Makes the name known, without loading the extension module or starting CUDA."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_devices())
+    _keep_gloo_as_default_backend()
     _replace.install()
+
+
+@functools.cache
+def _keep_gloo_as_default_backend() -> None:
+    """Undoes what registering a backend does to other groups on older versions of torch.
+
+    There a group such as "cpu:gloo" gets Gloo as its default backend only if no backend has been
+    registered. Otherwise it gets none: its name is "undefined", and torch's checks for Gloo fail.
+    """
+    c10d: Any = dist.distributed_c10d
+    if hasattr(c10d, "_get_default_backend_type_for_backend_config"):
+        return
+    new_group = c10d._new_process_group_helper
+
+    @functools.wraps(new_group)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        group, store = new_group(*args, **kwargs)
+        is_affected = (
+            list(dist.Backend._plugins) == [NAME.upper()]
+            and type(group) is dist.ProcessGroup
+            and group.name() == "undefined"
+        )
+        if is_affected:
+            config = c10d._world.pg_backend_config[group]
+            if "gloo" in config or NAME not in config:
+                group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+        return group, store
+
+    c10d._new_process_group_helper = wrapper
 
 
 def _devices() -> list[str]:

@@ -106,11 +106,7 @@ def _noting_global_ranks(new_group: Callable[..., Any]) -> Callable[..., Any]:
         names = {pair.rpartition(":")[2] for pair in str(given["backend"]).lower().split(",")}
         if {"gloo", "ucc"} <= names:
             raise ArgumentError(f"with {VARIABLE}, gloo and ucc each need a group of their own")
-        group, store = _call_with(list(given["global_ranks_in_group"]), new_group, *args, **kwargs)
-        # Once a backend has been registered, torch 2.11 gives "cpu:gloo" no default backend.
-        if "gloo" in names and isinstance(group, dist.ProcessGroup) and group.name() == "undefined":
-            group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        return group, store
+        return _call_with(list(given["global_ranks_in_group"]), new_group, *args, **kwargs)
 
     return wrapper
 

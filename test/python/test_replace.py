@@ -45,6 +45,7 @@ def test_it_serves_every_way_of_asking_for_gloo_and_says_so_once(tmp_path: Path)
         from torch.distributed.device_mesh import init_device_mesh
         for index, name in enumerate(["gloo", "GLOO", dist.Backend.GLOO, "cpu:gloo"]):
             start(name, index)
+            assert dist.group.WORLD.name() == "gloo"
             check()
             dist.destroy_process_group()
         if torch.__version__ >= "2.16":  # 2.11 takes only accelerators
@@ -223,6 +224,7 @@ def test_without_it_gloo_is_gloo(tmp_path: Path, value: str | None) -> None:
         assert dist.ProcessGroupGloo.__base__ is torch._C._distributed_c10d.Backend
         start("gloo")
         check(served_by="gloo")
+        assert dist.new_group(backend="cpu:gloo").name() == "gloo"
         assert "wigwag._C" not in sys.modules
     """
     variables = {} if value is None else {"WIGWAG_REPLACE": value}
