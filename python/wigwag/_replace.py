@@ -160,11 +160,14 @@ def _create(
     Of the options only the timeout applies. The others choose Gloo's devices and threads.
     """
     from wigwag import _backend
+    from wigwag._errors import ArgumentError
 
     _check_setting()
     if options is None and hasattr(timeout, "_timeout"):
         options = timeout
     if options is not None:
+        if not hasattr(options, "_timeout"):
+            raise ArgumentError(f"the options must be ProcessGroupGloo's, but are {options!r}")
         timeout = options._timeout
         enable_reconfigure = getattr(options, "enable_reconfigure", False)
     if isinstance(timeout, float):  # seconds, as pybind11 reads it

@@ -108,6 +108,19 @@ def test_gloos_options_and_constructors_give_their_timeout(tmp_path: Path) -> No
     assert run(body, tmp_path, WIGWAG_REPLACE="gloo").count(ANNOUNCEMENT) == 1
 
 
+def test_what_is_neither_a_timeout_nor_options_is_refused(tmp_path: Path) -> None:
+    body = """
+        import wigwag
+        for name in ("timeout", "options"):
+            try:
+                dist.ProcessGroupGloo(dist.HashStore(), 0, 1, **{name: "5"})
+            except wigwag.ArgumentError as error:
+                print(error)
+    """
+    output = run(body, tmp_path, 1, **SWITCH)
+    assert re.fullmatch(r"the timeout must be .*'5'\nthe options must be .*'5'\n", output)
+
+
 def test_ddp_trains_on_a_group_that_is_still_called_gloo(tmp_path: Path) -> None:
     body = """
         start("gloo")
