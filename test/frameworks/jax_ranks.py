@@ -5,6 +5,7 @@ Its last line gives the statuses with which the ranks ended.
 
 import atexit
 import functools
+import mmap
 import os
 import signal
 import subprocess
@@ -183,6 +184,75 @@ def pool_threads() -> None:
     same(results[0], want)
 
 
+def after_the_main_thread() -> None:
+    def train() -> None:
+        threading.main_thread().join()
+        check_axis(mesh_of(range(size)), "i", list(range(size)))
+
+    start()
+    jax.devices()
+    threading.excepthook = lambda _: os._exit(1)
+    threading.Thread(target=train).start()
+
+
+def local_work_while_a_group_is_made() -> None:
+    """Rank 0's main thread waits for rank 1, which waits for rank 0's other thread."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    library, is_waiting = sys.modules["wigwag._jax.library"].Library, threading.Event()
+    announce = library.announce_group
+
+    def announce_and_tell(*arguments: Any) -> None:
+        announce(*arguments)
+        is_waiting.set()
+
+    def load() -> None:
+        is_waiting.wait()
+        jnp.sort(jax.device_put(values_of(0), jax.local_devices()[1])).block_until_ready()
+        Path("loaded").touch()
+
+    library.announce_group = announce_and_tell
+    mesh = mesh_of([0, 2])
+    if rank == 0:
+        threading.Thread(target=load).start()
+    else:
+        wait_for("loaded")
+    check_axis(mesh, "i", [0, 1])
+
+
+def slow_psum_on(device: int) -> tuple[Callable[[], Any], np.ndarray]:
+    """A call on each process's `device`, to which the rank of that number comes late."""
+    sharding = NamedSharding(mesh_of([device, 2 + device]), PartitionSpec("i"))
+    rows = values_of(range(size), 5000) * 100**device
+    array = jax.make_array_from_process_local_data(sharding, rows[rank][None])
+
+    def late(row: Any) -> Any:
+        sorts = jnp.where(lax.axis_index("i") == device, 300, 1)
+        return psum(lax.fori_loop(0, sorts, lambda _, last: jnp.sort(last), row))
+
+    spec = sharding.spec
+    mapped = jax.shard_map(late, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return functools.partial(jax.jit(mapped), array), np.sort(rows).sum(0)
+
+
+def two_meshes_at_once() -> None:
+    """Each device has a queue of its own, so the ranks make the two calls in opposite orders."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    calls = [slow_psum_on(0), slow_psum_on(1)]
+    for _ in range(4):
+        for result, want in [(call(), want) for call, want in calls]:
+            same(np.asarray(result.addressable_data(0))[0], want)
+
+
+def two_meshes_in_opposite_orders() -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    start()
+    call, _ = slow_psum_on(rank)
+    with pytest.raises((wigwag.MismatchError, jax.errors.JaxRuntimeError), match="same order"):
+        call()
+
+
 def mismatch() -> None:
     start()
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"wigwag: .*rank 1 .*13 float32"):
@@ -249,6 +319,20 @@ def unsupported() -> None:
     mesh = mesh_of([0, 2])
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"Unsupported .* f16"):
         apply(psum, mesh, values_of(rank, dtype=np.float16)[0])
+    check_axis(mesh, "i", [0, 1])
+
+
+def too_large() -> None:
+    """XLA would pass these 4 GiB as a count of 0, and the call would succeed."""
+    start()
+    mesh, spec = mesh_of(range(size)), PartitionSpec("i")
+    untouched = jnp.from_dlpack(np.frombuffer(mmap.mmap(-1, 2**32), np.float32))
+    array = jax.make_array_from_single_device_arrays(
+        (size * 2**30,), NamedSharding(mesh, spec), [untouched]
+    )
+    swap = functools.partial(lax.ppermute, axis_name="i", perm=[(0, 1), (1, 0)])
+    with pytest.raises(wigwag.ArgumentError, match="collective-permute of 4294967296 bytes"):
+        jax.jit(jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec))(array)
     check_axis(mesh, "i", [0, 1])
 
 

@@ -45,6 +45,7 @@ def test_it_serves_every_way_of_asking_for_gloo_and_says_so_once(tmp_path: Path)
         from torch.distributed.device_mesh import init_device_mesh
         for index, name in enumerate(["gloo", "GLOO", dist.Backend.GLOO, "cpu:gloo"]):
             start(name, index)
+            assert dist.group.WORLD.name() == "gloo"
             check()
             dist.destroy_process_group()
         if torch.__version__ >= "2.16":  # 2.11 takes only accelerators
@@ -105,6 +106,19 @@ def test_gloos_options_and_constructors_give_their_timeout(tmp_path: Path) -> No
         assert server().options._timeout == seconds(99)
     """
     assert run(body, tmp_path, WIGWAG_REPLACE="gloo").count(ANNOUNCEMENT) == 1
+
+
+def test_what_is_neither_a_timeout_nor_options_is_refused(tmp_path: Path) -> None:
+    body = """
+        import wigwag
+        for name in ("timeout", "options"):
+            try:
+                dist.ProcessGroupGloo(dist.HashStore(), 0, 1, **{name: "5"})
+            except wigwag.ArgumentError as error:
+                print(error)
+    """
+    output = run(body, tmp_path, 1, **SWITCH)
+    assert re.fullmatch(r"the timeout must be .*'5'\nthe options must be .*'5'\n", output)
 
 
 def test_ddp_trains_on_a_group_that_is_still_called_gloo(tmp_path: Path) -> None:
@@ -223,6 +237,7 @@ def test_without_it_gloo_is_gloo(tmp_path: Path, value: str | None) -> None:
         assert dist.ProcessGroupGloo.__base__ is torch._C._distributed_c10d.Backend
         start("gloo")
         check(served_by="gloo")
+        assert dist.new_group(backend="cpu:gloo").name() == "gloo"
         assert "wigwag._C" not in sys.modules
     """
     variables = {} if value is None else {"WIGWAG_REPLACE": value}

@@ -10,14 +10,14 @@ import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
-from wigwag._errors import ArgumentError
+from wigwag._errors import ArgumentError, MismatchError
 from wigwag._jax.library import Library
 from wigwag._jax.replica_groups import groups_in
 
@@ -47,28 +47,57 @@ class Groups:
                 f"{name} has collectives and runs on {count} devices of process {process}, but "
                 "Wigwag serves one device for each process. Start a process for each device"
             )
-        with self._lock:
-            for group in groups:
-                members = [devices[index] for index in group]
-                ids = tuple(device.id for device in members)
-                own = [d for d in members if d.process_index == self._process]
-                if own and ids not in self._made:
-                    # A new thread has none of the caller's contexts, such as its mesh or trace.
-                    with ThreadPoolExecutor(1) as thread:
-                        thread.submit(self._make, members, own[0]).result()
-                    self._made.add(ids)
+        for group in groups:
+            members = [devices[index] for index in group]
+            ids = tuple(device.id for device in members)
+            own = [d for d in members if d.process_index == self._process]
+            # The lock's holder waits for peers, so only a program with a new group waits for it.
+            if own and ids not in self._made:
+                with self._lock:
+                    if ids not in self._made:
+                        _call_on_new_thread(self._make, members, own[0])
+                        self._made.add(ids)
 
     def _make(self, members: list[Any], own: Any) -> None:
         self._thread.is_making_one = True
         mesh = jax.sharding.Mesh(np.array(members), ("group",))
         spec = jax.sharding.PartitionSpec("group")
         with jax.disable_jit(False), jax.transfer_guard("allow"):
-            value = jax.device_put(np.array([self._library.confirmation], np.int32), own)
+            value = jax.device_put(np.array([[self._library.confirmation, own.id]], np.int32), own)
             values = jax.make_array_from_single_device_arrays(
-                (len(members),), jax.sharding.NamedSharding(mesh, spec), [value]
+                (len(members), 2), jax.sharding.NamedSharding(mesh, spec), [value]
             )
             # Not a psum, for which XLA makes no group in a program on one device.
-            gather = functools.partial(jax.lax.all_gather, axis_name="group")
+            gather = functools.partial(jax.lax.all_gather, axis_name="group", tiled=True)
             mapped = jax.shard_map(gather, mesh=mesh, in_specs=spec, out_specs=spec)
             self._library.announce_group([device.process_index for device in members])
-            jax.jit(mapped)(values).block_until_ready()
+            arrived = np.asarray(jax.jit(mapped)(values).addressable_data(0))[:, 1].tolist()
+        # The library knows only processes, so to it the groups of their other devices look alike.
+        if arrived != (ids := [device.id for device in members]):
+            message = (
+                f"rank {self._process} made a group of the devices {ids}, but the devices "
+                f"{arrived} came. Every process must run its computations in the same order"
+            )
+            self._library.abort(message)
+            pairs = zip(members, arrived, strict=True)
+            raise MismatchError(message, [d.process_index for d, came in pairs if d.id != came])
+
+
+def _call_on_new_thread(function: Callable[..., None], *arguments: Any) -> None:
+    """A new thread has none of the caller's contexts, such as its mesh or trace.
+
+    A ThreadPoolExecutor would refuse the work once the main thread has ended.
+    """
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function(*arguments)
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    outcome.result()
