@@ -122,6 +122,9 @@ void DirectSender::advance() noexcept {
   if (state_ == State::kAccepted && !ring_.isOver() && (!connect_ || connect_->isDone())) write();
   // The receiver drops the bytes that it has revoked, so they count as sent.
   if (state_ == State::kWriting && (queues_.empty() || writes_->count == queues_.size())) {
+    // A receiver that has revoked waits for the next record, and this side may have no more to send
+    // until it has heard that the bytes were read.
+    if (!ring_.isOver()) ring_.sendRecord(Kind::kData);
     return finish(true);
   }
   if (state_ == State::kFillingRing) {
@@ -210,7 +213,7 @@ std::size_t DirectSender::takeSent(std::size_t limit) noexcept {
 
 void DirectReceiver::advance() noexcept {
   while (const RdmaRing::Record* front = arrived().empty() ? ring_.record() : nullptr) {
-    if (front->kind == Kind::kWithdrawal) {
+    if (front->kind == Kind::kWithdrawal || (front->kind == Kind::kData && front->bytes.empty())) {
       ring_.consume(front->bytes.size());
       continue;
     }

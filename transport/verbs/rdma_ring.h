@@ -62,7 +62,8 @@ class LinkEvent {
 class RdmaRing {
  public:
   enum class Kind : std::uint8_t {
-    // Records. Those after kOffer have no bytes, and need no credit.
+    // Records. Those after kOffer have no bytes, and need no credit. Nor does the empty kData that
+    // ends a direct write.
     kData,
     kOffer,
     kWithdrawal,

@@ -139,6 +139,14 @@ TEST_P(DirectWrites, LeaveAReleasedTargetAloneAndGoOn) {
   }
 }
 
+// The sender may have to wait until they are read before it sends any more.
+TEST_P(DirectWrites, ToAReleasedTargetAreReadWithNothingAfterThem) {
+  offerAndAccept();
+  b_->releaseTarget();
+  sendAll(*a_, source_);
+  EXPECT_TRUE(same(receiveAll(*b_, kLarge), Data(kLarge)));
+}
+
 TEST_P(DirectWrites, NeverReadAReleasedSource) {
   for (const bool receiverReleasesToo : {false, true}) {
     offerAndAccept();
