@@ -1,25 +1,15 @@
 #include <nanobind/stl/vector.h>
 #include <wigwag/error.h>
 
+#include "core/error_class.h"
 #include "python/binding/bindings.h"
 
 namespace wigwag::binding {
 namespace {
 
-const char* classNameOf(const Error& error) {
-  if (dynamic_cast<const ArgumentError*>(&error) != nullptr) return "ArgumentError";
-  if (dynamic_cast<const SetupError*>(&error) != nullptr) return "SetupError";
-  if (dynamic_cast<const PeerError*>(&error) != nullptr) return "PeerError";
-  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return "TimeoutError";
-  if (dynamic_cast<const MismatchError*>(&error) != nullptr) return "MismatchError";
-  if (dynamic_cast<const AbortError*>(&error) != nullptr) return "AbortError";
-  if (dynamic_cast<const ResourceError*>(&error) != nullptr) return "ResourceError";
-  return "Error";
-}
-
 // A message may quote another rank, or be cut short, so it need not be valid UTF-8.
 void setPythonError(const Error& error) {
-  const nb::object type = nb::module_::import_("wigwag._errors").attr(classNameOf(error));
+  const nb::object type = nb::module_::import_("wigwag._errors").attr(detail::classNameOf(error));
   const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
   PyErr_SetObject(type.ptr(), type(message, error.ranks()).ptr());
 }

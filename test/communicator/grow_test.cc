@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <latch>
 #include <thread>
 
@@ -67,16 +68,16 @@ TEST_P(Grow, GivesNewcomersTheHighestRanksAndKeepsTheMembersLinks) {
 }
 
 TEST_P(Grow, FailsAloneIfANewcomerNeverComesAndLeavesTheOthersWaiting) {
+  const ScopedTestClock clock;
   const auto store = std::make_shared<MemoryStore>();
   const std::jthread newcomer = startNewcomer(GetParam(), 2, [&](const Options& options) {
     Communicator world = Communicator::join(store, options);
     expectAllreduceWorks(world);
   });
-  const ScopedTestClock clock;
   const auto body = [&](Communicator& world) {
     world.setTimeout(10s);
-    const std::jthread time([&] {
-      if (world.rank() != 0) return;
+    const std::jthread time([&, rank = world.rank()] {
+      if (rank != 0) return;
       waitUntil([&] { return store->get("wigwag-grow/answer").has_value(); });
       advanceClockInSteps(10s);
     });
@@ -251,6 +252,15 @@ TEST(Growing, RefusesBadArgumentsAndCountsThatDiffer) {
   runRanks(3, Placement::kOneHost, body, withSecret());
 }
 
+// Not all mappings, since a sanitizer adds some of its own at any time.
+std::int64_t countSharedMappings() {
+  std::ifstream maps("/proc/self/maps");
+  std::int64_t count = 0;
+  for (std::string line; std::getline(maps, line);)
+    count += line.find("/memfd:") != line.npos ? 1 : 0;
+  return count;
+}
+
 // GROW_ROUNDS sets another number of rounds.
 TEST_P(Grow, LeaksNothingAsRanksLeaveAndJoin) {
   const char* asked = std::getenv("GROW_ROUNDS");  // NOLINT(concurrency-mt-unsafe)
@@ -271,7 +281,7 @@ TEST_P(Grow, LeaksNothingAsRanksLeaveAndJoin) {
     };
     const auto usage = [&] {
       return std::array<std::int64_t, 4>{
-          countOwn("fd"), countOwn("task"), countOwn("map_files"),
+          countOwn("fd"), countOwn("task"), countSharedMappings(),
           static_cast<std::int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd)};
     };
     for (int round = 0; round < 3; ++round) replaceLastRank();

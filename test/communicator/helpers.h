@@ -74,7 +74,7 @@ inline void leave(Communicator& group) { const Communicator ended = std::move(gr
 // lost wake-up in the other tests.
 struct ScopedTestClock {
   ScopedTestClock() { useTestClock(); }
-  ~ScopedTestClock() { detail::Clock::replace(nullptr); }
+  ~ScopedTestClock() { useRealClock(); }
 };
 
 // Passes `time` in small steps, so that periodic work runs about as often as it would really.

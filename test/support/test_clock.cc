@@ -32,6 +32,11 @@ void useTestClock() {
   });
 }
 
+void useRealClock() {
+  detail::Clock::replace(nullptr);
+  skippedNanoseconds() = 0;
+}
+
 void advanceClock(std::chrono::nanoseconds time) { skippedNanoseconds() += time.count(); }
 
 }  // namespace wigwag::test

@@ -7,28 +7,18 @@
 #include <utility>
 #include <vector>
 
+#include "core/error_class.h"
 #include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/interpreter/error_log.h"
 
 namespace wigwag::python::interpreter {
 namespace {
 
-const char* classNameOf(const Error& error) {
-  if (dynamic_cast<const ArgumentError*>(&error) != nullptr) return "ArgumentError";
-  if (dynamic_cast<const SetupError*>(&error) != nullptr) return "SetupError";
-  if (dynamic_cast<const PeerError*>(&error) != nullptr) return "PeerError";
-  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return "TimeoutError";
-  if (dynamic_cast<const MismatchError*>(&error) != nullptr) return "MismatchError";
-  if (dynamic_cast<const AbortError*>(&error) != nullptr) return "AbortError";
-  if (dynamic_cast<const ResourceError*>(&error) != nullptr) return "ResourceError";
-  return "Error";
-}
-
 // Only `python_type` and `raise` need the GIL, so the library's threads can make one.
 class ErrorForTorch final : public torch::PyTorchError {
  public:
   explicit ErrorForTorch(const Error& error)
-      : PyTorchError(error.what()), className_(classNameOf(error)), error_(error) {}
+      : PyTorchError(error.what()), className_(detail::classNameOf(error)), error_(error) {}
 
   // torch calls the result with the message alone, takes no reference, and expects no exception.
   // But Python code runs here, and so may a signal handler that raises, such as Ctrl-C's.
