@@ -14,6 +14,7 @@ namespace wigwag::detail::setup {
 
 void StepVotes::run(const std::function<void()>& step) {
   std::exception_ptr error;
+  nextVote_ = Clock::now() + timing::kInterruptInterval;
   try {
     step();
   } catch (const Error&) {
@@ -25,7 +26,10 @@ void StepVotes::run(const std::function<void()>& step) {
 }
 
 void StepVotes::throwIfAnyFailed() {
-  if (!failed_) vote(/*isDone=*/false, /*hasFailed=*/false);
+  if (!failed_ && Clock::now() >= nextVote_) {
+    nextVote_ = Clock::now() + timing::kInterruptInterval;
+    vote(/*isDone=*/false, /*hasFailed=*/false);
+  }
   if (failed_) throw SetupError("grow: it has failed on another member");
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "communicator/setup/roster.h"
+#include "core/clock.h"
 
 namespace wigwag::detail::setup {
 
@@ -21,7 +22,8 @@ class StepVotes {
 
   // If `step` throws an Error on one member, the others throw a SetupError with the same cause.
   void run(const std::function<void()>& step);
-  // The step calls this while it waits.
+  // The step calls this while it waits. A vote waits for the others' next one, so it votes only now
+  // and then, and a step that is quick is not held up.
   void throwIfAnyFailed();
 
  private:
@@ -31,6 +33,7 @@ class StepVotes {
 
   const Roster& roster_;
   const std::function<void(const CollectiveOp&)> runCollective_;
+  Deadline nextVote_;
   std::optional<int> failed_;  // the lowest rank of the first to fail
 };
 

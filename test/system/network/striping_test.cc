@@ -25,8 +25,8 @@ class Rails : public Lab {
     for (int net = 0; const char* name : {"eth0", "eth1", "docker0"}) {
       addSlowCable(hosts_[0], hosts_[1], name, fmt::format("10.{}.0", net++));
       for (const Host& host : hosts_) {
-        host.run(fmt::format("tc qdisc add dev {} root tbf rate 200mbit burst 128kb latency 20ms",
-                             name));
+        host.run(fmt::format("tc qdisc add dev {} root tbf rate {}mbit burst 128kb latency 20ms",
+                             name, kMegabits));
       }
     }
   }
@@ -48,6 +48,8 @@ class Rails : public Lab {
     return std::stol(hosts_[0].run(fmt::format("awk '/{}:/ {{print $10}}' /proc/net/dev", name)));
   }
 
+  // The shares are even only while the wire is the limit, and not the processor.
+  static constexpr int kMegabits = WIGWAG_SANITIZED ? 50 : 200;
   static constexpr std::size_t kLarge = 4'000'000;
   static constexpr long kNextToNothing = 20'000;
   std::vector<Host> hosts_;
