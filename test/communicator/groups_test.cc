@@ -1,6 +1,5 @@
 #include <array>
 #include <barrier>
-#include <fstream>
 #include <latch>
 #include <numeric>
 
@@ -142,13 +141,6 @@ TEST_P(Groups, ShareThreadsAndDescriptorsAlsoWithNoParent) {
     EXPECT_EQ(threadsNow, threads);
     EXPECT_LT(descriptorsNow, descriptors + 30);  // one each would be 90; links come up lazily
   });
-}
-
-std::ptrdiff_t countSharedMappings() {
-  std::ifstream maps("/proc/self/maps");
-  std::ptrdiff_t count = 0;
-  for (std::string line; std::getline(maps, line);) count += line.find("memfd:") != line.npos;
-  return count;
 }
 
 TEST(ManyGroups, LeakNothing) {

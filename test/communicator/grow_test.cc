@@ -5,7 +5,6 @@
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <fstream>
 #include <latch>
 #include <thread>
 
@@ -250,15 +249,6 @@ TEST(Growing, RefusesBadArgumentsAndCountsThatDiffer) {
     EXPECT_THAT(error.ranks(), ElementsAre(2));
   };
   runRanks(3, Placement::kOneHost, body, withSecret());
-}
-
-// Not all mappings, since a sanitizer adds some of its own at any time.
-std::int64_t countSharedMappings() {
-  std::ifstream maps("/proc/self/maps");
-  std::int64_t count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count += line.find("/memfd:") != line.npos ? 1 : 0;
-  return count;
 }
 
 // GROW_ROUNDS sets another number of rounds.

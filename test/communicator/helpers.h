@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <fstream>
 #include <functional>
 #include <iterator>
 #include <span>
@@ -83,6 +84,14 @@ inline void advanceClockInSteps(std::chrono::milliseconds time) {
     advanceClock(20ms);
     return (time -= 20ms) <= 0ms;
   });
+}
+
+// Not all mappings, since a sanitizer adds some of its own at any time.
+inline std::ptrdiff_t countSharedMappings() {
+  std::ifstream maps("/proc/self/maps");
+  std::ptrdiff_t count = 0;
+  for (std::string line; std::getline(maps, line);) count += line.find("memfd:") != line.npos;
+  return count;
 }
 
 // Entries of a folder in /proc/self, such as "fd" or "task".
