@@ -23,7 +23,7 @@ const detail::mesh::Peer& peerAt(const Communicator& world, int distance) {
 Options withDirectAlgorithms() {
   Options options = testOptions();
   options.algorithm = Algorithm::kDirect;
-  options.timeout = 1000h;
+  options.timeout = options.linkTimeout = 1000h;  // the clock jumps by minutes
   return options;
 }
 

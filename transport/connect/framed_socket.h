@@ -36,7 +36,7 @@ enum class FrameType : std::uint8_t {
 
   // These may be lost.
   kResume,          // the number of the next numbered frame, unless that is 0
-  kHeartbeat,       // how many numbered frames the sender has received, and if it is unused
+  kHeartbeat,       // the sender's counts of numbered frames and heartbeats, and if it is unused
   kLinkReceived,    // how many bytes it has received on the data link
   kDrain,           // asks the receiver to read the data link
   kReverseConnect,  // passed from rank to rank, to one that cannot be dialled

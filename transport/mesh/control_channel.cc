@@ -19,8 +19,6 @@ constexpr int kFramesPerTurn = 64;
 constexpr int kTicksBeforeReverseConnect = 3;
 constexpr int kTicksBetweenReverseConnects = 30;
 constexpr std::uint64_t kReverseConnectHops = 32;
-// So that the peer has heard it before it sees the connection end.
-constexpr int kUnusedSaidBeforeClosing = 2;
 
 constexpr bool isNumbered(FrameType type) {
   return type >= FrameType::kMessage && type < FrameType::kResume;
@@ -146,6 +144,7 @@ void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, st
   idle_.reset();
   if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
   wasBroken ? owner_.onControlReconnected() : owner_.notifyConnected();
+  heartbeats_ = {};
   mesh_.wake();  // a link may be waiting for this
 }
 
@@ -179,7 +178,9 @@ void ControlChannel::handle(connect::Frame frame) {
     const auto counted = reader.get<std::uint64_t>();
     for (; acknowledged_ < counted && !unacknowledged_.empty(); ++acknowledged_)
       unacknowledged_.pop_front();
-    isUnusedByPeer_ = reader.get<std::uint8_t>() != 0;
+    ++heartbeats_.heard;
+    heartbeats_.heardByPeer = reader.get<std::uint64_t>();
+    heartbeats_.isUnusedByPeer = reader.get<std::uint8_t>() != 0;
   } else if (frame.type == FrameType::kGoodbye) {
     // Or the peer would take the reset that follows for a break, and dial to say it again.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
@@ -206,15 +207,16 @@ void ControlChannel::beginOutage(std::string why, bool isFault) {
 
 void ControlChannel::noteUse() {
   lastUse_ = Clock::now();
-  unusedSaid_ = 0;
-  isUnusedByPeer_ = false;
+  heartbeats_.unusedFrom.reset();
+  heartbeats_.isUnusedByPeer = false;
 }
 
 bool ControlChannel::closeIfUnused() {
-  if (unusedSaid_ == 0 || !isUnusedByPeer_ || !owner_.closeUnusedLink()) return false;
+  if (!heartbeats_.unusedFrom || !heartbeats_.isUnusedByPeer || !owner_.closeUnusedLink())
+    return false;
   isClosedAsUnused_ = true;
   isWanted_ = false;
-  beatsToExpectClose_ = 0;
+  heartbeats_ = {};
   socket_.reset();
   idle_.reset();
   sinceEndOfFile_.reset();
@@ -248,15 +250,20 @@ void ControlChannel::onHeartbeat() {
       (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
     sinceEndOfFile_.reset();
   if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
-  if (unusedSaid_ >= kUnusedSaidBeforeClosing && closeIfUnused()) return;
+  if (heartbeats_.heardByPeer >= heartbeats_.unusedFrom && closeIfUnused()) return;
   if (!socket_->isFlushed()) return;
   const bool isUnused = unacknowledged_.empty() &&
                         Clock::now() - lastUse_ >= timing::kUnusedTimeout && owner_.isUnused();
-  unusedSaid_ = isUnused ? unusedSaid_ + 1 : 0;
-  if (isCloseExpected()) --beatsToExpectClose_;
-  if (isUnused) beatsToExpectClose_ = kUnusedSaidBeforeClosing + 1;
-  sendIfConnected(FrameType::kHeartbeat,
-                  WireWriter().put(received_).put<std::uint8_t>(isUnused).bytes());
+  ++heartbeats_.sent;
+  if (isUnused) {
+    heartbeats_.unusedFrom = heartbeats_.unusedFrom.value_or(heartbeats_.sent);
+    heartbeats_.lastUnused = heartbeats_.sent;
+  } else {
+    heartbeats_.unusedFrom.reset();
+  }
+  sendIfConnected(
+      FrameType::kHeartbeat,
+      WireWriter().put(received_).put(heartbeats_.heard).put<std::uint8_t>(isUnused).bytes());
 }
 
 void ControlChannel::stop() noexcept {

@@ -29,9 +29,10 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 //   living rank never sends one: it resets the sockets that it gives up.
 // A reset, a refused dial or silence only starts an `Outage`.
 //
-// Each side says with its heartbeats whether the connections are unused. Once both have, either
-// closes them, and the next use dials as after a break. A side that has changed its mind
-// meanwhile takes that for a break, and so nothing is lost.
+// Each side says with its heartbeats whether the connections are unused, and how many heartbeats it
+// has heard. A side closes them once the peer has heard that from it and said the same afterwards,
+// so only a new call can be under way. The next use dials as after a break. So does a side whose
+// call has crossed the close, and nothing is lost.
 class ControlChannel {
  public:
   // `peer` has the latest addresses.
@@ -45,8 +46,10 @@ class ControlChannel {
   // It has not ended since, though it may be broken just now.
   bool isEstablished() const { return wasConnected() && !hasEnded_; }
   bool isConnected() const { return socket_ && !hasEnded_ && !saidGoodbye_; }
-  // This side has lately said that it is unused, so the peer may close at any time.
-  bool isCloseExpected() const { return beatsToExpectClose_ > 0; }
+  // The peer may close at any time, as it has not heard of a use since it was told of none.
+  bool isCloseExpected() const {
+    return heartbeats_.lastUnused && heartbeats_.heardByPeer <= *heartbeats_.lastUnused;
+  }
   bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
@@ -79,6 +82,16 @@ class ControlChannel {
   void disconnect() noexcept;
 
  private:
+  // Those of the present socket, numbered from 1.
+  struct Heartbeats {
+    std::uint64_t sent = 0;
+    std::uint64_t heard = 0;
+    std::uint64_t heardByPeer = 0;
+    std::optional<std::uint64_t> unusedFrom;  // this one and all since have said "unused"
+    std::optional<std::uint64_t> lastUnused;
+    bool isUnusedByPeer = false;
+  };
+
   bool isTcp() const { return peer_.hostKey != mesh_.dialContext().self.hostKey; }
   bool isRemote() const { return peer_.networkKey != mesh_.dialContext().self.networkKey; }
 
@@ -110,9 +123,7 @@ class ControlChannel {
   bool hasEnded_ = false;
 
   Clock::time_point lastUse_;
-  int unusedSaid_ = 0;  // heartbeats in a row
-  bool isUnusedByPeer_ = false;
-  int beatsToExpectClose_ = 0;
+  Heartbeats heartbeats_;
   bool isClosedAsUnused_ = false;
 
   // Numbered frames.

@@ -173,8 +173,8 @@ Deadline MeshPeer::nextPoll() const {
 void MeshPeer::onHeartbeat(Clock::time_point now) {
   mutex_.assertHeld();
   guarded([&]() WIGWAG_REQUIRES(mutex_) {
+    data_.onHeartbeat(now);  // first, since the heartbeat says whether the link is unused
     control_.onHeartbeat();
-    data_.onHeartbeat(now);
   });
 }
 
