@@ -312,7 +312,8 @@ void DataChannel::onHeartbeat(Clock::time_point now) {
   if (std::exchange(toldReceived_, status_.received) != status_.received)
     control_.sendIfConnected(FrameType::kLinkReceived, WireWriter().put(toldReceived_).bytes());
   const bool staysDown = std::exchange(wasDown_, isDown()) && isDown();
-  if (hasFailed_ || (staysDown && !isFallback())) relink(isDown());
+  // The peer would take the end of a dial that it has accepted for a break.
+  if (hasFailed_ || (staysDown && !isFallback() && !awaitsAnswer())) relink(isDown());
   if (linkedBy_ && now >= nextFailBack_) failBack();
   if (outage_ && !hasEnded_) checkOutage();
   // A peer that is in no call leaves the last credit unread, which would keep the link open.
