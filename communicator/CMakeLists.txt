@@ -44,6 +44,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   progress/progress_engine.cc
   progress/request.cc
   setup/failure_detector.cc
+  setup/group_label.cc
   setup/host_check.cc
   setup/member_exchange.cc
   setup/membership.cc

@@ -12,6 +12,7 @@
 #include "core/cipher.h"
 #include "core/hmac.h"
 #include "core/names.h"
+#include "core/options_check.h"
 #include "core/os/system.h"
 #include "core/wait.h"
 #include "core/wire.h"
@@ -155,10 +156,11 @@ void Admission::admit(const Place& place, int count) const {
   Invitation invitation{place.nonce, place.size - count, count};
   place.rank == 0 ? invite(store, invitation, options_) : awaitEndOf(invitation, store, options_);
   if (invitation.isFull()) return;
-  throw SetupError(fmt::format(
-      "grow on rank {}: {} of {} newcomers came within {} (WIGWAG_TIMEOUT). They must call join "
-      "with the same store and secret.",
-      place.rank, invitation.tickets.size(), count, describeSeconds(options_.timeout)));
+  throw SetupError(
+      fmt::format("grow on rank {}: {} of {} newcomers came within {} ({}). They must call join "
+                  "with the same store and secret.",
+                  place.rank, invitation.tickets.size(), count, describeSeconds(options_.timeout),
+                  TimeoutNames(options_).of(options_.timeout)));
 }
 
 Admission::Place Admission::awaitPlace(Deadline deadline) const {
@@ -186,9 +188,9 @@ Admission::Place Admission::awaitPlace(Deadline deadline) const {
       store.set(kAnswerKey, WireWriter().put(Answer{invitation.nonce, ticket}).bytes());
   }
   throw SetupError(
-      fmt::format("join: no group admitted this process within {} (WIGWAG_TIMEOUT). "
+      fmt::format("join: no group admitted this process within {} ({}). "
                   "Its members must call grow with the same store.",
-                  describeSeconds(options_.timeout)));
+                  describeSeconds(options_.timeout), TimeoutNames(options_).of(options_.timeout)));
 }
 
 }  // namespace wigwag::detail::communicator

@@ -18,7 +18,7 @@ auto withCall(const Group& group, const CollectiveOp& op, Start start) {
   const detail::call::CallBuilder builder = group.callBuilder();
   if (op.array == nullptr) return start(builder.build(op));
   const detail::StridedArray array(*op.array, builder.accessToArray(op),
-                                   detail::nameOf(op.collective), group.rank());
+                                   detail::nameOf(op.collective), group.roster().globalRank());
   detail::call::Call call = builder.buildInPlace(op, array.asBuffer());
   if (!array.isContiguous()) call.array = &array;
   return start(call);

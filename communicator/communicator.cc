@@ -2,6 +2,7 @@
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -19,6 +20,17 @@ using detail::communicator::Group;
 
 namespace {
 
+detail::setup::GroupLabel labelOf(const Options& options, int size) {
+  std::vector<int> sorted = options.globalRanks;
+  std::ranges::sort(sorted);
+  if (!sorted.empty() && (std::ssize(sorted) != size || sorted.front() < 0 ||
+                          std::ranges::adjacent_find(sorted) != sorted.end())) {
+    throw ArgumentError(
+        fmt::format("Options::globalRanks must be empty, or hold {} different ranks", size));
+  }
+  return detail::setup::GroupLabel(options.globalRanks);
+}
+
 Communicator formAt(std::shared_ptr<Store> store, int rank, int size, const Options& options) {
   const detail::launch::GroupOrigin origin = detail::launch::originOfGroup(rank, size);
   return Group::formAt({.store = std::move(store),
@@ -26,7 +38,8 @@ Communicator formAt(std::shared_ptr<Store> store, int rank, int size, const Opti
                         .size = size,
                         .waiting = options,
                         .job = std::string(origin.identity.text()),
-                        .expectsOneHost = origin.expectsOneHost},
+                        .expectsOneHost = origin.expectsOneHost,
+                        .label = labelOf(options, size)},
                        options);
 }
 
@@ -43,7 +56,8 @@ Communicator Communicator::fromEnvironment(const Options& options) {
 Communicator Communicator::fromExchange(const Exchange& exchange, int rank, int size,
                                         const Options& options) {
   if (!exchange) throw ArgumentError("a communicator needs an exchange, but got an empty function");
-  return Group::form({exchange, rank, size}, options);
+  return Group::form(
+      {.exchange = exchange, .rank = rank, .size = size, .label = labelOf(options, size)}, options);
 }
 
 Communicator::Communicator(std::unique_ptr<Group> group) noexcept : group_(std::move(group)) {}
@@ -69,6 +83,18 @@ Communicator::~Communicator() {
 int Communicator::rank() const { return group_ ? group_->rank() : Group::of(*this).rank(); }
 
 int Communicator::size() const { return group_ ? group_->size() : Group::of(*this).size(); }
+
+int Communicator::globalRank() const { return Group::of(*this).roster().globalRank(); }
+
+void Communicator::setName(std::string name) {
+  constexpr std::size_t kLongestName = 200;
+  if (name.size() > kLongestName) {
+    throw ArgumentError(
+        fmt::format("setName on rank {}: the name has {} bytes, but may have {} at most",
+                    globalRank(), name.size(), kLongestName));
+  }
+  Group::of(*this).roster().label.setName(std::move(name));
+}
 
 void Communicator::send(ConstBuffer data, int destination, std::int64_t tag) {
   Request(Group::of(*this).tagMatcher().send(data, destination, {tag})).wait();
@@ -107,7 +133,7 @@ Communicator Communicator::subgroup(std::span<const int> ranks) {
 Registration Communicator::registerBuffer(ConstBuffer data) {
   using detail::transport::MemoryHandles;
   const Group& group = Group::of(*this);
-  detail::call::checkBuffer("registerBuffer", rank(), "buffer", data);
+  detail::call::checkBuffer("registerBuffer", globalRank(), "buffer", data);
   // A forked child has the devices' descriptors too, and would deregister its parent's memory.
   const std::shared_ptr<MemoryHandles> handles(
       new MemoryHandles, [generation = detail::os::forkGeneration()](MemoryHandles* owned) {
@@ -148,8 +174,8 @@ void Communicator::check() const { Group::of(*this).health().check("check"); }
 void Communicator::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) {
     throw ArgumentError(
-        fmt::format("setTimeout on rank {}: the timeout is {} ms, but must be above 0", rank(),
-                    timeout.count()));
+        fmt::format("setTimeout on rank {}: the timeout is {} ms, but must be above 0",
+                    globalRank(), timeout.count()));
   }
   Group::of(*this).health().setTimeout(timeout);
 }

@@ -112,7 +112,7 @@ std::vector<int> Group::allRanks() const {
 
 Communicator Group::subgroup(std::span<const int> ranks) {
   const auto refuse = [&](const std::string& fault) {
-    throw ArgumentError(fmt::format("subgroup on rank {}: {}", rank(), fault));
+    throw ArgumentError(fmt::format("subgroup on {}: {}", roster().describeSelf(), fault));
   };
   std::set<int> seen;
   for (const int member : ranks) {
@@ -121,11 +121,17 @@ Communicator Group::subgroup(std::span<const int> ranks) {
     if (!seen.insert(member).second) refuse(fmt::format("the list holds {} twice", member));
   }
   if (!seen.contains(rank())) refuse("this rank is not in the list; only members call it");
+  return formAmong(ranks, roster().label.ofSubgroup(ranks));
+}
+
+Communicator Group::formAmong(std::span<const int> ranks, setup::GroupLabel label) {
   health_->check("subgroup");
-  const auto newRank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
   Communicator group =
-      form({setup::exchangeAmong(*tagMatcher_, rank(), ranks, health_->timeout()), newRank,
-            static_cast<int>(ranks.size()), membership_->context(), nullptr},
+      form({.exchange = setup::exchangeAmong(*tagMatcher_, rank(), ranks, health_->timeout()),
+            .rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin()),
+            .size = static_cast<int>(ranks.size()),
+            .context = membership_->context(),
+            .label = std::move(label)},
            currentOptions());
   if (health_->areErrorsReported()) of(group).health_->markErrorsReported();
   return group;
@@ -133,8 +139,9 @@ Communicator Group::subgroup(std::span<const int> ranks) {
 
 std::optional<Communicator> Group::split(int colour, int key) {
   if (colour < 0 && colour != kNoColour) {
-    throw ArgumentError(fmt::format(
-        "split on rank {}: the colour is {}, but must be kNoColour or at least 0", rank(), colour));
+    throw ArgumentError(
+        fmt::format("split on {}: the colour is {}, but must be kNoColour or at least 0",
+                    roster().describeSelf(), colour));
   }
   std::vector<std::array<int, 2>> choices(roster().members.size(), {colour, key});
   const Buffer all = std::span(choices);
@@ -152,7 +159,7 @@ std::optional<Communicator> Group::split(int colour, int key) {
 }
 
 Communicator Group::duplicate() {
-  Communicator copy = subgroup(allRanks());
+  Communicator copy = formAmong(allRanks(), roster().label.ofGpuGroup());
   of(copy).health_->markErrorsReported();
   of(copy).parentFailure_ = health_->onFailure([health = of(copy).health_](fault::Failure failure) {
     failure.firstFailedCall = fault::kNever;  // each group numbers its own calls

@@ -80,7 +80,7 @@ class Group {
   Context& context() const noexcept;
   // The name of the provider of the link to another rank, such as "tcp".
   std::string_view transportTo(int other) const;
-  call::CallBuilder callBuilder() const noexcept { return {rank(), size()}; }
+  call::CallBuilder callBuilder() const noexcept { return {rank(), size(), globalRank_}; }
   progress::CallQueue& calls() const noexcept { return *calls_; }
   p2p::TagMatcher& tagMatcher() const noexcept { return *tagMatcher_; }
   bool isInherited() const noexcept { return generation_ != os::forkGeneration(); }
@@ -96,8 +96,8 @@ class Group {
   static Communicator join(std::shared_ptr<Store> store, const Options& options);
   std::uint64_t finishedBeforeShrink() const noexcept { return finishedBeforeShrink_; }
 
-  // A collective. The same ranks, with a call order of their own. It fails when this group does,
-  // and its errors are its owner's to report: see GroupHealth::markErrorsReported.
+  // A collective. The same ranks, with a call order of their own for the GPU. It fails when this
+  // group does, and its errors are its owner's to report: see GroupHealth::markErrorsReported.
   Communicator duplicate();
 
   // A collective. Maps one block of zeros in all ranks of each host of `topology()`, as large as
@@ -108,10 +108,12 @@ class Group {
  private:
   [[noreturn]] static void refuseUse(const Group* group);
   std::vector<int> allRanks() const;
+  Communicator formAmong(std::span<const int> ranks, setup::GroupLabel label);
   Options currentOptions() const;
 
   std::shared_ptr<setup::Membership> membership_;
   std::shared_ptr<fault::GroupHealth> health_;
+  int globalRank_ = roster().globalRank();
   Options options_;
   cost::Topology topology_;
   MemoryBudget::Grant grant_;

@@ -27,7 +27,8 @@ namespace {
 // The group gets `options`. Its set-up is interrupted as `waiting` says. All ranks are known to
 // have come, so one that does not answer is not waited for longer than any other.
 Communicator formWith(const Admission& admission, Admission::Place place,
-                      std::shared_ptr<Context> context, const Options& options, Options waiting) {
+                      std::shared_ptr<Context> context, const Options& options, Options waiting,
+                      setup::GroupLabel label) {
   waiting.timeout =
       std::min(options.timeout, std::max(options.linkTimeout, timing::kSubgroupLeaderGrace));
   return Group::formAt({.store = admission.storeFor(place),
@@ -35,7 +36,8 @@ Communicator formWith(const Admission& admission, Admission::Place place,
                         .size = place.size,
                         .waiting = std::move(waiting),
                         .context = std::move(context),
-                        .isStoreFresh = true},
+                        .isStoreFresh = true,
+                        .label = std::move(label)},
                        options);
 }
 
@@ -44,8 +46,9 @@ Communicator formWith(const Admission& admission, Admission::Place place,
 Communicator Group::grow(std::shared_ptr<Store> store, int count) {
   if (!store) throw ArgumentError("grow needs a store, but got a null pointer");
   if (count < 1 || count > std::numeric_limits<int>::max() - size()) {
-    throw ArgumentError(fmt::format("grow on rank {}: the count is {}, but must be from 1 to {}",
-                                    rank(), count, std::numeric_limits<int>::max() - size()));
+    throw ArgumentError(fmt::format("grow on {}: the count is {}, but must be from 1 to {}",
+                                    roster().describeSelf(), count,
+                                    std::numeric_limits<int>::max() - size()));
   }
   // The signature has the count, so that the members compare it.
   setup::StepVotes votes(roster(), [&](const CollectiveOp& op) {
@@ -81,7 +84,8 @@ Communicator Group::grow(std::shared_ptr<Store> store, int count) {
       const Admission::Place place{rank(), size() + count,
                                    mix(roster().id, health_->history().finished())};
       admission.value().admit(place, count);
-      grown = formWith(admission.value(), place, membership_->context(), options, waiting);
+      grown = formWith(admission.value(), place, membership_->context(), options, waiting,
+                       roster().label.ofGrown());
     });
   } catch (...) {
     if (grown) {
@@ -117,7 +121,8 @@ Communicator Group::join(std::shared_ptr<Store> store, const Options& options) {
     const Admission::Place place = admission.awaitPlace(deadline);
     std::optional<Communicator> group;
     try {
-      group = formWith(admission, place, Context::renewForThisThread(options), options, options);
+      group = formWith(admission, place, Context::renewForThisThread(options), options, options,
+                       setup::GroupLabel());
       group->barrier();
       return std::move(*group);
     } catch (const setup::IndirectError& error) {

@@ -26,7 +26,7 @@ std::shared_ptr<setup::Membership> successorOf(const setup::Membership& failed,
   const auto place =
       static_cast<int>(std::ranges::find(survivors, roster.rank) - survivors.begin());
   return std::make_shared<setup::Membership>(failed.context(), seed, place, std::move(members),
-                                             options);
+                                             roster.label.ofSurvivors(survivors), options);
 }
 
 // A link that stays down costs one of its ends at the link timeout, which fails the group. If the

@@ -17,6 +17,7 @@ wigwag_add_part(core SOURCES
   ${kernels}
   checksum.cc
   cipher.cc
+  escape.cc
   hmac.cc
   interface_defaults.cc
   log.cc

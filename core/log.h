@@ -8,13 +8,14 @@
 
 namespace wigwag::detail {
 
-// Writes "wigwag: <line>" to standard error in one write, so that lines of ranks do not mix.
-void writeLog(std::string_view line) noexcept;
+// Passes it to the program's sink. With none, it writes "wigwag: <message>" to standard error in
+// one write, so that lines of ranks do not mix.
+void writeLog(LogLevel level, std::string_view message) noexcept;
 
 // Logs at `level` if the user's `threshold` (Options::log) asks for it.
 template <class... Args>
 void log(LogLevel threshold, LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
-  if (level <= threshold) writeLog(fmt::format(format, std::forward<Args>(args)...));
+  if (level <= threshold) writeLog(level, fmt::format(format, std::forward<Args>(args)...));
 }
 
 }  // namespace wigwag::detail

@@ -27,6 +27,7 @@ constexpr std::size_t kLeastMemory = std::size_t{1} << 20;
 
 constexpr std::string_view kSwitchRule = "1, true, yes or on; or 0, false, no or off";
 constexpr std::string_view kTimeoutRule = "a number of seconds above 0, such as 600 or 2.5";
+constexpr std::string_view kWarningRule = "a number of seconds, such as 60 or 2.5, or 0 for never";
 constexpr std::string_view kMemoryRule = "a number of bytes, at least 1M, such as 64M or 1G";
 constexpr std::string_view kPortsRule =
     "a port or a range of ports from 1 to 65535, such as 50000-50007";
@@ -85,6 +86,10 @@ std::optional<std::chrono::milliseconds> parseTimeout(std::string_view text) {
   if (!seconds || !std::isfinite(*seconds) || *seconds <= 0) return std::nullopt;
   const auto longest = static_cast<double>(detail::timing::kLongestTimeoutOption.count());
   return std::chrono::milliseconds(std::llround(std::clamp(*seconds * 1000, 1.0, longest)));
+}
+
+std::optional<std::chrono::milliseconds> parseTimeOrZero(std::string_view text) {
+  return parseNumber<double>(text) == 0 ? std::chrono::milliseconds() : parseTimeout(text);
 }
 
 std::optional<std::size_t> parseMemory(std::string_view text) {
@@ -201,6 +206,7 @@ Options Options::fromEnvironment() {
   read(options.reproducible, "WIGWAG_REPRODUCIBLE", parseSwitch, kSwitchRule);
   read(options.timeout, "WIGWAG_TIMEOUT", parseTimeout, kTimeoutRule);
   read(options.linkTimeout, "WIGWAG_LINK_TIMEOUT", parseTimeout, kTimeoutRule);
+  read(options.stallWarning, "WIGWAG_STALL_WARNING", parseTimeOrZero, kWarningRule);
   read(options.memoryLimit, "WIGWAG_MEMORY_LIMIT", parseMemory, kMemoryRule);
   read(options.log, "WIGWAG_LOG", parseLogLevel, ruleFor<LogLevel>());
   read(options.networkInterface, "WIGWAG_INTERFACE", parseNames, kInterfaceRule);
@@ -216,6 +222,10 @@ Options Options::fromEnvironment() {
   return options;
 }
 
+detail::TimeoutNames::TimeoutNames(const Options& options)
+    : ofVariable_(parseTimeout(environmentValue("WIGWAG_TIMEOUT")).value_or(Options().timeout)),
+      otherwise_(options.timeoutName) {}
+
 void detail::checkOptions(const Options& options) {
   checkChoice("transport", "WIGWAG_TRANSPORT", options.transport);
   checkChoice("cudaPath", "WIGWAG_CUDA_PATH", options.cudaPath);
@@ -223,6 +233,10 @@ void detail::checkOptions(const Options& options) {
   checkChoice("log", "WIGWAG_LOG", options.log);
   checkTime("timeout", "WIGWAG_TIMEOUT", options.timeout);
   checkTime("linkTimeout", "WIGWAG_LINK_TIMEOUT", options.linkTimeout);
+  if (options.stallWarning.count() < 0) {
+    throwInvalid("stallWarning", "WIGWAG_STALL_WARNING",
+                 fmt::format("{} ms", options.stallWarning.count()), "a time of 0 or more");
+  }
   if (options.memoryLimit < kLeastMemory) {
     throwInvalid("memoryLimit", "WIGWAG_MEMORY_LIMIT", std::to_string(options.memoryLimit),
                  kMemoryRule);

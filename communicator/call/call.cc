@@ -52,8 +52,9 @@ const char* problemWith(const ConstBuffer& buffer) noexcept {
 class ArgumentCheck {
  public:
   // `model` is the buffer that gives the call its type.
-  ArgumentCheck(Call& call, Collective collective, int rank, int size, const ConstBuffer& model)
-      : call_(call), rank_(rank), size_(size) {
+  ArgumentCheck(Call& call, Collective collective, int rank, int size, int globalRank,
+                const ConstBuffer& model)
+      : call_(call), rank_(rank), size_(size), globalRank_(globalRank) {
     call_.signature.collective = collective;
     call_.signature.type = model.type();
     call_.signature.count = model.count();
@@ -65,13 +66,13 @@ class ArgumentCheck {
   template <class... Args>
   [[noreturn, gnu::noinline, gnu::cold]] void refuse(fmt::format_string<Args...> format,
                                                      Args&&... args) const {
-    throw ArgumentError(fmt::format("{} on rank {}: {}", nameOf(call_.signature.collective), rank_,
-                                    fmt::format(format, std::forward<Args>(args)...)));
+    throw ArgumentError(fmt::format("{} on rank {}: {}", nameOf(call_.signature.collective),
+                                    globalRank_, fmt::format(format, std::forward<Args>(args)...)));
   }
 
   void expect(std::string_view role, const ConstBuffer& buffer, std::size_t count) const {
     if (problemWith(buffer) != nullptr)
-      checkBuffer(nameOf(call_.signature.collective), rank_, role, buffer);
+      checkBuffer(nameOf(call_.signature.collective), globalRank_, role, buffer);
     if (buffer.count() != count) {
       refuse("the {} has {} elements, but must have {}", role, buffer.count(), count);
     }
@@ -191,6 +192,7 @@ class ArgumentCheck {
   Call& call_;
   int rank_;
   int size_;
+  int globalRank_;
   ByteSpan input_;
   ByteSpan output_;
 };
@@ -213,7 +215,7 @@ Access CallBuilder::accessToArray(const CollectiveOp& op) const {
       (op.collective != Collective::kAllreduce && op.collective != Collective::kBroadcast)) {
     throw ArgumentError(
         fmt::format("{} on rank {}: only a single allreduce or a broadcast takes an array",
-                    nameOf(op.collective), rank_));
+                    nameOf(op.collective), globalRank_));
   }
   return hasRoot(op.collective) && op.root == rank_ ? Access::kRead : Access::kWrite;
 }
@@ -249,7 +251,7 @@ Call CallBuilder::buildAs(const CollectiveOp& op, const ConstBuffer& input,
   const bool isSecondModel = first.count() == 0 && second.count() > 0 && hasInput && hasOutput;
 
   Call call;
-  ArgumentCheck check(call, op.collective, rank_, size_,
+  ArgumentCheck check(call, op.collective, rank_, size_, globalRank_,
                       !kTraits.movesData() ? ConstBuffer()
                       : isSecondModel      ? second
                                            : first);
@@ -288,7 +290,7 @@ Call CallBuilder::buildAs(const CollectiveOp& op, const ConstBuffer& input,
 
 ConstBuffer CallBuilder::ownPartOf(Buffer whole) const {
   Call call;
-  const ArgumentCheck check(call, Collective::kAllgather, rank_, size_, whole);
+  const ArgumentCheck check(call, Collective::kAllgather, rank_, size_, globalRank_, whole);
   check.expect("buffer", whole, whole.count());
   const std::size_t count = check.evenPartOf(whole.count());
   return whole.slice(count * static_cast<std::size_t>(rank_), count);
@@ -296,7 +298,7 @@ ConstBuffer CallBuilder::ownPartOf(Buffer whole) const {
 
 Call CallBuilder::allreduceReplicas(std::span<const Buffer> replicas, const Reduction& op) const {
   Call call;
-  ArgumentCheck check(call, Collective::kAllreduce, rank_, size_,
+  ArgumentCheck check(call, Collective::kAllreduce, rank_, size_, globalRank_,
                       replicas.empty() ? Buffer() : replicas[0]);
   if (replicas.empty()) check.refuse("the list of replicas is empty");
   for (const Buffer replica : replicas) check.expect("replica", replica, replicas[0].count());
@@ -314,7 +316,8 @@ Call CallBuilder::allreduceReplicas(std::span<const Buffer> replicas, const Redu
 Call CallBuilder::buildBatch(const CollectiveOp& op) const {
   const std::span<const Buffer> batch = *op.batch;
   Call call;
-  ArgumentCheck check(call, op.collective, rank_, size_, batch.empty() ? Buffer() : batch[0]);
+  ArgumentCheck check(call, op.collective, rank_, size_, globalRank_,
+                      batch.empty() ? Buffer() : batch[0]);
   if (op.collective != Collective::kAllreduce) check.refuse("only an allreduce takes a batch");
   if (op.counts) check.refuse("it takes no counts");
   Signature& signature = call.signature;

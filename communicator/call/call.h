@@ -49,7 +49,9 @@ struct Call {
 // Checks the arguments of one rank's calls against the table of collectives. Throws ArgumentError.
 class CallBuilder {
  public:
-  CallBuilder(int rank, int size) noexcept : rank_(rank), size_(size) {}
+  // The errors give `globalRank`.
+  CallBuilder(int rank, int size, int globalRank) noexcept
+      : rank_(rank), size_(size), globalRank_(globalRank) {}
 
   // The call borrows from `op`. Its array is the caller's to resolve, with the next two.
   Call build(const CollectiveOp& op) const;
@@ -71,6 +73,7 @@ class CallBuilder {
 
   int rank_;
   int size_;
+  int globalRank_;
 };
 
 // Throws ArgumentError if `buffer` cannot be real memory. `where` begins the message.

@@ -33,7 +33,7 @@ void OnDemandExecutor::start(const call::Call& call, std::uint64_t sequence) {
   grant_ = context_.budget().grant(wanted, 0, kCallScratchDivisor);
   agreedBytes_ = grant_.bytes();
   agreement_ =
-      call::CallBuilder(health_.roster().rank, topology_.size())
+      call::CallBuilder(health_.roster().rank, topology_.size(), health_.roster().globalRank())
           .buildInPlace({.collective = Collective::kAllreduce, .reduction = ReduceOp::kMin},
                         std::span(&agreedBytes_, 1));
   agreement_.reduction = nullptr;  // it was a temporary

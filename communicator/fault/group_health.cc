@@ -28,6 +28,7 @@ GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::func
     : roster_(std::move(roster)),
       log_(options.log),
       wake_(std::move(wake)),
+      timeoutNames_(options),
       timeout_(options.timeout),
       shrinkAgreement_(roster_, linkTimeoutOf(options)),
       messagesTo_(roster_.members.size()),
@@ -126,7 +127,8 @@ std::optional<Failure> GroupHealth::failure() const {
 std::exception_ptr GroupHealth::error(std::string_view what) {
   const MutexLock lock(mutex_);
   failAllCalls();
-  return failure_.value_or(Failure{}).toError(fmt::format("{} on rank {}", what, roster_.rank));
+  return failure_.value_or(Failure{}).toError(
+      fmt::format("{} on {}", what, roster_.describeSelf()));
 }
 
 void GroupHealth::check(std::string_view what) {
@@ -144,8 +146,8 @@ ReportedFlag GroupHealth::trackError(std::string text) {
 void GroupHealth::printUnreportedErrors() noexcept try {
   if (areErrorsReported_.exchange(true)) return;
   const auto print = [this](std::string_view text) {
-    writeLog(fmt::format("a communicator ends on rank {} with an unreported error: {}",
-                         roster_.rank, text));
+    writeLog(LogLevel::kWarn, fmt::format("a communicator ends on {} with an unreported error: {}",
+                                          roster_.describeSelf(), text));
   };
   const MutexLock lock(mutex_);
   bool isFailureReported = *failureReported_;
@@ -156,7 +158,8 @@ void GroupHealth::printUnreportedErrors() noexcept try {
   }
   if (failure_ && !isFailureReported) print(failure_->cause);
 } catch (const std::bad_alloc&) {
-  writeLog("a communicator ends with an unreported error, and no memory to print it");
+  writeLog(LogLevel::kWarn,
+           "a communicator ends with an unreported error, and no memory to print it");
 }
 
 GroupHealth::Subscription GroupHealth::onFailure(std::function<void(const Failure&)> callback) {
@@ -290,7 +293,8 @@ void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
     } else if (loss.wasConnected) {
       record({Failure::Kind::kPeer,
               {other},
-              fmt::format("{} is unreachable from rank {}: {}", who, roster_.rank, loss.detail),
+              fmt::format("{} is unreachable from rank {}: {}", who, roster_.globalRank(),
+                          loss.detail),
               firstFailedCall});
     } else {
       Departure departure{.how = "has left or cannot be reached: " + loss.detail};
@@ -336,7 +340,7 @@ std::vector<std::string> GroupHealth::allgather(std::string part, std::string_vi
 
 void GroupHealth::record(Failure failure) {
   if (!failure_) {
-    log(log_, LogLevel::kError, "rank {}: {}. The latest calls here:\n{}", roster_.rank,
+    log(log_, LogLevel::kError, "{}: {}. The latest calls here:\n{}", roster_.describeSelf(),
         failure.cause, history_.describe());
     failure_ = std::move(failure);
     failed_.store(true, std::memory_order_release);

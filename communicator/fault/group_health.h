@@ -32,6 +32,7 @@
 #include "communicator/fault/shrink_agreement.h"
 #include "communicator/setup/roster.h"
 #include "core/mutex.h"
+#include "core/options_check.h"
 
 namespace wigwag::detail::fault {
 
@@ -65,6 +66,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   std::chrono::milliseconds timeout() const noexcept { return timeout_.load(); }
   void setTimeout(std::chrono::milliseconds timeout);
+  // The setting that it comes from.
+  std::string timeoutName() const { return timeoutNames_.of(timeout()); }
 
   // Calls. One thread at a time enters, and one finishes.
 
@@ -238,6 +241,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   const setup::Roster roster_;
   const LogLevel log_;
   const std::function<void()> wake_;
+  const TimeoutNames timeoutNames_;
   std::atomic<std::chrono::milliseconds> timeout_;
   // The group is idle for as long as this is the number of its latest call. kNever if it is not.
   std::atomic<std::uint64_t> idleAt_{0};

@@ -16,7 +16,7 @@ GroupHealth::Suspicion GroupHealth::describeMismatch(std::uint64_t sequence, int
   if (other >= 0) fallback.ranks = {other};
   fallback.cause =
       fmt::format("call #{} differs between {} and rank {}", sequence,
-                  other >= 0 ? roster_.identify({other}) : "another rank", roster_.rank);
+                  other >= 0 ? roster_.identify({other}) : "another rank", roster_.globalRank());
   return {std::move(fallback), {}};
 }
 
@@ -26,7 +26,7 @@ GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
                                                     std::chrono::milliseconds waited) const {
   std::string preamble =
       fmt::format("nothing moved for {:g} s ({}): ", std::chrono::duration<double>(waited).count(),
-                  waited == timeout() ? "WIGWAG_TIMEOUT" : "a call's own timeout");
+                  waited == timeout() ? timeoutName() : "a call's own timeout");
   std::string cause = preamble;
   if (!waitedFor.empty()) {
     cause +=
@@ -77,9 +77,9 @@ void GroupHealth::suspectBrokenLink(std::uint64_t sequence, int other, std::stri
   const std::optional<mesh::Loss> loss = roster_.peer(other).loss();
   const std::string cause =
       loss && loss->kind == mesh::Loss::Kind::kUnreachable
-          ? fmt::format("rank {} cannot reach {}: {}", roster_.rank, roster_.identify({other}),
-                        loss->detail)
-          : fmt::format("the connection from rank {} to {} broke{}{}", roster_.rank,
+          ? fmt::format("rank {} cannot reach {}: {}", roster_.globalRank(),
+                        roster_.identify({other}), loss->detail)
+          : fmt::format("the connection from rank {} to {} broke{}{}", roster_.globalRank(),
                         roster_.identify({other}), why.empty() ? "" : ": ", why);
   Failure failure{Failure::Kind::kPeer, {other}, cause, sequence};
   const auto isTheSame = [&](const BrokenLink& link) {

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "communicator/fault/failure.h"
-#include "core/names.h"
 
 namespace wigwag::detail::fault {
 
@@ -63,8 +62,8 @@ ShrinkAgreement::Decision ShrinkAgreement::agree(std::uint64_t finished,
                                                  const std::function<void()>& whileWaiting) {
   MutexLock lock(mutex_);
   if (agreement_.hasJoined()) {
-    throw ArgumentError(
-        fmt::format("shrink on rank {}: it was already called on this communicator", roster_.rank));
+    throw ArgumentError(fmt::format("shrink on {}: it was already called on this communicator",
+                                    roster_.describeSelf()));
   }
   agreement_.join(finished, control::RankSet(overdue), std::min(timeout, timing::kForever));
   advance(Clock::now());
@@ -87,18 +86,18 @@ ShrinkAgreement::Decision ShrinkAgreement::agree(std::uint64_t finished,
   }
   throwIfFenced();
   if (agreement_.outcome() == Outcome::kWithdrawn) {
-    throw ResourceError(fmt::format("shrink on rank {}: the others go on without it, since {}",
-                                    roster_.rank, shortage_),
+    throw ResourceError(fmt::format("shrink on {}: the others go on without it, since {}",
+                                    roster_.describeSelf(), shortage_),
                         {roster_.rank});
   }
   const std::vector<int> survivors = agreement_.survivors().ranks();
   if (agreement_.outcome() == Outcome::kDecided) return {survivors, agreement_.state().finished};
   const std::vector<int> rivals = agreement_.rivals().ranks();
   throw PeerError(
-      fmt::format("shrink on rank {}: it is in a minority. It reaches {} of the {} ranks that are "
+      fmt::format("shrink on {}: it is in a minority. It reaches {} of the {} ranks that are "
                   "not proved dead; {} may go on as a job of their own.",
-                  roster_.rank, survivors.size(), survivors.size() + rivals.size(),
-                  describeRanks(rivals)),
+                  roster_.describeSelf(), survivors.size(), survivors.size() + rivals.size(),
+                  roster_.describe(rivals)),
       rivals);
 }
 
@@ -120,10 +119,9 @@ void ShrinkAgreement::checkNotFenced() const {
 void ShrinkAgreement::throwIfFenced() const {
   if (agreement_.outcome() != Outcome::kFenced) return;
   throw PeerError(
-      fmt::format(
-          "shrink on rank {0}: rank {0} is fenced out. It was frozen, cut off or late, and the "
-          "others go on without it.",
-          roster_.rank),
+      fmt::format("shrink on {}: rank {} is fenced out. It was frozen, cut off or late, and the "
+                  "others go on without it.",
+                  roster_.describeSelf(), roster_.globalRank()),
       {roster_.rank});
 }
 

@@ -15,12 +15,12 @@ using detail::StridedArray;
 using detail::communicator::Group;
 
 auto postSend(const Group& group, const ConstArrayDescriptor& data, int peer, std::int64_t tag) {
-  const StridedArray array(data, Access::kRead, "send", group.rank());
+  const StridedArray array(data, Access::kRead, "send", group.roster().globalRank());
   return group.tagMatcher().send(array.asBuffer(), peer, {tag}, &array);
 }
 
 auto postReceive(const Group& group, const ArrayDescriptor& data, int peer, std::int64_t tag) {
-  const StridedArray array(data, Access::kWrite, "receive", group.rank());
+  const StridedArray array(data, Access::kWrite, "receive", group.roster().globalRank());
   return group.tagMatcher().receive(array.asBuffer(), std::array{peer}, {tag}, &array);
 }
 

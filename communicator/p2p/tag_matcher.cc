@@ -33,13 +33,13 @@ TagMatcher::TagMatcher(communicator::Context& context, std::shared_ptr<fault::Gr
 void TagMatcher::checkPeer(std::string_view where, int peer) const {
   const setup::Roster& roster = health().roster();
   if (peer >= 0 && peer < roster.size()) return;
-  throw ArgumentError(fmt::format("{} on rank {}: the peer is {}, but must be from 0 to {}", where,
-                                  roster.rank, peer, roster.size() - 1));
+  throw ArgumentError(fmt::format("{} on {}: the peer is {}, but must be from 0 to {}", where,
+                                  roster.describeSelf(), peer, roster.size() - 1));
 }
 
 std::shared_ptr<progress::Completion> TagMatcher::send(ConstBuffer data, int destination, Tag tag,
                                                        const StridedArray* array) {
-  call::checkBuffer("send", rank(), "buffer", data);
+  call::checkBuffer("send", health().roster().globalRank(), "buffer", data);
   checkPeer("send", destination);
   auto request = std::make_shared<P2pRequest>(weak_from_this());
   request->tag = tag;
@@ -52,10 +52,10 @@ std::shared_ptr<progress::Completion> TagMatcher::send(ConstBuffer data, int des
 std::shared_ptr<progress::Completion> TagMatcher::receive(Buffer data, std::span<const int> sources,
                                                           Tag tag, const StridedArray* array) {
   const setup::Roster& roster = health().roster();
-  call::checkBuffer("receive", roster.rank, "buffer", data);
+  call::checkBuffer("receive", roster.globalRank(), "buffer", data);
   if (sources.empty()) {
     throw ArgumentError(
-        fmt::format("receive on rank {}: the list of sources is empty", roster.rank));
+        fmt::format("receive on {}: the list of sources is empty", roster.describeSelf()));
   }
   auto request = std::make_shared<P2pRequest>(weak_from_this());
   request->tag = tag;
@@ -197,7 +197,7 @@ void TagMatcher::deliver(UnexpectedMessage& message, const P2pRequestPtr& receiv
          fmt::format("{} sent {} with tag {}, but the receive on rank {} {} {}",
                      roster.identify({message.source}),
                      describeElements(count, message.type, message.typeLabel), message.tag,
-                     roster.rank, isShort ? "expects" : "has room for",
+                     roster.globalRank(), isShort ? "expects" : "has room for",
                      describeElements(buffer.count(), buffer.type(), receive->typeLabel))});
     return endInGroupsError(receive);
   }
@@ -298,8 +298,9 @@ void TagMatcher::withdraw(const progress::Completion& call) {
 void TagMatcher::withdrawReceive(const P2pRequest& receive) {
   const P2pRequestPtr request = unpost(receive);
   if (!request) return;
-  end(request, std::make_exception_ptr(Error(fmt::format(
-                   "receive on rank {}: it was withdrawn before a message came", rank()))));
+  end(request, std::make_exception_ptr(
+                   Error(fmt::format("receive on {}: it was withdrawn before a message came",
+                                     health().roster().describeSelf()))));
 }
 
 std::shared_ptr<progress::Completion> TagMatcher::nextToDrain() {

@@ -92,7 +92,7 @@ void TagMatcher::endForLackOf(const std::vector<int>& gone, const P2pRequestPtr&
       blamed.size() > 1
           ? "have left the group"
           : health().departureOf(blamed[0]).value_or(fault::GroupHealth::Departure{}).how;
-  const std::string message = fmt::format("{} on rank {}: {} {}", request->name(), roster.rank,
+  const std::string message = fmt::format("{} on {}: {} {}", request->name(), roster.describeSelf(),
                                           roster.identify(blamed), how);
   endInOwnError(request, std::make_exception_ptr(PeerError(message, blamed)));
 }

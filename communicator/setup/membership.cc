@@ -5,11 +5,13 @@
 namespace wigwag::detail::setup {
 
 Membership::Membership(std::shared_ptr<communicator::Context> context, std::uint64_t seed, int rank,
-                       std::vector<connect::Endpoint> members, const Options& options)
+                       std::vector<connect::Endpoint> members, GroupLabel label,
+                       const Options& options)
     : context_(std::move(context)) {
   context_->router().add([&] {
     return health_ = std::make_shared<fault::GroupHealth>(
-               Roster(seed - seed % kLanesPerGroup, rank, std::move(members), context_->mesh()),
+               Roster(seed - seed % kLanesPerGroup, rank, std::move(members), context_->mesh(),
+                      std::move(label)),
                options, [engine = context_->engine()] { engine->wake(); });
   });
 }

@@ -14,7 +14,7 @@ class Membership {
  public:
   // `seed` is the same on all members, and differs from group to group.
   Membership(std::shared_ptr<communicator::Context> context, std::uint64_t seed, int rank,
-             std::vector<connect::Endpoint> members, const Options& options);
+             std::vector<connect::Endpoint> members, GroupLabel label, const Options& options);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
   ~Membership();

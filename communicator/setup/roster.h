@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "communicator/control/gossip.h"
+#include "communicator/setup/group_label.h"
 #include "transport/mesh/mesh.h"
 
 namespace wigwag::detail::setup {
@@ -13,12 +14,13 @@ namespace wigwag::detail::setup {
 struct Roster {
   // Has `mesh` make a peer of each other member.
   Roster(std::uint64_t groupId, int ownRank, std::vector<connect::Endpoint> endpoints,
-         mesh::Mesh& mesh);
+         mesh::Mesh& mesh, GroupLabel groupLabel = GroupLabel());
 
   std::uint64_t id;  // the same on every rank, and a multiple of kLanesPerGroup
   int rank;
   std::vector<connect::Endpoint> members;
   std::vector<mesh::Peer*> peers;  // null for this rank
+  GroupLabel label;
 
   int size() const { return static_cast<int>(members.size()); }
   const connect::Endpoint& member(int other) const {
@@ -31,7 +33,14 @@ struct Roster {
 
   std::vector<int> neighbours() const { return control::neighboursOf(rank, size()); }
 
-  // As `identifyRank` does; for several, "ranks 1 and 3".
+  // For messages, which give global ranks.
+
+  int globalRank() const { return label.globalRank(rank); }
+  // "rank 4", or "rank 4 in group [4, 5]".
+  std::string describeSelf() const;
+  // "ranks 1 and 3"
+  std::string describe(std::vector<int> ranks) const;
+  // The same, but one rank as by `identifyRank`.
   std::string identify(const std::vector<int>& ranks) const;
 
  private:

@@ -143,8 +143,8 @@ void connectNeighbours(const Membership& membership, const std::function<void()>
       const std::optional<mesh::Loss> loss = roster.peer(other).loss();
       if (loss || Clock::now() >= deadline) {
         const std::string message = fmt::format(
-            "connect on rank {}: cannot reach {}: {}", roster.rank, roster.identify({other}),
-            loss ? loss->detail : "no answer within WIGWAG_TIMEOUT");
+            "connect on {}: cannot reach {}: {}", roster.describeSelf(), roster.identify({other}),
+            loss ? loss->detail : "no answer within " + health.timeoutName());
         if (loss && provesGone(*loss)) throw IndirectError(message, {other});
         throw SetupError(message, {other});
       }
@@ -284,7 +284,8 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   const std::vector<std::string> entries = allOrNone(exchange, rank, [&] {
     mesh.admit(members);
     if (!resources.membership)
-      resources.membership = std::make_shared<Membership>(context, seed, rank, members, options);
+      resources.membership =
+          std::make_shared<Membership>(context, seed, rank, members, args.label, options);
     if (detector != nullptr) detector->watch(resources.membership->health());
     if (usesShmBuffer) {
       shmBuffer.emplace(mesh, *resources.membership->health(), resources.topology, seed,

@@ -49,6 +49,7 @@ struct GroupInitArgs {
   std::string job = {};                              // as in GroupTerms
   bool expectsOneHost = false;                       // likewise
   Communicator::Exchange lastExchange = {};  // if the last round, which is short, has another one
+  GroupLabel label = GroupLabel();
 };
 
 using bootstrap::IndirectError;

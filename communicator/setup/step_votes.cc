@@ -64,7 +64,7 @@ void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   if (failed == roster_.rank) std::rethrow_exception(own);
   WireReader reader(cause);
   const std::string text = reader.getString();
-  throw SetupError(fmt::format("grow on rank {}: it failed on {}: {}", roster_.rank,
+  throw SetupError(fmt::format("grow on {}: it failed on {}: {}", roster_.describeSelf(),
                                roster_.identify({failed}), text),
                    fault::readRanks(reader));
 }

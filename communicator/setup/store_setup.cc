@@ -81,7 +81,8 @@ class StoreSetup {
                          .detector = &detector_,
                          .job = args_.job,
                          .expectsOneHost = args_.expectsOneHost,
-                         .lastExchange = std::move(last)},
+                         .lastExchange = std::move(last),
+                         .label = args_.label},
                         options_);
   }
 

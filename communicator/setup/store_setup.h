@@ -22,6 +22,7 @@ struct StoreInitArgs {
   // The store carries N² bytes for a group of up to this size. That is a few megabytes at most, and
   // saves two rounds.
   int largestSmallGroup = 64;
+  GroupLabel label = GroupLabel();
 };
 
 // If one rank cannot do its part, is missing or dies, all of them throw.

@@ -272,14 +272,14 @@ void CudaCommunicator::runOnList(std::string_view what, const List& list,
       std::ranges::find(list.owners, getDeviceID(), &detail::CudaPointerBase::getDeviceID);
   if (own == list.owners.end()) {
     throw ArgumentError(fmt::format("{} on rank {}: the list has no buffer on this rank's GPU {}",
-                                    what, rank(), getDeviceID()));
+                                    what, group_->globalRank(), getDeviceID()));
   }
   detail::CudaPointerBase& lead = **own;
   for (const detail::CudaPointerBase* other : list.owners) {
     if (captureOf(*other) == captureOf(lead)) continue;
     throw ArgumentError(fmt::format(
         "{} on rank {}: to be captured, all of the list's streams must be in one capture", what,
-        rank()));
+        group_->globalRank()));
   }
   for (detail::CudaPointerBase* other : list.owners) {
     if (other != &lead) lead.follow(*other);

@@ -7,10 +7,10 @@
 namespace wigwag::detail::gpu::api {
 
 DeviceArray::DeviceArray(const ConstArrayDescriptor& descriptor, Access access,
-                         std::string_view where, const protocol::Addresses& at) {
-  const StridedArray array(descriptor, access, where, at.rank);
+                         std::string_view where, int rank, const protocol::Addresses& at) {
+  const StridedArray array(descriptor, access, where, rank);
   view_ = array.asBuffer();
-  call::checkBuffer(where, at.rank, "array", view_);  // so an offset fits kOffsetBits
+  call::checkBuffer(where, rank, "array", view_);  // so an offset fits kOffsetBits
   if (view_.count() == 0) return;
 
   protocol::StridedLayout layout{static_cast<char*>(view_.data()), array.runBytes(), 0, 0, {}};

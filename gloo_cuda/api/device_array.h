@@ -17,7 +17,7 @@ class DeviceArray {
  public:
   // Throws ArgumentError. `where` begins the message.
   DeviceArray(const ConstArrayDescriptor& descriptor, Access access, std::string_view where,
-              const protocol::Addresses& at);
+              int rank, const protocol::Addresses& at);
 
   // Its elements in a row, at a tagged address unless they are contiguous.
   Buffer view() const { return view_; }

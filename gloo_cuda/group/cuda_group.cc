@@ -66,7 +66,8 @@ CudaGroup::~CudaGroup() {
   drain();
   const std::exception_ptr unthrown = status_->detach();
   if (unthrown && !(domain_ && domain_->isReported())) {
-    writeLog("a GPU call failed, and its error was never thrown: " + fault::textOf(unthrown));
+    writeLog(LogLevel::kWarn,
+             "a GPU call failed, and its error was never thrown: " + fault::textOf(unthrown));
   }
   if (host_.health().hasFailed()) workspace_->stop(protocol::kStopped);
 }

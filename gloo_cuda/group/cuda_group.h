@@ -45,6 +45,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   ~CudaGroup();
 
   int rank() const noexcept { return host_.rank(); }
+  int globalRank() const noexcept { return host_.roster().globalRank(); }
   int size() const noexcept { return host_.size(); }
   int ordinal() const noexcept { return ordinal_; }
   bool isInherited() const noexcept { return host_.isInherited(); }
@@ -60,7 +61,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
 
   api::DeviceArray describe(const ConstArrayDescriptor& array, Access access,
                             std::string_view what) const {
-    return {array, access, what, workspace_->onDevice()};
+    return {array, access, what, globalRank(), workspace_->onDevice()};
   }
 
   // Buffer number `own` is on this rank's GPU, and the root's data is in number `source`.

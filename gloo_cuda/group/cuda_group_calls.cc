@@ -25,7 +25,7 @@ void CudaGroup::enqueue(std::string_view what, devices::Stream stream, Prepare p
       state = launcher_->admit(stream);
       return prepare(Target{stream, state.capture != 0});
     } catch (const ArgumentError& error) {
-      throw ArgumentError(fmt::format("{} on rank {}: {}", what, rank(), error.what()));
+      throw ArgumentError(fmt::format("{} on rank {}: {}", what, globalRank(), error.what()));
     }
   }();
   check(what);
@@ -141,11 +141,11 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
                                                    : "sendReceive";
   std::vector<int> peers;
   for (const auto& [data, peer] : sends) {
-    call::checkBuffer(what, rank(), "message", data);
+    call::checkBuffer(what, globalRank(), "message", data);
     peers.push_back(peer);
   }
   for (const auto& [data, peer] : receives) {
-    call::checkBuffer(what, rank(), "buffer", data);
+    call::checkBuffer(what, globalRank(), "buffer", data);
     peers.push_back(peer);
   }
   const auto prepare = [&](Target target) {

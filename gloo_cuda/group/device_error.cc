@@ -70,14 +70,15 @@ std::optional<fault::Failure> diagnoseMismatch(const fault::GroupHealth& health,
   if (!isTimeUp) return std::nullopt;
   return fault::Failure{fault::Failure::Kind::kMismatch, others,
                         fmt::format("{} on the GPU differs between {} and rank {}", nameOfCall(own),
-                                    roster.identify(others), roster.rank)};
+                                    roster.identify(others), roster.globalRank())};
 }
 
 // As in "rank 2 is alive but has not ...".
-std::string whatWasAwaited(const Workspace& workspace, const std::vector<int>& late) {
+std::string whatWasAwaited(const setup::Roster& roster, const Workspace& workspace,
+                           const std::vector<int>& late) {
   const DeviceReport& report = workspace.control().report;
   if (report.plan.isMessage()) {
-    return fmt::format("come to the message with rank {} on the GPU", workspace.onHost().rank);
+    return fmt::format("come to the message with rank {} on the GPU", roster.globalRank());
   }
   const std::string call = fmt::format("come to call #{} on the GPU, {}", report.number,
                                        report.plan.signature.describe());
@@ -160,12 +161,13 @@ void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
       [[fallthrough]];
     case protocol::kTimedOut:
       if (!others.empty()) {
-        return health.suspectTimeout(fault::kNever, others, whatWasAwaited(workspace, others));
+        return health.suspectTimeout(fault::kNever, others,
+                                     whatWasAwaited(roster, workspace, others));
       }
       return health.fail({fault::Failure::Kind::kTimeout,
                           {roster.rank},
-                          fmt::format("the GPU of {} gave up waiting (WIGWAG_TIMEOUT)",
-                                      roster.identify({roster.rank}))});
+                          fmt::format("the GPU of {} gave up waiting ({})",
+                                      roster.identify({roster.rank}), health.timeoutName())});
   }
 }
 

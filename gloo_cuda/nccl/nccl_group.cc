@@ -253,7 +253,7 @@ std::unique_ptr<NcclGroup> NcclGroup::form(Communicator& ranks, std::span<std::b
   };
   try {
     if (!waitUntil(isConnected, deadlineAfter(health.timeout()), group.options().interruptCheck)) {
-      throw TimeoutError("NCCL did not connect in WIGWAG_TIMEOUT");
+      throw TimeoutError("NCCL did not connect in " + health.timeoutName());
     }
     return connected.get();
   } catch (...) {

@@ -86,6 +86,11 @@ class WIGWAG_API Communicator {
   int rank() const;
   int size() const;
 
+  /// This rank in the whole job, which is how the text of an error and the job's status name it.
+  int globalRank() const;
+  /// What they call this group beside its ranks, in up to 200 bytes. It holds for this rank.
+  void setName(std::string name);
+
   // Reductions. In place when there is one buffer, or when input and output are the same.
 
   /// Every rank gets the reduction of all ranks' elements, with the same bits.

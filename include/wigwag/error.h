@@ -9,13 +9,14 @@
 
 namespace wigwag {
 
-/// The base of all errors of the library. Its message names a rank at fault as "rank 2".
+/// The base of all errors of the library. Its message names a rank at fault as "rank 2", which is
+/// that rank's `Communicator::globalRank`.
 class WIGWAG_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> ranks = {})
       : std::runtime_error(message), ranks_(std::move(ranks)) {}
 
-  /// The ranks at fault, in ascending order. Empty when no rank is to blame.
+  /// The ranks at fault, as ranks of the group, in ascending order. Empty when no rank is to blame.
   const std::vector<int>& ranks() const noexcept { return ranks_; }
 
  private:

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace wigwag {
 
@@ -32,7 +33,7 @@ enum class Algorithm : std::uint8_t {
   kHierarchical,
 };
 
-/// What the library prints to standard error. Each level includes those before it.
+/// What the library logs. Each level includes those before it.
 enum class LogLevel : std::uint8_t {
   kOff,
   kWarn,   ///< faults that no exception tells of, such as a link that broke and was mended
@@ -93,6 +94,17 @@ struct WIGWAG_API Options {
 
   /// WIGWAG_LINK_TIMEOUT, in seconds: how long a broken or silent connection is dialled again.
   std::chrono::milliseconds linkTimeout = std::chrono::minutes(2);
+
+  /// WIGWAG_STALL_WARNING, in seconds: after this long a wait, the job logs for whom. 0 for never.
+  std::chrono::milliseconds stallWarning = std::chrono::minutes(1);
+
+  // For a framework that makes its groups itself. Neither has a variable.
+
+  /// For a group that is only part of a job: each member's rank in the whole job. Messages then
+  /// give those. The groups of `split` and `subgroup` have them anyway.
+  std::vector<int> globalRanks;
+  /// What errors call a timeout that is not the one of WIGWAG_TIMEOUT.
+  std::string timeoutName = "Options::timeout";
 };
 
 }  // namespace wigwag

@@ -8,6 +8,7 @@
 #include <wigwag/collective_op.h>
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
+#include <wigwag/log.h>
 #include <wigwag/options.h>
 #include <wigwag/reduction.h>
 #include <wigwag/request.h>

@@ -15,6 +15,7 @@ std::ostream& operator<<(std::ostream& out, Placement placement) {
 
 Options testOptions() {
   Options options;
+  options.stallWarning = {};  // many tests move the clock by hours
   options.timeout = std::chrono::seconds(60);
   return options;
 }
