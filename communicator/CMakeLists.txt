@@ -54,7 +54,21 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   setup/setup.cc
   setup/step_votes.cc
   setup/store_setup.cc
-  shrink.cc)
+  shrink.cc
+  status/activity.cc
+  status/client.cc
+  status/collector.cc
+  status/findings.cc
+  status/job.cc
+  status/job_status.cc
+  status/lateness.cc
+  status/monitor.cc
+  status/render_json.cc
+  status/render_metrics.cc
+  status/render_text.cc
+  status/render_trace.cc
+  status/report.cc
+  status/stalls.cc)
 
 # GCC's generic tuning clears a call's description with `rep stos`, whose start-up costs a small
 # call a tenth of its time. This tuning uses plain stores, and no newer instructions.

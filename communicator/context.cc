@@ -85,6 +85,7 @@ Context::Context(const Options& options, transport::Providers providers)
     engine_->stop();
     throw;
   }
+  meshIsSet_.count_down();
 }
 
 Context::~Context() {
@@ -99,6 +100,7 @@ void Context::shutDown() noexcept {
   for (auto open = multiplexers(); !open.empty();)
     std::erase_if(open, [&](const auto& next) { return next->tryToClose(deadline, soon); });
   mesh_->shutDown(deadlineAfter(timing::kGoodbyeTimeout), deadline);
+  if (monitor_) monitor_->endWarning();
 }
 
 bool Context::serves(const Options& options) const {
@@ -169,7 +171,19 @@ bool Context::dropMultiplexer(const mesh::Peer& peer) {
 }
 
 void Context::onMessage(mesh::Peer& from, std::string_view message) {
-  router_.onMessage(from, message);
+  WireReader reader(message);
+  reader.get<std::uint64_t>() == status::kStatusChannel ? monitor().onMessage(from, reader)
+                                                        : router_.onMessage(from, message);
+}
+
+void Context::onStatusRequest(std::uint64_t client, std::string_view request) {
+  monitor().onRequest(client, request);
+}
+
+status::Monitor& Context::monitor() {
+  if (monitor_) return *monitor_;
+  meshIsSet_.wait();
+  return monitor_.emplace(*mesh_, router_, budget_, [this] { return multiplexers(); });
 }
 
 void Context::onDrainRequest(mesh::Peer& from) { multiplexerFor(from).drainLink(); }
@@ -186,9 +200,10 @@ void Context::onConnected(mesh::Peer& /*peer*/) {
 }
 
 Deadline Context::onTick(Clock::time_point now) {
+  const Deadline next = monitor().onTick(now);
   router_.forgetUnusedPeers(*mesh_,
                             [this](const mesh::Peer& peer) { return dropMultiplexer(peer); });
-  return router_.onTick(now);
+  return std::min(next, router_.onTick(now));
 }
 
 }  // namespace wigwag::detail::communicator

@@ -4,14 +4,17 @@
 
 #include <atomic>
 #include <cstdint>
+#include <latch>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "communicator/fault/control_router.h"
 #include "communicator/mux/multiplexer.h"
 #include "communicator/progress/progress_engine.h"
 #include "communicator/setup/roster.h"
+#include "communicator/status/monitor.h"
 #include "core/memory_budget.h"
 #include "core/mutex.h"
 #include "transport/mesh/mesh.h"
@@ -61,6 +64,8 @@ class Context final : private mesh::MeshObserver {
   void onDrainRequest(mesh::Peer& from) override;
   void onLoss(mesh::Peer& peer, const mesh::Loss& loss) override;
   void onConnected(mesh::Peer& peer) override;
+  void onStatusRequest(std::uint64_t client, std::string_view request) override;
+  status::Monitor& monitor();
   Deadline onTick(Clock::time_point now) override;
 
   const Options options_;
@@ -76,6 +81,9 @@ class Context final : private mesh::MeshObserver {
   std::map<const mesh::Peer*, std::shared_ptr<mux::Multiplexer>> multiplexers_
       WIGWAG_GUARDED_BY(mutex_);
 
+  std::latch meshIsSet_{1};  // a program may ask for the status as soon as the mesh listens
+  std::optional<status::Monitor>
+      monitor_;                       // only the mesh's thread uses it, for as long as that runs
   std::unique_ptr<mesh::Mesh> mesh_;  // last: its thread calls back into all of the above
 };
 

@@ -55,6 +55,10 @@ class Clock {
 // When a wait gives up. Deadline::max() means never.
 using Deadline = Clock::time_point;
 
+inline double secondsOf(Clock::duration time) {
+  return std::chrono::duration<double>(time).count();
+}
+
 // For a timeout that a user gave, which may be too long to add to a time.
 inline Deadline deadlineAfter(std::chrono::milliseconds timeout,
                               Clock::time_point from = Clock::now()) {

@@ -73,6 +73,7 @@ class MemoryBudget {
     const MutexLock lock(account_->mutex);
     return account_->granted;
   }
+  std::size_t limit() const { return limit_; }
   std::size_t left() const { return limit_ - granted(); }
 
  private:

@@ -234,6 +234,30 @@ inline constexpr PollRate kAdmissionPoll{200us, 5ms, 8};
 // reported again, since a diagnosis holds only one suspicion.
 inline constexpr Duration kStallCheckInterval = kAnswerTime / 5;
 
+// A job's status (communicator/status/).
+
+// "Lately" covers the last six of these: long enough for several training steps.
+inline constexpr Duration kRecentPeriod = 10s;
+// A rank tells its neighbours of a call that took this long. That bounds how many there are.
+inline constexpr Duration kLongCall = 250us;
+// How long a rank waits for all of its neighbours to tell of one call.
+inline constexpr Duration kLatenessSettleTime = 3 * kCallProbeInterval;
+// A neighbour that has not answered a query by then is reported as frozen or unreachable.
+inline constexpr Duration kStatusAnswerTimeout = 2 * kAnswerTime;
+// A query with no new report for this long has had all that it will get.
+inline constexpr Duration kStatusQuiet = kStatusAnswerTimeout + kAnswerTime / 2;
+static_assert(kStatusQuiet < 2s, "a frozen rank is promised to delay an answer by 2 s at most");
+// How long a rank passes the reports of a query on. Thousands of ranks send theirs within it.
+inline constexpr Duration kStatusQueryLifetime = 30s;
+// How often a program that waits for the status makes sure that the rank it has asked still runs.
+inline constexpr Duration kStatusPingInterval = kStatusAnswerTimeout / 5;
+// A shorter wait is no stall. The ranks report at different moments, and must agree on a stall.
+inline constexpr Duration kShortestStall = 1s;
+// How often a rank compares its waits with WIGWAG_STALL_WARNING. Few ranks do so at one moment.
+inline constexpr Duration kStallWarningTick = 500ms;
+// Queries for a stall warning that come within this time are rivals, of which one survives.
+inline constexpr Duration kStallWarningElection = 2 * kStatusAnswerTimeout;
+
 // Collectives in shared memory (communicator/engines/shm_buffer.cc).
 
 // A rank that has asked to be woken looks at the flags again after this long, by when a store that

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace wigwag::detail {
 
@@ -25,6 +26,12 @@ class WireWriter {
     put(static_cast<std::uint32_t>(text.size()));
     bytes_.append(text);
     return *this;
+  }
+
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  WireWriter& putList(const std::vector<T>& values) {
+    return putString({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
   }
 
   const std::string& bytes() const { return bytes_; }
@@ -47,6 +54,14 @@ class WireReader {
   }
 
   std::string getString() { return std::string(take(get<std::uint32_t>())); }
+
+  template <class T>
+  std::vector<T> getList() {
+    std::vector<T> values;
+    for (WireReader list(take(get<std::uint32_t>())); !list.atEnd();)
+      values.push_back(list.get<T>());
+    return values;
+  }
 
   bool atEnd() const { return rest_.empty(); }
 

@@ -1,11 +1,11 @@
 #include "communicator/fault/blocked_callers.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace wigwag::detail::fault {
 
-BlockedCallers::Entry::Entry(BlockedCallers& list, std::span<const int> peers)
-    : list_(list), peers_(peers) {
+BlockedCallers::Entry::Entry(BlockedCallers& list, const Wait& wait) : list_(list), wait_(wait) {
   const MutexLock lock(list_.mutex_);
   next_ = std::exchange(list_.first_, this);
 }
@@ -17,14 +17,27 @@ BlockedCallers::Entry::~Entry() {
   *link = next_;
 }
 
-control::Diagnosis::Waits BlockedCallers::longerThan(Clock::duration time) const {
-  control::Diagnosis::Waits waits;
+void BlockedCallers::notePayloadMoved(int peer, Clock::time_point time) {
   const MutexLock lock(mutex_);
   for (const Entry* entry = first_; entry != nullptr; entry = entry->next_) {
-    if (Clock::now() - entry->since_ < time) continue;
-    waits.isInCollective = waits.isInCollective || entry->peers_.empty();
-    // A receive from any of several ranks depends on none of them.
-    if (entry->peers_.size() == 1) waits.peers.insert(entry->peers_[0]);
+    if (entry->wait_.peer == peer) entry->wait_.since = std::max(entry->wait_.since, time);
+  }
+}
+
+std::vector<BlockedCallers::Wait> BlockedCallers::all() const {
+  std::vector<Wait> waits;
+  const MutexLock lock(mutex_);
+  for (const Entry* entry = first_; entry != nullptr; entry = entry->next_)
+    waits.push_back(entry->wait_);
+  return waits;
+}
+
+control::Diagnosis::Waits BlockedCallers::longerThan(Clock::duration time) const {
+  control::Diagnosis::Waits waits;
+  for (const Wait& wait : all()) {
+    if (Clock::now() - wait.since < time) continue;
+    waits.isInCollective = waits.isInCollective || !wait.message;
+    if (wait.peer) waits.peers.insert(*wait.peer);
   }
   return waits;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <span>
+#include <optional>
+#include <vector>
 
 #include "communicator/control/diagnosis.h"
+#include "communicator/status/report.h"
 #include "core/clock.h"
 #include "core/mutex.h"
 
@@ -11,11 +13,17 @@ namespace wigwag::detail::fault {
 // The threads that are asleep in a wait for one of a group's calls. Thread-safe.
 class BlockedCallers {
  public:
+  struct Wait {
+    std::optional<status::MessageWait::Kind> message{};  // nothing for a collective
+    // Of a message. A receive from any of several ranks depends on none of them.
+    std::optional<int> peer{};
+    Clock::time_point since = Clock::now();  // or since a payload to or from `peer` last moved
+  };
+
   // Lists one wait for as long as it exists. It allocates nothing, since a wait must not fail.
   class Entry {
    public:
-    // `peers` are those of a message, and empty for a collective.
-    Entry(BlockedCallers& list, std::span<const int> peers);
+    Entry(BlockedCallers& list, const Wait& wait);
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
     ~Entry();
@@ -24,11 +32,13 @@ class BlockedCallers {
     friend class BlockedCallers;
 
     BlockedCallers& list_;
-    const std::span<const int> peers_;
-    const Clock::time_point since_ = Clock::now();
+    mutable Wait wait_;
     mutable const Entry* next_ = nullptr;
   };
 
+  void notePayloadMoved(int peer, Clock::time_point time);
+
+  std::vector<Wait> all() const;
   control::Diagnosis::Waits longerThan(Clock::duration time) const;
 
  private:

@@ -23,6 +23,7 @@ enum class ControlMessage : std::uint8_t {
   kDeath,      // a dead rank, and GroupHealth::deaths_ of it; passed on to everyone
   kAskIfLeft,  // tell me once you know that this rank has left without dying
   kHasLeft,    // the answer
+  kLongCalls,  // from a status::Activity
 };
 
 inline WireWriter startControlMessage(std::uint64_t groupId, ControlMessage kind) {

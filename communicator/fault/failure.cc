@@ -26,25 +26,12 @@ std::exception_ptr Failure::toError(std::string_view where) const {
 }
 
 void Failure::write(WireWriter& writer) const {
-  writeRanks(writer.put(kind), ranks);
-  writeRanks(writer.putString(cause).put(firstFailedCall), overdue);
+  writer.put(kind).putList(ranks).putString(cause).put(firstFailedCall).putList(overdue);
 }
 
 Failure Failure::read(WireReader& reader) {
-  return {reader.get<Kind>(), readRanks(reader), reader.getString(), reader.get<std::uint64_t>(),
-          readRanks(reader)};
-}
-
-void writeRanks(WireWriter& writer, const std::vector<int>& ranks) {
-  writer.put(static_cast<std::uint32_t>(ranks.size()));
-  for (const int rank : ranks) writer.put(rank);
-}
-
-std::vector<int> readRanks(WireReader& reader) {
-  std::vector<int> ranks;
-  for (auto left = reader.get<std::uint32_t>(); left > 0; --left)
-    ranks.push_back(reader.get<int>());
-  return ranks;
+  return {reader.get<Kind>(), reader.getList<int>(), reader.getString(),
+          reader.get<std::uint64_t>(), reader.getList<int>()};
 }
 
 std::string textOf(const std::exception_ptr& error) {

@@ -50,9 +50,6 @@ struct Failure {
   static Failure read(WireReader& reader);
 };
 
-void writeRanks(WireWriter& writer, const std::vector<int>& ranks);
-std::vector<int> readRanks(WireReader& reader);
-
 // What an exception of any type says.
 std::string textOf(const std::exception_ptr& error);
 

@@ -27,6 +27,8 @@ bool needsAllRanks(const call::Signature& call, int rank) {
 GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::function<void()> wake)
     : roster_(std::move(roster)),
       log_(options.log),
+      stallWarning_(log_ >= LogLevel::kWarn ? std::min(options.stallWarning, timing::kForever)
+                                            : Clock::duration()),
       wake_(std::move(wake)),
       timeoutNames_(options),
       timeout_(options.timeout),
@@ -264,6 +266,9 @@ void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireRe
     } else if (kind == ControlMessage::kProbe) {
       probes_.receive(sender, body.get<control::Probe>(), Clock::now());
       compareProbes();
+    } else if (kind == ControlMessage::kLongCalls) {
+      if (const auto offset = from.clockOffset())
+        activity_.compareWith(body.getList<status::Activity::LongCall>(), *offset);
     }
     settleAbsences();
   }
@@ -312,6 +317,9 @@ Deadline GroupHealth::onTick(Clock::time_point now) {
     const MutexLock lock(mutex_);
     if (hasLeft_) return Deadline::max();
     probe(now);
+    if (const auto longCalls = activity_.tick(now); !longCalls.empty() && !failure_)
+      sendToNeighbours(
+          startControlMessage(roster_.id, ControlMessage::kLongCalls).putList(longCalls));
     checkBrokenLinks(now);
     next = advanceDiagnosis(now);
     if (failure_) next = std::min(next, shrinkAgreement_.onTick(now));
@@ -322,7 +330,9 @@ Deadline GroupHealth::onTick(Clock::time_point now) {
   return next;
 }
 
-bool GroupHealth::isIdle() const noexcept { return idleAt_ == history_.entered(); }
+bool GroupHealth::isIdle() const noexcept {
+  return idleAt_ == history_.entered() && !activity_.needsTick();
+}
 
 std::vector<std::string> GroupHealth::allgather(std::string part, std::string_view what,
                                                 const std::function<void()>& whileWaiting) {
@@ -373,6 +383,12 @@ WireWriter GroupHealth::failureMessage() const {
 
 void GroupHealth::send(int other, const WireWriter& message) const {
   roster_.peer(other).sendControl(message.bytes());
+}
+
+void GroupHealth::sendToNeighbours(const WireWriter& message) {
+  for (const int other : roster_.neighbours()) {
+    if (!departures_.contains(other)) send(other, message);
+  }
 }
 
 void GroupHealth::sendToAll(const WireWriter& message) {

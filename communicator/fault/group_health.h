@@ -31,6 +31,7 @@
 #include "communicator/fault/failure.h"
 #include "communicator/fault/shrink_agreement.h"
 #include "communicator/setup/roster.h"
+#include "communicator/status/activity.h"
 #include "core/mutex.h"
 #include "core/options_check.h"
 
@@ -79,6 +80,9 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   const call::CallHistory& history() const noexcept { return history_; }
 
   BlockedCallers& blockedCallers() noexcept { return blockedCallers_; }
+  status::Activity& activity() noexcept { return activity_; }
+  // Zero if this rank logs no stall warning.
+  Clock::duration stallWarning() const noexcept { return stallWarning_; }
 
   // False while all is well, so that a call can skip the questions below. Costs one load.
   bool hasFault() const noexcept { return hasFault_.load(std::memory_order_acquire); }
@@ -212,6 +216,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void record(Failure failure) WIGWAG_REQUIRES(mutex_);
   void failAllCalls() WIGWAG_REQUIRES(mutex_);
   void sendToAll(const WireWriter& message) WIGWAG_REQUIRES(mutex_);
+  void sendToNeighbours(const WireWriter& message) WIGWAG_REQUIRES(mutex_);
   WireWriter failureMessage() const WIGWAG_REQUIRES(mutex_);
 
   // group_health_deaths.cc
@@ -240,6 +245,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   const setup::Roster roster_;
   const LogLevel log_;
+  const Clock::duration stallWarning_;
   const std::function<void()> wake_;
   const TimeoutNames timeoutNames_;
   std::atomic<std::chrono::milliseconds> timeout_;
@@ -248,6 +254,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   call::CallHistory history_;
   // Their locks are taken under mutex_, never around it.
   BlockedCallers blockedCallers_;
+  status::Activity activity_{history_, roster_.neighbours().size()};
   ShrinkAgreement shrinkAgreement_;
   ControlExchange exchange_{roster_.id, roster_.rank, roster_.size(),
                             std::bind_front(&setup::Roster::peer, &roster_)};

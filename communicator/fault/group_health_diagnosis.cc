@@ -171,10 +171,7 @@ Deadline GroupHealth::advanceDiagnosis(Clock::time_point now) {
 void GroupHealth::probe(Clock::time_point now) {
   const std::optional<control::Probe> probe = failure_ ? std::nullopt : probes_.takeDue(now);
   if (!probe) return;
-  const WireWriter message = startControlMessage(roster_.id, ControlMessage::kProbe).put(*probe);
-  for (const int other : roster_.neighbours()) {
-    if (!departures_.contains(other)) send(other, message);
-  }
+  sendToNeighbours(startControlMessage(roster_.id, ControlMessage::kProbe).put(*probe));
   compareProbes();
 }
 

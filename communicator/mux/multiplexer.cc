@@ -124,6 +124,7 @@ bool Multiplexer::beginFrame() {
   stream.in.markAnnounced(credit);
   relist(stream);
   if (bytes > 0) lastSender_ = stream.id;
+  bytesSent_.store(bytesSent() + bytes, std::memory_order_relaxed);
   outgoing_ = {{stream.id, static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(credit)},
                0,
                bytes,
@@ -250,6 +251,7 @@ std::size_t Multiplexer::takeIn(transport::Bytes bytes) {
   if (frame.headerMoved == 0) {
     const std::uint64_t id = frame.header.stream;
     frame.bytesLeft = frame.header.bytes;
+    bytesReceived_.store(bytesReceived() + frame.bytesLeft, std::memory_order_relaxed);
     frame.stream = streams_.contains(id) || isLive_(id) ? &open(id) : nullptr;
     if (frame.stream != nullptr) {
       frame.stream->out.addCredit(frame.header.credit);

@@ -8,6 +8,7 @@
 // the progress thread, or the mesh's thread in `drainLink`. The multiplexer's mutex is taken before
 // the context's and the mesh's.
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -61,6 +62,13 @@ class Multiplexer {
   // Ends all streams, and waits a moment for what was sent to arrive. True once it has, or at
   // `forHealthy`; or at `forFailed`, if the peer is lost or the last bytes were abandoned.
   bool tryToClose(Deadline forHealthy, Deadline forFailed) noexcept;
+
+  // These take no lock.
+  const mesh::Peer& peer() const noexcept { return peer_; }
+  std::uint64_t bytesSent() const noexcept { return bytesSent_.load(std::memory_order_relaxed); }
+  std::uint64_t bytesReceived() const noexcept {
+    return bytesReceived_.load(std::memory_order_relaxed);
+  }
 
  private:
   friend class Lane;
@@ -117,6 +125,9 @@ class Multiplexer {
   mesh::Peer& peer_;
   progress::ProgressEngine& engine_;
   std::function<bool(std::uint64_t)> isLive_;
+  // The payloads of the frames that have begun. Written with the mutex held.
+  std::atomic<std::uint64_t> bytesSent_{0};
+  std::atomic<std::uint64_t> bytesReceived_{0};
 
   Mutex mutex_;
   transport::Link* link_ WIGWAG_GUARDED_BY(mutex_) = nullptr;

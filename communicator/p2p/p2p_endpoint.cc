@@ -123,7 +123,10 @@ mux::LaneState P2pEndpoint::pollLane(mux::Lane& lane, Events& events) {
   if (state.error) std::rethrow_exception(state.error);
   if (state.unexpected) throw Error("a peer's stream of messages is corrupt");
   events.moved = events.moved || state.moved;
-  if (state.moved && &lane == payloads_.get()) lastMoved_ = Clock::now();
+  if (state.moved && &lane == payloads_.get()) {
+    lastMoved_ = Clock::now();
+    events.hasPayloadMoved = true;
+  }
   return state;
 }
 

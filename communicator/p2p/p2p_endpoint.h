@@ -107,6 +107,7 @@ class P2pEndpoint {
     std::vector<P2pRequestPtr> finished;
     std::size_t deferredSent = 0;
     bool moved = false;
+    bool hasPayloadMoved = false;  // of a large message
   };
 
   P2pEndpoint(int peer, std::unique_ptr<mux::Lane> headers, std::unique_ptr<mux::Lane> payloads);

@@ -90,6 +90,15 @@ Request TagMatcher::start(std::shared_ptr<progress::Completion> completion) {
   return Request(std::move(completion));
 }
 
+fault::BlockedCallers::Wait TagMatcher::describeWait(const progress::Completion& call) const {
+  using enum status::MessageWait::Kind;
+  const auto& request = static_cast<const P2pRequest&>(call);
+  return {request.tag.isInternal ? kFormingGroup
+          : request.isSend       ? kSend
+                                 : kReceive,
+          request.peers.size() == 1 ? std::optional(request.peers[0]) : std::nullopt};
+}
+
 progress::Progress TagMatcher::advance() {
   if (open_ == 0) return progress::Progress::kDone;
   const bool hadFailed = health().hasFailed();
@@ -123,6 +132,8 @@ void TagMatcher::pollPeers() {
   for (auto& [peer, entry] : peers_) {
     if (!entry.isBusy()) continue;
     entry.endpoint->poll(events_);
+    if (std::exchange(events_.hasPayloadMoved, false))
+      health().blockedCallers().notePayloadMoved(peer, entry.endpoint->lastMoved());
     for (; events_.deferredSent > 0; --events_.deferredSent) health().countMessageTo(peer);
     for (const P2pRequestPtr& request : events_.finished) end(request);
     events_.finished.clear();
@@ -278,6 +289,16 @@ std::vector<P2pRequestPtr> TagMatcher::admittedRequests() {
 void TagMatcher::end(const P2pRequestPtr& request, std::exception_ptr error,
                      fault::ReportedFlag reported) {
   if (request->hasEnded) return;
+  if (!error && !request->tag.isInternal) {
+    const bool isSend = request->isSend;
+    health().activity().addMessage(
+        {.begin = request->postedAt,
+         .end = {},
+         .count = isSend ? request->outgoing.count() : request->match.count,
+         .peer = isSend ? request->peers[0] : request->match.source,
+         .kind = isSend ? status::CallRecord::Kind::kSend : status::CallRecord::Kind::kReceive,
+         .type = isSend ? request->outgoing.type() : request->incoming.type()});
+  }
   endCall(request, {std::move(error), std::move(reported), request->match});
   request->hasEnded = true;
   events_.moved = true;

@@ -58,9 +58,7 @@ class TagMatcher final : public progress::Pollable {
   void arm(progress::SleepPlan& plan) override WIGWAG_REQUIRES(driver_);
   void disarm() override WIGWAG_REQUIRES(driver_);
   std::shared_ptr<progress::Completion> nextToDrain() override WIGWAG_REQUIRES(driver_);
-  std::span<const int> peersOf(const progress::Completion& call) const override {
-    return static_cast<const P2pRequest&>(call).peers;
-  }
+  fault::BlockedCallers::Wait describeWait(const progress::Completion& call) const override;
 
   int rank() const { return health().roster().rank; }
   void checkPeer(std::string_view where, int peer) const;

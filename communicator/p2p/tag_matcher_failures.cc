@@ -14,7 +14,7 @@ namespace wigwag::detail::p2p {
 namespace {
 
 // What the peers of a request that has timed out have not done.
-std::string describeWait(const P2pRequest& request, const fault::GroupHealth& health) {
+std::string describeOmission(const P2pRequest& request, const fault::GroupHealth& health) {
   std::string text = request.tag.isInternal
                          ? "joined the new group, with the same list of ranks"
                          : fmt::format("{} the message with tag {}",
@@ -138,7 +138,7 @@ void TagMatcher::checkStalls() {
       limit = {timeout, std::max(since, *awaitedSince) + request->tag.extraTime};
     if (!limit) continue;
     timeouts().checkBy(limit->check(now, [&] {
-      health().suspectMessageTimeout(awaited, describeWait(*request, health()), limit->timeout);
+      health().suspectMessageTimeout(awaited, describeOmission(*request, health()), limit->timeout);
     }));
   }
 }

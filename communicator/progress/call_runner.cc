@@ -16,6 +16,18 @@ void CallRunner::begin(const call::Call& call) noexcept {
   operation_ = nullptr;
   sequence_ = health_.enter(call.shownSignature());
   stalls_ = 0;
+  if (health_.activity().isToBeTimed(sequence_)) [[unlikely]]
+    startTiming(Clock::now());
+}
+
+[[gnu::noinline]] void CallRunner::startTiming(Clock::time_point now) noexcept {
+  isTimed_ = true;
+  health_.activity().begin(sequence_, call_->shownSignature(), now);
+}
+
+[[gnu::noinline]] void CallRunner::stopTiming() noexcept {
+  isTimed_ = false;
+  health_.activity().end(Clock::now());
 }
 
 Progress CallRunner::step() noexcept try {
@@ -30,7 +42,11 @@ Progress CallRunner::step() noexcept try {
     operation_->start(*call_, sequence_);
   }
   const Progress progress = operation_ != nullptr ? operation_->advance() : Progress::kStalled;
-  if (progress == Progress::kDone) health_.finish(sequence_);
+  if (progress == Progress::kDone) {
+    health_.finish(sequence_);
+    if (isTimed_) [[unlikely]]
+      stopTiming();
+  }
   if (progress != Progress::kStalled) {
     stalls_ = 0;
     return progress;
@@ -48,6 +64,7 @@ Progress CallRunner::step() noexcept try {
 Progress CallRunner::giveUp() noexcept {
   plain_->cancel();
   operation_ = nullptr;
+  if (isTimed_) stopTiming();
   error_ = health_.giveUp(sequence_);
   return Progress::kDone;
 }
@@ -55,7 +72,10 @@ Progress CallRunner::giveUp() noexcept {
 // Returns when to check again.
 Deadline CallRunner::checkStall() {
   const Clock::time_point now = Clock::now();
-  if (stalledSince_ == Clock::time_point{}) stalledSince_ = now;
+  if (stalledSince_ == Clock::time_point{}) {
+    stalledSince_ = now;
+    isTimed_ ? health_.activity().noteStall(now) : startTiming(now);
+  }
   const StallLimit limit = limitOf_(stalledSince_);
   const Deadline next = limit.check(now, [&] {
     health_.suspectTimeout(sequence_,

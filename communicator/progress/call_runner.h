@@ -37,6 +37,8 @@ class CallRunner {
  private:
   Progress giveUp() noexcept;
   Deadline checkStall();
+  void startTiming(Clock::time_point now) noexcept;
+  void stopTiming() noexcept;
 
   fault::GroupHealth& health_;
   std::unique_ptr<engines::Operation> plain_;
@@ -46,6 +48,7 @@ class CallRunner {
   const call::Call* call_ = nullptr;
   engines::Operation* operation_ = nullptr;  // null until the call has started
   std::uint64_t sequence_ = 0;
+  bool isTimed_ = false;
   std::exception_ptr error_;
   unsigned stalls_ = 0;             // in a row
   Clock::time_point stalledSince_;  // zero until the clock is first read in a stall

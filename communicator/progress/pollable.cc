@@ -61,7 +61,8 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
   // In a callback on a progress thread. No other thread would do that one's work.
   if (wait.engine != nullptr) return wait.engine->runUntil([&] { return call.isDone(); }, deadline);
 
-  const fault::BlockedCallers::Entry blocked(health_->blockedCallers(), peersOf(call));
+  const fault::BlockedCallers::Wait described = describeWait(call);
+  const fault::BlockedCallers::Entry blocked(health_->blockedCallers(), described);
   Waiter waiter(deadline, interruptCheck_ ? std::function<void()>(std::cref(interruptCheck_))
                                           : std::function<void()>());
   try {
@@ -72,6 +73,7 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
     call.sleepUntil(Deadline::max());
     throw;
   }
+  if (described.message) health_->activity().addMessageWait(Clock::now() - wait.since);
 }
 
 void Pollable::driveUntil(const Completion& call, Deadline deadline) {

@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "communicator/fault/group_health.h"
@@ -65,8 +64,8 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   virtual void arm(SleepPlan& plan) WIGWAG_REQUIRES(driver_) = 0;
   // Undoes `arm`, if it was called.
   virtual void disarm() WIGWAG_REQUIRES(driver_) = 0;
-  // The ranks that a message is to or from. Empty for a collective.
-  virtual std::span<const int> peersOf(const Completion& /*call*/) const { return {}; }
+  // For a caller that goes to sleep until `call` is done.
+  virtual fault::BlockedCallers::Wait describeWait(const Completion& /*call*/) const { return {}; }
   // Withdraws all that can be, and returns any call that has not ended, or null.
   virtual std::shared_ptr<Completion> nextToDrain() WIGWAG_REQUIRES(driver_) = 0;
 

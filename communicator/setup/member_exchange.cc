@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include "communicator/fault/failure.h"
 #include "communicator/p2p/tag_matcher.h"
 #include "core/hash.h"
 #include "core/timing.h"
@@ -79,15 +78,13 @@ class MemberExchange {
   static std::string orError(const std::function<std::string()>& step) try {
     return step();
   } catch (const PeerError& error) {
-    WireWriter writer;
-    fault::writeRanks(writer.put(kError), error.ranks());
-    return writer.putString(error.what()).bytes();
+    return WireWriter().put(kError).putList(error.ranks()).putString(error.what()).bytes();
   }
 
   static std::string_view partsIn(std::string_view message) {
     WireReader reader(message);
     if (reader.get<char>() == kParts) return message.substr(1);
-    std::vector<int> leavers = fault::readRanks(reader);
+    std::vector<int> leavers = reader.getList<int>();
     throw PeerError(reader.getString(), std::move(leavers));
   }
 

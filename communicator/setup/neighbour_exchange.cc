@@ -76,7 +76,7 @@ void NeighbourExchange::cancel(const Error& reason) {
     cancelled_ = reason;
   }
   WireWriter message = fault::startControlMessage(roster_.id, fault::ControlMessage::kFailure);
-  fault::writeRanks(message.putString(reason.what()), reason.ranks());
+  message.putString(reason.what()).putList(reason.ranks());
   for (const int other : std::span(ranks_).subspan(1)) peerOf(other).sendControl(message.bytes());
 }
 
@@ -88,7 +88,7 @@ void NeighbourExchange::onControlMessage(mesh::Peer& from, fault::ControlMessage
     exchange_.onMessage(ranks_[static_cast<std::size_t>(place)], body);
   } else if (kind == fault::ControlMessage::kFailure) {
     const std::string text = body.getString();
-    cancel(Error(text, fault::readRanks(body)));
+    cancel(Error(text, body.getList<int>()));
   }
 }
 

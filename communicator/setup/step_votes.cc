@@ -52,9 +52,7 @@ void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   try {
     if (failed == roster_.rank) std::rethrow_exception(own);
   } catch (const Error& error) {
-    WireWriter writer;
-    fault::writeRanks(writer.putString(error.what()), error.ranks());
-    cause = writer.bytes();
+    cause = WireWriter().putString(error.what()).putList(error.ranks()).bytes();
   }
   std::array length{cause.size()};
   broadcast(std::span(length));
@@ -66,7 +64,7 @@ void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   const std::string text = reader.getString();
   throw SetupError(fmt::format("grow on {}: it failed on {}: {}", roster_.describeSelf(),
                                roster_.identify({failed}), text),
-                   fault::readRanks(reader));
+                   reader.getList<int>());
 }
 
 }  // namespace wigwag::detail::setup

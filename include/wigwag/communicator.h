@@ -7,6 +7,7 @@
 #include <wigwag/options.h>
 #include <wigwag/reduction.h>
 #include <wigwag/request.h>
+#include <wigwag/status.h>
 #include <wigwag/store.h>
 
 #include <chrono>
@@ -240,6 +241,10 @@ class WIGWAG_API Communicator {
 
   /// This rank's latest collectives, oldest first, one a line: something to log with an error.
   std::string recentCalls() const;
+
+  /// The whole job's status. It is no collective: any thread of any rank may ask at any time, also
+  /// while others are blocked in calls, or after a failure.
+  JobStatus status(StatusDetail detail = StatusDetail::kCounts) const;
 
  private:
   friend class detail::communicator::Group;

@@ -61,12 +61,15 @@ TEST_P(UnreportedErrors, OfMessagesToOrFromARankThatHasLeftArePrinted) {
 }
 
 TEST_P(UnreportedErrors, OfAnotherRanksDoingArePrinted) {
-  const auto sendOnly = [](Communicator& world) {
+  std::latch sent(1);  // or the send itself may get the error
+  const auto sendOnly = [&](Communicator& world) {
     const auto values = patternOf<int>(0, 100);
     world.send(std::span(values), 1);
+    sent.count_down();
     awaitFailure(world);
   };
-  const auto receiveLess = [](Communicator& world) {
+  const auto receiveLess = [&](Communicator& world) {
+    sent.wait();
     std::array<int, 10> values{};
     errorOf<MismatchError>([&] { world.receive(std::span(values), 0); });
   };

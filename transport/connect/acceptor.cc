@@ -70,14 +70,15 @@ bool hasEnded(FramedSocket& connection) {
 }  // namespace
 
 Acceptor::Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
-                   OnRequest onRequest)
+                   OnRequest onRequest, OnStatusClient onStatusClient)
     : poller_(poller),
       self_(self),
       interfaces_(options.networkInterface),
       advertise_(options.advertise),
       ports_(options.ports),
       tls_(tls),
-      onRequest_(std::move(onRequest)) {
+      onRequest_(std::move(onRequest)),
+      onStatusClient_(std::move(onStatusClient)) {
   os::FileDescriptor socket = os::tryListen(self.unixAddress());
   if (!socket) os::throwSystemError("cannot listen on a Unix socket");
   addListener(std::move(socket), false);
@@ -189,6 +190,10 @@ void Acceptor::read(PendingConnections::iterator pending) {
 }
 
 bool Acceptor::handle(PendingConnection& pending, const Frame& frame) {
+  if (frame.type == FrameType::kStatusPing && !pending.connection->isTcp()) {
+    onStatusClient_(std::move(pending.connection));
+    return false;
+  }
   if (pending.challenge.empty() && frame.type == FrameType::kHello) {
     pending.challenge = answerHello(self_, frame.payload, pending.connection->binding());
     pending.hello = frame.payload;

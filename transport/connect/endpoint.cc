@@ -6,9 +6,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <cinttypes>
+#include <cstdio>
+#include <fstream>
 #include <sstream>
 
 #include "core/hash.h"
@@ -102,7 +106,22 @@ Endpoint Endpoint::forLivenessOnly(std::uint64_t key) const {
 }
 
 os::SocketAddress Endpoint::unixAddress() const {
-  return os::SocketAddress::abstractUnix(fmt::format("wigwag-mesh-{:016x}", id));
+  return os::SocketAddress::abstractUnix(fmt::format("wigwag-mesh-{}-{:016x}", pid, id));
+}
+
+std::vector<Endpoint> Endpoint::ofThisHost() {
+  std::ifstream table("/proc/thread-self/net/unix");
+  if (!table) throw Error("cannot list this host's sockets, since /proc/net/unix cannot be read");
+  std::vector<Endpoint> found;
+  for (std::string word; table >> word;) {
+    Endpoint endpoint;
+    if (std::sscanf(word.c_str(), "@wigwag-mesh-%9d-%16" SCNx64, &endpoint.pid, &endpoint.id) ==
+        2)  // NOLINT(cert-err34-c)
+      found.push_back(endpoint);
+  }
+  std::ranges::sort(found, {}, [](const Endpoint& one) { return std::pair(one.pid, one.id); });
+  found.erase(std::ranges::unique(found, {}, &Endpoint::id).begin(), found.end());
+  return found;
 }
 
 std::string Endpoint::serialise() const {

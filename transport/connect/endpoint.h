@@ -44,6 +44,8 @@ struct Endpoint {
   bool isDiallable() const { return !secret.empty(); }
   // Where ranks with the same hostKey reach it.
   os::SocketAddress unixAddress() const;
+  // The meshes of all users that listen in this network namespace, with only `id` and `pid` set.
+  static std::vector<Endpoint> ofThisHost();
 
   std::string serialise() const;
   // Throws Error if `bytes` are malformed.

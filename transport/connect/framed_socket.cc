@@ -122,7 +122,7 @@ std::optional<Frame> FramedSocket::receive(std::size_t limit, bool takesFile) {
     if (header_.checksum != checksumOfHeader(header_))
       throw StreamEnded(EBADMSG, "it speaks another protocol, or a frame failed its checksum");
     if (header_.type < static_cast<std::uint32_t>(FrameType::kHello) ||
-        header_.type > static_cast<std::uint32_t>(FrameType::kGiveUp) || header_.length > limit) {
+        header_.type > static_cast<std::uint32_t>(FrameType::kStatus) || header_.length > limit) {
       throw Error("it speaks another protocol");
     }
     arriving_.type = static_cast<FrameType>(header_.type);

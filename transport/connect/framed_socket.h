@@ -35,13 +35,19 @@ enum class FrameType : std::uint8_t {
   kLinkClosed,  // the sender has closed the data link, after receiving this many bytes
 
   // These may be lost.
-  kResume,          // the number of the next numbered frame, unless that is 0
-  kHeartbeat,       // the sender's counts of numbered frames and heartbeats, and if it is unused
-  kLinkReceived,    // how many bytes it has received on the data link
-  kDrain,           // asks the receiver to read the data link
+  kResume,        // the number of the next numbered frame, unless that is 0
+  kHeartbeat,     // the sender's counts of numbered frames and heartbeats, if it is unused, and its
+                  // time
+  kLinkReceived,  // how many bytes it has received on the data link
+  kDrain,         // asks the receiver to read the data link
   kReverseConnect,  // passed from rank to rank, to one that cannot be dialled
   kGoodbye,
   kGiveUp,  // the sender lives, but counts the receiver as lost; with the reason
+
+  // In place of the handshake, from a program that wants the job's status. Each has an answer of
+  // its own type.
+  kStatusPing,
+  kStatus,
 };
 
 struct FrameHeader {

@@ -181,6 +181,7 @@ void ControlChannel::handle(connect::Frame frame) {
     ++heartbeats_.heard;
     heartbeats_.heardByPeer = reader.get<std::uint64_t>();
     heartbeats_.isUnusedByPeer = reader.get<std::uint8_t>() != 0;
+    clockOffset_.read(reader);
   } else if (frame.type == FrameType::kGoodbye) {
     // Or the peer would take the reset that follows for a break, and dial to say it again.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
@@ -261,9 +262,9 @@ void ControlChannel::onHeartbeat() {
   } else {
     heartbeats_.unusedFrom.reset();
   }
-  sendIfConnected(
-      FrameType::kHeartbeat,
-      WireWriter().put(received_).put(heartbeats_.heard).put<std::uint8_t>(isUnused).bytes());
+  WireWriter heartbeat;
+  clockOffset_.write(heartbeat.put(received_).put(heartbeats_.heard).put<std::uint8_t>(isUnused));
+  sendIfConnected(FrameType::kHeartbeat, heartbeat.bytes());
 }
 
 void ControlChannel::stop() noexcept {

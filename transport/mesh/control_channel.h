@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "transport/connect/tcp_socket.h"
+#include "transport/mesh/clock_offset.h"
 #include "transport/mesh/idle_connection.h"
 #include "transport/mesh/mesh_services.h"
 #include "transport/mesh/outage.h"
@@ -57,6 +58,10 @@ class ControlChannel {
   // Its kernel answers, but its heartbeats have stopped.
   bool isPeerStopped() const;
   std::uint64_t breaks() const { return breaks_; }
+  // Ranks with one loopback have one kernel, and so one clock.
+  std::optional<Clock::duration> clockOffset() const {
+    return isRemote() ? clockOffset_.estimate() : Clock::duration();
+  }
 
   // For a numbered frame. It connects first if need be.
   void send(connect::FrameType type, std::string_view payload = {});
@@ -124,6 +129,7 @@ class ControlChannel {
 
   Clock::time_point lastUse_;
   Heartbeats heartbeats_;
+  ClockOffset clockOffset_;
   bool isClosedAsUnused_ = false;
 
   // Numbered frames.

@@ -246,6 +246,7 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
   lastFailure_.clear();
   mesh_.wake();
   const transport::Provider& used = *mesh_.providers()[provider];
+  transportName_ = used.name();
   const std::string detail = used.describeLink(peer_);
   log(mesh_.dialContext().log, LogLevel::kDebug, "{} link to {}, pid {}{}{}", used.name(),
       peer_.hostName, peer_.pid, detail.empty() ? "" : ", ", detail);

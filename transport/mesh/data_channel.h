@@ -65,9 +65,13 @@ class DataChannel {
   // Why the link is down, while it is being made again.
   std::optional<std::string> whyDown() const;
   std::size_t reservedDescriptors() const { return reservedDescriptors_; }
+  std::string_view transportName() const { return transportName_; }
   std::uint64_t breaks() const { return breaks_; }
   std::uint64_t resentBytes() const {
     return resumable_ != nullptr ? resumable_->resentBytes() : 0;
+  }
+  resume::ReceiveRate receiveRate() const {
+    return resumable_ != nullptr ? resumable_->receiveRate() : resume::ReceiveRate();
   }
 
  private:
@@ -118,6 +122,7 @@ class DataChannel {
   Connectors connectors_;
 
   Connectors earlierConnectors_;  // those of the link in use, if that is of an earlier epoch
+  std::string_view transportName_;
   std::unique_ptr<transport::Link> ownedLink_;
   resume::ResumableLink* resumable_ = nullptr;  // the same, unless it cannot break
 

@@ -19,6 +19,7 @@
 #include "transport/connect/addresses.h"
 #include "transport/connect/dial.h"
 #include "transport/connect/poller.h"
+#include "transport/connect/status_clients.h"
 #include "transport/mesh/mesh_peer.h"
 
 namespace wigwag::detail::mesh {
@@ -51,12 +52,22 @@ class Mesh::State final : public MeshServices {
         wakeUp_(os::FileDescriptor::open("cannot open an eventfd",
                                          [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })),
         wakeUpWatch_(poller_, wakeUp_.get(), [this] { takeWakeUp(); }),
-        acceptor_(poller_, self_, options, tls_.get(),
-                  [this](const connect::ConnectRequest& request,
-                         std::unique_ptr<connect::FramedSocket> connection) {
-                    mutex_.assertHeld();
-                    peerFor(request.caller).accept(request, std::move(connection));
-                  }),
+        statusClients_([this](std::uint64_t client, std::string request) {
+          notify([client, request = std::move(request)](MeshObserver& observer) {
+            observer.onStatusRequest(client, request);
+          });
+        }),
+        acceptor_(
+            poller_, self_, options, tls_.get(),
+            [this](const connect::ConnectRequest& request,
+                   std::unique_ptr<connect::FramedSocket> connection) {
+              mutex_.assertHeld();
+              peerFor(request.caller).accept(request, std::move(connection));
+            },
+            [this](std::unique_ptr<connect::FramedSocket> connection) {
+              mutex_.assertHeld();
+              statusClients_.add(std::move(connection));
+            }),
         thread_(os::startThread("wigwag-mesh", [this] { run(); })) {}
 
   Mutex& mutex() override { return mutex_; }
@@ -138,7 +149,6 @@ class Mesh::State final : public MeshServices {
   }
 
   void run() noexcept {
-    // The first wait is endless, so the observer is not called while its owner is being built.
     Deadline next = Deadline::max();
     std::vector<std::function<void(MeshObserver&)>> events;
     for (;;) {
@@ -222,6 +232,7 @@ class Mesh::State final : public MeshServices {
     }
     if (!isDone && now < *leaveBy_) return false;
     acceptor_.close();
+    statusClients_.clear();
     for (const auto& [id, peer] : peers_) peer->disconnect();
     return true;
   }
@@ -242,6 +253,7 @@ class Mesh::State final : public MeshServices {
   const os::FileDescriptor wakeUp_;
   const connect::Poller::Watch wakeUpWatch_;
   std::atomic<bool> isWoken_{false};
+  connect::StatusClients statusClients_ WIGWAG_GUARDED_BY(mutex_);
   connect::Acceptor acceptor_ WIGWAG_GUARDED_BY(mutex_);
   std::unordered_map<std::uint64_t, std::unique_ptr<MeshPeer>> peers_ WIGWAG_GUARDED_BY(mutex_);
   // Forgotten peers that may be alive. They have missed messages, so they must never be connected.
@@ -305,6 +317,12 @@ Peer& Mesh::peer(const connect::Endpoint& endpoint) {
   return state_->peerFor(endpoint);
 }
 
+Peer* Mesh::findPeer(std::uint64_t id) const {
+  const MutexLock lock(state_->mutex_);
+  const auto found = state_->peers_.find(id);
+  return found == state_->peers_.end() ? nullptr : found->second.get();
+}
+
 bool Mesh::forgetPeers(const std::function<bool(const Peer&)>& release) {
   MutexLock lock(state_->mutex_);
   if (!state_->events_.empty()) return false;  // they point to their peers
@@ -331,6 +349,11 @@ const transport::Providers& Mesh::providers() const noexcept { return state_->pr
 const transport::Provider& Mesh::providerFor(const connect::Endpoint& other) const {
   const MutexLock lock(state_->mutex_);
   return *providers()[state_->chooseProvider(other)];
+}
+
+void Mesh::answerStatusRequest(std::uint64_t client, std::string_view answer) {
+  const MutexLock lock(state_->mutex_);
+  state_->statusClients_.answer(client, answer);
 }
 
 void Mesh::offerFile(std::uint64_t key, os::FileDescriptor file) {

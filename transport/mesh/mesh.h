@@ -23,6 +23,7 @@
 #include "core/clock.h"
 #include "core/os/file_descriptor.h"
 #include "transport/provider.h"
+#include "transport/resume/rate_meter.h"
 
 namespace wigwag::detail::mesh {
 
@@ -104,6 +105,11 @@ class Peer {
   // What broke the data link, while it is being made again.
   virtual std::optional<std::string> whyLinkIsDown() const = 0;
   virtual FaultCounts faultCounts() const = 0;
+  // The provider of the latest data link. Empty before the first.
+  virtual std::string_view transportName() const = 0;
+  virtual resume::ReceiveRate receiveRate() const = 0;
+  // How far its `Clock` is ahead. Between hosts that is known a second after connecting.
+  virtual std::optional<Clock::duration> clockOffset() const = 0;
 };
 
 // Called on the mesh's thread, with none of its locks held. An exception drops that one event.
@@ -118,6 +124,8 @@ class MeshObserver {
   virtual void onLoss(Peer& peer, const Loss& loss) = 0;
   // A control connection or a data link has come up, or whoever sleeps on that link must wake.
   virtual void onConnected(Peer& peer) = 0;
+  // A program of this user and host waits for `Mesh::answerStatusRequest`.
+  virtual void onStatusRequest(std::uint64_t /*client*/, std::string_view /*request*/) {}
   // Called after every batch of events, and at the time that it last returned.
   virtual Deadline onTick(Clock::time_point now) = 0;
 };
@@ -142,6 +150,9 @@ class Mesh {
   // The peer with this identity. Learns any new addresses, and connects nothing.
   Peer& peer(const connect::Endpoint& endpoint);
 
+  // Null if there is none. Only for the observer, since the peer may be forgotten afterwards.
+  Peer* findPeer(std::uint64_t id) const;
+
   // Destroys the peers that are lost or were never connected, of those that `release` gives up.
   // One that was lost stays lost, if it comes back. Only the observer's `onTick` may call it. False
   // if it must be called again later.
@@ -150,6 +161,8 @@ class Mesh {
   const transport::Providers& providers() const noexcept;
   // The one that has made the data link to `other`, or would. Both sides get the same answer.
   const transport::Provider& providerFor(const connect::Endpoint& other) const;
+
+  void answerStatusRequest(std::uint64_t client, std::string_view answer);
 
   // Lets ranks with this hostKey fetch `file` under `key`, until it is withdrawn.
   void offerFile(std::uint64_t key, os::FileDescriptor file);

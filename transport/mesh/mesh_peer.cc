@@ -119,6 +119,21 @@ FaultCounts MeshPeer::faultCounts() const {
   return {control_.breaks(), data_.breaks(), data_.resentBytes()};
 }
 
+std::string_view MeshPeer::transportName() const {
+  const MutexLock lock(mutex_);
+  return data_.transportName();
+}
+
+resume::ReceiveRate MeshPeer::receiveRate() const {
+  const MutexLock lock(mutex_);
+  return data_.receiveRate();
+}
+
+std::optional<Clock::duration> MeshPeer::clockOffset() const {
+  const MutexLock lock(mutex_);
+  return control_.clockOffset();
+}
+
 void MeshPeer::updateAddresses(const connect::Endpoint& endpoint) {
   mutex_.assertHeld();
   // Addresses are only ever added, so a shorter list is an older one.

@@ -36,6 +36,9 @@ class MeshPeer final : public Peer, private ChannelOwner {
   PeerLiveness liveness() const override;
   std::optional<std::string> whyLinkIsDown() const override;
   FaultCounts faultCounts() const override;
+  std::string_view transportName() const override;
+  resume::ReceiveRate receiveRate() const override;
+  std::optional<Clock::duration> clockOffset() const override;
 
   // The mesh calls the rest with its mutex held. The analysis cannot see that this is `mutex_`, so
   // each of them asserts it.

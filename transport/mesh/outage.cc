@@ -7,11 +7,6 @@
 #include "core/log.h"
 
 namespace wigwag::detail::mesh {
-namespace {
-
-double secondsOf(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
-
-}  // namespace
 
 Outage::Outage(MeshServices& mesh, const connect::Endpoint& peer, std::string_view what,
                std::string why)

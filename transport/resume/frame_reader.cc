@@ -12,6 +12,7 @@ void FrameReader::restart(const transport::Link& link) noexcept {
   staged_ = {};
   header_.reset();
   left_ = repeated_ = 0;
+  meter_.forgetFrame();
 }
 
 std::optional<FrameHeader> FrameReader::next(transport::Link& link) {
@@ -33,7 +34,11 @@ std::optional<FrameHeader> FrameReader::next(transport::Link& link) {
     left_ = header.bytes;
     repeated_ = repeated;
   } else {
-    if (!fill(link, header.bytes)) return std::nullopt;
+    if (!fill(link, header.bytes)) {
+      meter_.noteWait(header.bytes - staged_.size());
+      return std::nullopt;
+    }
+    meter_.noteFrameEnd();
     const transport::Bytes payload = staged_.first(header.bytes);
     if (header.payloadChecksum != checksumOf(payload))
       throw link.closedBy("a frame failed its checksum");
@@ -85,6 +90,7 @@ bool FrameReader::skipRepeated(transport::Link& link) {
 transport::Bytes FrameReader::peek(transport::Link& link, std::size_t wanted) {
   if (!checked_.empty() || !skipRepeated(link)) return checked_;
   const transport::Bytes shown = link.peek(std::min(wanted, left_));
+  if (shown.empty()) meter_.noteWait(left_);
   return shown.first(std::min(shown.size(), left_));
 }
 
@@ -106,13 +112,14 @@ std::size_t FrameReader::receive(transport::Link& link, std::span<std::byte> tar
   }
   if (!skipRepeated(link)) return 0;
   const std::size_t bytes = link.receive(target.first(std::min(target.size(), left_)));
-  markReceived(bytes);
+  bytes > 0 ? markReceived(bytes) : meter_.noteWait(left_);
   return bytes;
 }
 
 void FrameReader::markReceived(std::size_t bytes) noexcept {
   left_ -= bytes;
   received_ += bytes;
+  if (left_ == 0) meter_.noteFrameEnd();
 }
 
 }  // namespace wigwag::detail::resume

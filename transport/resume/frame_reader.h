@@ -9,6 +9,7 @@
 
 #include "transport/link.h"
 #include "transport/resume/frame.h"
+#include "transport/resume/rate_meter.h"
 
 namespace wigwag::detail::resume {
 
@@ -29,6 +30,8 @@ class FrameReader {
 
   // Grows whenever `next` takes bytes from the link.
   std::uint64_t bytesStaged() const noexcept { return bytesStaged_; }
+
+  ReceiveRate rate() const { return meter_.rate(); }
 
   // Starts on the next frame, if the last is used up and that one has arrived.
   std::optional<FrameHeader> next(transport::Link& link);
@@ -67,6 +70,7 @@ class FrameReader {
   std::uint64_t received_ = 0;
   std::uint64_t bytesStaged_ = 0;
   bool wantsAcknowledgement_ = false;
+  RateMeter meter_;
 
   // For a link that does not copy: the bytes of the present frame that are still in the link, and
   // how many of those have been received before.

@@ -340,6 +340,11 @@ std::uint64_t ResumableLink::resentBytes() const {
   return writer_.resentBytes();
 }
 
+ReceiveRate ResumableLink::receiveRate() const {
+  const MutexLock lock(mutex_);
+  return reader_.rate();
+}
+
 void ResumableLink::checkPaths() {
   const MutexLock lock(mutex_);
   if (!whyBroken_.empty() || isLinkInUse_ || isClosed_) return;

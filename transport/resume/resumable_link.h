@@ -75,6 +75,7 @@ class ResumableLink final : public transport::Link {
   // Writes what is left to resend.
   Status poll();
   std::uint64_t resentBytes() const;
+  ReceiveRate receiveRate() const;
 
   // Suspends the link instead of throwing.
   void checkPaths() override;

@@ -1,5 +1,6 @@
 wigwag_add_test(network
-  SOURCES connect_test.cc job.cc lab.cc mesh_test.cc outage_test.cc setup_test.cc striping_test.cc
+  SOURCES connect_test.cc job.cc lab.cc mesh_test.cc outage_test.cc setup_test.cc status_test.cc
+    striping_test.cc
   USES test_support rendezvous_fixtures test_certificates LABELS network SHARDS 4)
 # GoogleTest counts a skipped test as passed. Without namespaces, none of these has run.
 set_tests_properties(${network_tests} PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests")

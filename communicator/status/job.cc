@@ -1,0 +1,178 @@
+#include "communicator/status/job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <set>
+#include <tuple>
+#include <utility>
+
+namespace wigwag::detail::status {
+namespace {
+
+// A rank's own report counts for more than what its neighbours say of it, and a proof of its end
+// for more than silence.
+std::map<std::uint64_t, RankReport> mergeByRank(std::vector<RankReport> reports) {
+  std::map<std::uint64_t, RankReport> merged;
+  for (RankReport& report : reports) {
+    const auto [entry, isNew] = merged.try_emplace(report.numbers.id);
+    RankReport& known = entry->second;
+    if (isNew || report.numbers.state == RankState::kRunning) {
+      known = std::move(report);
+    } else if (known.numbers.state != RankState::kRunning) {
+      known.numbers.state = std::max(known.numbers.state, report.numbers.state);
+      std::ranges::move(report.groups, std::back_inserter(known.groups));
+    }
+  }
+  return merged;
+}
+
+std::string groupNameOf(const GroupReport& report) {
+  return fmt::format("{}{}", report.label.empty() ? "the world" : "group " + report.label,
+                     report.numbers.isForGpu ? " on the GPU" : "");
+}
+
+double sumOver(const std::vector<GroupReport>& groups, double DelayCaused::* delay) {
+  double sum = 0;
+  for (const GroupReport& group : groups) sum += group.numbers.delay.*delay;
+  return sum;
+}
+
+}  // namespace
+
+double Job::Rank::delayInAll() const { return sumOver(groups, &DelayCaused::inAll); }
+double Job::Rank::delayLately() const { return sumOver(groups, &DelayCaused::lately); }
+
+std::string Job::Rank::identify() const {
+  return fmt::format("rank {} ({}, pid {})", rank, hostName, numbers.pid);
+}
+
+Job::Job(std::vector<RankReport> reports) {
+  std::set<std::uint64_t> failed;
+  for (const RankReport& report : reports) {
+    for (const GroupReport& group : report.groups) {
+      if (!group.failure.empty()) failed.insert(group.numbers.id);
+    }
+  }
+  const auto importance = [&](const GroupReport& group) {
+    return std::tuple(!failed.contains(group.numbers.id), group.numbers.size,
+                      !group.numbers.isForGpu, group.label.empty(), group.numbers.id);
+  };
+  for (auto& [id, report] : mergeByRank(std::move(reports))) {
+    const int rank =
+        report.groups.empty()
+            ? 0
+            : std::ranges::max_element(report.groups, {}, importance)->numbers.globalRank;
+    ranks.push_back({std::move(report), rank});
+  }
+  std::ranges::stable_sort(ranks, {}, &Rank::rank);
+
+  std::map<std::uint64_t, Group> byId;
+  std::map<std::uint64_t, const Rank*> rankOf;
+  for (const Rank& rank : ranks) {
+    rankOf[rank.numbers.id] = &rank;
+    hosts[rank.numbers.hostKey].push_back(&rank);
+    for (const GroupReport& report : rank.groups) {
+      Group& group =
+          byId.try_emplace(
+                  report.numbers.id,
+                  Group{report.numbers.id, report.numbers.size, groupNameOf(report), {}, {}})
+              .first->second;
+      group.members.try_emplace(report.numbers.rank, Member{&rank, &report});
+      if (group.failure.empty()) group.failure = report.failure;
+    }
+  }
+  for (auto& [id, group] : byId) groups.push_back(std::move(group));
+  std::ranges::stable_sort(groups, {}, [](const Group& group) {
+    const Member& first = group.members.begin()->second;
+    return std::tuple(!group.failure.empty(), -group.size, first.report->numbers.isForGpu,
+                      !first.report->label.empty(), first.rank->rank);
+  });
+  if (!groups.empty()) unheardRanks = std::max(0, groups[0].size - static_cast<int>(ranks.size()));
+
+  for (const Rank& rank : ranks) {
+    for (const LinkReport& link : rank.links) {
+      if (const auto peer = rankOf.find(link.numbers.peer); peer != rankOf.end())
+        links.push_back({&rank, peer->second, &link});
+    }
+  }
+}
+
+std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
+  static constexpr std::array kMessageCalls{"a send", "a receive", "the forming of a subgroup"};
+  std::vector<Wait> waits;
+  std::map<std::uint64_t, Wait> collectives;
+  for (const auto& [rank, member] : group.members) {
+    const GroupReport::Numbers& numbers = member.report->numbers;
+    if (numbers.stalledFor >= seconds && numbers.stalledFor > 0) {
+      Wait& wait = collectives[numbers.entered];
+      if (wait.waiters.empty())
+        wait.call = fmt::format("call #{} ({})", numbers.entered, member.report->call);
+      wait.seconds = std::max(wait.seconds, numbers.stalledFor);
+      wait.waiters.push_back(member.rank);
+      if (!numbers.isBlocked) wait.unblocked.push_back(member.rank);
+    }
+    for (const MessageWait& message : member.report->messageWaits) {
+      if (message.seconds < seconds) continue;
+      Wait& wait = waits.emplace_back();
+      wait.call = kMessageCalls.at(static_cast<std::size_t>(message.kind));
+      wait.seconds = message.seconds;
+      wait.waiters = {member.rank};
+      wait.takesAnySource = message.peer < 0;
+      if (const auto peer = group.members.find(message.peer); peer != group.members.end()) {
+        wait.awaited = {peer->second.rank};
+      } else {
+        wait.unheardMembers = wait.takesAnySource ? 0 : 1;
+      }
+    }
+  }
+  // A rank that does not answer counts as having made no call.
+  for (auto& [sequence, wait] : collectives) {
+    for (const auto& [rank, member] : group.members) {
+      if (member.report->numbers.entered < sequence) wait.awaited.push_back(member.rank);
+    }
+    wait.unheardMembers = group.size - static_cast<int>(group.members.size());
+    waits.push_back(std::move(wait));
+  }
+  for (Wait& wait : waits) wait.group = &group;
+  return waits;
+}
+
+std::vector<Job::Wait> Job::waits(double seconds) const {
+  std::vector<Wait> waits;
+  for (const Group& group : groups)
+    std::ranges::move(waitsIn(group, seconds), std::back_inserter(waits));
+  std::ranges::stable_sort(waits, std::greater(), &Wait::seconds);
+  return waits;
+}
+
+std::vector<int> numbersOf(const std::vector<const Job::Rank*>& ranks) {
+  std::set<int> numbers;
+  for (const Job::Rank* rank : ranks) numbers.insert(rank->rank);
+  return {numbers.begin(), numbers.end()};
+}
+
+std::string describeTime(double seconds) {
+  if (seconds <= 0) return "0";
+  if (seconds >= 9.95) return fmt::format("{:.0f} s", seconds);
+  if (seconds >= 0.0995) return fmt::format("{:.2g} s", seconds);
+  if (seconds >= 0.000995) return fmt::format("{:.2g} ms", seconds * 1e3);
+  return fmt::format("{:.0f} us", seconds * 1e6);
+}
+
+std::string describeShare(double share) {
+  return share >= 0.0095 ? fmt::format("{:.0f}%", 100 * share)
+                         : fmt::format("{:.1f}%", 100 * share);
+}
+
+std::string describeBytes(double bytes) {
+  for (const char* unit : {"B", "kB", "MB", "GB", "TB"}) {
+    if (bytes < 999.5) return fmt::format("{:.3g} {}", bytes, unit);
+    bytes /= 1000;
+  }
+  return fmt::format("{:.0f} PB", bytes);
+}
+
+}  // namespace wigwag::detail::status
