@@ -29,6 +29,7 @@ wigwag_add_part(gpu USES communicator SOURCES
   devices/host_block.cc
   devices/host_device.cc
   devices/host_operands.cc
+  group/call_time_reader.cc
   group/cuda_group.cc
   group/cuda_group_calls.cc
   group/device_error.cc

@@ -33,7 +33,7 @@ struct Signature {
   friend bool operator==(const Signature&, const Signature&) = default;
 
   using Words = std::array<std::uint64_t, 4>;
-  Words words() const { return std::bit_cast<Words>(*this); }
+  constexpr Words words() const { return std::bit_cast<Words>(*this); }
 
   // The word that every message and shared-memory slot of call number `sequence` carries.
   std::uint64_t stamp(std::uint64_t sequence) const {

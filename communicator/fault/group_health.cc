@@ -27,8 +27,7 @@ bool needsAllRanks(const call::Signature& call, int rank) {
 GroupHealth::GroupHealth(setup::Roster roster, const Options& options, std::function<void()> wake)
     : roster_(std::move(roster)),
       log_(options.log),
-      stallWarning_(log_ >= LogLevel::kWarn ? std::min(options.stallWarning, timing::kForever)
-                                            : Clock::duration()),
+      stallWarning_(stallWarningOf(options)),
       wake_(std::move(wake)),
       timeoutNames_(options),
       timeout_(options.timeout),

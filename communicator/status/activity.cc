@@ -26,6 +26,11 @@ void Activity::begin(std::uint64_t sequence, const call::Signature& signature,
                      Clock::time_point time) noexcept {
   noteStall(time);
   const MutexLock lock(mutex_);
+  beginLocked(sequence, signature, time);
+}
+
+void Activity::beginLocked(std::uint64_t sequence, const call::Signature& signature,
+                           Clock::time_point time) {
   latestIndex_ = written_++;
   recordAt(latestIndex_) = latest_ = {.sequence = sequence,
                                       .begin = time,
@@ -38,10 +43,28 @@ void Activity::begin(std::uint64_t sequence, const call::Signature& signature,
 
 void Activity::end(Clock::time_point time) noexcept {
   const MutexLock lock(mutex_);
+  endLocked(time);
+}
+
+void Activity::endLocked(Clock::time_point time) {
+  latest_.end = time;
   if (latestIndex_ >= oldest()) recordAt(latestIndex_).end = time;
   inCalls_.add(time, secondsOf(time - latest_.begin));
   isRunning_ = false;
   needsTick_.store(true, std::memory_order_relaxed);
+}
+
+// The device's times are placed on this clock only roughly, but keep their order and their lengths.
+void Activity::noteDeviceCall(std::uint64_t sequence, const call::Signature& signature,
+                              Clock::time_point begin, Clock::duration time, bool hasEnded) {
+  noteStall(Clock::now());
+  const MutexLock lock(mutex_);
+  if (sequence != latest_.sequence) {
+    if (isRunning_) endLocked(latest_.begin);  // its end was overwritten
+    beginLocked(sequence, signature, std::max(begin, latest_.end));
+  }
+  onDevice_ = signature;
+  if (hasEnded) endLocked(latest_.begin + time);
 }
 
 void Activity::addMessage(const CallRecord& message) noexcept {
@@ -52,7 +75,7 @@ void Activity::addMessage(const CallRecord& message) noexcept {
   const MutexLock lock(mutex_);
   CallRecord& record = recordAt(written_++) = message;
   record.sequence = latest_.sequence;
-  record.end = Clock::now();
+  if (record.end == Clock::time_point()) record.end = Clock::now();
   needsTick_.store(true, std::memory_order_relaxed);
 }
 
@@ -114,8 +137,11 @@ void Activity::compareWith(const std::vector<LongCall>& theirs, Clock::duration 
     if (index == kept.end()) continue;
     const CallRecord& own = recordAt(*index);
     if (own.sequence != call.sequence || own.kind != CallRecord::Kind::kCollective) continue;
+    // On a GPU, where all ranks end a call together, that is a better guide than the clocks.
+    if (onDevice_ && own.end == Clock::time_point()) continue;
+    const Clock::duration waited =
+        own.begin - call.begin + (onDevice_ ? call.end - own.end : offset);
     // A call that had ended long before this rank came did not need it.
-    const Clock::duration waited = own.begin + offset - call.begin;
     const Clock::duration lasted = call.end - call.begin;
     lateness_.addWait(call.sequence,
                       waited > 2 * lasted ? Clock::duration() : std::min(waited, lasted), now);
@@ -137,9 +163,11 @@ double Activity::timeInCallsLately(Clock::time_point now) const {
 void Activity::report(GroupReport& report, Clock::time_point now, std::size_t mostCalls) const {
   const MutexLock lock(mutex_);
   GroupReport::Numbers& numbers = report.numbers;
-  numbers.finished = history_.finished();
-  numbers.entered = history_.entered();
-  if (const auto signature = history_.find(numbers.entered)) report.call = signature->describe();
+  numbers.finished = onDevice_ ? latest_.sequence - (isRunning_ ? 1 : 0) : history_.finished();
+  numbers.entered = onDevice_ ? latest_.sequence : history_.entered();
+  numbers.isTimedOnDevice = onDevice_.has_value();
+  if (const auto signature = onDevice_ ? onDevice_ : history_.find(numbers.entered))
+    report.call = signature->describe();
   if (isRunning_ && latest_.sequence == numbers.entered)
     numbers.stalledFor = secondsOf(now - movedAt_.load(std::memory_order_relaxed));
   numbers.delay = lateness_.summarise(now, numbers.entered, start_);

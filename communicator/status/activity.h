@@ -45,7 +45,13 @@ class Activity {
   }
   void end(Clock::time_point time) noexcept;
 
-  // For a message that has just ended. The time of its callers' waits is added separately.
+  // For a group whose collectives run on a GPU, in place of those. A call that has lasted `time` so
+  // far has just moved, or ended. Calls may be left out.
+  void noteDeviceCall(std::uint64_t sequence, const call::Signature& signature,
+                      Clock::time_point begin, Clock::duration time, bool hasEnded);
+
+  // For a message that has ended, just now unless it says when. The time of its callers' waits is
+  // added separately.
   void addMessage(const CallRecord& message) noexcept;
   void addMessageWait(Clock::duration time) noexcept;
 
@@ -75,6 +81,9 @@ class Activity {
   std::uint64_t oldest() const WIGWAG_REQUIRES(mutex_) {
     return written_ - std::min<std::uint64_t>(written_ - firstKept_, ring_.size());
   }
+  void beginLocked(std::uint64_t sequence, const call::Signature& signature, Clock::time_point time)
+      WIGWAG_REQUIRES(mutex_);
+  void endLocked(Clock::time_point time) WIGWAG_REQUIRES(mutex_);
   void growIfBusy() WIGWAG_REQUIRES(mutex_);
 
   const call::CallHistory& history_;
@@ -92,6 +101,8 @@ class Activity {
   CallRecord latest_ WIGWAG_GUARDED_BY(mutex_);
   std::uint64_t latestIndex_ WIGWAG_GUARDED_BY(mutex_) = 0;
   bool isRunning_ WIGWAG_GUARDED_BY(mutex_) = false;
+  std::optional<call::Signature> onDevice_
+      WIGWAG_GUARDED_BY(mutex_);                          // of `latest_`, if it ran there
   std::uint64_t toldUpTo_ WIGWAG_GUARDED_BY(mutex_) = 0;  // an index
   Deadline nextTelling_ WIGWAG_GUARDED_BY(mutex_);
   Deadline nextAllowance_ WIGWAG_GUARDED_BY(mutex_);

@@ -10,10 +10,15 @@
 namespace wigwag::detail::status {
 namespace {
 
+// On a GPU all ranks end a call together, so there an arrival counts from the call's end.
+Clock::duration originOf(const GroupReport& group, const CallRecord& call) {
+  return group.numbers.isTimedOnDevice ? call.end.time_since_epoch() : Clock::duration();
+}
+
 // Who came last to one collective, and when.
 struct LastArrival {
   const Job::Rank* rank = nullptr;
-  Clock::time_point time;
+  Clock::time_point time = Clock::time_point::min();
   int known = 0;  // the members whose arrival is known, or is known to be still to come
 };
 
@@ -26,7 +31,7 @@ std::map<std::uint64_t, LastArrival> lastArrivalsIn(const Job::Group& group) {
   for (const auto& [index, member] : group.members) {
     for (const CallRecord& call : member.report->calls) {
       if (call.kind == CallRecord::Kind::kCollective)
-        note(arrivals[call.sequence], member.rank, call.begin);
+        note(arrivals[call.sequence], member.rank, call.begin - originOf(*member.report, call));
     }
   }
   std::uint64_t latest = 0;
@@ -65,7 +70,7 @@ class TraceWriter {
                 "thread_name", group.name);
         for (const CallRecord& call : member.report->calls) {
           call.kind == CallRecord::Kind::kCollective
-              ? addCollective(group, *member.rank, call, arrivals.at(call.sequence))
+              ? addCollective(group, member, call, arrivals.at(call.sequence))
               : addMessage(group, call);
         }
       }
@@ -113,14 +118,17 @@ class TraceWriter {
     return JsonObject().add("count", call.count).add("type", nameOf(call.type));
   }
 
-  void addCollective(const Job::Group& group, const Job::Rank& rank, const CallRecord& call,
+  void addCollective(const Job::Group& group, const Job::Member& member, const CallRecord& call,
                      const LastArrival& last) {
     const bool isFinished = call.end != Clock::time_point();
-    const Clock::time_point end = std::max(call.begin, isFinished ? call.end : rank.numbers.madeAt);
+    const Clock::time_point end =
+        std::max(call.begin, isFinished ? call.end : member.rank->numbers.madeAt);
     addSlice("collective", nameOf(call.collective), call.begin, end)
         .add("args", argumentsOf(call).add("call", call.sequence).add("finished", isFinished));
     if (last.known < group.size) return;
-    const Clock::time_point allCame = std::clamp(last.time, call.begin, end);
+    const Clock::duration origin = originOf(*member.report, call);
+    const Clock::time_point allCame =
+        std::clamp(last.time, call.begin - origin, end - origin) + origin;
     if (microsecondsOf(allCame) > microsecondsOf(call.begin))
       addSlice("waiting", fmt::format("waiting for rank {}", last.rank->rank), call.begin, allCame);
     if (microsecondsOf(end) > microsecondsOf(allCame)) addSlice("moving", "moving", allCame, end);

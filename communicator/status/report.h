@@ -47,7 +47,8 @@ struct GroupReport {
     int rank = 0;
     int globalRank = 0;
     bool isForGpu = false;
-    bool isBlocked = false;  // a caller waits for the collective, and does no other work
+    bool isTimedOnDevice = false;  // so the ranks' times agree only roughly
+    bool isBlocked = false;        // a caller waits for the collective, and does no other work
     std::uint64_t entered = 0;
     std::uint64_t finished = 0;
     double stalledFor = 0;  // in collective `entered`, with nothing moving

@@ -71,6 +71,7 @@ void Watchdog::poll() {
   const Word departed = departures();
   if (departed != 0) storeWord(workspace_.control().departed, departed);
   watchGates(departed != 0);
+  callTimes_.poll();
 
   if (const protocol::DeviceError error = workspace_.error(); error != protocol::kNoError) {
     diagnoseReport(health_, workspace_, Clock::now() - report_.observe(error));

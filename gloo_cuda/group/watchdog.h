@@ -5,6 +5,7 @@
 
 #include "communicator/fault/group_health.h"
 #include "core/mutex.h"
+#include "gloo_cuda/group/call_time_reader.h"
 #include "gloo_cuda/group/workspace.h"
 #include "gloo_cuda/nccl/nccl_group.h"
 #include "gloo_cuda/proxy/proxy.h"
@@ -12,7 +13,8 @@
 namespace wigwag::detail::gpu::group {
 
 // The thread that passes failures between a rank's kernels and its GroupHealth, in both directions,
-// and gives a deadline to the waits that have none. It calls CUDA only to abort NCCL, after it has
+// and gives a deadline to the waits that have none. It also takes the kernels' times to the job's
+// status. It calls CUDA only to abort NCCL, after it has
 // released every other wait.
 class Watchdog {
  public:
@@ -49,6 +51,7 @@ class Watchdog {
   const proxy::Proxy* const proxy_;
   nccl::NcclGroup* const nccl_;
 
+  CallTimeReader callTimes_{health_, workspace_.control()};
   std::array<StallTimer, protocol::kEnds> gates_;
   StallTimer ncclCall_;
   StallTimer ncclCallAfterDeath_;

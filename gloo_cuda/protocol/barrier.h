@@ -38,6 +38,7 @@ class Barrier {
                              : end == kSending ? mix(0, plan.sendBytes)
                                                : mix(0, plan.receiveBytes))) {}
 
+  WIGWAG_PROTOCOL int end() const { return end_; }
   WIGWAG_PROTOCOL int members() const { return kIsPair ? 2 : at_.peers; }
   WIGWAG_PROTOCOL int self() const { return kIsPair ? 0 : at_.self; }
 

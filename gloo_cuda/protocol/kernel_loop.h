@@ -59,6 +59,8 @@ class KernelLoop {
   }
 
  private:
+  static constexpr bool kIsTimed = Primitives<Block, Algorithm::kScope>::kIsTimed;
+
   WIGWAG_PROTOCOL bool isFirstThread() const { return block_.index() == 0 && block_.thread() == 0; }
 
   WIGWAG_PROTOCOL bool movesData() const { return launch_.stage != KernelLaunch::Stage::kSignal; }
@@ -87,6 +89,7 @@ class KernelLoop {
     const Word owner = block_.thread() == 0 ? block_.claim(counters_.owner, plan_.serial) : 0;
     const Word others = opensCall ? block_.add(counters_.running, 1) : 0;
     const bool overlaps = others != 0 || (owner != 0 && owner != plan_.serial);
+    if (kIsTimed && opensCall) io_.noteStart();
     // An aborted NCCL kernel ends as if it had done its work.
     const bool wasCutShort = opensCall && plan_.ncclPhase == NcclPhase::kEnds &&
                              block_.load(at_.control().stop) != kNoError;
@@ -108,6 +111,9 @@ class KernelLoop {
   WIGWAG_PROTOCOL void finish(bool isOk) {
     block_.sync();
     const bool isLast = block_.thread() == 0 && isLastToFinish(isOk);
+    const bool reportsTimes = kIsTimed && isLast && isOk;
+    const Word number = reportsTimes ? io_.callNumber() : 0;
+    const Word started = reportsTimes ? block_.peek(io_.startTime()) : 0;
     if (isLast && isOk) advanceCounters();
     if (isLast && !isOk) Algorithm::abandon(io_);
     if (WIGWAG_RARELY(block_.syncAny(isLast && !isOk))) {
@@ -116,6 +122,8 @@ class KernelLoop {
       block_.sync();
     }
     if (isLast) tellHost();
+    // Last, so that no fence waits for these stores to cross the bus.
+    if (reportsTimes) io_.reportTimes(number, started, plan_.isMessage() || plan_.isCounted);
   }
 
   // If so, `isOk` then holds for all blocks.
@@ -140,7 +148,9 @@ class KernelLoop {
       if (plan_.source != kNoPeer) advanceMessageRound(kReceiving, plan_.receiveBytes);
     } else if constexpr (Algorithm::kScope != BarrierScope::kNone) {
       block_.store(counters_.round, io_.round + plan_.barriers);
-      if (plan_.isCounted) block_.add(counters_.collectives, 1);
+      if (!plan_.isCounted) return;
+      block_.add(counters_.collectives, 1);
+      block_.store(counters_.collectiveStarted, 0);
     }
   }
 

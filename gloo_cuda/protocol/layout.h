@@ -75,6 +75,19 @@ struct DeviceReport {
   KernelPlan plan;
 };
 
+// When a call ran, for the job's status. A kernel writes it when the call ends, and when it begins
+// to wait for long. The times are the device's.
+struct CallTimes {
+  Word number;  // from 1. For a message it counts plans.
+  Word ended;   // the same number, once it has
+  Word started;
+  Word latest;  // when this was written
+  Word what;    // the first word of a signature, or a destination above a source
+  Word count;   // of a message, the bytes sent
+  Word receiveBytes;
+  Word waitingEnd;
+};
+
 // What a rank's kernels and its host threads share, in pinned memory.
 struct HostControl {
   // A stream that must not spin waits until these *gates* are 0. Only this rank closes one. Anyone
@@ -97,6 +110,10 @@ struct HostControl {
 
   // For the peers' error messages: the signature of the collective that was enqueued last.
   alignas(128) Word enqueued[std::tuple_size_v<call::Signature::Words>];
+
+  // The latest ones, each at its number modulo the length.
+  alignas(128) CallTimes collectiveTimes[64];
+  CallTimes messageTimes[16];
 
   alignas(128) DeviceReport report;
   alignas(128) KernelPlan doorbell;  // for the proxy: the call that the device has reached
@@ -125,6 +142,8 @@ struct Counters {
   Word round;
   Word collectives;
   Word calls;
+  Word collectiveStarted;  // a time, from the first plan of a collective to its last, or else 0
+  Word messageStarted;
   alignas(128) Word running;
   Word owner;  // the serial of the plan that is running
   alignas(128) Word arrivedBlocks;

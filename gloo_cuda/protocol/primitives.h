@@ -151,6 +151,45 @@ class Primitives {
     block.store(report.error, error);
   }
 
+  // The times of the call, for the job's status. Any one thread may call these.
+
+  static constexpr bool kIsTimed = kIsPair || kScope == BarrierScope::kAllRanks;
+
+  WIGWAG_PROTOCOL void noteStart() {
+    if (kIsPair || block.peek(counters.collectiveStarted) == 0)
+      block.store(startTime(), block.now());
+  }
+  WIGWAG_PROTOCOL Word& startTime() const {
+    return kIsPair ? counters.messageStarted : counters.collectiveStarted;
+  }
+  WIGWAG_PROTOCOL Word callNumber() const {
+    return block.peek(kIsPair ? counters.calls : counters.collectives) + 1;
+  }
+
+  WIGWAG_PROTOCOL void reportTimes(Word number, Word started, bool hasEnded,
+                                   int waitingEnd = kEnds) {
+    HostControl& control = at.control();
+    constexpr Word kLength =
+        (kIsPair ? sizeof control.messageTimes : sizeof control.collectiveTimes) /
+        sizeof(CallTimes);
+    CallTimes& times = kIsPair ? control.messageTimes[number % kLength]
+                               : control.collectiveTimes[number % kLength];
+    block.store(times.started, started);
+    block.store(times.latest, block.now());
+    if constexpr (kIsPair) {
+      block.store(times.what, static_cast<Word>(plan.destination) << 32 |
+                                  static_cast<std::uint32_t>(plan.source));
+      block.store(times.count, plan.sendBytes);
+      block.store(times.receiveBytes, plan.receiveBytes);
+      block.store(times.waitingEnd, waitingEnd);
+    } else {
+      block.store(times.what, plan.signature.words()[0]);
+      block.store(times.count, plan.signature.count);
+    }
+    block.store(times.number, number);
+    if (hasEnded) block.store(times.ended, number);
+  }
+
   // Addresses.
 
   // The slot that `peer` fills before barrier `number`.
@@ -199,6 +238,11 @@ class Primitives {
     return !kIsPair || hasBarrier(kScope, plan, end, number);
   }
 
+  WIGWAG_PROTOCOL void reportWait(int end) {
+    if constexpr (kIsTimed)
+      reportTimes(callNumber(), block.peek(startTime()), /*hasEnded=*/false, end);
+  }
+
   // Closed before the flag is raised, so whoever sees the flag opens them afterwards. The value
   // differs from one barrier to the next, which shows the watchdog that there is progress.
   WIGWAG_PROTOCOL void closeGates(std::uint32_t number) {
@@ -207,6 +251,7 @@ class Primitives {
     for (int end = 0; end < kOwnEnds; ++end) {
       if (takesPlace(end, number)) block.store(at.control().gates[end], closed);
     }
+    reportWait(kEnds);
     block.fenceForHost();
   }
 
@@ -255,6 +300,7 @@ class Primitives {
       const Word now = block.now();
       if (began == 0 || now < began) began = polled = now;
       if (!WIGWAG_RARELY(now - polled >= kHostPollNanoseconds)) continue;
+      if (polled == began && block.index() == 0) reportWait(here.end());
       polled = now;
       error = reasonToGiveUp(here.peerOf(member), now - began);
       // A block on the host has one thread, which must also look at the members after this one.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/log.h"
 #include "core/names.h"
 #include "core/timing.h"
 #include "core/wire.h"
@@ -51,7 +52,7 @@ class RootAllgather final : public StoreAllgather {
     present_ = 1;
     lastArrival_ = Clock::now();
 
-    for (;; pause(waiter)) {
+    for (bool hasWarned = false;; pause(waiter)) {
       const bool slow = waiter.waited() > timing::kBootstrapSlowRound || waiter.expired();
       bool mustEnd = waiter.expired();
       if (slow || round_ > 0) mustEnd |= handleAbortRequest();
@@ -60,7 +61,11 @@ class RootAllgather final : public StoreAllgather {
       if (slow || complete) checkForOtherRoot();
 
       const bool mustFail = duplicated_ || sizesDiffer_ || !interrupted_.empty();
+      if (complete && hasWarned)
+        writeLog(LogLevel::kWarn,
+                 fmt::format("the stall has ended after {:.0f} s", secondsOf(waiter.waited())));
       if (complete && !mustFail) break;
+      hasWarned = hasWarned || (slow && !complete && warnIfStalled(waiter.waited()));
       if (const auto death = mustFail ? std::nullopt : findDeath()) publishAndFail(*death);
       if (mustEnd ||
           (mustFail && (complete || round_ > 0 ||
@@ -69,6 +74,22 @@ class RootAllgather final : public StoreAllgather {
       }
     }
     return publishPages();
+  }
+
+  bool warnIfStalled(Clock::duration waited) const {
+    const Clock::duration limit = stallWarningOf(options_);
+    if (limit == Clock::duration() || waited < limit) return false;
+    const std::vector<int>& global = options_.globalRanks;
+    std::vector<int> missing;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (joins_[rank].nonce == 0)
+        missing.push_back(std::ssize(global) == size_ ? global[rank] : rank);
+    }
+    std::ranges::sort(missing);
+    writeLog(LogLevel::kWarn,
+             fmt::format("the set-up of a group of {} has waited {:.0f} s at its store for {}",
+                         size_, secondsOf(waited), describeRanks(missing)));
+    return true;
   }
 
   std::string writeRuns() const {

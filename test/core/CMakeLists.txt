@@ -1,6 +1,7 @@
 wigwag_add_test(core USES core SOURCES
   ../support/test_clock.cc
   cipher_test.cc
+  escape_test.cc
   hmac_test.cc
   options_test.cc
   reducer_test.cc

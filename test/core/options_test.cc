@@ -44,6 +44,8 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
             Algorithm::kHalvingDoubling);
   EXPECT_EQ(optionsWith("WIGWAG_LOG", " DEBUG").log, LogLevel::kDebug);
   EXPECT_EQ(optionsWith("WIGWAG_LINK_TIMEOUT", "2.5").linkTimeout.count(), 2500);
+  EXPECT_EQ(optionsWith("WIGWAG_STALL_WARNING", "0.5").stallWarning.count(), 500);
+  EXPECT_EQ(optionsWith("WIGWAG_STALL_WARNING", "0").stallWarning.count(), 0);
   EXPECT_EQ(optionsWith("WIGWAG_LOG", "1").log, LogLevel::kInfo);
   EXPECT_TRUE(optionsWith("WIGWAG_REPRODUCIBLE", " True ").reproducible);
   EXPECT_FALSE(optionsWith("WIGWAG_REPRODUCIBLE", "OFF").reproducible);
@@ -125,6 +127,7 @@ TEST(Options, RefuseNonsenseAndSayWhatTheVariableTakes) {
       {"WIGWAG_ALGORITHM", "ring, recursive_doubling", {"rin"}},
       {"WIGWAG_LOG", "off, warn, error, info or debug", {"loud", "9"}},
       {"WIGWAG_LINK_TIMEOUT", "a number of seconds above 0", {"0", "soon"}},
+      {"WIGWAG_STALL_WARNING", "0 for never", {"-1", "soon"}},
       {"WIGWAG_REPRODUCIBLE", "true", {"2", "maybe"}},
       {"WIGWAG_TIMEOUT", "seconds", {"0", "-1", "nan", "inf", "5s", "1,5", "1e999", "soon"}},
       {"WIGWAG_MEMORY_LIMIT", "64M", {"64", "-1M", "M", "1X", "1..5G", "99999999999T"}},
@@ -151,6 +154,7 @@ TEST(Options, RefuseFieldsThatMakeNoSense) {
        [](Options& o) { o.algorithm = static_cast<Algorithm>(99); }},
       {"log (WIGWAG_LOG)", [](Options& o) { o.log = static_cast<LogLevel>(5); }},
       {"linkTimeout (WIGWAG_LINK_TIMEOUT)", [](Options& o) { o.linkTimeout = {}; }},
+      {"stallWarning (WIGWAG_STALL_WARNING)", [](Options& o) { o.stallWarning = -1ms; }},
       {"timeout (WIGWAG_TIMEOUT)", [](Options& o) { o.timeout = 0ms; }},
       {"memoryLimit (WIGWAG_MEMORY_LIMIT)", [](Options& o) { o.memoryLimit = 64; }},
       {"ports (WIGWAG_PORTS)", [](Options& o) { o.ports = {9, 8}; }},

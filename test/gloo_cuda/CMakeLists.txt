@@ -26,7 +26,8 @@ wigwag_add_test(gpu_protocol USES gpu_rig SHARDS 4 FILTER -Gpu* SOURCES
   failure_domain_test.cc
   failures_test.cc
   launch_sequencer_test.cc
-  settings_test.cc)
+  settings_test.cc
+  status_test.cc)
 # These fork, so they need a process in which no other test has left threads.
 wigwag_add_test(gpu_protocol_deaths USES gpu_rig SOURCES deaths_test.cc)
 

@@ -1,0 +1,263 @@
+// The status of real ranks. test/system/network/ has that of a job on several hosts.
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <latch>
+#include <mutex>
+#include <thread>
+
+#include "core/os/socket.h"
+#include "test/communicator/helpers.h"
+#include "transport/connect/framed_socket.h"
+
+namespace wigwag::test {
+namespace {
+
+using testing::ContainsRegex;
+using testing::IsEmpty;
+
+WIGWAG_ON_EACH_PLACEMENT(Status);
+
+// Keeps what the library logs.
+class LogLines {
+ public:
+  LogLines() {
+    setLogSink([this](LogLevel, std::string_view line) {
+      const std::lock_guard lock(mutex_);
+      lines_.emplace_back(line);
+    });
+  }
+  ~LogLines() { setLogSink({}); }
+
+  std::vector<std::string> get() const {
+    const std::lock_guard lock(mutex_);
+    return lines_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::string> lines_;
+};
+
+Options warningAfter(std::chrono::milliseconds time) {
+  Options options = testOptions();
+  options.stallWarning = time;
+  return options;
+}
+
+// The first status whose verdict holds `text`.
+JobStatus statusWith(const Communicator& group, const std::string& text,
+                     StatusDetail detail = StatusDetail::kCounts) {
+  waitUntil([&] {
+    std::this_thread::sleep_for(50ms);
+    return group.status().verdict().find(text) != std::string::npos;
+  });
+  return group.status(detail);
+}
+
+TEST_P(Status, ShowsWhomAGroupWaitsForAndThenTheDelayThatItHasCaused) {
+  runRanks(4, GetParam(), [](Communicator& world) {
+    std::optional<Communicator> upper = world.split(world.rank() > 0 ? 0 : kNoColour);
+    if (upper) upper->setName("upper");
+    if (world.rank() == 2) {
+      const JobStatus stuck = statusWith(world, "Ranks 1 and 3 have waited", StatusDetail::kCalls);
+      EXPECT_THAT(
+          stuck.verdict(),
+          HasSubstr(
+              R"(in call #1 (allreduce of 1001 float32 with sum) of group "upper" [1, 2, 3] for rank 2)"));
+      EXPECT_THAT(stuck.culprits(), ElementsAre(2));
+      EXPECT_THAT(stuck.json(), HasSubstr(R"("size":3,"failure":"","waiting_for":[2])"));
+      EXPECT_THAT(stuck.trace(), HasSubstr(R"("name":"waiting for rank 2")"));
+    }
+    if (upper) expectAllreduceWorks(*upper);
+    if (world.rank() == 2) {
+      const auto hasCaused = testing::Matches(
+          ContainsRegex(R"(delay_caused_seconds_total[^}]*upper[^}]*rank="2". [1-9])"));
+      waitUntil([&] {
+        std::this_thread::sleep_for(50ms);
+        return hasCaused(JobStatus::metrics(std::array{world.status()}));
+      });
+    }
+    world.barrier();
+  });
+}
+
+TEST_P(Status, NamesMessagesThatWaitForEachOtherAsADeadlock) {
+  runRanks(3, GetParam(), [](Communicator& world) {
+    std::array value{0};
+    if (world.rank() < 2)
+      return void(errorOf<AbortError>([&] { world.receive(std::span(value), 1 - world.rank()); }));
+    EXPECT_THAT(statusWith(world, "Deadlock").verdict(),
+                ContainsRegex("rank 0 .* waits in a receive of the world for rank 1, which waits "
+                              "in a receive of the world for rank 0"));
+    world.abort("enough\x1b[2J\n\xff");
+    const JobStatus failed = world.status();
+    EXPECT_THAT(failed.text(), HasSubstr("aborted: enough\\u001b[2J\\u000a\xef\xbf\xbd"));
+    EXPECT_THAT(failed.json(), HasSubstr("aborted: enough\\u001b[2J\\u000a\xef\xbf\xbd\""));
+    EXPECT_THROW(failed.trace(), ArgumentError);
+  });
+}
+
+TEST(StatusOfAJob, ReachesRanksThatShareNoGroupWithTheAskerAndNamesTheDead) {
+  const Shared<std::atomic<int>> stage;
+  RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {
+    std::vector<Communicator> pairs;
+    for (const int low : {0, 1, 2}) {
+      if (world.rank() == low || world.rank() == low + 1)
+        pairs.push_back(world.subgroup(std::array{low, low + 1}));
+    }
+    const int rank = world.rank();
+    world.barrier();
+    leave(world);
+    ++*stage;
+    waitUntil([&] { return *stage >= 4; });
+    if (rank == 3) raise(SIGKILL);
+    if (rank != 0) return waitUntil([&] { return *stage == 5; });
+    const JobStatus status = statusWith(pairs[0], "has died");
+    EXPECT_THAT(status.text(), HasSubstr("A job of 4 ranks on 1 host\n"));
+    EXPECT_THAT(status.culprits(), ElementsAre(3));
+    ++*stage;
+  });
+  ranks.joinAllBut({3});
+}
+
+TEST(StatusOfAJob, IsRefusedToAnotherUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
+  const Shared<std::atomic<bool>> isFormed;
+  const Shared<std::atomic<bool>> isOver;
+  const Shared<std::atomic<std::uint64_t>> id;
+  RankProcesses ranks(1, Placement::kOneHost, [&](Communicator& world) {
+    *id = healthOf(world).roster().member(0).id;
+    *isFormed = true;
+    waitUntil([&] { return isOver->load(); });
+  });
+  waitUntil([&] { return isFormed->load(); });
+  detail::connect::Endpoint endpoint;
+  endpoint.id = *id;
+  endpoint.pid = ranks.pid(0);
+  const auto isAnswered = [&] {
+    const auto socket = detail::os::startConnect(endpoint.unixAddress());
+    const std::string ping =
+        detail::connect::encodeFrame(detail::connect::FrameType::kStatusPing, {});
+    detail::os::sendSome(socket, ping.data(), ping.size());
+    EXPECT_TRUE(detail::os::pollUntil(socket, POLLIN, detail::Clock::now() + 1min));
+    char byte = 0;
+    return detail::os::receiveSome(socket, &byte, 1).has_value();
+  };
+  EXPECT_TRUE(isAnswered());
+  ASSERT_EQ(seteuid(65534), 0);
+  EXPECT_FALSE(isAnswered());
+  EXPECT_THAT(JobStatus::find(endpoint.pid), IsEmpty());
+  ASSERT_EQ(seteuid(0), 0);
+  *isOver = true;
+  ranks.joinAllBut();
+}
+
+TEST(StallWarning, IsOneLineForTheJobHoweverLongTheStallLasts) {
+  const LogLines log;
+  const auto body = [&](Communicator& world) {
+    if (world.rank() == 5) {
+      waitUntil([&] { return !log.get().empty(); });
+      // The rank that has warned looks again, and the others would have by then.
+      const auto longer = testing::Matches(ContainsRegex("waited ([6-9]|[1-9][0-9])[.0-9]* s"));
+      waitUntil([&] {
+        std::this_thread::sleep_for(200ms);
+        return longer(world.status().verdict());
+      });
+    }
+    world.barrier();
+  };
+  runRanks(12, Placement::kOneHost, body, warningAfter(1500ms));
+  EXPECT_THAT(
+      log.get(),
+      ElementsAre(
+          ContainsRegex(
+              "waited .* s in call #1 .barrier. of the world for rank 5; rank 5 .* is busy"),
+          ContainsRegex("^the stall has ended after [.0-9]+ s$")));
+}
+
+TEST(StallWarning, IsOffAtZeroAndBelowTheLevelOfWarnings) {
+  const LogLines log;
+  Options silent = warningAfter(1ms);
+  silent.log = LogLevel::kOff;
+  for (const Options& options : {warningAfter(0ms), silent}) {
+    const auto body = [](Communicator& world) {
+      if (world.rank() == 1) statusWith(world, "is busy");
+      world.barrier();
+    };
+    runRanks(2, Placement::kOneHost, body, options);
+  }
+  EXPECT_THAT(log.get(), IsEmpty());
+}
+
+TEST(StallWarning, NamesTheRanksThatHaveNotComeToTheStore) {
+  const LogLines log;
+  const auto store = std::make_shared<MemoryStore>();
+  Options options = warningAfter(2s);
+  options.globalRanks = {4, 9};
+  runThreads(2, [&](int rank) {
+    if (rank == 1) waitUntil([&] { return !log.get().empty(); });
+    const Communicator group(store, rank, 2, options);
+  });
+  EXPECT_THAT(log.get(),
+              ElementsAre(ContainsRegex("group of 2 has waited [0-9]+ s at its store for rank 9$"),
+                          HasSubstr("the stall has ended")));
+}
+
+TEST(GlobalRanks, AreInTheTextOfAnErrorAndNotInItsRanks) {
+  RankProcesses ranks(4, Placement::kOneHost, [](Communicator& world) {
+    if (world.rank() == 0) return;
+    Communicator outer = world.subgroup(std::array{3, 2, 1});
+    if (world.rank() == 3) return;
+    Communicator inner = outer.subgroup(std::array{2, 1});
+    EXPECT_EQ(inner.globalRank(), world.rank());
+    inner.barrier();
+    if (world.rank() == 2) raise(SIGKILL);
+    std::array value{0};
+    EXPECT_THAT(errorOf<ArgumentError>([&] { inner.broadcast(std::span(value), 7); }).what(),
+                HasSubstr("broadcast on rank 1:"));
+    inner.setName("a\npair");
+    const auto error = errorOf<PeerError>([&] { inner.barrier(); });
+    EXPECT_THAT(error.what(),
+                HasSubstr(R"(barrier #2 on rank 1 in group "a\u000apair" [1, 2]: rank 2 ()"));
+    EXPECT_THAT(error.ranks(), ElementsAre(1));
+    EXPECT_EQ(inner.shrink().globalRank(), 1);
+  });
+  ranks.joinAllBut({2});
+}
+
+TEST(GlobalRanks, MustBeOneForEachMember) {
+  Options options = testOptions();
+  for (const std::vector<int>& ranks : {std::vector{1}, {1, 1}, {-1, 0}}) {
+    options.globalRanks = ranks;
+    EXPECT_THROW(Communicator(std::make_shared<MemoryStore>(), 0, 2, options), ArgumentError);
+  }
+}
+
+TEST(Timeouts, AreNamedForTheSettingThatApplied) {
+  const auto errorWith = [](const std::string& name) {
+    std::string text;
+    Options options = testOptions();
+    if (!name.empty()) options.timeoutName = name;
+    std::latch over(1);
+    const auto body = [&](Communicator& world) {
+      if (world.rank() == 1) return over.wait();
+      world.setTimeout(50ms);
+      text = errorOf<TimeoutError>([&] { world.barrier(); }).what();
+      over.count_down();
+    };
+    runRanks(2, Placement::kOneHost, body, options);
+    return text;
+  };
+  EXPECT_THAT(errorWith(""), HasSubstr("0.05 s (Options::timeout)"));
+  EXPECT_THAT(errorWith("timeout="), HasSubstr("0.05 s (timeout=)"));
+  setenv("WIGWAG_TIMEOUT", "0.05", 1);
+  EXPECT_THAT(errorWith("timeout="), HasSubstr("0.05 s (WIGWAG_TIMEOUT)"));
+  unsetenv("WIGWAG_TIMEOUT");
+}
+
+}  // namespace
+}  // namespace wigwag::test
