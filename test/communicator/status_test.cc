@@ -117,7 +117,7 @@ TEST(StatusOfAJob, ReachesRanksThatShareNoGroupWithTheAskerAndNamesTheDead) {
     if (rank == 3) raise(SIGKILL);
     if (rank != 0) return waitUntil([&] { return *stage == 5; });
     const JobStatus status = statusWith(pairs[0], "has died");
-    EXPECT_THAT(status.text(), HasSubstr("A job of 4 ranks on 1 host\n"));
+    EXPECT_THAT(status.text(), HasSubstr("A job of 4 ranks on 4 hosts\n"));
     EXPECT_THAT(status.culprits(), ElementsAre(3));
     ++*stage;
   });
