@@ -32,7 +32,7 @@ endfunction()
 set_target_properties(wigwag PROPERTIES OUTPUT_NAME wigwag-python)
 set_property(TARGET wigwag PROPERTY VERSION)
 set_property(TARGET wigwag PROPERTY SOVERSION)
-add_library(wigwag_python_additions OBJECT library/own_fmt.cc)
+add_library(wigwag_python_additions OBJECT library/own_fmt.cc library/text.cc)
 target_include_directories(wigwag_python_additions PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(wigwag_python_additions PRIVATE fmt::fmt-header-only)
 set(with_cuda False)
@@ -50,7 +50,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(wigwag_binding NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN wigwag
-  binding/array.cc binding/calls.cc binding/communicator.cc binding/errors.cc binding/gil.cc
+  binding/array.cc binding/calls.cc binding/communicator.cc binding/errors.cc binding/gil.cc binding/log.cc
   binding/module.cc binding/open_communicator.cc binding/options.cc binding/request.cc binding/stores.cc)
 set_target_properties(wigwag_binding PROPERTIES OUTPUT_NAME _core UNITY_BUILD ON)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)

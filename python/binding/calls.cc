@@ -80,7 +80,7 @@ void define(nb::class_<CommunicatorHandle>& type, const char* name, const char* 
   type.def(
       name,
       [name, describe](const CommunicatorHandle& self, Args... args) {
-        Operands operands(name, self.rank(), self.size());
+        Operands operands(name, self.place());
         const Description description = describe(operands, args...);
         return self.use(name, [&](Communicator& c) { return run(c, description); });
       },
@@ -88,7 +88,7 @@ void define(nb::class_<CommunicatorHandle>& type, const char* name, const char* 
   type.def((std::string(name) + "_async").c_str(),
            [name, describe](const CommunicatorHandle& self, Args... args) {
              const std::shared_ptr<OpenCommunicator> open = self.share(name);
-             auto call = std::make_shared<PendingCall>(name, self.rank(), self.size());
+             auto call = std::make_shared<PendingCall>(name, self.place());
              const Description description = describe(*call->operands, args...);
              call->request = open->use([&](Communicator& c) { return start(c, description); });
              if (!std::is_same_v<Description, ReceiveOp>) open->keep(call);

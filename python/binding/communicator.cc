@@ -22,7 +22,7 @@ using nb::arg;
 class RegistrationHandle {
  public:
   RegistrationHandle(const CommunicatorHandle& owner, nb::handle data)
-      : array_(data, Access::kRead, {"register_buffer", owner.rank(), "data"}),
+      : array_(data, Access::kRead, {"register_buffer", owner.place().globalRank, "data"}),
         registration_(owner.use("register_buffer", [buffer = array_.buffer()](Communicator& c) {
           return c.registerBuffer(buffer);
         })) {}
@@ -87,11 +87,19 @@ void bindSetUp(nb::class_<CommunicatorHandle>& type) {
       },
       arg("store"), arg("options") = nb::none(),
       "Waits until a running group admits this process with `grow`, and returns that group.");
-  type.def_prop_ro("rank", &CommunicatorHandle::rank);
-  type.def_prop_ro("size", &CommunicatorHandle::size);
+  type.def_prop_ro("rank", [](const CommunicatorHandle& self) { return self.place().rank; });
+  type.def_prop_ro("size", [](const CommunicatorHandle& self) { return self.place().size; });
+  type.def_prop_ro("global_rank",
+                   [](const CommunicatorHandle& self) { return self.place().globalRank; });
+  type.def(
+      "set_name",
+      [](const CommunicatorHandle& self, const std::string& name) {
+        self.use("set_name", [&](Communicator& c) { c.setName(name); });
+      },
+      arg("name"), "Sets what this rank's errors and warnings call the group.");
   type.def("__repr__", [](const CommunicatorHandle& self) {
     return nb::str("<wigwag.Communicator, rank {} of {}{}>")
-        .format(self.rank(), self.size(), self.isClosed() ? ", closed" : "");
+        .format(self.place().rank, self.place().size, self.isClosed() ? ", closed" : "");
   });
   type.def(
       "register_buffer",

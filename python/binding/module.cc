@@ -5,6 +5,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);        // a daemon thread may keep its objects to the end
   module.attr("__name__") = "wigwag";  // the name that the classes show
   registerErrors();
+  bindLog(module);
   bindStores(module);
   bindRequests(module);
   bindReductions(module);

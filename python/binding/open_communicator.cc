@@ -3,9 +3,10 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <string>
 #include <utility>
+
+#include "python/library/text.h"
 
 namespace wigwag::binding {
 namespace {
@@ -65,14 +66,13 @@ void OpenCommunicator::finish() noexcept {
     try {
       if (!hasEnded(call)) call->request.wait();
     } catch (const std::exception& error) {
-      std::fprintf(stderr, "wigwag: a call failed as the program ended: %s\n", error.what());
+      python::logWarning(std::string("a call failed as the program ended: ") + error.what());
     }
   }
 }
 
 CommunicatorHandle::CommunicatorHandle(Communicator communicator)
-    : rank_(communicator.rank()),
-      size_(communicator.size()),
+    : place_{communicator.rank(), communicator.size(), communicator.globalRank()},
       open_(std::make_shared<OpenCommunicator>(std::move(communicator))) {
   std::erase_if(allOpen(), [](const auto& weak) { return weak.expired(); });
   allOpen().push_back(open_);
@@ -80,7 +80,7 @@ CommunicatorHandle::CommunicatorHandle(Communicator communicator)
 
 std::shared_ptr<OpenCommunicator> CommunicatorHandle::share(const char* call) const {
   if (open_) return open_;
-  throw ArgumentError(std::string(call) + " on rank " + std::to_string(rank_) +
+  throw ArgumentError(std::string(call) + " on rank " + std::to_string(place_.globalRank) +
                       ": the communicator is closed");
 }
 

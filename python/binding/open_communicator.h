@@ -64,8 +64,7 @@ class CommunicatorHandle {
  public:
   explicit CommunicatorHandle(Communicator communicator);
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  Place place() const { return place_; }
 
   // Throws ArgumentError, which names `call`, once the handle is closed.
   std::shared_ptr<OpenCommunicator> share(const char* call) const;
@@ -86,8 +85,7 @@ class CommunicatorHandle {
   void abort(std::string_view reason) const;
 
  private:
-  int rank_;
-  int size_;
+  Place place_;
   std::shared_ptr<OpenCommunicator> open_;
   std::weak_ptr<OpenCommunicator> whileInUse_ = open_;
 };

@@ -10,12 +10,19 @@
 
 namespace wigwag::binding {
 
+// Of a rank in its group, and in the whole job.
+struct Place {
+  int rank;
+  int size;
+  int globalRank;
+};
+
 // Owns what the description of one call borrows. Each method throws ArgumentError.
 class Operands {
  public:
-  Operands(const char* call, int rank, int size) : call_(call), rank_(rank), size_(size) {}
+  Operands(const char* call, Place place) : call_(call), place_(place) {}
 
-  Argument argument(const char* name) const { return {call_, rank_, name}; }
+  Argument argument(const char* name) const { return {call_, place_.globalRank, name}; }
 
   const Array& borrow(nb::handle object, Access access, const char* name) {
     return first_ ? others_.emplace_front(object, access, argument(name))
@@ -37,13 +44,13 @@ class Operands {
   }
 
   Buffer ownPartOf(Buffer whole, const char* name) const {
-    const std::size_t count = whole.count() / size_;
-    if (count * size_ != whole.count()) {
+    const std::size_t count = whole.count() / place_.size;
+    if (count * place_.size != whole.count()) {
       argument(name).refuse("has " + std::to_string(whole.count()) +
-                            " elements, which do not divide among " + std::to_string(size_) +
+                            " elements, which do not divide among " + std::to_string(place_.size) +
                             " ranks");
     }
-    return whole.slice(count * rank_, count);
+    return whole.slice(count * place_.rank, count);
   }
 
   Counts counts(const std::vector<std::int64_t>& given, const char* name) {
@@ -55,8 +62,7 @@ class Operands {
 
  private:
   const char* call_;
-  int rank_;
-  int size_;
+  Place place_;
   std::optional<Array> first_;  // so that a call in place allocates nothing
   std::forward_list<Array> others_;
   std::vector<Buffer> list_;

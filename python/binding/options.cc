@@ -75,6 +75,7 @@ std::chrono::milliseconds durationOf(nb::handle time, const char* name) {
 Options optionsOf(nb::handle given) {
   Options options = Options::fromEnvironment();
   options.interruptCheck = checkForCtrlC;
+  options.timeoutName = "Options.timeout";
   if (given.is_none()) return options;
   if (!nb::isinstance(given, nb::module_::import_("wigwag._options").attr("Options")))
     refuseValue("options", "a wigwag.Options", given.type());
@@ -87,6 +88,7 @@ Options optionsOf(nb::handle given) {
   read(options.reproducible, "reproducible");
   read(options.timeout, "timeout");
   read(options.linkTimeout, "link_timeout");
+  read(options.stallWarning, "stall_warning");
   read(options.memoryLimit, "memory_limit");
   read(options.log, "log");
   read(options.networkInterface, "network_interface");

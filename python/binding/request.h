@@ -11,7 +11,7 @@ namespace wigwag::binding {
 
 // An asynchronous call, and the arrays that it uses.
 struct PendingCall {
-  PendingCall(const char* name, int rank, int size) : operands(std::in_place, name, rank, size) {}
+  PendingCall(const char* name, Place place) : operands(std::in_place, name, place) {}
 
   // Withdraws a receive that has met no message, and waits for any other call.
   ~PendingCall();

@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdio>
 #include <exception>
 #include <memory>
 #include <string>
@@ -19,6 +18,7 @@
 
 #include "python/jax/job.h"
 #include "python/jax/status.h"
+#include "python/library/text.h"
 
 namespace wigwag::jax {
 namespace {
@@ -180,7 +180,7 @@ WIGWAG_JAX_EXPORT int MPIABI_Comm_split(Handle /*world*/, int /*colour*/, int ke
     return kSuccess;
   } catch (const std::exception& error) {
     // XLA's all-to-all fails on the group's size before it makes a call that could report this.
-    std::fprintf(stderr, "wigwag: cannot make a group for JAX: %s\n", error.what());
+    wigwag::python::logWarning(std::string("cannot make a group for JAX: ") + error.what());
     group->error = std::current_exception();
     return kFailure;
   }

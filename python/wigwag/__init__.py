@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         TcpStore,
     )
     from wigwag._flags import map_pinned_tensor, seq_add_one, wait_flag, write_flag
+    from wigwag._logging import set_logger
     from wigwag._membership import finished_before_shrink, finished_calls, grow, join, shrink
     from wigwag._options import Options
 
@@ -74,6 +75,7 @@ __all__ = [
     "map_pinned_tensor",
     "recent_calls",
     "seq_add_one",
+    "set_logger",
     "shrink",
     "wait_flag",
     "write_flag",
@@ -87,6 +89,8 @@ _FOR_TORCH = {
     **dict.fromkeys(["finished_before_shrink", "finished_calls"], "_membership"),
     **dict.fromkeys(["grow", "join", "shrink"], "_membership"),
 }
+# Likewise of those that need no torch, and are not in `_core`.
+_IN_PYTHON = {"Options": "_options", "set_logger": "_logging"}
 
 
 def _import_torch(wanted: str) -> None:
@@ -112,7 +116,7 @@ if not TYPE_CHECKING:  # or a type checker would accept every name
             raise AttributeError(f"module 'wigwag' has no attribute {name!r}")
         if name in _FOR_TORCH:
             _import_torch(name)
-        module = _FOR_TORCH.get(name, "_options" if name == "Options" else "_core")
+        module = _FOR_TORCH.get(name) or _IN_PYTHON.get(name, "_core")
         globals()[name] = getattr(_importlib.import_module(f"wigwag.{module}"), name)
         return globals()[name]
 

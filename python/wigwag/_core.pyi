@@ -19,6 +19,9 @@ _Time: TypeAlias = float | timedelta  # a number is in seconds
 ANY_SOURCE: Final[int]
 """As the source of a receive: whichever rank sends first."""
 
+def _log_to_socket(owned: int, /) -> None: ...
+def _log_to_stderr() -> None: ...
+
 class ReduceOp(enum.Enum):
     """How the ranks' elements are combined."""
 
@@ -135,6 +138,11 @@ class Communicator:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def global_rank(self) -> int:
+        """This rank in the whole job, which is how the text of an error names it."""
+    def set_name(self, name: str) -> None:
+        """Sets what this rank's errors and warnings call the group, in up to 200 bytes."""
     def close(self) -> None:
         """Finishes the calls in flight, and tells the others that this rank left."""
     def __enter__(self) -> Self: ...

@@ -14,6 +14,7 @@ class Options:
     reproducible: bool | None = None
     timeout: float | timedelta | None = None
     link_timeout: float | timedelta | None = None
+    stall_warning: float | timedelta | None = None
     memory_limit: int | None = None
     log: Literal["off", "warn", "error", "info", "debug"] | None = None
     network_interface: str | None = None

@@ -584,6 +584,29 @@ def test_a_timeout_names_the_rank_that_is_late(whose: str) -> None:
     run_ranks(2, body)
 
 
+def test_errors_give_the_groups_name_global_ranks_and_the_timeouts_setting() -> None:
+    def body(world: Communicator) -> Communicator | None:
+        if world.rank == 0:
+            return None
+        pair = world.subgroup([1, 2])
+        assert (pair.rank, pair.global_rank) == (world.rank - 1, world.rank)
+        pair.set_name("tensor")
+        with pytest.raises(wigwag.ArgumentError, match=f"on rank {world.rank}: `data` is read-"):
+            pair.allreduce(b"text")
+        if world.rank == 1:
+            pair.set_timeout(0.05)
+            text = 'on rank 1 in group "tensor" [1, 2]: nothing moved for 0.05 s (Options.timeout)'
+            with pytest.raises(wigwag.TimeoutError, match=re.escape(text)) as raised:
+                pair.barrier()
+            assert raised.value.ranks == (1,) and "rank 2" in str(raised.value)
+            pair.close()
+            with pytest.raises(wigwag.ArgumentError, match=r"on rank 1: .* closed"):
+                pair.barrier()
+        return pair  # so that rank 2 stays in it
+
+    run_ranks(3, body, stall_warning=0)
+
+
 def test_an_abort_ends_the_wait_of_another_rank() -> None:
     def body(world: Communicator) -> None:
         if world.rank == 1:

@@ -3,11 +3,11 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <iterator>
 #include <utility>
 
 #include "python/backend/interpreter/interpreter.h"
+#include "python/library/text.h"
 
 namespace wigwag::python::host {
 
@@ -219,10 +219,8 @@ void CallOrder::watch() {
       if (isOverdue) errors_.record(std::current_exception());
       // A peer's timeout came first, and says only that this rank has not made its call.
       if (isStalled && dynamic_cast<const TimeoutError*>(&error) != nullptr) {
-        std::fprintf(
-            stderr,
-            "wigwag: on rank %d, collectives were waiting for a future's callback to return\n",
-            group_->rank());
+        logWarning(c10::str("on rank ", group_->globalRank(),
+                            ", collectives were waiting for a future's callback to return"));
       }
       hasFailed_ = true;
     }
