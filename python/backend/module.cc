@@ -25,6 +25,8 @@ void bindBackend(py::module_& module) {
       .def("__deepcopy__", [](const CopyableOptions& self, const py::dict& /*memo*/) {
         return c10::make_intrusive<CopyableOptions>(self);
       });
+  py::class_<GroupIdentity>(module, "GroupIdentity")
+      .def(py::init<std::string, std::string, std::vector<int>>());
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly(
           "options",
@@ -33,6 +35,7 @@ void bindBackend(py::module_& module) {
           })
       // torch asks this of the ranks outside a new group, which have nothing to do here.
       .def("perform_nocolor_split", [](Backend& /*self*/, const py::object& /*device*/) {})
+      .def("set_identity", &Backend::setIdentity, releasingGil)
       .def("connect_chosen_devices", &Backend::connectChosenDevices, releasingGil)
       .def("shrink_to_survivors", &Backend::shrinkToSurvivors, releasingGil)
       .def("grow", &Backend::grow, releasingGil)
@@ -44,10 +47,11 @@ void bindBackend(py::module_& module) {
       .def("subgroup", &Backend::subgroup, releasingGil)
       .def("recent_calls", &Backend::recentCalls, releasingGil);
   module.def("create_backend", &Backend::create, releasingGil);
-  module.def("create_unconnected_backend", [](const Backend::StorePtr& store, int rank, int size,
-                                              std::chrono::milliseconds timeout) {
-    return c10::make_intrusive<Backend>(store, rank, size, timeout);
-  });
+  module.def("create_unconnected_backend",
+             [](const Backend::StorePtr& store, int rank, int size,
+                std::chrono::milliseconds timeout, const GroupIdentity& identity) {
+               return c10::make_intrusive<Backend>(store, rank, size, timeout, identity);
+             });
   module.def("join", &Backend::join, releasingGil);
   module.def("prepare_for_exit", &interpreter::prepareForExit, releasingGil);
   module.def("note_escaped", &interpreter::noteEscaped);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
 
@@ -70,7 +71,7 @@ def _devices() -> list[str]:
 
 def prepare_process() -> None:
     _extension.load()
-    _skip_flight_recorder()
+    _take_over_flight_recorder()
     _extension.watch_for_ctrl_c()
     _extension.finish_calls_at_exit(os.getpid())
 
@@ -79,7 +80,10 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
     # `pg_options` are another backend's, if any: programs pass NCCL's whatever the backend is.
     reconfigurable = getattr(group, "enable_reconfigure", False)
     arguments = group.store, group.group_rank, group.group_size, group.timeout
-    backend = create_in_job(*arguments, reconfigurable, group.global_ranks_in_group)
+    description = getattr(group, "group_desc", "")
+    backend = create_in_job(
+        *arguments, reconfigurable, group.group_id, description, group.global_ranks_in_group
+    )
     is_new_default = not dist.is_initialized() and backend is not _successor
     if is_new_default and not reconfigurable:
         if torch.cuda.is_initialized():
@@ -95,6 +99,8 @@ def create_in_job(
     size: int,
     timeout: timedelta,
     reconfigurable: bool,
+    name: str,
+    description: str,
     global_ranks: list[int],
 ) -> _C.Backend:
     """The backend of a group that torch keeps track of. No `global_ranks` means all."""
@@ -103,13 +109,15 @@ def create_in_job(
 
     if not dist.is_initialized():
         _C.begin_job()
+    identity = _C.GroupIdentity(name, description, global_ranks)
     if _successor is not None:
         if _successor_awaits_group:
+            _successor.set_identity(identity)
             return _successor
         if _successor is backend_of(dist.group.WORLD):
-            return _successor.subgroup(store, global_ranks or list(range(size)), timeout)
+            return _successor.subgroup(store, global_ranks or list(range(size)), timeout, identity)
     create = _C.create_unconnected_backend if reconfigurable else _C.create_backend
-    return create(store, rank, size, timeout)
+    return create(store, rank, size, timeout, identity)
 
 
 def create_standalone(
@@ -126,7 +134,7 @@ def create_standalone(
     from wigwag import _C
 
     create = _C.create_unconnected_backend if reconfigurable else _C.create_backend
-    return create(store, rank, size, timeout)
+    return create(store, rank, size, timeout, _C.GroupIdentity("", "", []))
 
 
 def make_default(backend: _C.Backend, name: str, store: Store, device: torch.device | None) -> None:
@@ -186,15 +194,28 @@ def checked_timeout(timeout: object) -> timedelta:
     return timeout
 
 
-def _skip_flight_recorder() -> None:
-    """Unless asked for, keeps torch from recording each call, as the library does that itself.
+@functools.cache
+def _take_over_flight_recorder() -> None:
+    """Tells torch that the backend records its own calls. See backend/c10d/recorder.h.
 
-    torch's recorder takes a stack trace every time, which costs more than a small collective.
+    They go where Gloo's do, which a dump reads by default. So must one that asks for ours by name.
     """
-    self_recording = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", None)
-    asked = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    if isinstance(self_recording, set) and not asked:
-        self_recording.update([NAME, "gloo"] if _replace.is_on() else [NAME])
+    self_recording: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    self_recording.update([NAME, "gloo"] if _replace.is_on() else [NAME])
+
+    def with_our_name(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("backend") == NAME:
+                del kwargs["backend"]
+            return function(*(arg for arg in args if arg != NAME), **kwargs)
+
+        return wrapper
+
+    c10d = vars(torch._C._distributed_c10d)
+    for name in "_dump_fr_trace", "_dump_fr_trace_json", "_dump_fr_trace_file", "_reset_fr_trace":
+        if name in c10d:
+            c10d[name] = with_our_name(c10d[name])
 
 
 def backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:

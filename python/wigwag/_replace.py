@@ -31,10 +31,9 @@ VARIABLE = "WIGWAG_REPLACE"
 
 _setting = ""  # the variable, once it has taken effect
 
-# While torch makes a group of the job: its global ranks, or an empty list for the default group.
-_global_ranks: contextvars.ContextVar[list[int] | None] = contextvars.ContextVar(
-    "global_ranks", default=None
-)
+# While torch makes a group of the job: its name, its description and its global ranks.
+_Identity = tuple[str, str, list[int]]
+_identity = contextvars.ContextVar[_Identity | None]("identity", default=None)
 
 
 def is_on() -> bool:
@@ -48,7 +47,7 @@ def install() -> None:
         return
     c10d: Any = dist.distributed_c10d
     replacement = _replacement_for(c10d.ProcessGroupGloo)
-    new_group = _noting_global_ranks(c10d._new_process_group_helper)
+    new_group = _noting_identity(c10d._new_process_group_helper)
     new_debug_wrapper = _outside_the_job(c10d._create_process_group_wrapper)
 
     _retype_gloo_backends()
@@ -93,8 +92,8 @@ def _check_setting() -> None:
         )
 
 
-def _noting_global_ranks(new_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Gloo's constructor is not told the global ranks, which a shrunk or grown job needs."""
+def _noting_identity(new_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo's constructor is not told what the group is called, or its global ranks."""
     signature = inspect.signature(new_group)
 
     @functools.wraps(new_group)
@@ -106,7 +105,9 @@ def _noting_global_ranks(new_group: Callable[..., Any]) -> Callable[..., Any]:
         names = {pair.rpartition(":")[2] for pair in str(given["backend"]).lower().split(",")}
         if {"gloo", "ucc"} <= names:
             raise ArgumentError(f"with {VARIABLE}, gloo and ucc each need a group of their own")
-        return _call_with(list(given["global_ranks_in_group"]), new_group, *args, **kwargs)
+        description = given.get("group_desc") or "undefined"
+        identity = given["group_name"], description, list(given["global_ranks_in_group"])
+        return _call_with(identity, new_group, *args, **kwargs)
 
     return wrapper
 
@@ -117,13 +118,13 @@ def _outside_the_job(new_debug_wrapper: Callable[..., Any]) -> Callable[..., Any
 
 
 def _call_with(
-    ranks: list[int] | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    identity: _Identity | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    token = _global_ranks.set(ranks)
+    token = _identity.set(identity)
     try:
         return function(*args, **kwargs)
     finally:
-        _global_ranks.reset(token)
+        _identity.reset(token)
 
 
 def _replacement_for(gloo: type) -> type:
@@ -173,10 +174,10 @@ def _create(
     if isinstance(timeout, float):  # seconds, as pybind11 reads it
         timeout = timedelta(seconds=timeout)
 
-    if (ranks := _global_ranks.get()) is None:
+    if (identity := _identity.get()) is None:
         backend = _backend.create_standalone(store, rank, size, timeout, enable_reconfigure)
     else:
-        backend = _backend.create_in_job(store, rank, size, timeout, enable_reconfigure, ranks)
+        backend = _backend.create_in_job(store, rank, size, timeout, enable_reconfigure, *identity)
     # Gloo's name for it, which torch calls up to 2.13.
     kind: Any = type(backend)
     kind._set_default_timeout = kind.set_timeout

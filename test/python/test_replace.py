@@ -42,6 +42,7 @@ def run(body: str, folder: Path, size: int = 2, **variables: str) -> str:
 
 def test_it_serves_every_way_of_asking_for_gloo_and_says_so_once(tmp_path: Path) -> None:
     body = """
+        import json
         from torch.distributed.device_mesh import init_device_mesh
         for index, name in enumerate(["gloo", "GLOO", dist.Backend.GLOO, "cpu:gloo"]):
             start(name, index)
@@ -67,6 +68,19 @@ def test_it_serves_every_way_of_asking_for_gloo_and_says_so_once(tmp_path: Path)
         mesh = init_device_mesh("cpu", (2, 2))
         check(mesh.get_group(0), [rank % 2, rank % 2 + 2])
         check(mesh.get_group(1), [rank & 2, rank | 1])
+
+        pair = dist.new_group([1, 3], group_desc="odd")
+        if rank in (1, 3):
+            try:
+                dist.all_reduce(torch.ones(rank), group=pair)
+                sys.exit("the mismatch went unseen")
+            except dist.DistBackendError as error:
+                assert f'on rank {rank} in group "odd" [1, 3]' in str(error), error
+        dist.barrier()
+        if hasattr(torch._C._distributed_c10d, "_reset_fr_trace"):
+            dump = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())
+            last = [(e["profiling_name"], e["state"]) for e in dump["entries"][-2:]]
+            assert last[0][0] == "c10d:all_reduce" and last[1] == ("c10d:barrier", "completed")
     """
     assert run(body, tmp_path, 4, **SWITCH) == ANNOUNCEMENT
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <iomanip>
 #include <numeric>
 #include <random>
@@ -43,56 +44,96 @@ wigwag::Options optionsFor(std::chrono::milliseconds timeout) {
   if (timeout != kBackendDefaultTimeout) options.timeout = timeout;
   options.interruptCheck = interpreter::checkForCtrlC;
   options.exactReceives = true;
+  options.timeoutName = "timeout=";
   return options;
 }
 
 Communicator connectThrough(const Backend::StorePtr& store, int rank, int size,
-                            std::chrono::milliseconds timeout) {
+                            std::chrono::milliseconds timeout, const GroupIdentity& identity) {
   // The ranks may have added different callbacks so far. A group that is open needs its counts.
   if (TorchGroup::all().empty()) host::Callback::restartCounts();
-  return {std::make_shared<TorchStore>(store), rank, size, optionsFor(timeout)};
+  wigwag::Options options = optionsFor(timeout);
+  options.globalRanks = identity.globalRanks;
+  return settingUp(identity, [&] {
+    return Communicator(std::make_shared<TorchStore>(store), rank, size, options);
+  });
 }
 
-std::string broadcastText(Communicator& group, std::string text) {
+std::string textOfRankZero(Communicator& group, std::string text) {
+  if (group.rank() != 0) text.clear();
   std::array length{text.size()};
-  group.broadcast(std::span(length), 0);
+  orAcrossRanks(group, std::as_writable_bytes(std::span(length)));
   text.resize(length.front());
-  group.broadcast(std::as_writable_bytes(std::span(text)), 0);
+  orAcrossRanks(group, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
 constexpr std::string_view kHandlePrefix = "wigwag:";
 
-// Handles sort by rank. The random part tells a process from the one that it replaces.
-std::string makeHandle(int rank) {
+// Handles sort by rank. The random part tells a process from the one that it replaces. In a
+// part of a job, the global rank follows.
+std::string makeHandle(int rank, const GroupIdentity& identity) {
   std::random_device random;
   std::ostringstream handle;
   handle << kHandlePrefix << std::setfill('0') << std::setw(10) << rank << ':' << std::hex
          << random() << '-' << random();
+  if (!identity.globalRanks.empty()) handle << '@' << std::dec << identity.globalRankOf(rank);
   return handle.str();
 }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+// Empty unless each handle has one of its own.
+std::vector<int> globalRanksOf(const std::vector<std::string>& handles) {
+  std::vector<int> ranks;
+  for (const std::string& handle : handles) {
+    int rank = -1;
+    std::from_chars(handle.data() + (handle.rfind('@') + 1), handle.data() + handle.size(), rank);
+    if (rank < 0) return {};
+    ranks.push_back(rank);
+  }
+  return std::set(ranks.begin(), ranks.end()).size() == ranks.size() ? ranks : std::vector<int>();
+}
+#endif
 
 }  // namespace
 
 c10::intrusive_ptr<Backend> Backend::create(const StorePtr& store, int rank, int size,
-                                            std::chrono::milliseconds timeout) {
-  return c10::make_intrusive<Backend>(connectThrough(store, rank, size, timeout), store, timeout);
+                                            std::chrono::milliseconds timeout,
+                                            const GroupIdentity& identity) {
+  return c10::make_intrusive<Backend>(connectThrough(store, rank, size, timeout, identity), store,
+                                      timeout, identity);
 }
 
-Backend::Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout)
-    : Backend(std::move(store), communicator.rank(), communicator.size(), timeout) {
+Backend::Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout,
+                 const GroupIdentity& identity)
+    : Backend(std::move(store), communicator.rank(), communicator.size(), timeout, identity) {
   attach(std::move(communicator));
 }
 
-Backend::Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout)
+Backend::Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout,
+                 const GroupIdentity& identity)
     : c10d::Backend(rank, size),
       store_(std::move(store)),
-      handle_(makeHandle(rank)),
+      handle_(makeHandle(rank, identity)),
       timeout_(optionsFor(timeout).timeout) {
   init();
+  setIdentity(identity);
+}
+
+void Backend::setIdentity(const GroupIdentity& identity) {
+  recorder_.identify(identity, rank_, size_);
+  if (const auto open = groupIfOpen()) open->host().communicator().setName(identity.displayName());
+  const MutexLock lock(mutex_);
+  identity_ = identity;
+}
+
+GroupIdentity Backend::identity() {
+  const MutexLock lock(mutex_);
+  return identity_;
 }
 
 void Backend::attach(Communicator communicator) {
+  communicator.setName(identity().displayName());
   sequence_ = 0;
   finishedBeforeShrink_.reset();
   originalRanks_.resize(size_);
@@ -128,7 +169,17 @@ std::shared_ptr<TorchGroup> Backend::group() {
   return group_;
 }
 
-WorkPtr Backend::submit(TorchOp&& operation) {
+// `shrink_group`, and older versions of torch, describe a group only once it has been made.
+RecordedCall Backend::record(const CallSummary& summary, bool isMessage, std::uint64_t sequence) {
+  std::call_once(firstCall_, [this] {
+    const GroupIdentity known = identity();
+    if (!known.name.empty() && !getGroupDesc().empty())
+      setIdentity({getGroupUid(), getGroupDesc(), known.globalRanks});
+  });
+  return recorder_.begin(summary, isMessage, sequence, timeout_);
+}
+
+WorkPtr Backend::submit(TorchOp&& operation, const CallSummary& summary) {
   const interpreter::WaitScope waiting;
   const std::shared_ptr<TorchGroup> open = group();
   operation.sequence = operation.isMessage() ? sequence_.load() : ++sequence_;
@@ -137,7 +188,12 @@ WorkPtr Backend::submit(TorchOp&& operation) {
     const std::shared_ptr<host::Callback>& caller = host::Callback::current();
     if (caller && caller->unreadError) std::rethrow_exception(caller->unreadError);
     operation.separateBuffers(rank_);
-    if (operation.staging.device().is_cpu()) return open->host().run(std::move(operation));
+    const bool isOnCpu = operation.staging.device().is_cpu();
+    // The host does not see a graph's replays.
+    const bool isCaptured = !isOnCpu && cuda::isCapturingGraph();
+    operation.recorded =
+        record(isCaptured ? CallSummary() : summary, operation.isMessage(), operation.sequence);
+    if (isOnCpu) return open->host().run(std::move(operation));
     return open->requireCuda().run(std::move(operation));
   }));
 }
@@ -190,7 +246,14 @@ void Backend::connectChosenDevices(std::optional<int> device, int deviceCount) {
   const std::shared_ptr<TorchGroup> open = group();
   // A rank on device 0 of several may not have chosen yet. Any rank on another shows that all have.
   std::array<bool, 3> any{!device || !open->cuda(), deviceCount > 1, device.value_or(0) != 0};
-  open->host().communicator().allreduce(std::span(any));
+  try {
+    orAcrossRanks(open->host().communicator(), std::as_writable_bytes(std::span(any)));
+  } catch (const Error&) {
+    // A rank that is ahead may have failed the group. The first call reports that, as it does
+    // there.
+    if (getError() == c10d::ErrorType::SUCCESS) throw;
+    return;
+  }
   const auto [anyWithoutCuda, anyHasChoice, anyHasChosen] = any;
   if (!device || anyWithoutCuda || (anyHasChoice && !anyHasChosen)) return;
   open->cuda()->connect(at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(*device)));
@@ -200,13 +263,20 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
-  return subgroup(store, ranks, options ? options->timeout : timeout_.load());
+  const GroupIdentity parent = identity();
+  GroupIdentity child;
+  for (const int rank : ranks)
+    child.globalRanks.push_back(parent.globalRankOf(checkedRank(rank, "rank of a member")));
+  if (options && !parent.name.empty()) child.name = options->group_name;
+  // Older versions of torch leave the parent's there.
+  if (options && options->group_desc != getGroupDesc()) child.description = options->group_desc;
+  return subgroup(store, ranks, options ? options->timeout : timeout_.load(), child);
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const StorePtr& store,
                                                  const c10::intrusive_ptr<Options>& options,
                                                  const int& rank, const int& size) {
-  return create(store, rank, size, options ? options->timeout : timeout_.load());
+  return create(store, rank, size, options ? options->timeout : timeout_.load(), {});
 }
 
 // The ranks that stay connect anew through the store, so this also works once the group has failed.
@@ -221,8 +291,14 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   const auto self = std::ranges::find(staying, rank_);
   WIGWAG_REQUIRE(self != staying.end(), "an excluded rank takes no part in shrinking its group");
   const auto store = c10::make_intrusive<c10d::PrefixStore>("shrunk", store_);
-  return merge(store, options, static_cast<int>(self - staying.begin()),
-               static_cast<int>(staying.size()));
+  GroupIdentity shrunk = identity();
+  if (!shrunk.name.empty()) shrunk.name += ":shrunk";
+  if (!shrunk.globalRanks.empty()) {  // a whole job is numbered anew
+    for (int& rank : staying) rank = shrunk.globalRankOf(rank);
+    shrunk.globalRanks = staying;
+  }
+  return create(store, static_cast<int>(self - staying.begin()), static_cast<int>(staying.size()),
+                options ? options->timeout : timeout_.load(), shrunk);
 }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
@@ -258,13 +334,16 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
       c10::str("reconfigure/", options.uuid, "/", c10::sha1(c10::Join(",", handles)).str()),
       store_);
+  GroupIdentity next = identity();
+  next.globalRanks = globalRanksOf(handles);
   leave();
   interpreter::withoutGil([&] {
     const interpreter::WaitScope waiting;
     Communicator communicator = connectThrough(store, static_cast<int>(self - handles.begin()),
-                                               static_cast<int>(handles.size()), timeout);
+                                               static_cast<int>(handles.size()), timeout, next);
     rank_ = communicator.rank();
     size_ = communicator.size();
+    setIdentity(next);
     attach(std::move(communicator));
   });
   usedUuids_.insert(options.uuid);
@@ -272,7 +351,7 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
 }
 #endif
 
-// A rank that is lost during the allgather may fail it on some ranks only. Those shrink again here
+// A rank that is lost during the exchange may fail it on some ranks only. Those shrink again here
 // and the others after their next call, so ranks are told apart by numbers that never change.
 Backend::Shrunk Backend::shrinkToSurvivors() {
   const std::shared_ptr<TorchGroup> open = group();
@@ -287,8 +366,9 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
   std::vector<int> originalRanks;
   for (;;) {
     try {
-      originalRanks.assign(survivors.size(), originalRanks_[rank_]);
-      survivors.allgather(std::span(originalRanks));
+      originalRanks.assign(survivors.size(), 0);
+      originalRanks[survivors.rank()] = originalRanks_[rank_];
+      orAcrossRanks(survivors, std::as_writable_bytes(std::span(originalRanks)));
       break;
     } catch (const Error&) {
       survivors = survivors.shrink();
@@ -321,7 +401,7 @@ Backend::Grown Backend::grow(const StorePtr& store, int count, std::string setti
   Communicator grown = open->host().communicator().grow(std::make_shared<TorchStore>(store), count);
   open->markFailureReported();
   try {
-    settings = broadcastText(grown, settings);
+    settings = textOfRankZero(grown, settings);
   } catch (const Error&) {  // the old group is gone, so the new one's next call reports this
   }
   return {c10::make_intrusive<Backend>(std::move(grown), store, timeout_), std::move(settings)};
@@ -329,16 +409,17 @@ Backend::Grown Backend::grow(const StorePtr& store, int count, std::string setti
 
 Backend::Grown Backend::join(const StorePtr& store, std::chrono::milliseconds timeout) {
   Communicator grown = Communicator::join(std::make_shared<TorchStore>(store), optionsFor(timeout));
-  std::string settings = broadcastText(grown, {});
+  std::string settings = textOfRankZero(grown, {});
   return {c10::make_intrusive<Backend>(std::move(grown), store, timeout), std::move(settings)};
 }
 
 std::uint64_t Backend::finishedCalls() { return group()->host().communicator().finishedCalls(); }
 
 c10::intrusive_ptr<Backend> Backend::subgroup(const StorePtr& store, const std::vector<int>& ranks,
-                                              std::chrono::milliseconds timeout) {
-  return c10::make_intrusive<Backend>(group()->host().communicator().subgroup(ranks), store,
-                                      timeout);
+                                              std::chrono::milliseconds timeout,
+                                              const GroupIdentity& identity) {
+  const auto form = [&] { return group()->host().communicator().subgroup(ranks); };
+  return c10::make_intrusive<Backend>(settingUp(identity, form), store, timeout, identity);
 }
 
 // A copy, because torch changes what it gets before it passes it to `split`.

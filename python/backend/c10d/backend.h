@@ -11,6 +11,7 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -35,12 +36,19 @@ class Backend final : public c10d::Backend {
 
   // Connects to the other ranks through `store`.
   static c10::intrusive_ptr<Backend> create(const StorePtr& store, int rank, int size,
-                                            std::chrono::milliseconds timeout);
+                                            std::chrono::milliseconds timeout,
+                                            const GroupIdentity& identity);
 
-  Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout);
+  Backend(Communicator communicator, StorePtr store, std::chrono::milliseconds timeout,
+          const GroupIdentity& identity = {});
 
   // One that is not connected until `reconfigure`.
-  Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout);
+  Backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout,
+          const GroupIdentity& identity);
+
+  // Tells the library and the flight recorder what the group is called.
+  void setIdentity(const GroupIdentity& identity);
+  GroupIdentity identity();
 
   // A collective that connects the ranks' GPUs if it is plain which each will use. `device` is this
   // rank's current one if it has started CUDA, and `deviceCount` the number that it can see.
@@ -53,7 +61,8 @@ class Backend final : public c10d::Backend {
 
   // The backend of `ranks`, which alone call this.
   c10::intrusive_ptr<Backend> subgroup(const StorePtr& store, const std::vector<int>& ranks,
-                                       std::chrono::milliseconds timeout);
+                                       std::chrono::milliseconds timeout,
+                                       const GroupIdentity& identity);
 
   // Finishes the calls of every group of this process, and gives the backend of this one's ranks
   // and `count` newcomers. Rank 0's `settings`, a short text, come with it on all of them.
@@ -108,6 +117,10 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
 
+  // A blocking step of a call that the flight recorder has as a whole.
+  void allgatherUnrecorded(at::TensorList outputs, const at::Tensor& input,
+                           std::chrono::milliseconds timeout);
+
   // Messages.
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
@@ -156,7 +169,8 @@ class Backend final : public c10d::Backend {
   void attach(Communicator communicator);
   void leave();
 
-  WorkPtr submit(TorchOp&& operation);
+  WorkPtr submit(TorchOp&& operation, const CallSummary& summary);
+  RecordedCall record(const CallSummary& summary, bool isMessage, std::uint64_t sequence);
   WorkPtr coalesce(WorkPtr work);
   void finishCudaCollectives(std::chrono::milliseconds timeout);
   int checkedRank(std::int64_t rank, const char* role) const;
@@ -168,7 +182,10 @@ class Backend final : public c10d::Backend {
   std::vector<int> originalRanks_;  // what each rank was before any `shrinkToSurvivors`
   std::optional<std::uint64_t> finishedBeforeShrink_;
   std::atomic<std::uint64_t> sequence_ = 0;
+  GroupRecorder recorder_;
+  std::once_flag firstCall_;
   Mutex mutex_;
+  GroupIdentity identity_ WIGWAG_GUARDED_BY(mutex_);
   std::shared_ptr<TorchGroup> group_ WIGWAG_GUARDED_BY(mutex_);
   bool isDestroyed_ WIGWAG_GUARDED_BY(mutex_) = false;
   // Set between startCoalescing and endCoalescing.

@@ -169,14 +169,14 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
   const auto stage = rank_ == root ? &Staging::read : &Staging::write;
   if (!gatesBroadcasts || !tensor.is_cuda()) {
     addCallInPlace(operation, Collective::kBroadcast, tensor, stage).root = root;
-    return submit(std::move(operation));
+    return submit(std::move(operation), {"broadcast", tensors, tensors});
   }
 
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   const at::Tensor copy = tensor.clone(at::MemoryFormat::Contiguous);
   addCallInPlace(operation, Collective::kBroadcast, copy, stage).root = root;
   operation.async = false;
-  submit(std::move(operation));
+  submit(std::move(operation), {"broadcast", tensors, tensors});
   cuda::awaitCudaCalls();
   if (rank_ != root) tensor.copy_(copy);
   return finishedWork(rank_, OpType::BROADCAST, tensors);
@@ -188,7 +188,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   TorchOp operation("wigwag:all_reduce", OpType::ALLREDUCE, options);
   addCallInPlace(operation, Collective::kAllreduce, tensor, &Staging::update).reduction =
       reductionOf(options.reduceOp, tensor);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"all_reduce", tensors, tensors});
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
@@ -208,7 +208,7 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
     op->addToBatch(buffer);
     operation.results.push_back(tensor);
   }
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"allreduce_coalesced", tensors, tensors});
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
@@ -219,21 +219,30 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   OwnedCollectiveOp& op = addCallInPlace(operation, Collective::kReduce, tensor, stage);
   op.root = root;
   op.reduction = reductionOf(options.reduceOp, tensor);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"reduce", tensors, tensors});
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
   TorchOp operation("wigwag:all_gather", OpType::ALLGATHER, options);
   addAllgather(operation, oneForEachRank(only(outputs), size_), only(inputs));
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"all_gather", inputs, outputs.front()});
+}
+
+void Backend::allgatherUnrecorded(at::TensorList outputs, const at::Tensor& input,
+                                  std::chrono::milliseconds timeout) {
+  TorchOp operation("wigwag:all_gather", OpType::ALLGATHER);
+  operation.async = false;
+  operation.timeout = timeout;
+  addAllgather(operation, outputs, input);
+  submit(std::move(operation), {});
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
   TorchOp operation("wigwag:all_gather", OpType::_ALLGATHER_BASE, options);
   addCall(operation, Collective::kAllgather, output, input);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"_all_gather_base", input, output});
 }
 
 // `outputs[r][i]` becomes `inputs[i]` of rank r.
@@ -241,14 +250,18 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
   WIGWAG_REQUIRE(std::ssize(outputs) == size_, "expected one list of outputs for each of the ",
                  size_, " ranks, but got ", outputs.size());
-  for (const Tensors& ofRank : outputs) checkPairs(ofRank, inputs);
+  Tensors flat;
+  for (const Tensors& ofRank : outputs) {
+    checkPairs(ofRank, inputs);
+    flat.insert(flat.end(), ofRank.begin(), ofRank.end());
+  }
   TorchOp operation("wigwag:all_gather_coalesced", OpType::ALLGATHER_COALESCED, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Tensors parts;
     for (const Tensors& ofRank : outputs) parts.push_back(ofRank[i]);
     addAllgather(operation, parts, inputs[i]);
   }
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"allgather_coalesced", inputs, flat});
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -258,7 +271,7 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     addCall(operation, Collective::kAllgather, outputs[i], inputs[i]);
   }
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"all_gather_into_tensor_coalesced", inputs, outputs});
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
@@ -268,7 +281,7 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   if (rank_ == root) parts = oneForEachRank(only(outputs), size_);
   checkAllLike(parts, only(inputs));
   addCall(operation, Collective::kGather, parts, only(inputs)).root = root;
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"gather", inputs, parts});
 }
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
@@ -278,7 +291,7 @@ WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
   const int root = checkedRank(options.rootRank, "root");
   const at::TensorList outputs = rank_ == root ? at::TensorList(output) : at::TensorList();
   addCall(operation, Collective::kGather, outputs, input).root = root;
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"gather", input, outputs});
 }
 #endif
 
@@ -290,21 +303,21 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
   if (rank_ == root) parts = oneForEachRank(only(inputs), size_);
   checkAllLike(parts, only(outputs));
   addCall(operation, Collective::kScatter, only(outputs), parts).root = root;
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"scatter", parts, outputs});
 }
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
   TorchOp operation("wigwag:reduce_scatter", OpType::REDUCE_SCATTER, options);
   addReduceScatter(operation, only(outputs), oneForEachRank(only(inputs), size_), options.reduceOp);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"reduce_scatter", inputs.front(), outputs});
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
   TorchOp operation("wigwag:reduce_scatter", OpType::_REDUCE_SCATTER_BASE, options);
   addReduceScatter(operation, output, input, options.reduceOp);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"_reduce_scatter_base", input, output});
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -314,7 +327,7 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     addReduceScatter(operation, outputs[i], inputs[i], options.reduceOp);
   }
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"reduce_scatter_tensor_coalesced", inputs, outputs});
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
@@ -334,7 +347,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
     op.counts.reset();
     op.outputCounts = {};
   }
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"all_to_all_single", input, output});
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -343,14 +356,14 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
                                   oneForEachRank(inputs, size_));
   op.setCounts(countsOf(inputs));
   op.setOutputCounts(countsOf(outputs));
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"all_to_all", inputs, outputs});
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   finishCudaCollectives(options.timeout);
   TorchOp operation("wigwag:barrier", OpType::BARRIER, options);
   operation.collectives.emplace_back(Collective::kBarrier);
-  return submit(std::move(operation));
+  return submit(std::move(operation), {"barrier"});
 }
 
 // Any barrier that times out names every absent rank, on every rank that is present.
@@ -362,15 +375,18 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*waitA
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
   return submit(
-      messageOp(OpType::SEND, only(tensors), checkedRank(destination, "destination"), tag));
+      messageOp(OpType::SEND, only(tensors), checkedRank(destination, "destination"), tag),
+      {"send " + std::to_string(rank_) + "->" + std::to_string(destination), tensors});
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  return submit(messageOp(OpType::RECV, only(tensors), checkedRank(source, "source"), tag));
+  return submit(messageOp(OpType::RECV, only(tensors), checkedRank(source, "source"), tag),
+                {"recv " + std::to_string(rank_) + "<-" + std::to_string(source), {}, tensors});
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return submit(messageOp(OpType::RECVANYSOURCE, only(tensors), kAnySource, tag));
+  return submit(messageOp(OpType::RECVANYSOURCE, only(tensors), kAnySource, tag),
+                {"recv " + std::to_string(rank_) + "<-?", {}, tensors});
 }
 
 }  // namespace wigwag::python

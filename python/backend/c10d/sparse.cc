@@ -18,12 +18,7 @@ at::Tensor gatherEntries(Backend& backend, const at::Tensor& entries, at::IntArr
   std::vector<std::int64_t> shape = entries.sizes().vec();
   shape.front() = c10::sum_integers(lengths);
   at::Tensor all = at::empty(shape, entries.options());
-  Backend::TensorLists outputs{all.split_with_sizes(lengths)};
-  Backend::Tensors inputs{entries};
-  c10d::AllgatherOptions options;
-  options.asyncOp = false;
-  options.timeout = timeout;
-  backend.allgather(outputs, inputs, options);
+  backend.allgatherUnrecorded(all.split_with_sizes(lengths), entries, timeout);
   return all;
 }
 
@@ -39,10 +34,12 @@ std::vector<std::int64_t> gatherLengths(Backend& backend, const at::Tensor& tens
   for (int rank = 0; rank < backend.getSize(); ++rank) {
     const c10::IntArrayRef theirs(all[rank].const_data_ptr<std::int64_t>(), mine.size());
     if (theirs.slice(1) != c10::IntArrayRef(mine).slice(1)) {
+      const GroupIdentity identity = backend.identity();
       throw MismatchError(
-          c10::str("sparse allreduce on rank ", backend.getRank(), ": rank ", rank,
-                   " passed the shape ", theirs.slice(2), " with ", theirs[1],
-                   " sparse dimensions, this rank ", tensor.sizes(), " with ", tensor.sparse_dim()),
+          c10::str("sparse allreduce on rank ", identity.globalRankOf(backend.getRank()), ": rank ",
+                   identity.globalRankOf(rank), " passed the shape ", theirs.slice(2), " with ",
+                   theirs[1], " sparse dimensions, this rank ", tensor.sizes(), " with ",
+                   tensor.sparse_dim()),
           {rank});
     }
     lengths.push_back(theirs.front());
@@ -64,6 +61,8 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
   WIGWAG_REQUIRE(!average || tensor.is_floating_point() || tensor.is_complex(),
                  "the average of sparse tensors needs a floating-point dtype");
 
+  const RecordedCall recorded =
+      record({"all_reduce", tensors, tensors}, /*isMessage=*/false, sequence_ + 1);
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   const at::Tensor mine = tensor.coalesce();
   const std::vector<std::int64_t> lengths = gatherLengths(*this, mine, options.timeout);
@@ -75,6 +74,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
       at::_sparse_coo_tensor_unsafe(indices, values, tensor.sizes(), tensor.options()).coalesce();
   if (average) sum._values().div_(size_);
   tensor.copy_(sum);
+  recorded.complete();
   return coalesce(finishedWork(rank_, c10d::OpType::_ALLREDUCE_SPARSE, tensors));
 }
 

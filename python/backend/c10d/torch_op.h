@@ -12,6 +12,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
+#include "python/backend/c10d/recorder.h"
 #include "python/backend/c10d/staging.h"
 #include "python/backend/host/callback.h"
 
@@ -65,7 +66,7 @@ struct P2pOp {
 // What one method of c10d::Backend asks for, whichever device its tensors are on: one or more of
 // the library's calls, which are all collectives or all messages.
 struct TorchOp {
-  // For messages, which torch always treats as asynchronous.
+  // Asynchronous, as torch treats all messages.
   TorchOp(const char* name, c10d::OpType type) : name(name), type(type) {}
 
   template <class TorchOptions>
@@ -93,6 +94,7 @@ struct TorchOp {
   bool async = true;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   std::uint64_t sequence = 0;
+  RecordedCall recorded;
   Staging staging;
   c10::SmallVector<OwnedCollectiveOp, 1> collectives;
   std::vector<P2pOp> messages;              // more than one only in a CUDA graph

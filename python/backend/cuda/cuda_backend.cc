@@ -203,6 +203,8 @@ class StreamBackend final : public CudaBackend {
       connected->timeouts.limit(operation.timeout, stream);
     }
     operation.staging.writeBack();
+    if (operation.recorded.slot && !isCapturing(stream))
+      operation.recorded.completeWith(mark(stream));
     if (!operation.async) return nullptr;
     const auto check = [weak = std::weak_ptr(connected)] {
       if (const auto alive = weak.lock()) alive->group.check();

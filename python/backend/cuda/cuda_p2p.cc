@@ -42,14 +42,15 @@ std::vector<T> takeIf(std::vector<T>& from, Predicate hasEnded) {
 struct CudaP2p::PinnedMessage {
   static constexpr std::int64_t kFlagBytes = 64;
 
-  PinnedMessage(const P2pOp& op, ConstBuffer onDevice)
+  PinnedMessage(const P2pOp& op, ConstBuffer onDevice, RecordedCall call)
       : block(at::empty({kFlagBytes + static_cast<std::int64_t>(onDevice.bytes())},
                         at::TensorOptions(at::kByte).pinned_memory(true))),
         flag(static_cast<std::uint64_t*>(block.data_ptr())),
         message(block.data_ptr<std::uint8_t>() + kFlagBytes, onDevice.count(), onDevice.type()),
         peer(op.peer),
         tag(kCudaTags + op.tag),
-        label(op.label) {
+        label(op.label),
+        recorded(call) {
     *flag = 0;
   }
 
@@ -82,6 +83,7 @@ struct CudaP2p::PinnedMessage {
   }
 
   void end(const std::exception_ptr& error) {
+    if (!error) recorded.complete();
     const MutexLock lock(mutex_);
     outcome_ = error;
     if (error && epoch_) cudaDomain().fail(*epoch_, error);
@@ -94,6 +96,7 @@ struct CudaP2p::PinnedMessage {
   const int peer;
   const std::int64_t tag;
   const CallLabel label;
+  const RecordedCall recorded;
   Request request;
   std::atomic<bool> posted = false;  // whether a send's `request` is set
 
@@ -117,7 +120,8 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
         inFlight_(std::move(inFlight)),
         payload_(operation_.messages.front(), device_),
         tensorFree_(mark(currentStream(device_))),
-        pinned_(std::make_shared<PinnedMessage>(operation_.messages.front(), payload_.shape())) {
+        pinned_(std::make_shared<PinnedMessage>(operation_.messages.front(), payload_.shape(),
+                                                operation_.recorded)) {
     const ScopedCallLabel label(pinned_->label);
     pinned_->request =
         host.communicator().receiveAsync(pinned_->message, pinned_->peer, pinned_->tag);
@@ -226,7 +230,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
 CudaP2p::CudaP2p(host::HostBackend& host) : host_(host) {
   // Loads the kernels now: CUDA cannot load one while a stream waits.
   CudaPayload::loadKernels(at::kCUDA);
-  const PinnedMessage pinned(P2pOp{}, ConstBuffer());
+  const PinnedMessage pinned(P2pOp{}, ConstBuffer(), {});
   const CudaStream stream;
   writeFlag(deviceView(pinned.flag), 1, *stream);
   waitFlag(deviceView(pinned.flag), 1, *stream);
@@ -252,7 +256,7 @@ WorkPtr CudaP2p::send(const TorchOp& operation) {
   const at::Device device = operation.staging.device();
   const c10::Stream stream = currentStream(device);
   const CudaPayload payload(op, device);
-  const auto pinned = std::make_shared<PinnedMessage>(op, payload.shape());
+  const auto pinned = std::make_shared<PinnedMessage>(op, payload.shape(), operation.recorded);
   pinned->joinEpoch({inFlight_.take()});
   payload.copyTo(pinned->bytes());
   writeFlag(deviceView(pinned->flag), 1, handleOf(stream));

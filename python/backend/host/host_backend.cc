@@ -52,6 +52,7 @@ void HostBackend::runWithoutWork(const TorchOp& operation) {
     communicator_.run(op);
   }
   operation.staging.writeBack();
+  operation.recorded.complete();
 }
 
 void HostBackend::setTimeout(std::chrono::milliseconds timeout) {

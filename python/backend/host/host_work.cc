@@ -223,6 +223,7 @@ class WorkRegistry::HostWork final : public OrderedWork {
       error = std::current_exception();
       registry->errors_->record(error);
     }
+    if (!error) operation_.recorded.complete();
 
     lock.lock();
     error_ = error;

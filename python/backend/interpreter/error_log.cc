@@ -32,7 +32,9 @@ std::string messageOf(const std::exception_ptr& error) {
 }
 
 std::string causeOf(std::string_view message) {
-  const std::size_t colon = message.find(": ");
+  std::size_t colon = message.find(": ");
+  // A group's name may have one too. Its ranks follow it.
+  if (message.find(" in group \"") < colon) colon = message.find(": ", message.find("\" ["));
   return std::string(colon == std::string_view::npos ? message : message.substr(colon + 2));
 }
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <wigwag/communicator.h>
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace wigwag::python {
+
+// What torch calls a group, and who its ranks are in the job.
+struct GroupIdentity {
+  int globalRankOf(int rank) const { return globalRanks.empty() ? rank : globalRanks[rank]; }
+
+  // What messages call the group. Nothing if it is a whole job.
+  std::string displayName() const;
+
+  std::string name{};  // empty if torch does not keep track of the group
+  std::string description{};
+  std::vector<int> globalRanks{};  // empty if the group is a whole job
+};
+
+// Runs `form`, which makes that group, and has its errors say which group it was.
+Communicator settingUp(const GroupIdentity& identity, const std::function<Communicator()>& form);
+
+// Gives every rank the bitwise or of all ranks' `values`. It sends messages, to the neighbours
+// alone, since a collective would take a number among the program's own.
+void orAcrossRanks(Communicator& group, std::span<std::byte> values);
+
+}  // namespace wigwag::python
