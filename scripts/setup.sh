@@ -121,7 +121,8 @@ set_up_python() { set_up_package_build torch "$@"; }
 set_up_frameworks() {
   local module torch
   has_command ip || [[ -x /usr/sbin/ip ]] || apt_install iproute2
-  for module in accelerate deepspeed jax lightning ray transformers; do
+  has_command node || apt_install nodejs
+  for module in accelerate deepspeed jax lightning perfetto ray transformers viztracer; do
     has_module "$python" "$module" && continue
     torch=$("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 pip_install "torch==$torch" -r test/frameworks/requirements.txt

@@ -95,7 +95,7 @@ std::string JobStatus::json() const { return renderJson(*snapshot_); }
 
 std::string JobStatus::trace() const {
   if (!snapshot_->hasCalls)
-    throw ArgumentError("a trace needs a status that was asked for with StatusDetail::kCalls");
+    throw ArgumentError("a trace needs a status that was asked for with its calls");
   return renderTrace(snapshot_->job);
 }
 

@@ -14,6 +14,7 @@ namespace wigwag::binding {
 void registerErrors();
 void bindLog(nb::module_& module);
 void bindStores(nb::module_& module);
+void bindStatus(nb::module_& module);
 void bindRequests(nb::module_& module);
 void bindReductions(nb::module_& module);
 void bindRegistration(nb::module_& module);

@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   registerErrors();
   bindLog(module);
   bindStores(module);
+  bindStatus(module);
   bindRequests(module);
   bindReductions(module);
   bindRegistration(module);

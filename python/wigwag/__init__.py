@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         ANY_SOURCE,
         Communicator,
         FileStore,
+        JobStatus,
         MemoryStore,
         PrefixStore,
         Received,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         Request,
         Store,
         TcpStore,
+        status,
     )
     from wigwag._flags import map_pinned_tensor, seq_add_one, wait_flag, write_flag
     from wigwag._logging import set_logger
@@ -50,6 +52,7 @@ __all__ = [
     "Communicator",
     "Error",
     "FileStore",
+    "JobStatus",
     "MemoryStore",
     "MismatchError",
     "Options",
@@ -77,6 +80,7 @@ __all__ = [
     "seq_add_one",
     "set_logger",
     "shrink",
+    "status",
     "wait_flag",
     "write_flag",
 ]

@@ -22,6 +22,28 @@ ANY_SOURCE: Final[int]
 def _log_to_socket(owned: int, /) -> None: ...
 def _log_to_stderr() -> None: ...
 
+class JobStatus:
+    """A running job at one moment, as wigwag-status shows it."""
+
+    @staticmethod
+    def find(pid: int | None = None, *, with_calls: bool = False) -> list[JobStatus]:
+        """The jobs of this user on this host, or only those of one process."""
+    @property
+    def verdict(self) -> str:
+        """What holds the job up, in a few sentences."""
+    @property
+    def culprits(self) -> list[int]:
+        """The global ranks that the verdict blames."""
+    def text(self, lists_all: bool = False) -> str: ...
+    def json(self) -> str: ...
+    def metrics(self) -> str:
+        """Prometheus' text format."""
+    def trace(self) -> str:
+        """A trace for Perfetto. The status must have been asked for `with_calls`."""
+
+def status(*, with_calls: bool = False) -> JobStatus:
+    """The job of this process. Any thread may ask at any time."""
+
 class ReduceOp(enum.Enum):
     """How the ranks' elements are combined."""
 
