@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <unistd.h>
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
 #include <wigwag/status.h>
@@ -71,9 +72,11 @@ using detail::status::Snapshot;
 
 std::vector<JobStatus> JobStatus::find(std::optional<int> pid, StatusDetail detail) {
   const bool wantsCalls = detail == StatusDetail::kCalls;
+  const auto patience = pid == getpid() ? detail::timing::kStatusQueryLifetime  // it is not frozen
+                                        : detail::timing::kStatusAnswerTimeout;
   std::vector<JobStatus> jobs;
-  for (auto& reports : detail::status::askJobsOf(detail::status::meshesOf(pid), wantsCalls,
-                                                 detail::timing::kStatusAnswerTimeout))
+  for (auto& reports :
+       detail::status::askJobsOf(detail::status::meshesOf(pid), wantsCalls, patience))
     jobs.push_back(JobStatus(std::make_shared<Snapshot>(std::move(reports), wantsCalls)));
   return jobs;
 }

@@ -46,8 +46,9 @@ def run_tool(*arguments: object) -> subprocess.CompletedProcess[str]:
 def is_stalled(pid: int) -> bool:
     output = run_tool(pid, "--json").stdout
     job = json.loads(output) if output else {"findings": []}
-    return any("call #6" in finding["text"] for finding in job["findings"]) and all(
-        member["calls_entered"] == 6 for member in job["groups"][0]["ranks"][::2]
+    return any(
+        finding["text"].startswith("ranks 0 and 2 have waited") and "call #6" in finding["text"]
+        for finding in job["findings"]
     )
 
 
