@@ -121,14 +121,17 @@ def test_a_subgroup_that_cannot_be_made_is_named(me: Rank) -> None:
     parent: Any = dist.new_group([1, 2], timeout=GROUP_TIMEOUT)
     if me.rank != 1:
         return
-    start = re.escape('cannot make group "pair" of the global ranks [1, 2]')
-    with pytest.raises(wigwag.SetupError, match=f"^{start}, whose rank 1 is global rank 2: ") as no:
+    # Older versions of torch tell a backend the description only later.
+    is_told = hasattr(torch._C._distributed_c10d._DistributedBackendOptions, "group_desc")
+    name = "pair" if is_told else "2"
+    start = rf'^cannot make group "{name}" of the global ranks \[1, 2\]'
+    with pytest.raises(wigwag.SetupError, match=f"{start}, whose rank 1 is global rank 2: ") as no:
         dist.new_group([1, 2], timeout=SHORT, group_desc="pair")
     assert no.value.ranks == (1,)
     parent.set_timeout(SHORT)
-    start = start.replace("pair", "(pair|half)")  # older versions of torch keep back the first
-    with pytest.raises(wigwag.TimeoutError, match=f"^{start}: forming a group on rank 1 .* rank 2"):
-        parent.split_group([0, 1], group_name="half", group_desc="pair")
+    start = start.replace(f'"{name}"', '"half"')
+    with pytest.raises(wigwag.TimeoutError, match=f"{start}: forming a group on rank 1 .* rank 2"):
+        parent.split_group([0, 1], group_name="4711", group_desc="half")
 
 
 def test_the_backends_own_errors_give_global_ranks(me: Rank) -> None:

@@ -54,7 +54,7 @@ def test_messages_go_to_the_logger_and_then_to_stderr_again(
 def test_a_torch_rank_logs_while_its_main_thread_waits_in_a_collective(me: Rank) -> None:
     os.environ["WIGWAG_LOG"] = "error"
     try:
-        other = dist.new_group(group_desc="other")
+        other = dist.new_group()
     finally:
         del os.environ["WIGWAG_LOG"]
     heard = me.folder / "heard"
@@ -67,7 +67,7 @@ def test_a_torch_rank_logs_while_its_main_thread_waits_in_a_collective(me: Rank)
     dist.barrier()
     wigwag.set_logger(None)
     if me.rank == 0:
-        assert heard.read_text().startswith('rank 0 in group "other" [0, 1]: rank 1 ')
+        assert heard.read_text().startswith('rank 0 in group "1" [0, 1]: rank 1 ')
 
 
 def test_what_a_stuck_logger_has_no_room_for_goes_to_stderr(

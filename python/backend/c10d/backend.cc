@@ -268,8 +268,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
   for (const int rank : ranks)
     child.globalRanks.push_back(parent.globalRankOf(checkedRank(rank, "rank of a member")));
   if (options && !parent.name.empty()) child.name = options->group_name;
-  // Older versions of torch leave the parent's there.
-  if (options && options->group_desc != getGroupDesc()) child.description = options->group_desc;
+  if (options) child.description = options->group_desc;
   return subgroup(store, ranks, options ? options->timeout : timeout_.load(), child);
 }
 
