@@ -31,6 +31,17 @@ void Communicator::run(const CollectiveOp& op) {
   withCall(group, op, [&](const detail::call::Call& call) { group.calls().run(call); });
 }
 
+void Communicator::runForSetUp(const CollectiveOp& op) {
+  const Group& group = Group::of(*this);
+  withCall(group, op, [&](detail::call::Call call) {
+    detail::call::Signature shown = call.signature;
+    shown.form = detail::call::Form::kSetUp;
+    call.presented = &shown;
+    group.health().expectSetUpCall();
+    group.calls().run(call);
+  });
+}
+
 Request Communicator::runAsync(const CollectiveOp& op) {
   const Group& group = Group::of(*this);
   return Request(withCall(

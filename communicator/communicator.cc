@@ -158,7 +158,8 @@ Communicator Communicator::join(std::shared_ptr<Store> store, const Options& opt
 }
 
 std::uint64_t Communicator::finishedCalls() const {
-  return Group::of(*this).health().history().finished();
+  const detail::call::CallHistory& history = Group::of(*this).health().history();
+  return history.numberOf(history.finished());
 }
 
 std::uint64_t Communicator::finishedBeforeShrink() const {

@@ -101,7 +101,7 @@ Communicator Group::grow(std::shared_ptr<Store> store, int count) {
   health_->leave(/*hasMovedOn=*/true);
   health_->abort("it called grow, and the result has replaced this communicator");
   try {
-    grown->barrier();
+    grown->runForSetUp({.collective = Collective::kBarrier});
   } catch (const Error&) {  // the members are in the new group now, and its next call throws this
   }
   return std::move(grown.value());
@@ -123,7 +123,7 @@ Communicator Group::join(std::shared_ptr<Store> store, const Options& options) {
     try {
       group = formWith(admission, place, Context::renewForThisThread(options), options, options,
                        setup::GroupLabel());
-      group->barrier();
+      group->runForSetUp({.collective = Collective::kBarrier});
       return std::move(*group);
     } catch (const setup::IndirectError& error) {
       waitOn(error);

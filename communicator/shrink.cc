@@ -91,7 +91,7 @@ Communicator Group::shrink() {
                                  next->context(), next, whileForming},
                                 options);
       whileWaiting();
-      of(group).finishedBeforeShrink_ = *finished;
+      of(group).finishedBeforeShrink_ = health_->history().numberOf(*finished);
       return group;
     } catch (const Error&) {
       // All survivors come here together. If a death caused the error, the dead rank cannot take

@@ -45,6 +45,13 @@ std::string_view nameOf(Transport transport) { return lookUp(kSpellings<Transpor
 std::string_view nameOf(CudaPath path) { return lookUp(kSpellings<CudaPath>, path); }
 std::string_view nameOf(Algorithm algorithm) { return lookUp(kSpellings<Algorithm>, algorithm); }
 
+std::string joinNumbers(std::span<const int> numbers, std::string_view separator) {
+  std::string text;
+  for (const int number : numbers)
+    text += fmt::format("{}{}", text.empty() ? "" : separator, number);
+  return text;
+}
+
 std::string describeRanks(std::span<const int> ranks) {
   constexpr std::size_t kMostListed = 8;
   if (ranks.empty()) return "no rank";

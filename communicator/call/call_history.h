@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
@@ -50,6 +51,16 @@ class CallHistory {
     return std::bit_cast<Signature>(words);
   }
 
+  // Users count from their own first call, which may follow some of a framework's set-up.
+  void expectSetUpCall() noexcept { ++setUpCalls_; }
+  std::uint64_t setUpCalls() const noexcept { return setUpCalls_; }
+  // 0 for a call of the set-up.
+  std::uint64_t numberOf(std::uint64_t sequence) const noexcept {
+    return sequence - std::min(sequence, setUpCalls());
+  }
+  // "call #412", or "a call of the set-up"
+  std::string nameOf(std::uint64_t sequence) const;
+
   // One call a line, oldest first.
   std::string describe() const;
 
@@ -62,6 +73,7 @@ class CallHistory {
   std::array<Entry, kLength> entries_;
   std::atomic<std::uint64_t> entered_{0};
   std::atomic<std::uint64_t> finished_{0};
+  std::atomic<std::uint64_t> setUpCalls_{0};
 };
 
 }  // namespace wigwag::detail::call

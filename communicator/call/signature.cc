@@ -7,6 +7,7 @@
 namespace wigwag::detail::call {
 
 std::string Signature::describe() const {
+  if (form == Form::kSetUp) return "set-up";
   if (form == Form::kSplit) return "split";
   if (form == Form::kGrow) return fmt::format("grow by {}", shape);
   std::string text(nameOf(collective));

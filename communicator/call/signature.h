@@ -16,7 +16,7 @@
 namespace wigwag::detail::call {
 
 // Which of a collective's public forms was called, where that changes what is exchanged.
-enum class Form : std::uint8_t { kPlain, kUneven, kBatch, kSplit, kGrow };
+enum class Form : std::uint8_t { kPlain, kUneven, kBatch, kSplit, kGrow, kSetUp };
 
 // What all ranks must agree on in one call. Fields that a collective does not have keep these
 // values.

@@ -12,16 +12,17 @@ namespace {
 
 using Finding = control::Diagnosis::Finding;
 
-std::string describeLate(const Finding& finding, const setup::Roster& roster) {
+std::string describeLate(const Finding& finding, const setup::Roster& roster,
+                         const call::CallHistory& history) {
   const control::Diagnosis::Position& position = finding.latePosition;
   const std::string latest =
-      position.call == 0
+      history.numberOf(position.call) == 0
           ? "no collective was entered there yet"
-          : fmt::format("the last one entered there was #{}, {}", position.call,
+          : fmt::format("the last one entered there was #{}, {}", history.numberOf(position.call),
                         std::bit_cast<call::Signature>(position.signature).describe());
-  return fmt::format("{} {} not made call #{}; {}", roster.identify(finding.late.ranks()),
+  return fmt::format("{} {} not made {}; {}", roster.identify(finding.late.ranks()),
                      finding.late.size() == 1 ? "is alive but has" : "are alive but have",
-                     position.call + 1, latest);
+                     history.nameOf(position.call + 1), latest);
 }
 
 std::string describeBusy(const Finding& finding, const setup::Roster& roster) {
@@ -44,16 +45,16 @@ std::string describeSilent(const Finding& finding, const setup::Roster& roster,
   return fmt::format("{} {} {}; {}", roster.identify(silent), silent.size() == 1 ? "is" : "are",
                      finding.isUnreachable ? "unreachable: not even the host answers"
                                            : "frozen: the host answers, the process does not",
-                     last.entered == 0
+                     history.numberOf(last.entered) == 0
                          ? "no collective is known to have been entered there"
                          : fmt::format("the last call known to have been entered there was #{}, {}",
-                                       last.entered, last.signature.describe()));
+                                       history.numberOf(last.entered), last.signature.describe()));
 }
 
 }  // namespace
 
-Failure blameMismatch(std::uint64_t sequence, const control::Diagnosis::Versions& versions,
-                      const setup::Roster& roster) {
+Failure blameMismatch(std::uint64_t sequence, std::string_view name,
+                      const control::Diagnosis::Versions& versions, const setup::Roster& roster) {
   constexpr std::size_t kVersionsShown = 4;
   struct Version {
     std::string text;
@@ -69,8 +70,7 @@ Failure blameMismatch(std::uint64_t sequence, const control::Diagnosis::Versions
   // With no most usual version, nobody can say who is right.
   const bool hasUsual = sorted[0].ranks.size() > sorted[1].ranks.size();
   const std::size_t firstOdd = hasUsual ? 1 : 0;
-  Failure failure{
-      Failure::Kind::kMismatch, {}, fmt::format("call #{} differs: ", sequence), sequence};
+  Failure failure{Failure::Kind::kMismatch, {}, fmt::format("{} differs: ", name), sequence};
   for (std::size_t i = firstOdd; i < sorted.size(); ++i) {
     failure.ranks.insert(failure.ranks.end(), sorted[i].ranks.begin(), sorted[i].ranks.end());
     if (i > kVersionsShown) continue;
@@ -84,10 +84,13 @@ Failure blameMismatch(std::uint64_t sequence, const control::Diagnosis::Versions
 
 std::optional<Failure> blame(const Finding& finding, const setup::Roster& roster,
                              const call::CallHistory& history, const control::CallProbes& probes) {
-  if (!finding.versions.empty()) return blameMismatch(finding.sequence, finding.versions, roster);
+  if (!finding.versions.empty())
+    return blameMismatch(finding.sequence, history.nameOf(finding.sequence), finding.versions,
+                         roster);
   std::string cause;
   if (!finding.silent.empty()) cause = describeSilent(finding, roster, history, probes);
-  if (!finding.late.empty()) cause += (cause.empty() ? "" : "; ") + describeLate(finding, roster);
+  if (!finding.late.empty())
+    cause += (cause.empty() ? "" : "; ") + describeLate(finding, roster, history);
   if (!finding.busy.empty()) cause += (cause.empty() ? "" : "; ") + describeBusy(finding, roster);
   if (cause.empty()) return std::nullopt;
   if (!finding.heldUp.empty())

@@ -63,19 +63,21 @@ GroupHealth::CallStatus GroupHealth::statusOf(std::uint64_t sequence, bool hasBe
 
 std::exception_ptr GroupHealth::giveUp(std::uint64_t sequence) {
   fail({.firstFailedCall = sequence});
+  if (history_.numberOf(sequence) == 0) return error("set-up");
   const call::Signature signature = history_.find(sequence).value_or(call::Signature{});
   const bool isOwnCall =
       signature.form == call::Form::kSplit || signature.form == call::Form::kGrow;
   const std::string name(isOwnCall ? signature.describe() : nameOf(signature.collective));
-  return error(fmt::format("{} #{}", name, sequence));
+  return error(fmt::format("{} #{}", name, history_.numberOf(sequence)));
 }
 
 void GroupHealth::failOnCounts(std::uint64_t sequence, int other, std::size_t sent,
                                std::size_t expected) {
   fail({Failure::Kind::kMismatch,
         {std::min(other, roster_.rank), std::max(other, roster_.rank)},
-        fmt::format("call #{} differs: {} sends {} elements to {}, which expects {}", sequence,
-                    roster_.identify({other}), sent, roster_.identify({roster_.rank}), expected),
+        fmt::format("{} differs: {} sends {} elements to {}, which expects {}",
+                    history_.nameOf(sequence), roster_.identify({other}), sent,
+                    roster_.identify({roster_.rank}), expected),
         sequence});
 }
 

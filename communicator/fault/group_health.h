@@ -77,6 +77,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
     return history_.enter(signature);
   }
   void finish(std::uint64_t sequence) noexcept { history_.finish(sequence); }
+  void expectSetUpCall() noexcept { history_.expectSetUpCall(); }
   const call::CallHistory& history() const noexcept { return history_; }
 
   BlockedCallers& blockedCallers() noexcept { return blockedCallers_; }

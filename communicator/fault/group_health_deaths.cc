@@ -51,8 +51,8 @@ bool GroupHealth::failIfNeedsDeparted(std::uint64_t sequence) {
     if (departure.finished >= sequence) continue;
     record({Failure::Kind::kLeft,
             {other},
-            fmt::format("{} left the group, or exited, without making call #{}",
-                        roster_.identify({other}), departure.finished + 1),
+            fmt::format("{} left the group, or exited, without making {}",
+                        roster_.identify({other}), history_.nameOf(departure.finished + 1)),
             departure.finished + 1});
     return true;
   }

@@ -15,7 +15,7 @@ GroupHealth::Suspicion GroupHealth::describeMismatch(std::uint64_t sequence, int
   Failure fallback{Failure::Kind::kMismatch, {}, {}, sequence};
   if (other >= 0) fallback.ranks = {other};
   fallback.cause =
-      fmt::format("call #{} differs between {} and rank {}", sequence,
+      fmt::format("{} differs between {} and rank {}", history_.nameOf(sequence),
                   other >= 0 ? roster_.identify({other}) : "another rank", roster_.globalRank());
   return {std::move(fallback), {}};
 }
@@ -33,7 +33,7 @@ GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
         fmt::format("{} {} not {}", roster_.identify(awaited),
                     awaited.size() == 1 ? "is alive but has" : "are alive but have", waitedFor);
   } else {
-    cause += fmt::format("every rank is alive and has made call #{}", sequence);
+    cause += fmt::format("every rank is alive and has made {}", history_.nameOf(sequence));
     if (const std::optional<std::string> outage = describeLinkOutage()) {
       cause += ", but " + *outage;
     } else if (!awaited.empty()) {

@@ -1,8 +1,10 @@
 #include "communicator/setup/group_label.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <utility>
+
+#include "core/names.h"
 
 namespace wigwag::detail::setup {
 
@@ -39,9 +41,9 @@ std::string GroupLabel::describe() const {
   constexpr std::size_t kMostListed = 8;
   const std::span ranks(globalRanks_);
   std::string list =
-      fmt::format("[{}]", fmt::join(ranks.first(std::min(ranks.size(), kMostListed)), ", "));
+      fmt::format("[{}]", joinNumbers(ranks.first(std::min(ranks.size(), kMostListed)), ", "));
   if (ranks.size() > kMostListed)
-    list = fmt::format("[{}, ..., {}] of {}", fmt::join(ranks.first(3), ", "), ranks.back(),
+    list = fmt::format("[{}, ..., {}] of {}", joinNumbers(ranks.first(3), ", "), ranks.back(),
                        ranks.size());
   const MutexLock lock(name_->mutex);
   if (name_->text.empty()) return ranks.empty() ? "" : list;

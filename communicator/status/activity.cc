@@ -55,8 +55,9 @@ void Activity::endLocked(Clock::time_point time) {
 }
 
 // The device's times are placed on this clock only roughly, but keep their order and their lengths.
-void Activity::noteDeviceCall(std::uint64_t sequence, const call::Signature& signature,
+void Activity::noteDeviceCall(std::uint64_t number, const call::Signature& signature,
                               Clock::time_point begin, Clock::duration time, bool hasEnded) {
+  const std::uint64_t sequence = number + history_.setUpCalls();
   noteStall(Clock::now());
   const MutexLock lock(mutex_);
   if (sequence != latest_.sequence) {
@@ -165,6 +166,7 @@ void Activity::report(GroupReport& report, Clock::time_point now, std::size_t mo
   GroupReport::Numbers& numbers = report.numbers;
   numbers.finished = onDevice_ ? latest_.sequence - (isRunning_ ? 1 : 0) : history_.finished();
   numbers.entered = onDevice_ ? latest_.sequence : history_.entered();
+  numbers.setUpCalls = history_.setUpCalls();
   numbers.isTimedOnDevice = onDevice_.has_value();
   if (const auto signature = onDevice_ ? onDevice_ : history_.find(numbers.entered))
     report.call = signature->describe();
@@ -174,7 +176,9 @@ void Activity::report(GroupReport& report, Clock::time_point now, std::size_t mo
   for (std::uint64_t index =
            std::max(oldest(), written_ - std::min<std::uint64_t>(written_, mostCalls));
        index < written_; ++index) {
-    report.calls.push_back(recordAt(index));
+    const CallRecord& call = recordAt(index);
+    if (call.kind != CallRecord::Kind::kCollective || numbers.numberOf(call.sequence) > 0)
+      report.calls.push_back(call);
   }
 }
 

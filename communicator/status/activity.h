@@ -47,7 +47,7 @@ class Activity {
 
   // For a group whose collectives run on a GPU, in place of those. A call that has lasted `time` so
   // far has just moved, or ended. Calls may be left out.
-  void noteDeviceCall(std::uint64_t sequence, const call::Signature& signature,
+  void noteDeviceCall(std::uint64_t number, const call::Signature& signature,
                       Clock::time_point begin, Clock::duration time, bool hasEnded);
 
   // For a message that has ended, just now unless it says when. The time of its callers' waits is

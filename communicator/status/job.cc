@@ -109,7 +109,10 @@ std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
     if (numbers.stalledFor >= seconds && numbers.stalledFor > 0) {
       Wait& wait = collectives[numbers.entered];
       if (wait.waiters.empty())
-        wait.call = fmt::format("call #{} ({})", numbers.entered, member.report->call);
+        wait.call = numbers.numberOf(numbers.entered) == 0
+                        ? "the set-up"
+                        : fmt::format("call #{} ({})", numbers.numberOf(numbers.entered),
+                                      member.report->call);
       wait.seconds = std::max(wait.seconds, numbers.stalledFor);
       wait.waiters.push_back(member.rank);
       if (!numbers.isBlocked) wait.unblocked.push_back(member.rank);

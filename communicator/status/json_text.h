@@ -1,12 +1,13 @@
 #pragma once
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/escape.h"
+#include "core/names.h"
 
 namespace wigwag::detail::status {
 
@@ -19,13 +20,13 @@ class JsonObject {
   template <class Number>
     requires std::is_arithmetic_v<Number>
   JsonObject& add(std::string_view key, Number number) {
-    return addJson(key, fmt::to_string(number));
+    return addJson(key, fmt::format("{}", number));
   }
   JsonObject& add(std::string_view key, const JsonObject& object) {
     return addJson(key, object.text());
   }
   JsonObject& add(std::string_view key, const std::vector<int>& numbers) {
-    return addJson(key, fmt::format("[{}]", fmt::join(numbers, ",")));
+    return addJson(key, fmt::format("[{}]", joinNumbers(numbers, ",")));
   }
   JsonObject& add(std::string_view key, const std::vector<JsonObject>& objects) {
     std::string list;
@@ -38,8 +39,7 @@ class JsonObject {
 
  private:
   JsonObject& addJson(std::string_view key, std::string_view json) {
-    fmt::format_to(std::back_inserter(members_), "{}\"{}\":{}", members_.empty() ? "" : ",", key,
-                   json);
+    members_ += fmt::format("{}\"{}\":{}", members_.empty() ? "" : ",", key, json);
     return *this;
   }
 

@@ -12,8 +12,8 @@ JsonObject jsonOf(const Job& job, const Job::Group& group) {
         .add("rank", member.rank->rank)
         .add("group_rank", index)
         .add("state", nameOf(member.rank->numbers.state))
-        .add("calls_entered", numbers.entered)
-        .add("calls_finished", numbers.finished)
+        .add("calls_entered", numbers.numberOf(numbers.entered))
+        .add("calls_finished", numbers.numberOf(numbers.finished))
         .add("latest_call", member.report->call)
         .add("delay_caused_seconds", numbers.delay.inAll)
         .add("delay_caused_lately_seconds", numbers.delay.lately);

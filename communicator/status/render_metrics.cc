@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <map>
@@ -69,12 +69,13 @@ void addGroups(Metrics& metrics, const Job& job, std::string_view ofJob) {
                 int{!group.failure.empty()});
     for (const auto& [index, member] : group.members) {
       if (!member.rank->isRunning()) continue;
+      const GroupReport::Numbers& numbers = member.report->numbers;
       const std::string ofMember = fmt::format("{},rank=\"{}\"", labels, member.rank->rank);
       metrics.add("calls_total", "The collectives that the rank has finished.", ofMember,
-                  member.report->numbers.finished);
+                  numbers.numberOf(numbers.finished));
       metrics.add("delay_caused_seconds_total",
                   "How long the others have waited for the rank to come.", ofMember,
-                  member.report->numbers.delay.inAll);
+                  numbers.delay.inAll);
     }
   }
 }

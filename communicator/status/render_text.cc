@@ -1,4 +1,4 @@
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <functional>
@@ -65,7 +65,8 @@ std::string groupTable(const Job& job, std::size_t most) {
   const auto finishedIn = [](const Job::Group& group) {
     std::set<std::uint64_t> counts;
     for (const auto& [index, member] : group.members) {
-      if (member.rank->isRunning()) counts.insert(member.report->numbers.finished);
+      const GroupReport::Numbers& numbers = member.report->numbers;
+      if (member.rank->isRunning()) counts.insert(numbers.numberOf(numbers.finished));
     }
     return counts.empty() ? std::set<std::uint64_t>{0} : counts;
   };
@@ -77,8 +78,8 @@ std::string groupTable(const Job& job, std::size_t most) {
       },
       [&](const Job::Group& group) -> Row {
         const std::set<std::uint64_t> counts = finishedIn(group);
-        return {group.name, fmt::to_string(group.size),
-                fmt::to_string(*counts.begin()) +
+        return {group.name, std::to_string(group.size),
+                std::to_string(*counts.begin()) +
                     (counts.size() > 1 ? fmt::format(" to {}", *counts.rbegin()) : ""),
                 describeProgress(job, group)};
       });
@@ -96,7 +97,7 @@ std::string rankTable(const Snapshot& snapshot, std::size_t most) {
       },
       [](const Job::Rank& rank) {
         const RankReport::Numbers& numbers = rank.numbers;
-        Row row{fmt::to_string(rank.rank), rank.hostName, fmt::to_string(numbers.pid),
+        Row row{std::to_string(rank.rank), rank.hostName, std::to_string(numbers.pid),
                 std::string(nameOf(numbers.state))};
         if (!rank.isRunning()) return row;
         row.insert(row.end(), {describeShare(numbers.inCalls / numbers.window),
@@ -124,7 +125,7 @@ std::string linkTable(const Job& job, std::size_t most) {
                 numbers.rate.bytesPerSecond > 0 ? describeBytes(numbers.rate.bytesPerSecond) + "/s"
                                                 : "-",
                 describeBytes(numbers.faults.resentBytes),
-                fmt::to_string(numbers.faults.linkBreaks),
+                std::to_string(numbers.faults.linkBreaks),
                 link.report->whyDown.empty() ? "" : "down"};
       });
 }

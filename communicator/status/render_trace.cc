@@ -124,7 +124,9 @@ class TraceWriter {
     const Clock::time_point end =
         std::max(call.begin, isFinished ? call.end : member.rank->numbers.madeAt);
     addSlice("collective", nameOf(call.collective), call.begin, end)
-        .add("args", argumentsOf(call).add("call", call.sequence).add("finished", isFinished));
+        .add("args", argumentsOf(call)
+                         .add("call", member.report->numbers.numberOf(call.sequence))
+                         .add("finished", isFinished));
     if (last.known < group.size) return;
     const Clock::duration origin = originOf(*member.report, call);
     const Clock::time_point allCame =
@@ -139,7 +141,7 @@ class TraceWriter {
     const auto peer = group.members.find(call.peer);
     const std::string name =
         fmt::format("{} rank {}", call.kind == CallRecord::Kind::kSend ? "send to" : "receive from",
-                    peer != group.members.end() ? fmt::to_string(peer->second.rank->rank) : "?");
+                    peer != group.members.end() ? std::to_string(peer->second.rank->rank) : "?");
     const JsonObject id = JsonObject().add("local", fmt::format("{:#x}", events_.size()));
     addEvent("b", "message", name, call.begin)
         .add("id2", id)

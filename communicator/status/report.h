@@ -4,6 +4,7 @@
 
 #include <wigwag/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -51,8 +52,14 @@ struct GroupReport {
     bool isBlocked = false;        // a caller waits for the collective, and does no other work
     std::uint64_t entered = 0;
     std::uint64_t finished = 0;
-    double stalledFor = 0;  // in collective `entered`, with nothing moving
+    std::uint64_t setUpCalls = 0;  // which those two include
+    double stalledFor = 0;         // in collective `entered`, with nothing moving
     DelayCaused delay;
+
+    // As the user counts. 0 for a call of the set-up.
+    std::uint64_t numberOf(std::uint64_t sequence) const {
+      return sequence - std::min(sequence, setUpCalls);
+    }
   };
 
   Numbers numbers;

@@ -66,7 +66,7 @@ std::optional<fault::Failure> diagnoseMismatch(const fault::GroupHealth& health,
   }
   const bool isTimeUp = Clock::now() >= reportedAt + timing::kAnswerTime;
   if (versions.size() > 1 && (known == roster.size() || isTimeUp))
-    return fault::blameMismatch(own.number, versions, roster);
+    return fault::blameMismatch(own.number, fmt::format("call #{}", own.number), versions, roster);
   if (!isTimeUp) return std::nullopt;
   return fault::Failure{fault::Failure::Kind::kMismatch, others,
                         fmt::format("{} on the GPU differs between {} and rank {}", nameOfCall(own),

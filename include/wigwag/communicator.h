@@ -167,6 +167,10 @@ class WIGWAG_API Communicator {
   void run(const CollectiveOp& op);
   Request runAsync(const CollectiveOp& op);
 
+  /// For a framework's own collectives, which it makes before its user's. They take no number, and
+  /// errors call them "set-up".
+  void runForSetUp(const CollectiveOp& op);
+
   // Point-to-point messages. They are not ordered with the collectives, but those with one source
   // and tag arrive in order.
 

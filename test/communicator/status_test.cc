@@ -237,6 +237,32 @@ TEST(GlobalRanks, MustBeOneForEachMember) {
   }
 }
 
+TEST_P(Status, CountsAndCitesOnlyTheUsersCalls) {
+  std::latch isSetUp(1);
+  std::latch over(1);
+  runRanks(2, GetParam(), [&](Communicator& world) {
+    std::array value{1};
+    world.runForSetUp({.collective = Collective::kAllreduce,
+                       .input = std::span(value),
+                       .output = std::span(value)});
+    EXPECT_EQ(value[0], 2);
+    EXPECT_EQ(world.recentCalls(), "");
+    if (world.rank() == 1) {
+      isSetUp.count_down();
+      over.wait();
+      return void(errorOf<Error>([&] { world.barrier(); }));
+    }
+    EXPECT_EQ(world.finishedCalls(), 0U);
+    isSetUp.wait();
+    world.setTimeout(50ms);
+    EXPECT_THAT(errorOf<TimeoutError>([&] { world.barrier(); }).what(),
+                ContainsRegex("^barrier #1 on rank 0: .* has not made call #1; no collective was "
+                              "entered there yet$"));
+    EXPECT_EQ(world.recentCalls(), "#1 barrier (unfinished)\n");
+    over.count_down();
+  });
+}
+
 TEST(Timeouts, AreNamedForTheSettingThatApplied) {
   const auto errorWith = [](const std::string& name) {
     std::string text;

@@ -88,7 +88,7 @@ def test_a_reconfigured_subgroup_has_the_global_ranks_of_its_new_members(me: Ran
 def test_a_grown_and_a_shrunk_job_do_not_count_the_backends_own_calls(me: Rank) -> None:
     store = start(me, 2)
     admit(me, store, [2])
-    assert "broadcast" not in wigwag.recent_calls()
+    assert (wigwag.recent_calls(), wigwag.finished_calls()) == ("", 0)
     pair = dist.new_group([1, 2], group_desc="grown")
     me.barrier()
     if me.rank != 0:

@@ -59,12 +59,15 @@ Communicator connectThrough(const Backend::StorePtr& store, int rank, int size,
   });
 }
 
-std::string textOfRankZero(Communicator& group, std::string text) {
-  if (group.rank() != 0) text.clear();
+void setUpInPlace(Communicator& group, Collective collective, Buffer data) {
+  group.runForSetUp({.collective = collective, .input = data, .output = data});
+}
+
+std::string broadcastText(Communicator& group, std::string text) {
   std::array length{text.size()};
-  orAcrossRanks(group, std::as_writable_bytes(std::span(length)));
+  setUpInPlace(group, Collective::kBroadcast, std::span(length));
   text.resize(length.front());
-  orAcrossRanks(group, std::as_writable_bytes(std::span(text)));
+  setUpInPlace(group, Collective::kBroadcast, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
@@ -246,14 +249,7 @@ void Backend::connectChosenDevices(std::optional<int> device, int deviceCount) {
   const std::shared_ptr<TorchGroup> open = group();
   // A rank on device 0 of several may not have chosen yet. Any rank on another shows that all have.
   std::array<bool, 3> any{!device || !open->cuda(), deviceCount > 1, device.value_or(0) != 0};
-  try {
-    orAcrossRanks(open->host().communicator(), std::as_writable_bytes(std::span(any)));
-  } catch (const Error&) {
-    // A rank that is ahead may have failed the group. The first call reports that, as it does
-    // there.
-    if (getError() == c10d::ErrorType::SUCCESS) throw;
-    return;
-  }
+  setUpInPlace(open->host().communicator(), Collective::kAllreduce, std::span(any));
   const auto [anyWithoutCuda, anyHasChoice, anyHasChosen] = any;
   if (!device || anyWithoutCuda || (anyHasChoice && !anyHasChosen)) return;
   open->cuda()->connect(at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(*device)));
@@ -365,9 +361,10 @@ Backend::Shrunk Backend::shrinkToSurvivors() {
   std::vector<int> originalRanks;
   for (;;) {
     try {
-      originalRanks.assign(survivors.size(), 0);
-      originalRanks[survivors.rank()] = originalRanks_[rank_];
-      orAcrossRanks(survivors, std::as_writable_bytes(std::span(originalRanks)));
+      originalRanks.resize(survivors.size());
+      survivors.runForSetUp({.collective = Collective::kAllgather,
+                             .input = std::span(originalRanks_).subspan(rank_, 1),
+                             .output = std::span(originalRanks)});
       break;
     } catch (const Error&) {
       survivors = survivors.shrink();
@@ -400,7 +397,7 @@ Backend::Grown Backend::grow(const StorePtr& store, int count, std::string setti
   Communicator grown = open->host().communicator().grow(std::make_shared<TorchStore>(store), count);
   open->markFailureReported();
   try {
-    settings = textOfRankZero(grown, settings);
+    settings = broadcastText(grown, settings);
   } catch (const Error&) {  // the old group is gone, so the new one's next call reports this
   }
   return {c10::make_intrusive<Backend>(std::move(grown), store, timeout_), std::move(settings)};
@@ -408,7 +405,7 @@ Backend::Grown Backend::grow(const StorePtr& store, int count, std::string setti
 
 Backend::Grown Backend::join(const StorePtr& store, std::chrono::milliseconds timeout) {
   Communicator grown = Communicator::join(std::make_shared<TorchStore>(store), optionsFor(timeout));
-  std::string settings = textOfRankZero(grown, {});
+  std::string settings = broadcastText(grown, {});
   return {c10::make_intrusive<Backend>(std::move(grown), store, timeout), std::move(settings)};
 }
 

@@ -10,8 +10,7 @@
 namespace wigwag::python {
 namespace {
 
-constexpr std::int64_t kSetUpTag = std::int64_t{1} << 40;  // torch's tags have 32 bits
-constexpr std::size_t kLongestName = 200;                  // that the library takes
+constexpr std::size_t kLongestName = 200;  // that the library takes
 constexpr std::size_t kMostRanksListed = 16;
 
 template <class... Classes>
@@ -19,16 +18,6 @@ void throwAsClassOf(const Error& error, const std::string& message) {
   ((dynamic_cast<const Classes*>(&error) != nullptr ? throw Classes(message, error.ranks())
                                                     : void()),
    ...);
-}
-
-// With `prefix`, and without citing a message that the program has not sent.
-[[noreturn]] void rethrowForSetUp(const Error& error, const std::string& prefix) {
-  std::string message = error.what();
-  if (message.starts_with("send on ") || message.starts_with("receive on "))
-    message.replace(0, message.find(' '), "set-up");
-  throwAsClassOf<ArgumentError, SetupError, PeerError, TimeoutError, MismatchError, AbortError,
-                 ResourceError>(error, prefix + message);
-  throw;
 }
 
 // A SetupError counts the ranks within the group, so this translates the first that is at fault.
@@ -58,22 +47,10 @@ Communicator settingUp(const GroupIdentity& identity,
                        const std::function<Communicator()>& form) try {
   return form();
 } catch (const Error& error) {
-  rethrowForSetUp(error, identity.globalRanks.empty() ? "" : cannotMake(identity, error) + ": ");
-}
-
-// After the round of distance d, a rank has the values of the 2d ranks up to its own.
-void orAcrossRanks(Communicator& group, std::span<std::byte> values) try {
-  const int size = group.size();
-  std::vector<std::byte> theirs(values.size());
-  for (int distance = 1; distance < size; distance *= 2) {
-    const Request arrival =
-        group.receiveAsync(std::span(theirs), (group.rank() + size - distance) % size, kSetUpTag);
-    group.send(values, (group.rank() + distance) % size, kSetUpTag);
-    arrival.wait();
-    std::ranges::transform(values, theirs, values.begin(), std::bit_or());
-  }
-} catch (const Error& error) {
-  rethrowForSetUp(error, "");
+  if (identity.globalRanks.empty()) throw;
+  throwAsClassOf<ArgumentError, SetupError, PeerError, TimeoutError, MismatchError, AbortError,
+                 ResourceError>(error, c10::str(cannotMake(identity, error), ": ", error.what()));
+  throw;
 }
 
 }  // namespace wigwag::python

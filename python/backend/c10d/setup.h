@@ -2,9 +2,7 @@
 
 #include <wigwag/communicator.h>
 
-#include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -24,9 +22,5 @@ struct GroupIdentity {
 
 // Runs `form`, which makes that group, and has its errors say which group it was.
 Communicator settingUp(const GroupIdentity& identity, const std::function<Communicator()>& form);
-
-// Gives every rank the bitwise or of all ranks' `values`. It sends messages, to the neighbours
-// alone, since a collective would take a number among the program's own.
-void orAcrossRanks(Communicator& group, std::span<std::byte> values);
 
 }  // namespace wigwag::python
