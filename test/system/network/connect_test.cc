@@ -350,7 +350,7 @@ TEST_F(Lab, ATimeoutTellsACutLinkFromAFrozenRank) {
     checkAllreduce(world);
   };
   const auto blamesTheLink =
-      AllOf(HasSubstr("WIGWAG_TIMEOUT"), HasSubstr("rank 2 ("), HasSubstr("is unreachable"));
+      AllOf(HasSubstr("Options::timeout"), HasSubstr("rank 2 ("), HasSubstr("is unreachable"));
   EXPECT_THAT(run(job), testing::ElementsAre(blamesTheLink, blamesTheLink, ""));
 }
 
