@@ -38,10 +38,15 @@ std::vector<std::weak_ptr<Context>>& threadContexts() {
 }  // namespace
 
 std::shared_ptr<Context> Context::forThisThread(const Options& options) {
+  std::shared_ptr<Context> context = findForThisThread(options);
+  return context ? std::move(context) : renewForThisThread(options);
+}
+
+std::shared_ptr<Context> Context::findForThisThread(const Options& options) {
   for (const auto& weak : threadContexts()) {
     if (auto context = weak.lock(); context && context->serves(options)) return context;
   }
-  return renewForThisThread(options);
+  return nullptr;
 }
 
 std::shared_ptr<Context> Context::renewForThisThread(const Options& options) {
@@ -183,7 +188,8 @@ void Context::onStatusRequest(std::uint64_t client, std::string_view request) {
 status::Monitor& Context::monitor() {
   if (monitor_) return *monitor_;
   meshIsSet_.wait();
-  return monitor_.emplace(*mesh_, router_, budget_, [this] { return multiplexers(); });
+  return monitor_.emplace(*mesh_, router_, pendingGroups_, budget_,
+                          [this] { return multiplexers(); });
 }
 
 void Context::onDrainRequest(mesh::Peer& from) { multiplexerFor(from).drainLink(); }

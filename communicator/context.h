@@ -28,6 +28,8 @@ class Context final : private mesh::MeshObserver {
   // The one that this thread's earlier groups use, if their network options were the same. Ranks
   // that are threads of one process so get one each.
   static std::shared_ptr<Context> forThisThread(const Options& options);
+  // The same, or null if there is none yet.
+  static std::shared_ptr<Context> findForThisThread(const Options& options);
   // One with a new identity, which this thread's later groups use in place of any earlier.
   static std::shared_ptr<Context> renewForThisThread(const Options& options);
 
@@ -39,6 +41,7 @@ class Context final : private mesh::MeshObserver {
   MemoryBudget& budget() noexcept { return budget_; }
 
   fault::ControlRouter& router() noexcept { return router_; }
+  status::PendingGroups& pendingGroups() noexcept { return pendingGroups_; }
   std::size_t groupCount() const { return router_.size(); }
   // Takes it out of the router, and forgets what arrived for it and was never received.
   void removeGroup(std::uint64_t id);
@@ -75,6 +78,7 @@ class Context final : private mesh::MeshObserver {
   std::shared_ptr<progress::ProgressEngine> engine_;
 
   fault::ControlRouter router_;
+  status::PendingGroups pendingGroups_;
 
   mutable Mutex mutex_;
   ConditionVariable peerEvent_;

@@ -20,7 +20,7 @@ BlockedCallers::Entry::~Entry() {
 void BlockedCallers::notePayloadMoved(int peer, Clock::time_point time) {
   const MutexLock lock(mutex_);
   for (const Entry* entry = first_; entry != nullptr; entry = entry->next_) {
-    if (entry->wait_.peer == peer) entry->wait_.since = std::max(entry->wait_.since, time);
+    if (entry->wait_.peer == peer) entry->wait_.movedAt = std::max(entry->wait_.movedAt, time);
   }
 }
 
@@ -35,7 +35,7 @@ std::vector<BlockedCallers::Wait> BlockedCallers::all() const {
 control::Diagnosis::Waits BlockedCallers::longerThan(Clock::duration time) const {
   control::Diagnosis::Waits waits;
   for (const Wait& wait : all()) {
-    if (Clock::now() - wait.since < time) continue;
+    if (Clock::now() - wait.movedAt < time) continue;
     waits.isInCollective = waits.isInCollective || !wait.message;
     if (wait.peer) waits.peers.insert(*wait.peer);
   }

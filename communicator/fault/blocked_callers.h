@@ -17,7 +17,8 @@ class BlockedCallers {
     std::optional<status::MessageWait::Kind> message{};  // nothing for a collective
     // Of a message. A receive from any of several ranks depends on none of them.
     std::optional<int> peer{};
-    Clock::time_point since = Clock::now();  // or since a payload to or from `peer` last moved
+    Clock::time_point begin = Clock::now();
+    Clock::time_point movedAt = begin;  // a payload to or from `peer`
   };
 
   // Lists one wait for as long as it exists. It allocates nothing, since a wait must not fail.

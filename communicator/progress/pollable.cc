@@ -73,7 +73,8 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
     call.sleepUntil(Deadline::max());
     throw;
   }
-  if (described.message) health_->activity().addMessageWait(Clock::now() - wait.since);
+  if (described.message)
+    health_->activity().addMessageWait(described.peer, Clock::now() - wait.since);
 }
 
 void Pollable::driveUntil(const Completion& call, Deadline deadline) {

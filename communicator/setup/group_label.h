@@ -26,6 +26,7 @@ class GroupLabel {
   int globalRank(int rank) const {
     return globalRanks_.empty() ? rank : globalRanks_[static_cast<std::size_t>(rank)];
   }
+  bool isWorld() const { return globalRanks_.empty(); }
   bool isForGpu() const { return isForGpu_; }
 
   void setName(std::string name) const;

@@ -17,6 +17,7 @@
 #include "communicator/setup/failure_detector.h"
 #include "communicator/setup/neighbour_exchange.h"
 #include "communicator/setup/peer_info.h"
+#include "core/log.h"
 #include "core/os/system.h"
 #include "rendezvous/bootstrap/store_allgather.h"
 
@@ -151,7 +152,16 @@ class StoreSetup {
 
 }  // namespace
 
-GroupResources agreeAtStore(const StoreInitArgs& args, const Options& options) {
+// In a job that runs already, its monitor follows the wait, and rank 0 need not warn of it.
+GroupResources agreeAtStore(StoreInitArgs args, const Options& options) {
+  std::shared_ptr<const void> pending;
+  if (const auto context =
+          args.context ? args.context : communicator::Context::findForThisThread(options);
+      context && context->groupCount() > 0) {
+    pending =
+        context->pendingGroups().add({args.label, args.rank, args.size, stallWarningOf(options)});
+    args.waiting.stallWarning = {};
+  }
   return StoreSetup(args, options).run();
 }
 

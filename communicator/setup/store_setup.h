@@ -26,6 +26,6 @@ struct StoreInitArgs {
 };
 
 // If one rank cannot do its part, is missing or dies, all of them throw.
-GroupResources agreeAtStore(const StoreInitArgs& args, const Options& options);
+GroupResources agreeAtStore(StoreInitArgs args, const Options& options);
 
 }  // namespace wigwag::detail::setup

@@ -31,6 +31,7 @@ void Activity::begin(std::uint64_t sequence, const call::Signature& signature,
 
 void Activity::beginLocked(std::uint64_t sequence, const call::Signature& signature,
                            Clock::time_point time) {
+  latestBegin_ = time;
   latestIndex_ = written_++;
   recordAt(latestIndex_) = latest_ = {.sequence = sequence,
                                       .begin = time,
@@ -49,7 +50,7 @@ void Activity::end(Clock::time_point time) noexcept {
 void Activity::endLocked(Clock::time_point time) {
   latest_.end = time;
   if (latestIndex_ >= oldest()) recordAt(latestIndex_).end = time;
-  inCalls_.add(time, secondsOf(time - latest_.begin));
+  inCalls_.addTime(latest_.begin, time);
   isRunning_ = false;
   needsTick_.store(true, std::memory_order_relaxed);
 }
@@ -76,13 +77,22 @@ void Activity::addMessage(const CallRecord& message) noexcept {
   const MutexLock lock(mutex_);
   CallRecord& record = recordAt(written_++) = message;
   record.sequence = latest_.sequence;
+  latestBegin_ = std::max(latestBegin_, record.begin);
   if (record.end == Clock::time_point()) record.end = Clock::now();
   needsTick_.store(true, std::memory_order_relaxed);
 }
 
-void Activity::addMessageWait(Clock::duration time) noexcept {
+// A weighted majority vote finds the peer, if one has more than half of the time.
+void Activity::addMessageWait(std::optional<int> peer, Clock::duration time) noexcept {
+  const Clock::time_point now = Clock::now();
   const MutexLock lock(mutex_);
-  inCalls_.add(Clock::now(), secondsOf(time));
+  inCalls_.addTime(now - time, now);
+  if (!peer) return;
+  if (*peer != mostAwaited_ && time > lead_) {
+    mostAwaited_ = *peer;
+    lead_ = -lead_;
+  }
+  lead_ = std::min(lead_ + (*peer == mostAwaited_ ? time : -time), timing::kRecentPeriod);
 }
 
 void Activity::growIfBusy() {
@@ -150,9 +160,15 @@ void Activity::compareWith(const std::vector<LongCall>& theirs, Clock::duration 
   needsTick_.store(true, std::memory_order_relaxed);
 }
 
-std::optional<Clock::time_point> Activity::stalledSince() const {
+std::optional<Activity::Running> Activity::running() const {
   const MutexLock lock(mutex_);
-  return isRunning_ ? std::optional(movedAt_.load(std::memory_order_relaxed)) : std::nullopt;
+  if (!isRunning_) return std::nullopt;
+  return Running{latest_.begin, movedAt_.load(std::memory_order_relaxed)};
+}
+
+Clock::time_point Activity::latestBegin() const {
+  const MutexLock lock(mutex_);
+  return latestBegin_;
 }
 
 double Activity::timeInCallsLately(Clock::time_point now) const {
@@ -166,6 +182,7 @@ void Activity::report(GroupReport& report, Clock::time_point now, std::size_t mo
   GroupReport::Numbers& numbers = report.numbers;
   numbers.finished = onDevice_ ? latest_.sequence - (isRunning_ ? 1 : 0) : history_.finished();
   numbers.entered = onDevice_ ? latest_.sequence : history_.entered();
+  numbers.mostAwaited = mostAwaited_;
   numbers.setUpCalls = history_.setUpCalls();
   numbers.isTimedOnDevice = onDevice_.has_value();
   if (const auto signature = onDevice_ ? onDevice_ : history_.find(numbers.entered))

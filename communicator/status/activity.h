@@ -27,6 +27,11 @@ class Activity {
     Clock::time_point end;
   };
 
+  struct Running {
+    Clock::time_point begin;
+    Clock::time_point movedAt;
+  };
+
   Activity(const call::CallHistory& history, std::size_t neighbours);
   Activity(const Activity&) = delete;
   Activity& operator=(const Activity&) = delete;
@@ -53,7 +58,7 @@ class Activity {
   // For a message that has ended, just now unless it says when. The time of its callers' waits is
   // added separately.
   void addMessage(const CallRecord& message) noexcept;
-  void addMessageWait(Clock::duration time) noexcept;
+  void addMessageWait(std::optional<int> peer, Clock::duration time) noexcept;
 
   // For the mesh's thread.
 
@@ -63,8 +68,10 @@ class Activity {
   // From a neighbour whose clock is `offset` ahead.
   void compareWith(const std::vector<LongCall>& theirs, Clock::duration offset);
 
-  // Since when nothing has moved in the present collective, if there is one.
-  std::optional<Clock::time_point> stalledSince() const;
+  // The present collective, if there is one.
+  std::optional<Running> running() const;
+  // Of any collective, or any message that has ended.
+  Clock::time_point latestBegin() const;
   // All ranks of the group have about the same.
   Clock::time_point start() const { return start_; }
   double timeInCallsLately(Clock::time_point now) const;
@@ -106,6 +113,9 @@ class Activity {
   std::uint64_t toldUpTo_ WIGWAG_GUARDED_BY(mutex_) = 0;  // an index
   Deadline nextTelling_ WIGWAG_GUARDED_BY(mutex_);
   Deadline nextAllowance_ WIGWAG_GUARDED_BY(mutex_);
+  Clock::time_point latestBegin_ WIGWAG_GUARDED_BY(mutex_);
+  int mostAwaited_ WIGWAG_GUARDED_BY(mutex_) = -1;
+  Clock::duration lead_ WIGWAG_GUARDED_BY(mutex_){};  // of that peer over all others
   RecentSum inCalls_ WIGWAG_GUARDED_BY(mutex_);
   Lateness lateness_ WIGWAG_GUARDED_BY(mutex_);
 };

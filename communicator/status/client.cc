@@ -8,9 +8,9 @@
 #include <list>
 #include <set>
 
+#include "core/log.h"
 #include "core/os/socket.h"
 #include "transport/connect/framed_socket.h"
-#include "transport/connect/tls.h"
 
 namespace wigwag::detail::status {
 namespace {
@@ -65,13 +65,14 @@ class StatusClient {
 
   // The backlog of one that has long been frozen is full.
   void dial(const connect::Endpoint& endpoint, bool isWanted) {
-    if (!dialled_.insert(endpoint.id).second || heardOf_.contains(endpoint.id)) return;
-    os::FileDescriptor socket = os::startConnect(endpoint.unixAddress());
+    if (!dialled_.emplace(endpoint.pid, endpoint.id).second || heardOf_.contains(endpoint.id))
+      return;
+    os::FileDescriptor socket = os::startConnect(endpoint.statusAddress());
     if (socket ? !os::isSameUser(socket) : errno != EAGAIN) return;
     Mesh& mesh = meshes_.emplace_back(Mesh{endpoint, isWanted});
     if (!socket) return;
     mesh.connection = std::make_unique<connect::FramedSocket>(
-        poller_, connect::makeStream(std::move(socket), nullptr, connect::Tls::Side::kCaller),
+        poller_, std::make_unique<connect::SocketStream>(std::move(socket)),
         /*isTcp=*/false);
     mesh.connection->onReadable([this, &mesh] { read(mesh); });
     mesh.connection->send(FrameType::kStatusPing);
@@ -94,10 +95,12 @@ class StatusClient {
     if (!heardOf_.contains(mesh.endpoint.id)) takeAnswer(mesh, frame->payload);
   }
 
-  void takeAnswer(const Mesh& from, std::string_view answer) {
+  void takeAnswer(Mesh& from, std::string_view answer) {
     WireReader reader(answer);
     if (const std::string version = reader.getString(); version != WIGWAG_VERSION) {
-      throw Error(
+      from.hasEnded = true;
+      return writeLog(
+          LogLevel::kWarn,
           fmt::format("process {} runs Wigwag {}, so ask it with that version and not with {}",
                       from.endpoint.pid, version, WIGWAG_VERSION));
     }
@@ -151,7 +154,7 @@ class StatusClient {
   const Clock::duration patience_;
   connect::Poller poller_;
   std::list<Mesh> meshes_;  // the wanted ones first
-  std::set<std::uint64_t> dialled_;
+  std::set<std::pair<int, std::uint64_t>> dialled_;
   std::set<std::uint64_t> heardOf_;
   Mesh* asked_ = nullptr;
   std::vector<std::vector<RankReport>> jobs_;

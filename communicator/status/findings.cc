@@ -23,6 +23,8 @@ constexpr std::size_t kMostOfAKind = 3;
 // A rank is late if its habit costs this share of the time, or if one delay was this long.
 constexpr double kLeastLateShare = 0.02;
 constexpr double kLeastSingleDelay = 5;
+// Or if ranks that spend this share of their time in calls wait for its messages.
+constexpr double kLeastPipelineShare = 0.5;
 
 // A link is slow if the usual one is this much faster, and it is waited for this share of the time.
 constexpr double kLeastSlowdown = 4;
@@ -139,14 +141,11 @@ void addSlowLinks(const Job& job, std::vector<Finding>& findings) {
 // Then it spends as long in calls as those that wait for it. A rank that is late by itself does
 // not.
 void addLateRanks(const Job& job, std::vector<Finding>& findings) {
-  const auto shareInCalls = [](const Job::Rank& rank) {
-    return rank.numbers.inCalls / rank.numbers.window;
-  };
   std::map<const Job::Rank*, std::pair<double, std::string>> late;
   for (const Job::Group& group : job.groups) {
     std::vector<double> shares;
     for (const auto& [index, member] : group.members) {
-      if (member.rank->isRunning()) shares.push_back(shareInCalls(*member.rank));
+      if (member.rank->isRunning()) shares.push_back(member.rank->shareInCalls());
     }
     if (shares.empty() || !group.failure.empty()) continue;
     const double usual = quantileOf(shares, 2);
@@ -166,7 +165,7 @@ void addLateRanks(const Job& job, std::vector<Finding>& findings) {
         text = fmt::format("has lately come {} late to a call of {}", describeTime(delay.longest),
                            group.name);
       }
-      if (usual - shareInCalls(*member.rank) < share / 2) continue;
+      if (usual - member.rank->shareInCalls() < share / 2) continue;
       late[member.rank] = std::max(late[member.rank], std::pair(share, std::move(text)));
     }
   }
@@ -184,6 +183,34 @@ void addLateRanks(const Job& job, std::vector<Finding>& findings) {
   findings.back().ranks = numbersOf(ranks);
   ranks.erase(ranks.begin());
   findings.back().text += fmt::format(", and {} are late too", describeRanks(numbersOf(ranks)));
+}
+
+// The stages of a pipeline wait for messages by design, but not most of the time.
+void addSlowStage(const Job& job, std::vector<Finding>& findings) {
+  std::vector<double> shares;
+  for (const Job::Rank& rank : job.ranks) {
+    if (rank.isRunning()) shares.push_back(rank.shareInCalls());
+  }
+  const double usual = shares.empty() ? 0 : quantileOf(shares, 2);
+  std::set<const Job::Rank*> slow;
+  for (const Job::Group& group : job.groups) {
+    for (const auto& [index, member] : group.members) {
+      const auto awaited = group.members.find(member.report->numbers.mostAwaited);
+      if (awaited == group.members.end() || member.rank->numbers.inCalls < kLeastSingleDelay)
+        continue;
+      const Job::Rank* const rank = awaited->second.rank;
+      if (usual > kLeastPipelineShare && rank->isRunning() && rank->shareInCalls() < usual / 2)
+        slow.insert(rank);
+    }
+  }
+  if (slow.empty()) return;
+  const Job::Rank* const slowest = *std::ranges::min_element(slow, {}, &Job::Rank::shareInCalls);
+  const std::vector<int> ranks = numbersOf({slow.begin(), slow.end()});
+  findings.push_back({Finding::Kind::kLate, ranks,
+                      fmt::format("the others wait for the messages of {}: they spend {} of their "
+                                  "time in calls, and {} only {}",
+                                  describeRanks(ranks), describeShare(usual), slowest->identify(),
+                                  describeShare(slowest->shareInCalls()))});
 }
 
 }  // namespace
@@ -224,12 +251,14 @@ std::string describeState(const Ranks& ranks) {
 
 std::vector<Finding> findAll(const Job& job) {
   std::vector<Finding> findings;
+  if (job.groups.empty()) return findings;
   addFailures(job, findings);
   if (std::optional<Finding> stall = findStall(job, secondsOf(timing::kShortestStall)))
     findings.push_back(std::move(*stall));
   addSilentRanksAndLinks(job, findings);
   addSlowLinks(job, findings);
   addLateRanks(job, findings);
+  if (findings.empty()) addSlowStage(job, findings);
   return findings;
 }
 

@@ -30,7 +30,9 @@ std::map<std::uint64_t, RankReport> mergeByRank(std::vector<RankReport> reports)
 }
 
 std::string groupNameOf(const GroupReport& report) {
-  return fmt::format("{}{}", report.label.empty() ? "the world" : "group " + report.label,
+  return fmt::format("{}{}",
+                     report.label.empty() ? (report.numbers.isPending ? "a new world" : "the world")
+                                          : "group " + report.label,
                      report.numbers.isForGpu ? " on the GPU" : "");
 }
 
@@ -57,13 +59,14 @@ Job::Job(std::vector<RankReport> reports) {
     }
   }
   const auto importance = [&](const GroupReport& group) {
-    return std::tuple(!failed.contains(group.numbers.id), group.numbers.size,
-                      !group.numbers.isForGpu, group.label.empty(), group.numbers.id);
+    return std::tuple(!group.numbers.isPending, !failed.contains(group.numbers.id),
+                      group.numbers.size, !group.numbers.isForGpu, group.label.empty(),
+                      group.numbers.id);
   };
   for (auto& [id, report] : mergeByRank(std::move(reports))) {
     const int rank =
         report.groups.empty()
-            ? 0
+            ? -1
             : std::ranges::max_element(report.groups, {}, importance)->numbers.globalRank;
     ranks.push_back({std::move(report), rank});
   }
@@ -87,8 +90,9 @@ Job::Job(std::vector<RankReport> reports) {
   for (auto& [id, group] : byId) groups.push_back(std::move(group));
   std::ranges::stable_sort(groups, {}, [](const Group& group) {
     const Member& first = group.members.begin()->second;
-    return std::tuple(!group.failure.empty(), -group.size, first.report->numbers.isForGpu,
-                      !first.report->label.empty(), first.rank->rank);
+    return std::tuple(first.report->numbers.isPending, !group.failure.empty(), -group.size,
+                      first.report->numbers.isForGpu, !first.report->label.empty(),
+                      first.rank->rank);
   });
   if (!groups.empty()) unheardRanks = std::max(0, groups[0].size - static_cast<int>(ranks.size()));
 
@@ -98,6 +102,21 @@ Job::Job(std::vector<RankReport> reports) {
         links.push_back({&rank, peer->second, &link});
     }
   }
+}
+
+// A world that is smaller than the job is another job, whose ranks are not these.
+std::vector<const Job::Rank*> Job::absentFrom(const Group& pending,
+                                              const std::vector<int>& expected) const {
+  std::set<const Rank*> present;
+  for (const auto& [index, member] : pending.members) present.insert(member.rank);
+  const std::set<int> listed(expected.begin(), expected.end());
+  std::vector<const Rank*> absent;
+  for (const Rank& rank : ranks) {
+    const bool isExpected =
+        listed.empty() ? pending.size >= groups.front().size : listed.contains(rank.rank);
+    if (isExpected && !present.contains(&rank)) absent.push_back(&rank);
+  }
+  return absent;
 }
 
 std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
@@ -137,6 +156,8 @@ std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
       if (member.report->numbers.entered < sequence) wait.awaited.push_back(member.rank);
     }
     wait.unheardMembers = group.size - static_cast<int>(group.members.size());
+    const GroupReport& any = *group.members.begin()->second.report;
+    if (any.numbers.isPending) wait.awaited = absentFrom(group, any.expected);
     waits.push_back(std::move(wait));
   }
   for (Wait& wait : waits) wait.group = &group;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -12,9 +13,12 @@ namespace wigwag::detail::status {
 // The reports of a job's ranks, put together.
 struct Job {
   struct Rank : RankReport {
-    int rank = 0;  // its global rank, in the largest of its groups that has not failed
+    int rank =
+        0;  // its global rank, in the largest of its groups that has not failed. -1 if it has none.
 
     bool isRunning() const { return numbers.state == RankState::kRunning; }
+    // Of the time, lately. Calls that overlap count twice, up to all of it.
+    double shareInCalls() const { return std::min(numbers.inCalls / numbers.window, 1.0); }
     double delayInAll() const;
     double delayLately() const;
     // "rank 2 (node-b, pid 4711)"
@@ -66,6 +70,9 @@ struct Job {
   std::vector<Link> links;
   std::map<std::uint64_t, std::vector<const Rank*>> hosts;  // by their key
   int unheardRanks = 0;                                     // of the largest group
+
+ private:
+  std::vector<const Rank*> absentFrom(const Group& pending, const std::vector<int>& expected) const;
 };
 
 // The global ranks, in order and each once.

@@ -47,34 +47,73 @@ GroupReport placeIn(const setup::Roster& roster, int rank) {
   return report;
 }
 
-// The start of the longest wait that depends on particular ranks.
-std::optional<Clock::time_point> waitingSince(fault::GroupHealth& group) {
-  if (group.hasFailed()) return std::nullopt;
-  std::optional<Clock::time_point> since = group.activity().stalledSince();
-  for (const fault::BlockedCallers::Wait& wait : group.blockedCallers().all()) {
-    if (wait.peer) since = std::min(since.value_or(wait.since), wait.since);
-  }
-  return since;
+Clock::time_point latestBeginIn(const std::vector<std::shared_ptr<fault::GroupHealth>>& groups) {
+  Clock::time_point latest;
+  for (const auto& group : groups) latest = std::max(latest, group->activity().latestBegin());
+  return latest;
 }
 
-GroupReport reportGroup(fault::GroupHealth& group, Clock::time_point now, std::size_t mostCalls) {
+// If the rank has begun other calls long since, the thread that waits is only a listener.
+std::vector<fault::BlockedCallers::Wait> messageWaitsIn(fault::GroupHealth& group,
+                                                        Clock::time_point latestBegin) {
+  std::vector<fault::BlockedCallers::Wait> waits = group.blockedCallers().all();
+  std::erase_if(waits, [&](const fault::BlockedCallers::Wait& wait) {
+    return !wait.message ||
+           (!group.roster().label.isForGpu() && latestBegin - wait.begin > timing::kShortestStall);
+  });
+  return waits;
+}
+
+// Those that depend on particular ranks.
+std::vector<Activity::Running> waitsIn(fault::GroupHealth& group, Clock::time_point latestBegin) {
+  std::vector<Activity::Running> waits;
+  if (group.hasFailed()) return waits;
+  if (const auto running = group.activity().running()) waits.push_back(*running);
+  for (const fault::BlockedCallers::Wait& wait : messageWaitsIn(group, latestBegin)) {
+    if (wait.peer) waits.push_back({wait.begin, wait.movedAt});
+  }
+  return waits;
+}
+
+void addGroup(RankReport& rank, fault::GroupHealth& group, Clock::time_point latestBegin,
+              std::size_t mostCalls) {
   constexpr std::size_t kMostWaits = 16;
-  GroupReport report = placeIn(group.roster(), group.roster().rank);
+  const Clock::time_point now = rank.numbers.madeAt;
+  GroupReport& report = rank.groups.emplace_back(placeIn(group.roster(), group.roster().rank));
   group.activity().report(report, now, mostCalls);
+  rank.numbers.inCalls += group.activity().timeInCallsLately(now);
   if (const std::optional<fault::Failure> failure = group.failure()) {
     report.failure = failure->cause.substr(0, kMostTextBytes);
     report.numbers.stalledFor = 0;
-    return report;
+    return;
   }
-  report.numbers.isBlocked = report.numbers.isForGpu;
-  for (const fault::BlockedCallers::Wait& wait : group.blockedCallers().all()) {
-    if (!wait.message) {
-      report.numbers.isBlocked = true;
-    } else if (report.messageWaits.size() < kMostWaits) {
+  report.numbers.isBlocked =
+      report.numbers.isForGpu || group.blockedCallers().longerThan({}).isInCollective;
+  for (const fault::BlockedCallers::Wait& wait : messageWaitsIn(group, latestBegin)) {
+    rank.numbers.inCalls += secondsOf(now - std::max(wait.begin, RecentSum::windowStart(now)));
+    if (report.messageWaits.size() < kMostWaits)
       report.messageWaits.push_back(
-          {*wait.message, wait.peer.value_or(-1), secondsOf(now - wait.since)});
-    }
+          {*wait.message, wait.peer.value_or(-1), secondsOf(now - wait.movedAt)});
   }
+}
+
+// It counts as stalled in a call of its set-up.
+GroupReport reportPending(const PendingGroups::Entry& group, Clock::time_point now) {
+  constexpr std::size_t kMostListed = 1024;
+  GroupReport report;
+  GroupReport::Numbers& numbers = report.numbers;
+  numbers.id = mix(0, static_cast<std::uint64_t>(group.size));
+  for (int rank = 0; rank < group.size; ++rank) {
+    numbers.id = mix(numbers.id, static_cast<std::uint64_t>(group.label.globalRank(rank)));
+    if (!group.label.isWorld() && report.expected.size() < kMostListed)
+      report.expected.push_back(group.label.globalRank(rank));
+  }
+  numbers.size = group.size;
+  numbers.rank = group.rank;
+  numbers.isPending = numbers.isBlocked = true;
+  numbers.entered = numbers.setUpCalls = 1;
+  numbers.stalledFor = secondsOf(now - group.since);
+  report.label = group.label.describe();
   return report;
 }
 
@@ -93,10 +132,11 @@ void limitCalls(std::vector<GroupReport>& groups, std::size_t most) {
 }  // namespace
 
 // The ranks check at different moments, so that few start a query at once.
-Monitor::Monitor(mesh::Mesh& mesh, const fault::ControlRouter& router, const MemoryBudget& budget,
-                 Multiplexers multiplexers)
+Monitor::Monitor(mesh::Mesh& mesh, const fault::ControlRouter& router, const PendingGroups& pending,
+                 const MemoryBudget& budget, Multiplexers multiplexers)
     : mesh_(mesh),
       router_(router),
+      pending_(pending),
       budget_(budget),
       multiplexers_(std::move(multiplexers)),
       nextCheck_(Clock::now() +
@@ -106,7 +146,8 @@ Monitor::Groups Monitor::groups() const {
   Groups groups;
   for (const auto& handler : router_.handlers()) {
     auto group = std::dynamic_pointer_cast<fault::GroupHealth>(handler);
-    if (group && !group->hasLeft()) groups.push_back(std::move(group));
+    if (group && !group->hasLeft() && !group->shrinkAgreement().hasDecision())
+      groups.push_back(std::move(group));
   }
   return groups;
 }
@@ -121,8 +162,8 @@ std::vector<mesh::Peer*> Monitor::contacts() const {
 }
 
 RankReport Monitor::reportSelf(const Collector::Query& query) const {
-  const Clock::time_point now = Clock::now();
   RankReport report = identify(mesh_.self());
+  const Clock::time_point now = report.numbers.madeAt;
   RankReport::Numbers& numbers = report.numbers;
   numbers.memoryHeld = budget_.granted();
   numbers.memoryLimit = budget_.limit();
@@ -131,10 +172,14 @@ RankReport Monitor::reportSelf(const Collector::Query& query) const {
   numbers.peakResident = static_cast<std::uint64_t>(usage.ru_maxrss) << 10;
 
   Clock::time_point start = now - timing::kLongCall;
-  for (const auto& group : groups()) {
+  const Groups all = groups();
+  const Clock::time_point latestBegin = latestBeginIn(all);
+  for (const auto& group : all) {
     start = std::min(start, group->activity().start());
-    numbers.inCalls += group->activity().timeInCallsLately(now);
-    report.groups.push_back(reportGroup(*group, now, query.mostCalls));
+    addGroup(report, *group, latestBegin, query.mostCalls);
+  }
+  for (const PendingGroups::Entry& group : pending_.all()) {
+    if (!all.empty()) report.groups.push_back(reportPending(group, now));
   }
   numbers.window = secondsOf(now - std::max(start, RecentSum::windowStart(now)));
   // A rank that others wait for may have made no call in their group. So all ranks keep the same
@@ -179,7 +224,7 @@ RankReport Monitor::reportSilent(const mesh::Peer& contact) const {
   Groups shared = groups();
   std::erase_if(shared, [&](const auto& group) { return group->roster().rankOf(contact) < 0; });
   std::ranges::stable_partition(shared,
-                                [](const auto& group) { return waitingSince(*group).has_value(); });
+                                [](const auto& group) { return !waitsIn(*group, {}).empty(); });
   shared.resize(std::min(shared.size(), kMostGroups));
   for (const auto& group : shared)
     report.groups.push_back(placeIn(group->roster(), group->roster().rankOf(contact)));
@@ -205,10 +250,7 @@ void Monitor::onRequest(std::uint64_t client, std::string_view request) {
 }
 
 Deadline Monitor::onTick(Clock::time_point now) {
-  if (warned_) {
-    const auto group = warned_->group.lock();
-    if (!group || waitingSince(*group) != warned_->since) endWarning();
-  }
+  if (warned_) endWarning();
   if (now >= nextCheck_) {
     nextCheck_ = now + timing::kStallWarningTick;
     checkStalls(now);
@@ -216,14 +258,28 @@ Deadline Monitor::onTick(Clock::time_point now) {
   return std::min(nextCheck_, collector_.onTick(now));
 }
 
+bool Monitor::isGoingOn(const Stall& stall) const {
+  if (!stall.group)
+    return std::ranges::count(pending_.all(), stall.begin, &PendingGroups::Entry::since) > 0;
+  const auto group = stall.group->lock();
+  return group &&
+         std::ranges::count(waitsIn(*group, {}), stall.begin, &Activity::Running::begin) > 0;
+}
+
 std::optional<Monitor::Stall> Monitor::overdueStall(Clock::time_point now) const {
   std::optional<Stall> oldest;
-  for (const auto& group : groups()) {
-    const Clock::duration limit = group->stallWarning();
-    const auto since = limit > Clock::duration() ? waitingSince(*group) : std::nullopt;
-    if (since && now - *since >= limit && (!oldest || *since < oldest->since))
-      oldest = {group, *since, limit};
+  const auto consider = [&](const Stall& stall) {
+    const bool isOverdue = stall.limit > Clock::duration() && now - stall.movedAt >= stall.limit;
+    if (isOverdue && (!oldest || stall.movedAt < oldest->movedAt)) oldest = stall;
+  };
+  const Groups all = groups();
+  const Clock::time_point latestBegin = latestBeginIn(all);
+  for (const auto& group : all) {
+    for (const auto [begin, movedAt] : waitsIn(*group, latestBegin))
+      consider({group, begin, movedAt, group->stallWarning()});
   }
+  for (const PendingGroups::Entry& group : pending_.all())
+    consider({std::nullopt, group.since, group.since, group.stallWarning});
   return oldest;
 }
 
@@ -238,26 +294,26 @@ void Monitor::checkStalls(Clock::time_point now) {
       [this, stall](std::vector<RankReport> reports) { warn(*stall, std::move(reports)); });
 }
 
-// A stall gets another line only if its cause has changed.
+// A stall gets another line only if its cause has changed, and for longer than it takes to end.
 void Monitor::warn(const Stall& stall, std::vector<RankReport> reports) {
-  const auto group = stall.group.lock();
-  if (!group || waitingSince(*group) != stall.since) return;
+  if (!isGoingOn(stall)) return;
   const std::optional<Finding> finding = findStall(Job(std::move(reports)), secondsOf(stall.limit));
-  if (!finding || (warned_ && finding->cause == warnedOf_)) return;
+  const std::string earlier = std::exchange(latestCause_, finding ? finding->cause : "");
+  if (!finding || (warned_ && (finding->cause == warnedOf_ || finding->cause != earlier))) return;
   writeLog(LogLevel::kWarn, escapeForTerminal(finding->text));
   warned_ = stall;
   warnedOf_ = finding->cause;
 }
 
 void Monitor::endWarning() noexcept try {
+  if (!warned_ || isGoingOn(*warned_)) return;
   const std::optional<Stall> stall = std::exchange(warned_, std::nullopt);
-  if (!stall) return;
-  const auto group = stall->group.lock();
-  if (group && waitingSince(*group) == stall->since) return;  // the process ends in it
+  const auto group = stall->group ? stall->group->lock() : nullptr;
+  lastWarningQuery_.reset();
   writeLog(LogLevel::kWarn,
            fmt::format("the stall has ended{} after {}",
                        group && group->hasFailed() && !group->hasLeft() ? " in an error" : "",
-                       describeTime(secondsOf(Clock::now() - stall->since))));
+                       describeTime(secondsOf(Clock::now() - stall->movedAt))));
 } catch (const std::bad_alloc&) {
   return;
 }

@@ -20,6 +20,7 @@
 #include "communicator/fault/control_router.h"
 #include "communicator/mux/multiplexer.h"
 #include "communicator/status/collector.h"
+#include "communicator/status/pending_groups.h"
 #include "core/memory_budget.h"
 
 namespace wigwag::detail::fault {
@@ -36,22 +37,23 @@ class Monitor final : private Collector::Reporter {
  public:
   using Multiplexers = std::function<std::vector<std::shared_ptr<mux::Multiplexer>>()>;
 
-  Monitor(mesh::Mesh& mesh, const fault::ControlRouter& router, const MemoryBudget& budget,
-          Multiplexers multiplexers);
+  Monitor(mesh::Mesh& mesh, const fault::ControlRouter& router, const PendingGroups& pending,
+          const MemoryBudget& budget, Multiplexers multiplexers);
 
   void onMessage(mesh::Peer& from, WireReader& body) { collector_.onMessage(from, body); }
   void onRequest(std::uint64_t client, std::string_view request);
   Deadline onTick(Clock::time_point now);
-  // Once the mesh's thread has stopped.
+  // Logs the end of the stall, if it is over. Also for when the mesh's thread has stopped.
   void endWarning() noexcept;
 
  private:
   using Groups = std::vector<std::shared_ptr<fault::GroupHealth>>;
 
-  // A wait of this rank's.
+  // A wait of this rank's that depends on particular ranks.
   struct Stall {
-    std::weak_ptr<fault::GroupHealth> group;
-    Clock::time_point since;
+    std::optional<std::weak_ptr<fault::GroupHealth>> group;  // nothing while one is being formed
+    Clock::time_point begin;  // which tells it from the group's other waits
+    Clock::time_point movedAt;
     Clock::duration limit;
   };
 
@@ -62,12 +64,14 @@ class Monitor final : private Collector::Reporter {
 
   Groups groups() const;
   std::vector<LinkReport> reportLinks(std::size_t most) const;
+  bool isGoingOn(const Stall& stall) const;
   std::optional<Stall> overdueStall(Clock::time_point now) const;
   void checkStalls(Clock::time_point now);
   void warn(const Stall& stall, std::vector<RankReport> reports);
 
   mesh::Mesh& mesh_;
   const fault::ControlRouter& router_;
+  const PendingGroups& pending_;
   const MemoryBudget& budget_;
   const Multiplexers multiplexers_;
   Collector collector_{mesh_, *this};
@@ -77,6 +81,7 @@ class Monitor final : private Collector::Reporter {
   // The stall that this rank has warned of, and whom that blamed for what.
   std::optional<Stall> warned_;
   std::string warnedOf_;
+  std::string latestCause_;
 };
 
 }  // namespace wigwag::detail::status

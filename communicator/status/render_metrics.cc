@@ -50,7 +50,7 @@ void addRanks(Metrics& metrics, const Snapshot& snapshot, std::string_view ofJob
     const RankReport::Numbers& numbers = rank.numbers;
     metrics.add("rank_in_calls_ratio",
                 "The share of the last minute that the rank has spent in calls.", labels,
-                numbers.inCalls / numbers.window);
+                rank.shareInCalls());
     metrics.add("rank_memory_bytes", "The memory that Wigwag holds for the rank.", labels,
                 numbers.memoryHeld);
     metrics.add("rank_memory_limit_bytes", "WIGWAG_MEMORY_LIMIT.", labels, numbers.memoryLimit);
@@ -109,7 +109,14 @@ std::string renderMetrics(std::span<const Snapshot* const> snapshots) {
   Metrics metrics;
   for (const Snapshot* snapshot : snapshots) {
     const Job& job = snapshot->job;
-    if (job.groups.empty()) continue;
+    if (job.groups.empty()) {
+      const Job::Rank& only = job.ranks.front();
+      metrics.add(
+          "process_up", "Whether a process whose job is not known has answered.",
+          fmt::format("host={},pid=\"{}\"", quoteForPrometheus(only.hostName), only.numbers.pid),
+          int{only.isRunning()});
+      continue;
+    }
     const std::string ofJob = fmt::format("job_id=\"{:016x}\"", job.groups.front().id);
     metrics.add("job_findings", "How many things the verdict finds wrong.", ofJob,
                 snapshot->findings.size());

@@ -100,8 +100,8 @@ std::string rankTable(const Snapshot& snapshot, std::size_t most) {
         Row row{std::to_string(rank.rank), rank.hostName, std::to_string(numbers.pid),
                 std::string(nameOf(numbers.state))};
         if (!rank.isRunning()) return row;
-        row.insert(row.end(), {describeShare(numbers.inCalls / numbers.window),
-                               describeTime(rank.delayLately()), describeTime(rank.delayInAll()),
+        row.insert(row.end(), {describeShare(rank.shareInCalls()), describeTime(rank.delayLately()),
+                               describeTime(rank.delayInAll()),
                                fmt::format("{} of {}", describeBytes(numbers.memoryHeld),
                                            describeBytes(numbers.memoryLimit)),
                                describeBytes(numbers.peakResident)});
@@ -136,6 +136,7 @@ std::string renderText(const Snapshot& snapshot, bool listsAll) {
   constexpr std::size_t kMostRanks = 16;
   constexpr std::size_t kMostOthers = 8;
   const Job& job = snapshot.job;
+  if (job.groups.empty()) return snapshot.verdict() + "\n";
   const auto most = [&](std::size_t usually) { return listsAll ? SIZE_MAX : usually; };
   return fmt::format("A job of {} on {}{}\n{}{}{}\nVerdict: {}\n",
                      countOf(job.ranks.size(), "rank"), countOf(job.hosts.size(), "host"),

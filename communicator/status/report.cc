@@ -16,7 +16,7 @@ void RankReport::write(WireWriter& writer) const {
   writer.put(numbers).putString(hostName).putList(contacts).put(groups.size()).put(links.size());
   for (const GroupReport& group : groups) {
     writer.put(group.numbers).putString(group.label).putString(group.failure).putString(group.call);
-    writer.putList(group.messageWaits).putList(group.calls);
+    writer.putList(group.messageWaits).putList(group.calls).putList(group.expected);
   }
   for (const LinkReport& link : links)
     writer.put(link.numbers).putString(link.transport).putString(link.whyDown);
@@ -30,7 +30,7 @@ RankReport RankReport::read(WireReader& reader) {
   for (; groups > 0; --groups) {
     report.groups.push_back({reader.get<GroupReport::Numbers>(), reader.getString(),
                              reader.getString(), reader.getString(), reader.getList<MessageWait>(),
-                             reader.getList<CallRecord>()});
+                             reader.getList<CallRecord>(), reader.getList<int>()});
   }
   for (; links > 0; --links)
     report.links.push_back(

@@ -47,6 +47,8 @@ struct GroupReport {
     int size = 0;
     int rank = 0;
     int globalRank = 0;
+    int mostAwaited = -1;    // the peer for whose messages it has waited most
+    bool isPending = false;  // it is still being formed, so only those who have come know of it
     bool isForGpu = false;
     bool isTimedOnDevice = false;  // so the ranks' times agree only roughly
     bool isBlocked = false;        // a caller waits for the collective, and does no other work
@@ -68,6 +70,7 @@ struct GroupReport {
   std::string call;     // `entered`, as by Signature::describe
   std::vector<MessageWait> messageWaits;
   std::vector<CallRecord> calls;  // only on request
+  std::vector<int> expected;      // the global ranks of a pending group, unless it is a world
 };
 
 // The link to one peer.

@@ -110,6 +110,28 @@ class WaitGraph {
     return chain;
   }
 
+  // Of the roots that wait for anybody, and of the ranks on the way that may not be waiting at all.
+  std::string describeDoubts(const std::vector<const Rank*>& roots) const {
+    std::vector<const Rank*> receiving;
+    std::vector<const Rank*> unblocked;
+    const std::set<const Rank*> isRoot(roots.begin(), roots.end());
+    for (const Wait& wait : waits_) {
+      if (wait.takesAnySource && isRoot.contains(wait.waiters[0]))
+        receiving.push_back(wait.waiters[0]);
+      for (const Rank* rank : wait.unblocked) {
+        if (cameFrom_.contains(rank) && waitsOf_.at(rank).size() == 1) unblocked.push_back(rank);
+      }
+    }
+    std::string text;
+    if (!receiving.empty())
+      text += fmt::format("; a receive from any of several ranks has no sender on {}",
+                          describeRanks(numbersOf(receiving)));
+    if (!unblocked.empty())
+      text += fmt::format("; {} may be busy too, having made a call without blocking in it",
+                          describeRanks(numbersOf(unblocked)));
+    return text;
+  }
+
   Finding blameRoots() const {
     const auto& [gravest, gravestRoots] = *roots_.rbegin();
     Finding finding{kindOf(gravest)};
@@ -124,8 +146,8 @@ class WaitGraph {
     const std::vector<const Rank*> awaited =
         chain.size() > 1 ? std::vector{chain.front().awaited} : first.awaited;
     finding.text =
-        fmt::format("{} for {}{}; {}", describeFirst(first), describeRanks(numbersOf(awaited)),
-                    describeChain(std::span(chain).subspan(1)), finding.cause);
+        fmt::format("{} for {}{}; {}{}", describeFirst(first), describeRanks(numbersOf(awaited)),
+                    describeChain(std::span(chain).subspan(1)), finding.cause, describeDoubts(all));
     return finding;
   }
 
@@ -215,6 +237,8 @@ class WaitGraph {
     const std::string cause =
         last.unheardMembers > 0
             ? fmt::format("nothing was heard of {} of that group's ranks", last.unheardMembers)
+        : last.group->members.begin()->second.report->numbers.isForGpu
+            ? "every rank has made that call, but it has not ended"
             : "every rank has made that call, but no data moves";
     return {Finding::Kind::kStuck, {}, fmt::format("{}; {}", describeFirst(last), cause), cause};
   }

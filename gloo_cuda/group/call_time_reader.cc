@@ -27,8 +27,7 @@ void CallTimeReader::read(std::span<const CallTimes> ring, Cursor& cursor, OnNew
                          loadWord(shared.started),      loadWord(shared.latest),
                          loadWord(shared.what),         loadWord(shared.count),
                          loadWord(shared.receiveBytes), loadWord(shared.waitingEnd)};
-    const bool isNew =
-        call.latest > cursor.latest || (call.latest == cursor.latest && call.ended == call.number);
+    const bool isNew = call.latest > cursor.latest || call.ended == call.number;
     if (isNew && call.started != 0 && call.started <= call.latest) news.push_back(call);
   }
   if (news.empty()) return;
@@ -79,7 +78,8 @@ void CallTimeReader::noteMessage(const CallTimes& call) {
   };
   add(status::CallRecord::Kind::kSend, destination, call.count);
   add(status::CallRecord::Kind::kReceive, source, call.receiveBytes);
-  health_.activity().addMessageWait(Clock::duration(call.latest - call.started));
+  health_.activity().addMessageWait(source != protocol::kNoPeer ? source : destination,
+                                    Clock::duration(call.latest - call.started));
 }
 
 }  // namespace wigwag::detail::gpu::group

@@ -121,9 +121,7 @@ class KernelLoop {
       if (isLast && at_.domain != nullptr) failEpoch();
       block_.sync();
     }
-    if (isLast) tellHost();
-    // Last, so that no fence waits for these stores to cross the bus.
-    if (reportsTimes) io_.reportTimes(number, started, plan_.isMessage() || plan_.isCounted);
+    if (isLast) tellHost(number, started);
   }
 
   // If so, `isOk` then holds for all blocks.
@@ -180,17 +178,21 @@ class KernelLoop {
     block_.fenceForHost();
   }
 
-  WIGWAG_PROTOCOL void tellHost() {
+  // `number` is 0 unless there are times to report.
+  WIGWAG_PROTOCOL void tellHost(Word number, Word started) {
     HostControl& control = at_.control();
     block_.store(counters_.running, 0);
     block_.store(counters_.owner, 0);
     if (plan_.ncclPhase != NcclPhase::kNone) {
       block_.store(control.ncclCall, plan_.ncclPhase == NcclPhase::kBegins ? io_.round + 1 : 0);
     }
-    if (plan_.ticket == 0) return;
     // A call on another stream may start as soon as it sees the ticket.
-    block_.releaseToDevice();
-    block_.store(control.ticket, plan_.ticket);
+    if (plan_.ticket != 0) block_.releaseToDevice();
+    // After the fence, which would wait for these stores to cross the bus. Before the ticket, after
+    // which the workspace may be freed.
+    if (kIsTimed && number != 0)
+      io_.reportTimes(number, started, plan_.isMessage() || plan_.isCounted);
+    if (plan_.ticket != 0) block_.store(control.ticket, plan_.ticket);
   }
 
   Primitives<Block, Algorithm::kScope> io_;

@@ -30,8 +30,8 @@ enum class StatusDetail : std::uint8_t {
 class WIGWAG_API JobStatus {
  public:
   /// The jobs of this user that have a rank on this host. With `pid`, only those of that process,
-  /// or else of the processes that it has started. Throws `Error` for a job of another version of
-  /// Wigwag.
+  /// or else of the processes that it has started. A job of another version of Wigwag is left out,
+  /// with a warning.
   static std::vector<JobStatus> find(std::optional<int> pid = std::nullopt,
                                      StatusDetail detail = StatusDetail::kCounts);
 

@@ -72,6 +72,26 @@ TEST(Findings, NameTheLateRankThatWaitsForNobodyItself) {
             "Rank 5 (node0, pid 105) arrives 30 ms late at 98% of the calls of the world.");
 }
 
+TEST(Findings, NameTheSlowStageOfAPipelineButNotARankThatNobodyWaitsFor) {
+  auto reports = healthyReports(4);
+  for (RankReport& report : reports) report.numbers.inCalls = 54;
+  reports[2].numbers.inCalls = 6;
+  EXPECT_THAT(Snapshot(reports, false).findings, IsEmpty());
+  reports[3].groups[0].numbers.mostAwaited = 2;
+  reports[1].groups[0].numbers.mostAwaited = 0;
+  EXPECT_EQ(Snapshot(reports, false).verdict(),
+            "The others wait for the messages of rank 2: they spend 90% of their time in calls, "
+            "and rank 2 (node0, pid 102) only 10%.");
+}
+
+TEST(RecentSum, CountsOnlyThePartOfALongTimeThatIsRecent) {
+  const detail::Clock::time_point now(1h + 5s);
+  detail::RecentSum sum;
+  sum.addTime(now - 10min, now);
+  EXPECT_DOUBLE_EQ(sum.lately(now), 55);
+  EXPECT_DOUBLE_EQ(sum.lately(now + 30s), 25);
+}
+
 TEST(Findings, NameASlowLinkOnlyIfItIsWaitedFor) {
   auto reports = healthyReports(32);
   reports[16].links[0].numbers.rate = {1e8, 0.5};

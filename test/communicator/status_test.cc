@@ -1,6 +1,7 @@
 // The status of real ranks. test/system/network/ has that of a job on several hosts.
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -51,11 +52,30 @@ Options warningAfter(std::chrono::milliseconds time) {
 // The first status whose verdict holds `text`.
 JobStatus statusWith(const Communicator& group, const std::string& text,
                      StatusDetail detail = StatusDetail::kCounts) {
+  std::optional<JobStatus> latest;
   waitUntil([&] {
     std::this_thread::sleep_for(50ms);
-    return group.status().verdict().find(text) != std::string::npos;
+    latest = group.status(detail);
+    return latest->verdict().find(text) != std::string::npos;
   });
-  return group.status(detail);
+  return *latest;
+}
+
+detail::os::FileDescriptor sendPing(std::uint64_t id, int pid) {
+  detail::connect::Endpoint endpoint;
+  endpoint.id = id;
+  endpoint.pid = pid;
+  auto socket = detail::os::startConnect(endpoint.statusAddress());
+  const std::string ping =
+      detail::connect::encodeFrame(detail::connect::FrameType::kStatusPing, {});
+  detail::os::sendSome(socket, ping.data(), ping.size());
+  return socket;
+}
+
+bool isAnsweredWithin(const detail::os::FileDescriptor& socket, std::chrono::milliseconds time) {
+  char byte = 0;
+  detail::os::pollUntil(socket, POLLIN, detail::Clock::now() + time);
+  return detail::os::receiveSome(socket, &byte, 1) == 1;
 }
 
 TEST_P(Status, ShowsWhomAGroupWaitsForAndThenTheDelayThatItHasCaused) {
@@ -135,22 +155,10 @@ TEST(StatusOfAJob, IsRefusedToAnotherUser) {
     waitUntil([&] { return isOver->load(); });
   });
   waitUntil([&] { return isFormed->load(); });
-  detail::connect::Endpoint endpoint;
-  endpoint.id = *id;
-  endpoint.pid = ranks.pid(0);
-  const auto isAnswered = [&] {
-    const auto socket = detail::os::startConnect(endpoint.unixAddress());
-    const std::string ping =
-        detail::connect::encodeFrame(detail::connect::FrameType::kStatusPing, {});
-    detail::os::sendSome(socket, ping.data(), ping.size());
-    EXPECT_TRUE(detail::os::pollUntil(socket, POLLIN, detail::Clock::now() + 1min));
-    char byte = 0;
-    return detail::os::receiveSome(socket, &byte, 1).has_value();
-  };
-  EXPECT_TRUE(isAnswered());
+  EXPECT_TRUE(isAnsweredWithin(sendPing(*id, ranks.pid(0)), 1min));
   ASSERT_EQ(seteuid(65534), 0);
-  EXPECT_FALSE(isAnswered());
-  EXPECT_THAT(JobStatus::find(endpoint.pid), IsEmpty());
+  EXPECT_FALSE(isAnsweredWithin(sendPing(*id, ranks.pid(0)), 1min));
+  EXPECT_THAT(JobStatus::find(ranks.pid(0)), IsEmpty());
   ASSERT_EQ(seteuid(0), 0);
   *isOver = true;
   ranks.joinAllBut();
@@ -158,11 +166,13 @@ TEST(StatusOfAJob, IsRefusedToAnotherUser) {
 
 TEST(StallWarning, IsOneLineForTheJobHoweverLongTheStallLasts) {
   const LogLines log;
+  std::latch formed(8);
   const auto body = [&](Communicator& world) {
+    formed.arrive_and_wait();
     if (world.rank() == 5) {
       waitUntil([&] { return !log.get().empty(); });
       // The rank that has warned looks again, and the others would have by then.
-      const auto longer = testing::Matches(ContainsRegex("waited ([6-9]|[1-9][0-9])[.0-9]* s"));
+      const auto longer = testing::Matches(ContainsRegex("waited ([89]|[1-9][0-9])[.0-9]* s"));
       waitUntil([&] {
         std::this_thread::sleep_for(200ms);
         return longer(world.status().verdict());
@@ -170,13 +180,104 @@ TEST(StallWarning, IsOneLineForTheJobHoweverLongTheStallLasts) {
     }
     world.barrier();
   };
-  runRanks(12, Placement::kOneHost, body, warningAfter(1500ms));
+  runRanks(8, Placement::kOneHost, body, warningAfter(3s));
   EXPECT_THAT(
       log.get(),
       ElementsAre(
           ContainsRegex(
               "waited .* s in call #1 .barrier. of the world for rank 5; rank 5 .* is busy"),
           ContainsRegex("^the stall has ended after [.0-9]+ s$")));
+}
+
+TEST(StallWarning, LastsUntilTheCallEndsThoughSomeOfItsDataMoves) {
+  const LogLines log;
+  Options options = warningAfter(2s);
+  options.algorithm = Algorithm::kDirect;
+  const auto body = [&](Communicator& world) {
+    if (world.rank() > 0) waitUntil([&] { return !log.get().empty(); });
+    if (world.rank() == 2) {
+      statusWith(world, "Ranks 0 and 1 have waited");
+      EXPECT_THAT(log.get(), testing::Each(HasSubstr("waited")));
+    }
+    expectAllreduceWorks(world);
+  };
+  runRanks(3, Placement::kTcp, body, options);
+  EXPECT_THAT(log.get(), testing::Contains(HasSubstr("has ended")).Times(1));
+}
+
+TEST(StallWarning, NamesARankThatHasNotComeToAFurtherGroupsStore) {
+  const LogLines log;
+  const auto store = std::make_shared<MemoryStore>();
+  const auto body = [&](Communicator& world) {
+    if (world.rank() == 0) return;
+    if (world.rank() == 1) waitUntil([&] { return !log.get().empty(); });
+    Options options = warningAfter(2s);
+    options.globalRanks = {1, 2};
+    const Communicator pair(store, world.rank() - 1, 2, options);
+  };
+  runRanks(3, Placement::kOneHost, body);
+  EXPECT_THAT(log.get(), ElementsAre(ContainsRegex("^rank 2 has waited .* s in the set-up of group "
+                                                   ".1, 2. for rank 1; rank 1 .* is busy"),
+                                     HasSubstr("has ended")));
+}
+
+TEST(StatusOfAJob, PassesOverAThreadThatOnlyListens) {
+  std::latch hasListenedLong(1);
+  runRanks(2, Placement::kOneHost, [&](Communicator& world) {
+    std::array value{0};
+    if (world.rank() == 0) {
+      hasListenedLong.wait();
+      world.barrier();
+      world.barrier();
+      return world.send(std::span(value), 1);
+    }
+    const std::jthread listener([&] { world.receive(std::span(value), 0); });
+    statusWith(world, "Rank 1 has waited");
+    hasListenedLong.count_down();
+    world.barrier();
+    EXPECT_THAT(statusWith(world, "in call #2").verdict(),
+                ContainsRegex("^Rank 0 has waited [^;]* for rank 1; rank 1 [^;]* is busy[^;]*$"));
+    world.barrier();
+  });
+}
+
+TEST(StatusOfAJob, ForgetsAGroupThatAShrinkHasReplaced) {
+  RankProcesses ranks(3, Placement::kOneHost, [](Communicator& world) {
+    if (world.rank() == 1) raise(SIGKILL);
+    errorOf<PeerError>([&] { world.barrier(); });
+    Communicator rest = world.shrink();
+    rest.barrier();
+    const std::string text = rest.status().text();
+    EXPECT_THAT(text, AllOf(HasSubstr("A job of 2 ranks"), testing::Not(HasSubstr("died"))));
+    rest.barrier();
+  });
+  ranks.joinAllBut({1});
+}
+
+TEST(StatusOfAJob, DoesNoHarmToARankThatHasNoDescriptorToSpare) {
+  const Shared<std::atomic<int>> stage;
+  const Shared<std::atomic<std::uint64_t>> id;
+  RankProcesses ranks(2, Placement::kOneHost, [&](Communicator& world) {
+    std::vector<int> taken;
+    if (const rlimit limit{256, 256}; world.rank() == 1) {
+      *id = healthOf(world).roster().member(1).id;
+      EXPECT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      while (taken.emplace_back(dup(STDERR_FILENO)) >= 0) continue;
+    }
+    ++*stage;
+    waitUntil([&] { return *stage >= 3; });
+    for (const int descriptor : taken) close(descriptor);
+    waitUntil([&] { return *stage == 4; });
+    Communicator again = world.subgroup(std::array{1, 0});
+    expectAllreduceWorks(again);
+  });
+  waitUntil([&] { return *stage == 2; });
+  const auto socket = sendPing(*id, ranks.pid(1));
+  isAnsweredWithin(socket, 1500ms);  // longer than a rank tries to accept a peer
+  ++*stage;
+  EXPECT_TRUE(isAnsweredWithin(socket, 1min));
+  ++*stage;
+  ranks.joinAllBut();
 }
 
 TEST(StallWarning, IsOffAtZeroAndBelowTheLevelOfWarnings) {

@@ -96,9 +96,8 @@ void asChallenge(std::string_view bytes) {
 void asUnauthenticated(std::string_view bytes) {
   connect::Poller poller;
   connect::Endpoint self = connect::Endpoint::ofThisRank({});
-  connect::Acceptor acceptor(
-      poller, self, {}, nullptr, [](const connect::ConnectRequest&, auto) { require(false); },
-      [](auto) {});
+  connect::Acceptor acceptor(poller, self, {}, nullptr,
+                             [](const connect::ConnectRequest&, auto) { require(false); });
   const os::FileDescriptor socket = os::startConnect(self.unixAddress());
   self = fixedEndpoint();
   sendAndEnd(socket, framesFrom(bytes));

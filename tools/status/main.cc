@@ -28,7 +28,7 @@ of a job, as the job's user. PID is one of its ranks, or the process that has st
   --metrics          Print metrics in Prometheus' text format.
   --trace FILE       Write the latest calls of all ranks as a trace for Perfetto.
   --output FILE      Replace FILE in one step, in place of printing.
-  --watch[=SECONDS]  Do it again every 2 seconds, or as given, until it is interrupted.
+  --watch[=SECONDS]  Do it again every 2 seconds until it is interrupted, or as in --watch=5.
   --version          Print the version.
 
 It exits with 1 if it finds no job, and otherwise with 0, whatever the verdict.

@@ -70,15 +70,14 @@ bool hasEnded(FramedSocket& connection) {
 }  // namespace
 
 Acceptor::Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
-                   OnRequest onRequest, OnStatusClient onStatusClient)
+                   OnRequest onRequest)
     : poller_(poller),
       self_(self),
       interfaces_(options.networkInterface),
       advertise_(options.advertise),
       ports_(options.ports),
       tls_(tls),
-      onRequest_(std::move(onRequest)),
-      onStatusClient_(std::move(onStatusClient)) {
+      onRequest_(std::move(onRequest)) {
   os::FileDescriptor socket = os::tryListen(self.unixAddress());
   if (!socket) os::throwSystemError("cannot listen on a Unix socket");
   addListener(std::move(socket), false);
@@ -190,10 +189,6 @@ void Acceptor::read(PendingConnections::iterator pending) {
 }
 
 bool Acceptor::handle(PendingConnection& pending, const Frame& frame) {
-  if (frame.type == FrameType::kStatusPing && !pending.connection->isTcp()) {
-    onStatusClient_(std::move(pending.connection));
-    return false;
-  }
   if (pending.challenge.empty() && frame.type == FrameType::kHello) {
     pending.challenge = answerHello(self_, frame.payload, pending.connection->binding());
     pending.hello = frame.payload;

@@ -26,12 +26,9 @@ class Acceptor {
   // Takes an authenticated connection for the control channel or for a link.
   using OnRequest = std::function<void(const ConnectRequest&, std::unique_ptr<FramedSocket>)>;
 
-  // Takes a connection of this user's that has begun with kStatusPing.
-  using OnStatusClient = std::function<void(std::unique_ptr<FramedSocket>)>;
-
   // Listens on the Unix address of `self`. TCP callers must speak `tls`, if it is given.
   Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
-           OnRequest onRequest, OnStatusClient onStatusClient);
+           OnRequest onRequest);
   Acceptor(const Acceptor&) = delete;
   Acceptor& operator=(const Acceptor&) = delete;
 
@@ -90,7 +87,6 @@ class Acceptor {
   PortRange ports_;
   const Tls* tls_;
   OnRequest onRequest_;
-  OnStatusClient onStatusClient_;
 
   std::list<Listener> listeners_;
   std::vector<os::SocketAddress> addresses_;

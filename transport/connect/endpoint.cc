@@ -106,7 +106,11 @@ Endpoint Endpoint::forLivenessOnly(std::uint64_t key) const {
 }
 
 os::SocketAddress Endpoint::unixAddress() const {
-  return os::SocketAddress::abstractUnix(fmt::format("wigwag-mesh-{}-{:016x}", pid, id));
+  return os::SocketAddress::abstractUnix(fmt::format("wigwag-mesh-{:016x}", id));
+}
+
+os::SocketAddress Endpoint::statusAddress() const {
+  return os::SocketAddress::abstractUnix(fmt::format("wigwag-status-{}-{:016x}", pid, id));
 }
 
 std::vector<Endpoint> Endpoint::ofThisHost() {
@@ -115,12 +119,13 @@ std::vector<Endpoint> Endpoint::ofThisHost() {
   std::vector<Endpoint> found;
   for (std::string word; table >> word;) {
     Endpoint endpoint;
-    if (std::sscanf(word.c_str(), "@wigwag-mesh-%9d-%16" SCNx64, &endpoint.pid, &endpoint.id) ==
+    if (std::sscanf(word.c_str(), "@wigwag-status-%9d-%16" SCNx64, &endpoint.pid, &endpoint.id) ==
         2)  // NOLINT(cert-err34-c)
       found.push_back(endpoint);
   }
-  std::ranges::sort(found, {}, [](const Endpoint& one) { return std::pair(one.pid, one.id); });
-  found.erase(std::ranges::unique(found, {}, &Endpoint::id).begin(), found.end());
+  const auto name = [](const Endpoint& one) { return std::pair(one.pid, one.id); };
+  std::ranges::sort(found, {}, name);
+  found.erase(std::ranges::unique(found, {}, name).begin(), found.end());
   return found;
 }
 

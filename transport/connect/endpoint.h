@@ -44,6 +44,8 @@ struct Endpoint {
   bool isDiallable() const { return !secret.empty(); }
   // Where ranks with the same hostKey reach it.
   os::SocketAddress unixAddress() const;
+  // Where programs ask it for its job's status.
+  os::SocketAddress statusAddress() const;
   // The meshes of all users that listen in this network namespace, with only `id` and `pid` set.
   static std::vector<Endpoint> ofThisHost();
 

@@ -44,7 +44,7 @@ enum class FrameType : std::uint8_t {
   kGoodbye,
   kGiveUp,  // the sender lives, but counts the receiver as lost; with the reason
 
-  // In place of the handshake, from a program that wants the job's status. Each has an answer of
+  // With no handshake, from a program that wants the job's status. Each has an answer of
   // its own type.
   kStatusPing,
   kStatus,

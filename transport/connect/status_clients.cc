@@ -1,16 +1,40 @@
 #include "transport/connect/status_clients.h"
 
+#include "core/os/socket.h"
 #include "transport/connect/handshake.h"
 
 namespace wigwag::detail::connect {
 
-void StatusClients::add(std::unique_ptr<FramedSocket> connection) {
+StatusClients::StatusClients(Poller& poller, const Endpoint& self, OnRequest onRequest)
+    : poller_(poller),
+      onRequest_(std::move(onRequest)),
+      listener_(os::tryListen(self.statusAddress())) {
+  if (!listener_) os::throwSystemError("cannot listen on a Unix socket");
+  tick();
+}
+
+void StatusClients::tick() {
+  if (needsTicks()) watch_.emplace(poller_, listener_.get(), [this] { accept(); });
+}
+
+void StatusClients::close() noexcept {
+  clients_.clear();
+  watch_.reset();
+  listener_.close();
+}
+
+void StatusClients::accept() try {
   // So that clients which hang cannot use up the job's descriptors.
   constexpr std::size_t kMostClients = 32;
+  os::FileDescriptor socket = os::tryAccept(listener_);
+  if (!socket || !os::isSameUser(socket)) return;
   if (clients_.size() == kMostClients) clients_.erase(clients_.begin());
+  auto connection = std::make_unique<FramedSocket>(
+      poller_, std::make_unique<SocketStream>(std::move(socket)), /*isTcp=*/false);
   connection->onReadable([this, client = ++count_] { read(client); });
-  connection->send(FrameType::kStatusPing);
   clients_[count_] = std::move(connection);
+} catch (const ResourceError&) {
+  watch_.reset();
 }
 
 void StatusClients::answer(std::uint64_t client, std::string_view answer) {

@@ -52,22 +52,18 @@ class Mesh::State final : public MeshServices {
         wakeUp_(os::FileDescriptor::open("cannot open an eventfd",
                                          [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })),
         wakeUpWatch_(poller_, wakeUp_.get(), [this] { takeWakeUp(); }),
-        statusClients_([this](std::uint64_t client, std::string request) {
-          notify([client, request = std::move(request)](MeshObserver& observer) {
-            observer.onStatusRequest(client, request);
-          });
-        }),
-        acceptor_(
-            poller_, self_, options, tls_.get(),
-            [this](const connect::ConnectRequest& request,
-                   std::unique_ptr<connect::FramedSocket> connection) {
-              mutex_.assertHeld();
-              peerFor(request.caller).accept(request, std::move(connection));
-            },
-            [this](std::unique_ptr<connect::FramedSocket> connection) {
-              mutex_.assertHeld();
-              statusClients_.add(std::move(connection));
-            }),
+        statusClients_(poller_, self_,
+                       [this](std::uint64_t client, std::string request) {
+                         notify([client, request = std::move(request)](MeshObserver& observer) {
+                           observer.onStatusRequest(client, request);
+                         });
+                       }),
+        acceptor_(poller_, self_, options, tls_.get(),
+                  [this](const connect::ConnectRequest& request,
+                         std::unique_ptr<connect::FramedSocket> connection) {
+                    mutex_.assertHeld();
+                    peerFor(request.caller).accept(request, std::move(connection));
+                  }),
         thread_(os::startThread("wigwag-mesh", [this] { run(); })) {}
 
   Mutex& mutex() override { return mutex_; }
@@ -190,6 +186,7 @@ class Mesh::State final : public MeshServices {
     if (isTick) nextTick_ = now + timing::kDialTick;
     if (isHeartbeat) nextHeartbeat_ = now + timing::kHeartbeatInterval;
     if (isTick) acceptor_.tick(now);
+    if (isTick) statusClients_.tick();
     const std::optional<std::string>& shortage = acceptor_.shortage();
 
     if (isHeartbeat) resendPool_.trim();
@@ -210,7 +207,9 @@ class Mesh::State final : public MeshServices {
       }
     }
     return std::min({nextPoll_, needsHeartbeats_ ? nextHeartbeat_ : Deadline::max(),
-                     needsTicks_ || acceptor_.needsTicks() ? nextTick_ : Deadline::max()});
+                     needsTicks_ || acceptor_.needsTicks() || statusClients_.needsTicks()
+                         ? nextTick_
+                         : Deadline::max()});
   }
 
   // A peer whose connection could not be accepted is among them.
@@ -232,7 +231,7 @@ class Mesh::State final : public MeshServices {
     }
     if (!isDone && now < *leaveBy_) return false;
     acceptor_.close();
-    statusClients_.clear();
+    statusClients_.close();
     for (const auto& [id, peer] : peers_) peer->disconnect();
     return true;
   }

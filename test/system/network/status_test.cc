@@ -164,7 +164,7 @@ TEST_F(WatchedJob, NamesALinkThatRunsAtATenth) {
   train(200'000, [](Communicator&) {});
   EXPECT_THAT(verdictAfterSteps(4, {2, 3, 4, 5}),
               ContainsRegex("^The link between .* .ranks 2 and 3. and .* .ranks 4 and 5. runs at "
-                            "[1-3][.0-9]* MB/s, [^.]*[.0-9]* ?[^.]*\\.$"));
+                            "([1-5][.0-9]* M|[3-9][0-9][0-9] k)B/s, [^.]*[.0-9]* ?[^.]*\\.$"));
 }
 
 TEST_F(WatchedJob, FollowsAChainAcrossGroupsToAStuckRank) {
