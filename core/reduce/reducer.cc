@@ -124,8 +124,10 @@ void shiftBytes(std::byte* output, std::byte* middle, const std::byte* input, st
 
 Reducer::Reducer(DataType type, std::size_t elementSize, const Reduction& reduction,
                  double contributions, InstructionSet instructions)
-    : op_(reduction.op()),
+    : contributions_(contributions),
+      op_(reduction.op()),
       isCostly_(op_ == ReduceOp::kCustom || isNarrowFloat(type)),
+      instructions_(instructions),
       elementSize_(elementSize) {
   if (!isValid(type)) refuse("{} is not a DataType", static_cast<int>(type));
   if (type != DataType::kOpaque && elementSize != sizeOf(type)) {
@@ -139,6 +141,7 @@ Reducer::Reducer(DataType type, std::size_t elementSize, const Reduction& reduct
 
   const kernels::TypeKernels& kernels =
       kernelsFor(instructions).types[static_cast<std::size_t>(type)];
+  conversions_ = &kernels;
   partial_ = last_ = kernelOf(kernels, op_);
   if (last_ == nullptr) refusePair(type, op_);
 
@@ -167,6 +170,23 @@ void Reducer::prepare(void* output, const void* input, std::size_t count) const 
   } else if (output != input && count != 0) {
     std::memcpy(output, input, count * elementSize_);
   }
+}
+
+Reducer Reducer::widened() const {
+  Reducer wide(DataType::kFloat32, sizeof(float), needsPreparing() ? ReduceOp::kSum : op_,
+               contributions_, instructions_);
+  wide.conversions_ = conversions_;
+  return wide;
+}
+
+void Reducer::widen(void* output, const void* input, std::size_t count) const {
+  const DefaultFloatMode mode;
+  conversions_->toFloat32(output, input, count);
+}
+
+void Reducer::narrow(void* output, const void* input, std::size_t count) const {
+  const DefaultFloatMode mode;
+  conversions_->fromFloat32(output, input, count);
 }
 
 // Works in blocks that stay in cache. A block passes through a temporary where it is misaligned, or

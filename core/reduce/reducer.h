@@ -65,6 +65,13 @@ class Reducer {
   // output = input times the factor, rounded to the type. `output` may be `input`.
   void prepare(void* output, const void* input, std::size_t count) const;
 
+  // For a sum, average or product of narrow floats: the same arithmetic on their float32 values,
+  // and the conversions, which the widened reducer has too. `narrow` takes only what that has
+  // combined. The three together give the bits of `combine`.
+  Reducer widened() const;
+  void widen(void* output, const void* input, std::size_t count) const;
+  void narrow(void* output, const void* input, std::size_t count) const;
+
   // Whether the arithmetic takes longer than moving the bytes does, as where it has to convert
   // them. The answer does not depend on the processor.
   bool isCostly() const noexcept { return isCostly_; }
@@ -78,11 +85,14 @@ class Reducer {
   kernels::Kernel partial_ = nullptr;
   kernels::Kernel last_ = nullptr;
   kernels::Kernel scale_ = nullptr;
+  const kernels::TypeKernels* conversions_ = nullptr;
+  double contributions_ = 1;
   double lastScalar_ = 1;
   double factor_ = 1;
   const Reduction::Function* function_ = nullptr;
   ReduceOp op_ = ReduceOp::kSum;
   bool isCostly_ = false;
+  InstructionSet instructions_ = InstructionSet::kPortable;
   std::size_t elementSize_ = 1;
 };
 

@@ -122,6 +122,29 @@ TEST_P(Kernels, MatchTheReferenceForAnyNumberOfSources) {
   });
 }
 
+TEST_P(Kernels, MatchTheReferenceByWayOfFloat32InEveryFloatMode) {
+  const auto check = [](DataType type, ReduceOp op, std::size_t count) {
+    const reduce::Reducer reducer = make(type, op);
+    const auto sources = awkwardSources(type, 3, count);
+    const Bytes expected = referenceFold(type, op, sources, 3);
+    for (const test::FloatMode& mode : test::kUnusualFloatModes) {
+      std::vector wide(3, Bytes(count * sizeof(float)));
+      Bytes result(expected.size());
+      ASSERT_TRUE(test::keepsFloatMode(mode, [&] {
+        for (int i = 0; i < 3; ++i) reducer.widen(wide[i].data(), sources[i].data(), count);
+        reducer.widened().narrow(result.data(), combined(reducer.widened(), wide).data(), count);
+      }));
+      ASSERT_EQ(result, expected) << nameOf(op) << " of " << count << " " << nameOf(type) << ", "
+                                  << mode;
+    }
+  };
+  for (const DataType type : kNarrowTypes) {
+    for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kAverage, ReduceOp::kProduct}) {
+      for (const std::size_t count : {1, 16, 2015}) check(type, op, count);
+    }
+  }
+}
+
 TEST_P(Kernels, GiveTheSameBitsInEveryFloatModeAndLeaveItAsItWas) {
   const auto check = [](const std::function<Bytes()>& compute) {
     const Bytes expected = compute();

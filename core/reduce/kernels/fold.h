@@ -124,6 +124,49 @@ void fold(void* output, void* secondOutput, const void* const* sources, std::siz
   }
 }
 
+// A vector of float32, and the narrow floats of the same elements, whose bits are `Code`s. A format
+// with several vectors keeps the first in the low bits of its words.
+template <class Format, class Code>
+struct Converter {
+  using Codes = Vector<Code, kVectorBytes / sizeof(float) * sizeof(Code)>;
+
+  WIGWAG_INLINE static Floats widen(Codes codes) {
+    if constexpr (Format::kVectors == 1) {
+      return Format::unpack(as<typename Format::Stored>(codes), 0);
+    } else {
+      return Format::unpack(__builtin_convertvector(codes, Words), 0);
+    }
+  }
+
+  WIGWAG_INLINE static Codes narrow(Floats values) {
+    const Floats vectors[Format::kVectors] = {values};
+    if constexpr (Format::kVectors == 1) {
+      return as<Codes>(Format::pack(vectors));
+    } else {
+      return __builtin_convertvector(Format::pack(vectors), Codes);
+    }
+  }
+};
+
+// A Conversion.
+template <class From, auto kConvert>
+void convert(void* output, const void* input, std::size_t count) {
+  constexpr std::size_t kLanes = kVectorBytes / sizeof(float);
+  constexpr std::size_t kFromBytes = sizeof(From) / kLanes;
+  constexpr std::size_t kToBytes = sizeof(kConvert(From{})) / kLanes;
+  auto* const to = static_cast<std::byte*>(output);
+  std::size_t done = 0;
+  for (; done + kLanes <= count; done += kLanes) {
+    storeWhole(to + done * kToBytes, kConvert(loadWhole<From>(at(input, done * kFromBytes))));
+  }
+  for (; done < count; ++done) {
+    From one{};
+    __builtin_memcpy(&one, at(input, done * kFromBytes), kFromBytes);
+    const auto converted = kConvert(one);
+    __builtin_memcpy(to + done * kToBytes, &converted, kToBytes);
+  }
+}
+
 template <class Unit>
 WIGWAG_INLINE void shiftUnit(std::byte* output, std::byte* middle, const std::byte* input) {
   const auto leaving = loadWhole<Unit>(middle);
@@ -177,6 +220,15 @@ consteval TypeKernels floatKernels() {
           .max = fold<Format, Max>};
 }
 
+template <class Format, class Code>
+consteval TypeKernels narrowKernels() {
+  using Lanes = Converter<Format, Code>;
+  TypeKernels kernels = floatKernels<Format>();
+  kernels.toFloat32 = convert<typename Lanes::Codes, Lanes::widen>;
+  kernels.fromFloat32 = convert<Floats, Lanes::narrow>;
+  return kernels;
+}
+
 template <class T>
 consteval TypeKernels complexKernels() {
   TypeKernels kernels = floatKernels<NativeFormat<T>>();
@@ -206,13 +258,13 @@ consteval TypeKernels kernelsOf(DataType type) {
     case DataType::kUInt64:
       return integerKernels<std::uint64_t>();
     case DataType::kFloat8E4M3:
-      return floatKernels<Float8E4M3Format>();
+      return narrowKernels<Float8E4M3Format, std::uint8_t>();
     case DataType::kFloat8E5M2:
-      return floatKernels<Float8E5M2Format>();
+      return narrowKernels<Float8E5M2Format, std::uint8_t>();
     case DataType::kFloat16:
-      return floatKernels<Float16Format>();
+      return narrowKernels<Float16Format, std::uint16_t>();
     case DataType::kBFloat16:
-      return floatKernels<BFloat16Format>();
+      return narrowKernels<BFloat16Format, std::uint16_t>();
     case DataType::kFloat32:
       return floatKernels<NativeFormat<float>>();
     case DataType::kFloat64:

@@ -11,6 +11,8 @@ namespace wigwag::detail::kernels {
 using Kernel = void (*)(void* output, void* secondOutput, const void* const* sources,
                         std::size_t sourceCount, std::size_t bytes, double scalar);
 
+using Conversion = void (*)(void* output, const void* input, std::size_t count);
+
 // The kernels of one element type, null where the operation makes no sense.
 struct TypeKernels {
   Kernel sum = nullptr;
@@ -22,6 +24,8 @@ struct TypeKernels {
   Kernel bitAnd = nullptr;
   Kernel bitOr = nullptr;
   Kernel bitXor = nullptr;
+  Conversion toFloat32 = nullptr;  // these two are for narrow floats
+  Conversion fromFloat32 = nullptr;
 };
 
 inline constexpr int kDataTypeCount = [] {
