@@ -84,7 +84,7 @@ class Simulator::Run {
       : simulator_(simulator),
         network_(network),
         slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_,
-                network.scratchBytes),
+                simulator.wide_, network.scratchBytes),
         lastStart_((static_cast<std::int64_t>(slices_.count) - 1) * slices_.stride),
         ticksPerCall_(lastStart_ + simulator.rounds_),
         ticks_(ticksPerCall_ * calls),
@@ -274,6 +274,7 @@ Simulator::Simulator(const cost::Topology& topology, Collective collective,
     chunks_ = schedule.chunks;
     rounds_ = schedule.rounds;
     scratchSlots_ = schedule.scratchSlots;
+    wide_ = schedule.wide;
     busyRounds_.push_back(busyRoundsOf(schedule, indexOfPeer));
   }
 }
@@ -291,7 +292,8 @@ double Simulator::messages(double bytes, const cost::NetworkModel& network) cons
     }
   }
   return perSlice *
-         cost::ModelSlices(bytes, chunks_, rounds_, scratchSlots_, network.scratchBytes).count;
+         cost::ModelSlices(bytes, chunks_, rounds_, scratchSlots_, wide_, network.scratchBytes)
+             .count;
 }
 
 std::vector<Simulator::Round> Simulator::busyRoundsOf(const schedule::Schedule& schedule,
@@ -306,7 +308,8 @@ std::vector<Simulator::Round> Simulator::busyRoundsOf(const schedule::Schedule& 
       round.operands += step.operandCount;
     } else if (step.kind != schedule::StepKind::kCopy) {
       PeerChunks& transfer = entryFor(step.peer, round.transfers, indexOfPeer);
-      ++(step.kind == schedule::StepKind::kSend ? transfer.chunksOut : transfer.chunksIn);
+      (step.kind == schedule::StepKind::kSend ? transfer.chunksOut : transfer.chunksIn) +=
+          step.wide ? cost::kModelWidening : 1;
     }
   }
   return rounds;

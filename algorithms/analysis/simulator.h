@@ -22,7 +22,7 @@ class Simulator {
  private:
   class Run;
 
-  // All the chunks that a round moves to one peer or from it.
+  // All the chunks that a round moves to one peer or from it. A wide one counts for more.
   struct PeerChunks {
     int peer = 0;
     int chunksOut = 0;
@@ -42,6 +42,7 @@ class Simulator {
   int chunks_ = 0;
   int rounds_ = 0;
   int scratchSlots_ = 0;
+  bool wide_ = false;
   std::vector<std::vector<Round>> busyRounds_;  // for each rank
 };
 

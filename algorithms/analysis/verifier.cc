@@ -58,7 +58,7 @@ class FormChecker {
   // `model` is another rank's schedule, with which this one must agree.
   void checkAgainst(const Schedule& model) {
     require(schedule_.chunks == model.chunks && schedule_.rounds == model.rounds &&
-                schedule_.scratchSlots == model.scratchSlots,
+                schedule_.scratchSlots == model.scratchSlots && schedule_.wide == model.wide,
             "the ranks disagree on chunks, rounds or slots");
     require(schedule_.rounds >= 0 && schedule_.scratchSlots >= 0, "a count is negative");
     require(rules_.allowsChunks(schedule_.chunks), "the wrong number of chunks");
@@ -91,11 +91,16 @@ class FormChecker {
                   step.firstOperand + step.operandCount <= std::ssize(schedule_.operands),
               "the operands are out of range");
       for (const Place operand : schedule_.operandsOf(step)) {
-        check(operand);
+        checkSource(step, operand);
       }
     } else if (step.kind != StepKind::kReceive) {
-      check(step.source);
+      checkSource(step, step.source);
     }
+    if (step.kind == StepKind::kSend || step.kind == StepKind::kReceive) {
+      require(step.wide == (step.kind == StepKind::kSend ? step.source : step.target).wide,
+              "a transfer and its place differ in width");
+    }
+    require(step.kind != StepKind::kCopy || step.target.wide || !step.source.wide, "a copy rounds");
     if (step.kind != StepKind::kSend) {
       require(step.target.space != Space::kInput, "writes the input");
       check(step.target);
@@ -111,7 +116,17 @@ class FormChecker {
     transfersBegan_ = isTransfer(step.kind);
   }
 
+  void checkSource(const Step& step, Place source) const {
+    check(source);
+    const Place target = step.target;
+    require(source.space != Space::kScratch || target.space != Space::kScratch ||
+                source.slot != target.slot || source.wide == target.wide,
+            "changes a width within one slot");
+  }
+
   void check(Place place) const {
+    require(!place.wide || (place.space == Space::kScratch && schedule_.wide),
+            "a wide value has no room");
     require(place.chunk >= 0 && place.chunk < schedule_.chunks, "the chunk is out of range");
     switch (place.space) {
       case Space::kInput:
@@ -136,15 +151,21 @@ class FormChecker {
 struct Symbol {
   std::uint64_t sum = 0;
   std::uint64_t shape = 0;
-  int length = -1;  // equal for chunks that are sure to be equally long; -1 if never written
+  int length = -1;    // equal for chunks that are sure to be equally long; -1 if never written
+  int roundings = 0;  // the most that any contribution has been through
+  bool wide = false;
 
   void combine(const Symbol& next) {
     sum += next.sum;
+    roundings = std::max(roundings, next.roundings);
     shape = mix(mix(shape, 1), next.shape);  // a single mix treats its two arguments alike
   }
 
   // Ends one reduction, so that (a op b) op c differs from a op b op c, which rounds once.
-  void roundOff() { shape = mix(shape, 0); }
+  void endReduction(bool staysWide = false) {
+    shape = mix(shape, staysWide ? 2 : 0);
+    roundings += staysWide ? 0 : 1;
+  }
 };
 
 struct Cell {
@@ -184,7 +205,7 @@ class SymbolicRun {
           total.combine(inputOf(rank, chunk));
         }
         if (rules.size > 1) {
-          total.roundOff();
+          total.endReduction();
         }
         totals_.push_back(total);
       }
@@ -209,7 +230,7 @@ class SymbolicRun {
     }
   }
 
-  void checkResults(bool inRankOrder) {
+  void checkResults(bool inRankOrder, int mostRoundings) {
     for (rank_ = 0; rank_ < rules_.size; ++rank_) {
       if (isBarrier()) {
         checkAllEntered();
@@ -217,7 +238,7 @@ class SymbolicRun {
       }
       for (int chunk = 0; chunk < chunks_; ++chunk) {
         if (rules_.hasOutput(rank_, chunk)) {
-          checkResult(chunk, inRankOrder);
+          checkResult(chunk, inRankOrder, mostRoundings);
         }
       }
     }
@@ -293,12 +314,13 @@ class SymbolicRun {
     }
     require(cell.symbol.length >= 0, "reads what was never written");
     require(cell.symbol.length == lengthOf(rank_, place), "reads a chunk at another's length");
+    require(cell.symbol.wide == place.wide, "reads a chunk at another width");
     return cell.symbol;
   }
 
   void write(Place place, const Symbol& symbol) {
     require(symbol.length == lengthOf(rank_, place), "the chunks may differ in length");
-    cellOf(rank_, place).symbol = symbol;
+    (cellOf(rank_, place).symbol = symbol).wide = place.wide;
   }
 
   void addTo(Symbol& result, const Symbol& next) const {
@@ -307,7 +329,7 @@ class SymbolicRun {
   }
 
   void writeReduction(const Step& step, Symbol result) {
-    result.roundOff();
+    result.endReduction(step.target.wide);
     write(step.target, result);
     const bool complete = result.sum == totals_[step.target.chunk].sum;
     require(complete || !step.finishes, "`finishes` on a result that is not the full reduction");
@@ -374,6 +396,7 @@ class SymbolicRun {
     Cell& target = cellOf(rank_, step.target);
     require(target.readIn != round_, "a transfer writes what another one reads");
     require(target.writtenIn != round_, "two transfers write the same place");
+    require(received.wide == step.wide, "the ends of a transfer differ in width");
     if (step.kind == StepKind::kReceive) {
       write(step.target, received);
     } else {
@@ -384,7 +407,7 @@ class SymbolicRun {
     target.writtenIn = round_;
   }
 
-  void checkResult(int chunk, bool inRankOrder) {
+  void checkResult(int chunk, bool inRankOrder, int mostRoundings) {
     const Place place{Space::kOutput, chunk};
     const Symbol& result = cellOf(rank_, place).symbol;
     const Symbol expected = expectedOutput(chunk);
@@ -395,6 +418,8 @@ class SymbolicRun {
       fault = "does not hold each contribution exactly once";
     } else if (inRankOrder && result.shape != expected.shape) {
       fault = "is not one reduction in rank order";
+    } else if (result.roundings > mostRoundings) {
+      fault = "is rounded too often";
     } else if (rules_.traits.output == BufferShape::kWhole &&
                result.shape != cellOf(0, place).symbol.shape) {
       fault = "may differ from rank 0's in its bits";
@@ -443,7 +468,7 @@ std::vector<Schedule> buildAllSchedules(const cost::Topology& topology, Collecti
 }
 
 std::optional<std::string> findFault(std::span<const Schedule> schedules, Collective collective,
-                                     int root, bool inRankOrder) {
+                                     int root, bool inRankOrder, int mostRoundings) {
   const BufferRules rules{collective, static_cast<int>(schedules.size()), root};
   if (root < 0 || root >= rules.size) {
     return fmt::format("there is no rank {} among {} ranks", root, rules.size);
@@ -454,7 +479,7 @@ std::optional<std::string> findFault(std::span<const Schedule> schedules, Collec
     }
     SymbolicRun run(schedules, rules);
     run.run();
-    run.checkResults(inRankOrder);
+    run.checkResults(inRankOrder, mostRoundings);
   } catch (const ScheduleFault& fault) {
     return fault.what();
   }

@@ -10,25 +10,35 @@
 namespace wigwag::detail::collectives {
 namespace {
 
-constexpr Phase kRingReduceScatter{ringReduceScatter, cost::ringCost};
+// Slots of scratch, for a team of `size`.
+int none(int /*size*/) { return 0; }
+int one(int /*size*/) { return 1; }
+int both(int /*size*/) { return 2; }
+int two(int size) { return std::min(size - 1, 2); }
+int half(int size) { return (size + 1) / 2; }
+int overHalf(int size) { return half(size) + 1; }
+int others(int size) { return size - 1; }
+int all(int size) { return size; }
+
+constexpr Phase kRingReduceScatter{ringReduceScatter, cost::ringCost, two};
 constexpr Phase kRingAllgather{ringAllgather, cost::ringCost};
-constexpr Phase kChainReduce{ringReduceScatter, cost::chainCost};
+constexpr Phase kChainReduce{ringReduceScatter, cost::chainCost, one};
 constexpr Phase kChainBroadcast{ringAllgather, cost::chainCost};
-constexpr Phase kPairwiseReduceScatter{pairwiseReduceScatter, cost::pairwiseCost};
+constexpr Phase kPairwiseReduceScatter{pairwiseReduceScatter, cost::pairwiseCost, one};
 constexpr Phase kPairwiseAllgather{pairwiseAllgather, cost::pairwiseCost};
 constexpr Phase kPairwiseAlltoall{pairwiseAlltoall, cost::pairwiseCost};
-constexpr Phase kDoublingAllreduce{recursiveDoublingAllreduce, cost::recursiveDoublingCost};
-constexpr Phase kHalvingReduceScatter{halvingReduceScatter, cost::halvingCost};
+constexpr Phase kDoublingAllreduce{recursiveDoublingAllreduce, cost::recursiveDoublingCost, two};
+constexpr Phase kHalvingReduceScatter{halvingReduceScatter, cost::halvingCost, overHalf};
 constexpr Phase kBruckAllgather{bruckAllgather, cost::halvingCost};
 constexpr Phase kBruckAlltoall{bruckAlltoall, cost::bruckAlltoallCost};
 constexpr Phase kDisseminationBarrier{disseminationBarrier, cost::halvingCost};
-constexpr Phase kBcubeReduceScatter{bcubeReduceScatter, cost::bcubeCost};
+constexpr Phase kBcubeReduceScatter{bcubeReduceScatter, cost::bcubeCost, all};
 constexpr Phase kBcubeAllgather{bcubeAllgather, cost::bcubeCost};
-constexpr Phase kBinomialReduce{binomialReduce, cost::binomialCost};
+constexpr Phase kBinomialReduce{binomialReduce, cost::binomialCost, one};
 constexpr Phase kBinomialBroadcast{binomialBroadcast, cost::binomialCost};
 constexpr Phase kBinomialGather{binomialGather, cost::binomialPartsCost};
 constexpr Phase kBinomialScatter{binomialScatter, cost::binomialPartsCost};
-constexpr Phase kTwoTreeReduce{twoTreeReduce, cost::twoTreeReduceCost};
+constexpr Phase kTwoTreeReduce{twoTreeReduce, cost::twoTreeReduceCost, both};
 constexpr Phase kTwoTreeBroadcast{twoTreeBroadcast, cost::twoTreeBroadcastCost};
 constexpr Phase kDirectAllreduce{directAllreduce, cost::directCost};
 constexpr Phase kDirectReduce{directReduceScatter, cost::starCost};
@@ -38,13 +48,6 @@ constexpr Phase kDirectAllgather{directAllgather, cost::directPartsCost};
 constexpr Phase kDirectAlltoall{directAlltoall, cost::directPartsCost};
 constexpr Phase kDirectGather{directGather, cost::starPartsCost};
 constexpr Phase kDirectScatter{directScatter, cost::starPartsCost};
-
-// Slots of scratch, for a team of `size`.
-int none(int /*size*/) { return 0; }
-int one(int /*size*/) { return 1; }
-int two(int size) { return std::min(size - 1, 2); }
-int half(int size) { return (size + 1) / 2; }
-int others(int size) { return size - 1; }
 
 using enum Algorithm;
 using enum ChunkCut;
@@ -117,10 +120,11 @@ constexpr bool isEveryCollectiveServed() {
 }
 static_assert(isEveryCollectiveServed(), "each collective needs a row in the table above");
 
-AlgorithmId idOf(const AlgorithmEntry& entry, bool hierarchical) {
+AlgorithmId idOf(const AlgorithmEntry& entry, bool hierarchical, Rounding rounding) {
   return {.algorithm = entry.algorithm,
           .oneShot = entry.algorithm == kDirect && entry.cut == kWhole,
-          .hierarchical = hierarchical};
+          .hierarchical = hierarchical,
+          .rounding = rounding};
 }
 
 // A hierarchy pays where a host can merge its ranks' data, or copy it to them. In a gather, a
@@ -143,8 +147,10 @@ bool hasHierarchy(Collective collective) {
   return false;
 }
 
-bool serves(const AlgorithmEntry& entry, Collective collective, bool hierarchical) {
-  return entry.collective == collective && (!hierarchical || hasHierarchy(collective));
+bool serves(const AlgorithmEntry& entry, Collective collective, bool hierarchical,
+            Rounding rounding) {
+  return entry.collective == collective && (!hierarchical || hasHierarchy(collective)) &&
+         (rounding == Rounding::kAtEachStep || reduces(collective));
 }
 
 }  // namespace
@@ -161,22 +167,22 @@ int AlgorithmEntry::rounds(int size) const {
 }
 
 void AlgorithmEntry::addSteps(ScheduleBuilder& steps, const Team& team) const {
+  if (first.forwards(team.size())) steps.carryWideFrom(steps.round() + 1);
   first.addSteps(steps, team);
   if (reduces(collective)) {
-    const bool allReduced = traitsOf(collective).output == BufferShape::kWhole && !second;
-    steps.markFinished(allReduced ? team.allChunks() : team.partOf(team.me()));
+    steps.markFinished(finishesEverywhere() ? team.allChunks() : team.partOf(team.me()));
   }
   if (second) {
     second.addSteps(steps, team);
   }
 }
 
-std::vector<AlgorithmId> algorithmsFor(Collective collective) {
+std::vector<AlgorithmId> algorithmsFor(Collective collective, Rounding rounding) {
   std::vector<AlgorithmId> ids;
   for (const bool hierarchical : {false, true}) {
     for (const AlgorithmEntry& entry : kAlgorithms) {
-      if (serves(entry, collective, hierarchical)) {
-        ids.push_back(idOf(entry, hierarchical));
+      if (serves(entry, collective, hierarchical, rounding)) {
+        ids.push_back(idOf(entry, hierarchical, rounding));
       }
     }
   }
@@ -185,7 +191,8 @@ std::vector<AlgorithmId> algorithmsFor(Collective collective) {
 
 const AlgorithmEntry& methodOf(Collective collective, AlgorithmId id) {
   for (const AlgorithmEntry& entry : kAlgorithms) {
-    if (serves(entry, collective, id.hierarchical) && idOf(entry, id.hierarchical) == id) {
+    if (serves(entry, collective, id.hierarchical, id.rounding) &&
+        idOf(entry, id.hierarchical, id.rounding) == id) {
       return entry;
     }
   }

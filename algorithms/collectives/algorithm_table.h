@@ -20,8 +20,12 @@ namespace wigwag::detail::collectives {
 struct Phase {
   void (*addSteps)(ScheduleBuilder&, const Team&) = nullptr;
   cost::CostFormula costTerms = nullptr;
+  int (*wideSlots)(int size) = nullptr;  // if it reduces: its scratch, with wide partial sums
 
   explicit operator bool() const { return addSteps != nullptr; }
+
+  // Whether any of `size` members passes on a sum that it has made. None does in the first round.
+  bool forwards(int size) const { return costTerms(size, 1).forwarded() > 0; }
 };
 
 // How a team cuts its data into chunks, and who owns them.
@@ -43,11 +47,26 @@ struct AlgorithmEntry {
 
   int chunks(int size) const;
   int rounds(int size) const;
+
+  // Whether all members finish all chunks, and not each its own part.
+  bool finishesEverywhere() const {
+    return traitsOf(collective).output == BufferShape::kWhole && !second;
+  }
+
+  // Whether `size` ranks with no hierarchy need wide values. One round has no partial sums.
+  bool isWide(Rounding rounding, int size) const {
+    return rounding != Rounding::kAtEachStep && first.costTerms(size, 1).rounds > 1;
+  }
+  int slots(Rounding rounding, int size) const {
+    return isWide(rounding, size) ? first.wideSlots(size) : scratchSlots(size);
+  }
+
   void addSteps(ScheduleBuilder& steps, const Team& team) const;
 };
 
-// Every schedule that `collective` has.
-std::vector<AlgorithmId> algorithmsFor(Collective collective);
+// Every schedule that `collective` has. Only a reduction has any that round less than at each step.
+std::vector<AlgorithmId> algorithmsFor(Collective collective,
+                                       Rounding rounding = Rounding::kAtEachStep);
 
 // Throws ArgumentError unless `id` is one of algorithmsFor(collective).
 const AlgorithmEntry& methodOf(Collective collective, AlgorithmId id);

@@ -54,6 +54,7 @@ void recursiveDoublingAllreduce(ScheduleBuilder& steps, const Team& team) {
     steps.nextRound();
     steps.reduce(all, me < partner ? 0 : 1);
   }
+  if (me < core) steps.markFinished(all);
   if (hasSurplus) {
     if (me >= core) {
       steps.receive(team.rankOf(me - core), all);

@@ -97,7 +97,8 @@ class HierarchyTeams {
 
 }  // namespace
 
-Hierarchy::Hierarchy(const AlgorithmEntry& entry, const algorithms::HostShape& shape) {
+Hierarchy::Hierarchy(const AlgorithmEntry& entry, Rounding rounding,
+                     const algorithms::HostShape& shape) {
   const Collective collective = entry.collective;
   const CollectiveTraits traits = traitsOf(collective);
   const bool someLackOutput = traits.reduces && traits.output != BufferShape::kWhole;
@@ -107,12 +108,25 @@ Hierarchy::Hierarchy(const AlgorithmEntry& entry, const algorithms::HostShape& s
   lanes = oneRail ? 1 : shape.fewestPerHost;
   chunks = hasRankParts(collective) ? shape.ranks : lanes * entry.chunks(shape.hosts);
 
-  // Without an output, a host's partial sums are in scratch too, beside any operands.
+  wide = rounding != Rounding::kAtEachStep;
+  // A second rounding is worth its error only where it leaves nothing wide on the network.
+  const bool roundsHostSums = rounding == Rounding::kPerHost &&
+                              !entry.first.forwards(shape.hosts) && !entry.finishesEverywhere();
+  wideHostSums = wide && !roundsHostSums;
+
+  // If they are wide or have no output, a host's partial sums are in scratch, beside any operands.
   scratchSlots = entry.scratchSlots(shape.hosts);
-  if (someLackOutput) {
-    const int longestPart = hasRankParts(collective) ? (shape.mostPerHost + lanes - 1) / lanes : 1;
-    const bool keepsOperands = entry.first.costTerms(shape.hosts, 1).operands > 0;
-    scratchSlots = chunks + (keepsOperands ? scratchSlots * longestPart : 0);
+  const int longestPart = hasRankParts(collective) ? (shape.mostPerHost + lanes - 1) / lanes : 1;
+  const bool keepsOperands = entry.first.costTerms(shape.hosts, 1).operands > 0;
+  const int operands = keepsOperands ? scratchSlots * longestPart : 0;
+  if (wide) {
+    const int rail = entry.chunks(shape.hosts) * longestPart;
+    // A sum that is rounded off moves to the output, or else to one more slot.
+    const int rounded = !someLackOutput ? 0 : roundsHostSums ? rail : longestPart;
+    scratchSlots = roundsHostSums && !someLackOutput ? std::max(rail, operands + 1)
+                                                     : rail + operands + rounded;
+  } else if (someLackOutput) {
+    scratchSlots = chunks + operands;
   }
 
   // With one rail, halving and doubling are binomial trees. Those make the leader copy the data
@@ -120,7 +134,9 @@ Hierarchy::Hierarchy(const AlgorithmEntry& entry, const algorithms::HostShape& s
   const bool pipelined = hasRoot(collective) && (entry.algorithm == Algorithm::kRing ||
                                                  entry.algorithm == Algorithm::kPipelinedTree);
   const cost::CostFormula formula = lanes == 1 ? cost::binomialCost : cost::halvingCost;
-  if (traits.reduces || !traits.movesData()) {
+  if (wide && lanes > 1) {
+    merge = {pairwiseReduceScatter, cost::pairwiseCost};  // a rank holds sums of its own rail only
+  } else if (traits.reduces || !traits.movesData()) {
     merge = pipelined ? Phase{ringReduceScatter, cost::chainCost}
                       : Phase{halvingReduceScatter, formula};
   }
@@ -129,15 +145,16 @@ Hierarchy::Hierarchy(const AlgorithmEntry& entry, const algorithms::HostShape& s
   }
 }
 
-schedule::Schedule buildHierarchical(const AlgorithmEntry& entry, const algorithms::HostMap& hosts,
-                                     int host, int rank, int root) {
+schedule::Schedule buildHierarchical(const AlgorithmEntry& entry, Rounding rounding,
+                                     const algorithms::HostMap& hosts, int host, int rank,
+                                     int root) {
   const algorithms::HostShape& shape = hosts.shape();
-  const Hierarchy hierarchy(entry, shape);
+  const Hierarchy hierarchy(entry, rounding, shape);
   const HierarchyTeams teams(entry, hosts, hierarchy.lanes, host, rank, root);
   const Team local = teams.withinHost();
   const Team leaders = teams.betweenHosts();
   const bool someLeadNoRail = shape.mostPerHost > hierarchy.lanes;
-  ScheduleBuilder steps(entry.collective, hierarchy.chunks, rank, root);
+  ScheduleBuilder steps(entry.collective, hierarchy.chunks, rank, root, hierarchy.wide);
 
   // A phase lasts as long as it does on the largest host.
   const auto withinHost = [&](const Phase& phase) {
@@ -151,13 +168,19 @@ schedule::Schedule buildHierarchical(const AlgorithmEntry& entry, const algorith
   if (traitsOf(entry.collective).gathers() && someLeadNoRail) {
     directGather(steps, teams.withinRail());
   }
+  if (hierarchy.wide && hierarchy.merge.forwards(shape.mostPerHost)) steps.carryWideFrom(1);
   withinHost(hierarchy.merge);
+  if (hierarchy.wideHostSums) steps.carryWideFrom(steps.round());
+  for (int other = 1; !hierarchy.wideHostSums && other < leaders.size(); ++other) {
+    steps.roundOff(leaders.partOf(leaders.me() + other));
+  }
 
   const int end = steps.round() + entry.rounds(shape.hosts);
   if (leaders.includesMe()) {
     entry.addSteps(steps, leaders);
   }
   steps.skipToRound(end);
+  steps.roundOff({});  // nothing travels wide from here on, also on a rank that leads no rail
 
   withinHost(hierarchy.handOut);
   if (traitsOf(entry.collective).scatters() && someLeadNoRail) {

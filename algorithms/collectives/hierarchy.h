@@ -13,16 +13,19 @@ namespace wigwag::detail::collectives {
 // The data is divided among rails. One rank of each host leads a rail, and the leaders of a rail
 // are a team. There are never more rails than ranks on the smallest host.
 struct Hierarchy {
-  Hierarchy(const AlgorithmEntry& entry, const algorithms::HostShape& shape);
+  Hierarchy(const AlgorithmEntry& entry, Rounding rounding, const algorithms::HostShape& shape);
 
   int lanes = 1;
   int chunks = 1;
   int scratchSlots = 0;
-  Phase merge;    // within a host, before; may be absent
-  Phase handOut;  // within a host, after; may be absent
+  bool wide = false;          // partial sums are
+  bool wideHostSums = false;  // and a host's sum is still so when it leaves the host
+  Phase merge;                // within a host, before; may be absent
+  Phase handOut;              // within a host, after; may be absent
 };
 
-schedule::Schedule buildHierarchical(const AlgorithmEntry& entry, const algorithms::HostMap& hosts,
-                                     int host, int rank, int root);
+schedule::Schedule buildHierarchical(const AlgorithmEntry& entry, Rounding rounding,
+                                     const algorithms::HostMap& hosts, int host, int rank,
+                                     int root);
 
 }  // namespace wigwag::detail::collectives

@@ -7,20 +7,25 @@
 namespace wigwag::detail::cost {
 namespace {
 
+// How many times its bytes a reducing phase moves, if partial sums are `wide`.
+double widthOf(const collectives::Phase& phase, int size, bool wide) {
+  return wide ? 1 + (kModelWidening - 1) * phase.costTerms(size, 1).forwarded() : 1;
+}
+
 // A call takes as long as its first slice, and for each further one as long as its bottleneck.
 class CostAccumulator {
  public:
   CostAccumulator(const NetworkModel& network, double bytes, int chunks, int rounds,
-                  int scratchSlots)
+                  int scratchSlots, bool wide)
       : network_(network),
-        slices_(bytes, chunks, rounds, scratchSlots, network.scratchBytes),
+        slices_(bytes, chunks, rounds, scratchSlots, wide, network.scratchBytes),
         sliceBytes_(chunks * (slices_.segmentBytes + kModelHeaderBytes)) {}
 
   // A phase among `size` members, `perHost` of which share each link to the network.
-  void addRemote(const collectives::Phase& phase, int size, int perHost) {
+  void addRemote(const collectives::Phase& phase, int size, int perHost, double width = 1) {
     if (phase && size > 1) {
       const CostTerms terms = phase.costTerms(size, perHost);
-      const double onWire = sliceBytes_ / network_.remote.bandwidth;
+      const double onWire = width * sliceBytes_ / network_.remote.bandwidth;
       addToFirstSlice(terms, network_.remote, onWire);
       linkBusy_ += terms.volume * onWire;
       if (terms.pacing == Pacing::kInStep) {
@@ -29,12 +34,12 @@ class CostAccumulator {
     }
   }
 
-  void addLocal(const collectives::Phase& phase, int size) {
+  void addLocal(const collectives::Phase& phase, int size, double width = 1) {
     if (phase && size > 1) {
       const CostTerms terms = phase.costTerms(size, 1);
       // A member that both sends and receives makes two copies.
       const int copies = terms.pacing == Pacing::kInStep ? 2 : 1;
-      const double copying = copies * sliceBytes_ / network_.local.bandwidth;
+      const double copying = copies * width * sliceBytes_ / network_.local.bandwidth;
       addToFirstSlice(terms, network_.local, copying);
       processorBusy_ += terms.volume * copying;
     }
@@ -88,33 +93,36 @@ class CostAccumulator {
   double stall_ = 0;
 };
 
-double flatSeconds(const collectives::AlgorithmEntry& entry, const algorithms::HostShape& shape,
-                   double bytes, const NetworkModel& network) {
+double flatSeconds(const collectives::AlgorithmEntry& entry, collectives::Rounding rounding,
+                   const algorithms::HostShape& shape, double bytes, const NetworkModel& network) {
   const int size = shape.ranks;
+  const bool wide = entry.isWide(rounding, size);
   CostAccumulator cost(network, bytes, entry.chunks(size), entry.rounds(size) + 1,
-                       entry.scratchSlots(size));
-  for (const collectives::Phase& phase : {entry.first, entry.second}) {
-    if (shape.hosts == 1) {
-      cost.addLocal(phase, size);
-    } else {
-      cost.addRemote(phase, size, shape.mostPerHost);
-    }
+                       entry.slots(rounding, size), wide);
+  if (shape.hosts == 1) {
+    cost.addLocal(entry.first, size, widthOf(entry.first, size, wide));
+    cost.addLocal(entry.second, size);
+  } else {
+    cost.addRemote(entry.first, size, shape.mostPerHost, widthOf(entry.first, size, wide));
+    cost.addRemote(entry.second, size, shape.mostPerHost);
   }
   cost.addReductions(entry, size, 1);
   return cost.total();
 }
 
-double hierarchicalSeconds(const collectives::AlgorithmEntry& entry,
+double hierarchicalSeconds(const collectives::AlgorithmEntry& entry, collectives::Rounding rounding,
                            const algorithms::HostShape& shape, double bytes,
                            const NetworkModel& network) {
-  const collectives::Hierarchy hierarchy(entry, shape);
+  const collectives::Hierarchy hierarchy(entry, rounding, shape);
   int rounds = entry.rounds(shape.hosts) + 1;
   for (const collectives::Phase& phase : {hierarchy.merge, hierarchy.handOut}) {
     rounds += phase ? phase.costTerms(shape.mostPerHost, 1).rounds : 0;
   }
-  CostAccumulator cost(network, bytes, hierarchy.chunks, rounds, hierarchy.scratchSlots);
-  cost.addLocal(hierarchy.merge, shape.mostPerHost);
-  cost.addRemote(entry.first, shape.hosts, 1);
+  CostAccumulator cost(network, bytes, hierarchy.chunks, rounds, hierarchy.scratchSlots,
+                       hierarchy.wide);
+  cost.addLocal(hierarchy.merge, shape.mostPerHost,
+                widthOf(hierarchy.merge, shape.mostPerHost, hierarchy.wide));
+  cost.addRemote(entry.first, shape.hosts, 1, hierarchy.wideHostSums ? kModelWidening : 1);
   cost.addRemote(entry.second, shape.hosts, 1);
   cost.addLocal(hierarchy.handOut, shape.mostPerHost);
   cost.addReductions(entry, shape.hosts, hierarchy.lanes);
@@ -123,11 +131,11 @@ double hierarchicalSeconds(const collectives::AlgorithmEntry& entry,
 
 }  // namespace
 
-double estimateSeconds(const collectives::AlgorithmEntry& entry, bool hierarchical,
+double estimateSeconds(const collectives::AlgorithmEntry& entry, collectives::AlgorithmId id,
                        const algorithms::HostShape& shape, double bytes,
                        const NetworkModel& network) {
-  return hierarchical ? hierarchicalSeconds(entry, shape, bytes, network)
-                      : flatSeconds(entry, shape, bytes, network);
+  return id.hierarchical ? hierarchicalSeconds(entry, id.rounding, shape, bytes, network)
+                         : flatSeconds(entry, id.rounding, shape, bytes, network);
 }
 
 }  // namespace wigwag::detail::cost

@@ -7,7 +7,7 @@
 namespace wigwag::detail::cost {
 
 // Seconds for one call, in closed form. `bytes` is the whole of the larger buffer at the root.
-double estimateSeconds(const collectives::AlgorithmEntry& entry, bool hierarchical,
+double estimateSeconds(const collectives::AlgorithmEntry& entry, collectives::AlgorithmId id,
                        const algorithms::HostShape& shape, double bytes,
                        const NetworkModel& network);
 

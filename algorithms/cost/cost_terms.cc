@@ -23,8 +23,9 @@ double membersLeavingHost(int hop, int size, int perHost) {
 double allBut(int some, int size) { return static_cast<double>(size - some) / size; }
 
 // All members send and receive all the time.
-CostTerms exchange(int rounds, int hops, int messages, double volume, double operands = 0) {
-  return {rounds, hops, messages, volume, volume, operands, Pacing::kInStep};
+CostTerms exchange(int rounds, int hops, int messages, double volume, double operands = 0,
+                   double raw = 0) {
+  return {rounds, hops, messages, volume, volume, operands, Pacing::kInStep, raw};
 }
 
 // The root is busy all the time, and the others seldom.
@@ -51,7 +52,7 @@ CostTerms chainCost(int size, int perHost) {
 }
 
 CostTerms pairwiseCost(int size, int perHost) {
-  return exchange(size - 1, size - 1, size - 1, perHost * allBut(perHost, size));
+  return exchange(size - 1, size - 1, size - 1, perHost * allBut(perHost, size), 0, 1);
 }
 
 CostTerms recursiveDoublingCost(int size, int perHost) {
@@ -66,7 +67,7 @@ CostTerms halvingCost(int size, int perHost) {
     partsLeaving += membersLeavingHost(hop, size, perHost) * std::min(hop, size - hop);
   }
   const int rounds = collectives::ceilLog2(size);
-  return exchange(rounds, rounds, rounds, partsLeaving / size);
+  return exchange(rounds, rounds, rounds, partsLeaving / size, 0, 0.5);
 }
 
 CostTerms bruckAlltoallCost(int size, int perHost) {
@@ -90,7 +91,8 @@ CostTerms bcubeCost(int size, int perHost) {
     operands += static_cast<double>(block) / size;
     block /= radix;
   }
-  return exchange(levels, levels, messages, perHost * allBut(1, size), operands);
+  const double raw = levels > 1 ? allBut(1, collectives::bcubeRadix(size)) / allBut(1, size) : 1;
+  return exchange(levels, levels, messages, perHost * allBut(1, size), operands, raw);
 }
 
 CostTerms binomialCost(int size, int /*perHost*/) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace wigwag::detail::cost {
@@ -21,6 +22,10 @@ struct CostTerms {
   double volume = 0;    // data through the busiest link, one way: the cost of each further slice
   double operands = 0;  // data that goes through separate reductions, if the phase reduces
   Pacing pacing = Pacing::kFree;
+  double raw = 0;  // the share of the data that travels unreduced, if more than one round's
+
+  // The share of a reduction's data that is partial sums. Exact as to whether there are any.
+  double forwarded() const { return 1 - std::max(raw, 1.0 / std::max(1, rounds)); }
 };
 
 // For `size` members, `perHost` of which share each link.

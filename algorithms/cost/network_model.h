@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "algorithms/schedule/schedule.h"
 #include "core/data_path.h"
 
 // What the closed forms and the simulator both assume. Times are in seconds.
@@ -47,13 +48,22 @@ struct NetworkModel {
 // Every chunk of a transfer travels under a header of its own.
 inline constexpr double kModelHeaderBytes = kWireHeaderBytes;
 
+// A wide value over a narrow one, in bytes. Floats of 8 bits are priced like those of 16.
+inline constexpr int kModelWidening = 2;
+
 // How the executor cuts up a call: slice s runs the schedule on the s-th range of every chunk, and
 // starts `stride` ticks after the slice before it. The shorter slices of slow links are left out.
 struct ModelSlices {
-  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, double scratchBytes) {
-    const double scratchPerSlot = scratchBytes / std::max(1, scratchSlots);
+  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, bool wide,
+              double scratchBytes) {
+    const int width = wide ? kModelWidening : 1;
+    const double scratchPerSlot = scratchBytes / std::max(1, scratchSlots * width);
     const double chunkBytes = bytes / chunks;
-    const double longest = std::min<double>(kSliceBytes, scratchPerSlot);
+    const std::size_t most =
+        wide ? schedule::longestWideSlice(static_cast<std::size_t>(scratchPerSlot), rounds)
+             : kSliceBytes;
+    const double longest =
+        std::min(static_cast<double>(std::min(most, kSliceBytes)), scratchPerSlot);
     count = std::max(1.0, std::ceil(chunkBytes / longest));
     segmentBytes = std::min(longest, chunkBytes);
     lastSegmentBytes = chunkBytes - (count - 1) * longest;

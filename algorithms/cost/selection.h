@@ -5,6 +5,7 @@
 // the `Topology` that the ranks have agreed on. These are pure functions, with no threads or locks.
 
 #include <wigwag/options.h>
+#include <wigwag/reduction.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +17,7 @@
 #include "algorithms/schedule/schedule.h"
 #include "core/collective.h"
 #include "core/data_path.h"
+#include "core/data_type.h"
 
 namespace wigwag::detail::cost {
 
@@ -33,10 +35,22 @@ struct Topology {
   int size() const { return static_cast<int>(hostOf.size()); }
 };
 
+// How a reduction of `type` with `op` rounds. Only bfloat16 has the range of float32, so only its
+// partial sums can be rounded without overflowing.
+constexpr collectives::Rounding roundingOf(DataType type, ReduceOp op) {
+  const bool rounds = op == ReduceOp::kSum || op == ReduceOp::kAverage ||
+                      op == ReduceOp::kPremultipliedSum || op == ReduceOp::kProduct;
+  if (!rounds || !isNarrowFloat(type)) return collectives::Rounding::kAtEachStep;
+  return type == DataType::kBFloat16 ? collectives::Rounding::kPerHost
+                                     : collectives::Rounding::kOnce;
+}
+
 // Prices every schedule at every power of two, once, so that a call only looks its choice up.
 class Selector {
  public:
-  explicit Selector(const Topology& topology);
+  // With a `rounding` other than the default, it chooses only for reductions.
+  explicit Selector(const Topology& topology,
+                    collectives::Rounding rounding = collectives::Rounding::kAtEachStep);
 
   // The cheapest schedule: of the forced algorithm, if that serves `collective`. Reproducible mode
   // overrules it for a reduction. `bytes` is the whole of the larger buffer at the root, and is

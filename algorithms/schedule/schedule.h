@@ -10,8 +10,12 @@
 //   analysis/      the verifier and the simulator, for tests and tools
 //
 // A *part* is one rank's portion of a collective's data. A *chunk* is the unit that a schedule
-// moves. A *slice* is as much of a chunk or a part as goes through staging memory at a time.
+// moves. A *slice* is as much of a chunk or a part as goes through staging memory at a time. A
+// *wide* value is a partial sum of narrow floats, held in float32 so that it neither rounds nor
+// overflows.
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -36,6 +40,7 @@ struct Place {
   Space space = Space::kOutput;
   int chunk = 0;
   int slot = 0;
+  bool wide = false;  // only in scratch
 
   friend bool operator==(Place, Place) = default;
 };
@@ -44,7 +49,7 @@ enum class StepKind : std::uint8_t {
   kSend,           // `source` goes to `peer`
   kReceive,        // `target` = what `peer` sent
   kReceiveReduce,  // `target` = `source` op what `peer` sent
-  kCopy,           // `target` = `source`
+  kCopy,           // `target` = `source`, which it may widen
   kReduce,         // `target` = the operands, combined in their order
 };
 
@@ -55,6 +60,7 @@ struct Step {
   StepKind kind = StepKind::kCopy;
   // The result holds every rank's contribution for the first time: an average divides here.
   bool finishes = false;
+  bool wide = false;  // what a transfer carries
   int round = 0;
   int peer = -1;
   Place target;
@@ -63,12 +69,13 @@ struct Step {
   int operandCount = 0;
 };
 
-// One rank's steps in one collective. It serves every count, element type and transport.
+// One rank's steps in one collective. It serves every count and transport.
 struct Schedule {
   // The same on every rank, since ranks derive from them how to cut chunks into slices.
   int chunks = 1;
   int rounds = 0;
   int scratchSlots = 0;  // the most that any rank uses
+  bool wide = false;     // each slot has room for a wide value
 
   std::vector<Step> steps;  // by round
   std::vector<Place> operands;
@@ -78,5 +85,12 @@ struct Schedule {
                                        static_cast<std::size_t>(step.operandCount));
   }
 };
+
+// The most narrow bytes in a slice of a wide schedule, if scratch has room for `bytesPerSlot`. Its
+// sums take so much room that slices are cut short until every round has one in flight. Otherwise a
+// host's link would idle while its ranks add. Below this floor, system calls cost more than that.
+constexpr std::size_t longestWideSlice(std::size_t bytesPerSlot, int rounds) {
+  return std::max(bytesPerSlot / static_cast<std::size_t>(rounds) / 1024, std::size_t{16}) * 1024;
+}
 
 }  // namespace wigwag::detail::schedule

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <wigwag/error.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace wigwag::detail::schedule {
@@ -15,11 +16,11 @@ void forEachScratchPlace(Schedule& schedule, Step& step, Visitor visit) {
       visit(place);
     }
   };
+  visitScratch(step.target);  // first, so that it takes the slot of no source of another width
   visitScratch(step.source);
   for (int operand = 0; operand < step.operandCount; ++operand) {
     visitScratch(schedule.operands[step.firstOperand + operand]);
   }
-  visitScratch(step.target);
 }
 
 // Register allocation by linear scan: a slot is free again after the last use of its value, or, if
@@ -60,9 +61,10 @@ int allocateSlots(Schedule& schedule, int values) {
 
 }  // namespace
 
-ScheduleBuilder::ScheduleBuilder(Collective collective, int chunks, int rank, int root)
+ScheduleBuilder::ScheduleBuilder(Collective collective, int chunks, int rank, int root, bool wide)
     : traits_(traitsOf(collective)), rank_(rank), root_(root), chunks_(chunks) {
   schedule_.chunks = chunks;
+  schedule_.wide = wide;
   for (int chunk = 0; chunk < chunks; ++chunk) {
     chunks_[chunk].latest = {Space::kInput, traits_.exchanges() ? (rank + chunk) % chunks : chunk};
   }
@@ -70,7 +72,11 @@ ScheduleBuilder::ScheduleBuilder(Collective collective, int chunks, int rank, in
 
 void ScheduleBuilder::send(int peer, Chunks chunks) {
   for (const int chunk : chunks) {
+    if (const Place latest = chunks_[chunk].latest; carriesWide() && !latest.wide) {
+      write(chunk, {.kind = StepKind::kCopy, .target = newScratch(chunk, true), .source = latest});
+    }
     schedule_.steps.push_back({.kind = StepKind::kSend,
+                               .wide = carriesWide(),
                                .round = round_,
                                .peer = peer,
                                .target = {},
@@ -89,8 +95,9 @@ void ScheduleBuilder::receiveReduce(int peer, Chunks chunks) {
   if (!traits_.movesData()) return receive(peer, chunks);
   for (const int chunk : chunks) {
     write(chunk, {.kind = StepKind::kReceiveReduce,
+                  .wide = carriesWide(),
                   .peer = peer,
-                  .target = targetFor(chunk),
+                  .target = targetFor(chunk, schedule_.wide),
                   .source = chunks_[chunk].latest});
   }
 }
@@ -105,8 +112,9 @@ void ScheduleBuilder::receiveInTransit(int peer, Chunks chunks) {
 void ScheduleBuilder::receiveOperand(int peer, Chunks chunks) {
   if (!traits_.movesData()) return receive(peer, chunks);
   for (const int chunk : chunks) {
-    waitingOperands_.push_back(newScratch(chunk));
+    waitingOperands_.push_back(newScratch(chunk, carriesWide()));
     schedule_.steps.push_back({.kind = StepKind::kReceive,
+                               .wide = carriesWide(),
                                .round = round_,
                                .peer = peer,
                                .target = waitingOperands_.back(),
@@ -127,16 +135,28 @@ void ScheduleBuilder::reduce(Chunks chunks, int position) {
       operands.push_back(waitingOperands_[next]);
     }
     operands.insert(operands.begin() + first + position, chunks_[chunk].latest);
-    write(chunk, {.kind = StepKind::kReduce,
-                  .target = hasOutput(chunk) ? outputOf(chunk) : waitingOperands_[index],
-                  .source = {},
-                  .firstOperand = first,
-                  .operandCount = static_cast<int>(operands.size()) - first});
+    const bool replacesOperand = !schedule_.wide && !hasOutput(chunk);
+    write(chunk,
+          {.kind = StepKind::kReduce,
+           .target = replacesOperand ? waitingOperands_[index] : targetFor(chunk, schedule_.wide),
+           .source = {},
+           .firstOperand = first,
+           .operandCount = static_cast<int>(operands.size()) - first});
   }
   waitingOperands_.clear();
 }
 
+void ScheduleBuilder::roundOff(Chunks chunks) {
+  wideFrom_ = kNever;
+  for (const int chunk : chunks) {
+    if (ChunkState& state = chunks_[chunk]; state.latest.wide) {
+      state.latest = schedule_.steps[state.writer].target = targetFor(chunk);
+    }
+  }
+}
+
 void ScheduleBuilder::markFinished(Chunks chunks) {
+  roundOff(chunks);
   for (const int chunk : chunks) {
     if (chunks_[chunk].writer >= 0) {
       Step& step = schedule_.steps[chunks_[chunk].writer];
@@ -160,6 +180,11 @@ Schedule ScheduleBuilder::build(int scratchSlots) && {
       write(chunk, {.kind = StepKind::kCopy, .target = outputOf(chunk), .source = latest});
     }
   }
+  if (schedule_.wide) {  // a copy that widens may have been listed after a transfer
+    std::ranges::stable_sort(schedule_.steps, {}, [](const Step& step) {
+      return std::pair(step.round, step.peer >= 0);
+    });
+  }
   const int needed = scratchValues_ == 0 ? 0 : allocateSlots(schedule_, scratchValues_);
   if (needed > scratchSlots) {
     throw Error(fmt::format("a schedule for {} needs {} slots of scratch, but declares {}",
@@ -180,14 +205,16 @@ Place ScheduleBuilder::outputOf(int chunk) const {
   return {Space::kOutput, traits_.exchanges() ? (rank_ - chunk + size) % size : chunk};
 }
 
-Place ScheduleBuilder::newScratch(int chunk) { return {Space::kScratch, chunk, scratchValues_++}; }
+Place ScheduleBuilder::newScratch(int chunk, bool wide) {
+  return {Space::kScratch, chunk, scratchValues_++, wide};
+}
 
-Place ScheduleBuilder::targetFor(int chunk) {
-  if (hasOutput(chunk)) {
+Place ScheduleBuilder::targetFor(int chunk, bool wide) {
+  if (hasOutput(chunk) && !wide) {
     return outputOf(chunk);
   }
   const Place latest = chunks_[chunk].latest;
-  return latest.space == Space::kScratch ? latest : newScratch(chunk);
+  return latest.space == Space::kScratch && latest.wide == wide ? latest : newScratch(chunk, wide);
 }
 
 void ScheduleBuilder::write(int chunk, Step step) {

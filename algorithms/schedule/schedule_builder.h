@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <climits>
 #include <vector>
 
 #include "algorithms/schedule/schedule.h"
@@ -16,7 +18,8 @@ namespace wigwag::detail::schedule {
 // nothing to combine, every kind of receive is a plain one.
 class ScheduleBuilder {
  public:
-  ScheduleBuilder(Collective collective, int chunks, int rank, int root);
+  // If `wide`, so is the result of each reduction, unless `roundOff` follows it.
+  ScheduleBuilder(Collective collective, int chunks, int rank, int root, bool wide = false);
 
   void send(int peer, Chunks chunks);
   void receive(int peer, Chunks chunks);
@@ -32,7 +35,17 @@ class ScheduleBuilder {
   // `position` among them. Ranks that do this to the same values get the same bits.
   void reduce(Chunks chunks, int position);
 
-  // Says that these chunks now hold every rank's contribution.
+  // A receiver cannot tell which of a peer's chunks are wide. So from `round` on, all travel wide,
+  // and a sender first widens those that are not.
+  void carryWideFrom(int round) {
+    if (schedule_.wide) wideFrom_ = std::min(wideFrom_, round);
+  }
+
+  // Has the latest reductions of these chunks round their results, which must not have been sent.
+  // Nothing travels wide any more.
+  void roundOff(Chunks chunks);
+
+  // Says that these chunks now hold every rank's contribution, and rounds them off.
   void markFinished(Chunks chunks);
 
   int round() const { return round_; }
@@ -46,6 +59,8 @@ class ScheduleBuilder {
   Schedule build(int scratchSlots) &&;
 
  private:
+  static constexpr int kNever = INT_MAX;
+
   struct ChunkState {
     Place latest;
     int writer = -1;  // the step that made `latest`
@@ -53,14 +68,16 @@ class ScheduleBuilder {
 
   bool hasOutput(int chunk) const;
   Place outputOf(int chunk) const;
-  Place newScratch(int chunk);
-  Place targetFor(int chunk);
+  bool carriesWide() const { return round_ >= wideFrom_; }
+  Place newScratch(int chunk, bool wide = false);
+  Place targetFor(int chunk, bool wide = false);
   void write(int chunk, Step step);
 
   CollectiveTraits traits_;
   int rank_;
   int root_;
   int round_ = 0;
+  int wideFrom_ = kNever;
   int scratchValues_ = 0;  // until `build`, every value in scratch has a slot to itself
   std::vector<ChunkState> chunks_;
   std::vector<Place> waitingOperands_;

@@ -30,19 +30,42 @@ void copyStrided(Address target, ConstAddress source, std::size_t bytes) noexcep
 
 void Combiner::inSlices(const reduce::Reducer& reducer, Address target, std::size_t bytes,
                         bool finishes) {
-  const std::size_t slice = schedule::wholeElementsWithin(kSliceBytes, reducer.elementSize());
-  slices_.resize((strided_.size() + 1) * slice);
-  for (std::size_t done = 0; done < bytes; done += slice) {
-    const std::size_t length = std::min(slice, bytes - done);
-    std::byte* unused = slices_.data();
-    for (const StridedSource& source : strided_) {
-      copyStrided(unused, source.address + done, length);
-      pointers_[source.index] = unused;
+  const std::size_t size = reducer.elementSize();
+  const auto isScaled = [](const StagedSource& source) { return source.address.isScaled(); };
+  const bool widens = target.isScaled() || std::ranges::any_of(staged_, isScaled);
+  const auto isConverted = [&](ConstAddress address) {
+    return widens && address.storedBytes(size) != sizeof(float);
+  };
+  for (std::size_t index = 0; widens && index < pointers_.size(); ++index) {
+    if (const auto* plain = static_cast<const std::byte*>(pointers_[index]))
+      staged_.push_back({index, plain});
+  }
+  const reduce::Reducer arithmetic = widens ? reducer.widened() : reducer;
+  const std::size_t slice = schedule::wholeElementsWithin(kSliceBytes, arithmetic.elementSize());
+  const std::size_t step = slice / arithmetic.elementSize() * size;
+  slices_.resize((staged_.size() + 2) * slice);
+  std::byte* const packed = slices_.data();
+
+  for (std::size_t done = 0; done < bytes; done += step) {
+    const std::size_t length = std::min(step, bytes - done);
+    const std::size_t count = length / size;
+    std::byte* unused = packed + slice;
+    for (const StagedSource& source : staged_) {
+      ConstAddress from = source.address + done;
+      const bool converts = isConverted(from);
+      if (from.isStrided()) {
+        copyStrided(converts ? packed : unused, from, from.storedBytes(length));
+        from = converts ? packed : unused;
+      }
+      if (converts) reducer.widen(unused, from.pointer(), count);
+      pointers_[source.index] = converts ? unused : from.pointer();
       unused += slice;
     }
-    reducer.combine(target.isStrided() ? unused : target.pointer() + done, pointers_,
-                    length / reducer.elementSize(), finishes);
-    if (target.isStrided()) copyStrided(target + done, unused, length);
+    const Address to = target + done;
+    std::byte* const result = to.isStrided() ? packed : to.pointer();
+    arithmetic.combine(isConverted(to) ? unused : result, pointers_, count, finishes);
+    if (isConverted(to)) reducer.narrow(result, unused, count);
+    if (to.isStrided()) copyStrided(to, result, to.storedBytes(length));
     for (const void*& pointer : pointers_)
       pointer = static_cast<const std::byte*>(pointer) + length;
   }

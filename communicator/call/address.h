@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <type_traits>
 #include <vector>
@@ -22,19 +23,37 @@ struct BasicAddress {
   template <class Other>
     requires(std::is_const_v<Byte> && !std::is_const_v<Other>)
   BasicAddress(BasicAddress<Other> other) noexcept
-      : BasicAddress(other.start, other.array, other.offset) {}
+      : start(other.start), array(other.array), offset(other.offset), scale(other.scale) {}
 
-  BasicAddress operator+(std::size_t bytes) const noexcept {
-    return {start, array, offset + bytes};
+  // For a Combiner, which alone can mix narrow floats with float32. The elements here have `stored`
+  // bytes, and those of its reducer, by which bytes are counted from now on, have `counted`.
+  BasicAddress scaled(std::size_t stored, std::size_t counted) const noexcept {
+    BasicAddress result = *this;
+    if (stored != counted) result.scale = static_cast<std::uint8_t>(kUnscaled * stored / counted);
+    return result;
   }
 
+  std::size_t storedBytes(std::size_t counted) const noexcept {
+    return counted * scale / kUnscaled;
+  }
+
+  BasicAddress operator+(std::size_t bytes) const noexcept {
+    BasicAddress result = *this;
+    result.offset += storedBytes(bytes);
+    return result;
+  }
+
+  bool isScaled() const noexcept { return scale != kUnscaled; }
   bool isStrided() const noexcept { return array != nullptr; }
   // Only if it is not strided.
   Byte* pointer() const noexcept { return start + offset; }
 
+  static constexpr std::uint8_t kUnscaled = 4;
+
   Byte* start = nullptr;
   const StridedArray* array = nullptr;
   std::size_t offset = 0;
+  std::uint8_t scale = kUnscaled;
 };
 
 using Address = BasicAddress<std::byte>;
@@ -61,27 +80,31 @@ inline void prepareAt(const reduce::Reducer& reducer, std::byte* target, ConstAd
                   bytes / reducer.elementSize());
 }
 
-// Reducer::combine, for addresses. It is reused, so that it does not allocate.
+// Reducer::combine, for addresses. If any is scaled, it works in float32, and rounds only for a
+// target that is narrow. It is reused, so that it does not allocate.
 class Combiner {
  public:
   // Follow with an `add` for each source, and then with `combine`.
   void begin() noexcept {
     pointers_.clear();
-    strided_.clear();
+    staged_.clear();
   }
 
   void add(ConstAddress source) {
-    if (source.isStrided()) strided_.push_back({pointers_.size(), source});
-    pointers_.push_back(source.isStrided() ? nullptr : source.pointer());
+    const bool isStaged = source.isStrided() || source.isScaled();
+    if (isStaged) staged_.push_back({pointers_.size(), source});
+    pointers_.push_back(isStaged ? nullptr : source.pointer());
   }
 
   void combine(const reduce::Reducer& reducer, Address target, std::size_t bytes, bool finishes) {
-    if (target.isStrided() || !strided_.empty()) return inSlices(reducer, target, bytes, finishes);
+    if (target.isStrided() || target.isScaled() || !staged_.empty())
+      return inSlices(reducer, target, bytes, finishes);
     reducer.combine(target.pointer(), pointers_, bytes / reducer.elementSize(), finishes);
   }
 
  private:
-  struct StridedSource {
+  // One that may have to be packed or converted, a slice at a time.
+  struct StagedSource {
     std::size_t index;
     ConstAddress address;
   };
@@ -89,7 +112,7 @@ class Combiner {
   void inSlices(const reduce::Reducer& reducer, Address target, std::size_t bytes, bool finishes);
 
   std::vector<const void*> pointers_;
-  std::vector<StridedSource> strided_;
+  std::vector<StagedSource> staged_;
   std::vector<std::byte> slices_;
 };
 

@@ -41,11 +41,6 @@ struct Signature {
     return mix(mix(mix(mix(mix(0, sequence), all[0]), all[1]), all[2]), all[3]);
   }
 
-  // An average of floats with less range than float32. Its sums must never be stored in the type.
-  constexpr bool isShortRangeAverage() const {
-    return op == ReduceOp::kAverage && isNarrowFloat(type) && type != DataType::kBFloat16;
-  }
-
   // "allreduce of 1024 float32 with sum"
   std::string describe() const;
 };

@@ -37,10 +37,11 @@ Executor::Executor(communicator::Context& context, fault::GroupHealth& health,
     : context_(context),
       health_(health),
       topology_(std::move(topology)),
-      selector_(topology_),
       scratchLimit_(scratchBytes),
       log_(log),
-      lanes_(health.roster().members.size()) {}
+      lanes_(health.roster().members.size()) {
+  selectors_.try_emplace(collectives::Rounding::kAtEachStep, topology_);
+}
 
 void Executor::layOut(const call::Call& call) {
   traits_ = traitsOf(call.signature.collective);
@@ -49,7 +50,9 @@ void Executor::layOut(const call::Call& call) {
   layout_.assign(call.counts, call.signature.count, chunks, call.elementSize);
   if (!call.outputCounts.empty())
     outputLayout_.assign(call.outputCounts, 0, chunks, call.elementSize);
-  slots_ = static_cast<std::size_t>(current_->schedule.scratchSlots);
+  widening_ = current_->schedule.wide ? sizeof(float) / call.elementSize : 1;
+  if (current_->schedule.wide) wideReducer_ = call.reducer.widened();
+  slots_ = static_cast<std::size_t>(current_->schedule.scratchSlots) * widening_;
   if (traits_.reduces && call.reducer.needsPreparing()) slots_ += static_cast<std::size_t>(chunks);
 }
 
@@ -108,13 +111,11 @@ void Executor::registerBuffers() {
 const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
   const call::Signature& signature = call.signature;
   const int rank = health_.roster().rank;
-  if (signature.isShortRangeAverage() && !reproducibleSelector_) {
-    cost::Topology reproducible = topology_;
-    reproducible.reproducible = true;
-    reproducibleSelector_.emplace(reproducible);
-  }
+  const collectives::Rounding rounding = reduces(signature.collective)
+                                             ? cost::roundingOf(signature.type, signature.op)
+                                             : collectives::Rounding::kAtEachStep;
   const cost::Selector& selector =
-      signature.isShortRangeAverage() ? *reproducibleSelector_ : selector_;
+      selectors_.try_emplace(rounding, topology_, rounding).first->second;
   const collectives::AlgorithmId algorithm =
       selector.choose(signature.collective, signature.count * call.elementSize);
   const std::tuple key(signature.collective, algorithm, signature.root);
@@ -142,6 +143,10 @@ void Executor::cutIntoSlices() {
   sliceBytes_ = topology_.sharesSlowLinks ? kSliceBytesOnSlowLinks : kSliceBytes;
   banks_ = rounds;
   if (slots_ > 0) {
+    if (const schedule::Schedule& steps = current_->schedule; steps.wide) {
+      sliceBytes_ =
+          std::min(sliceBytes_, schedule::longestWideSlice(scratchLimit_ / slots_, steps.rounds));
+    }
     banks_ = std::clamp<std::size_t>(scratchLimit_ / (slots_ * sliceBytes_), 1, rounds);
     sliceBytes_ = std::min(sliceBytes_, scratchLimit_ / (slots_ * banks_));
   }
@@ -217,29 +222,30 @@ void Executor::postRound(std::size_t slice, std::size_t round) {
   }
 }
 
-// The input may not be written, so its scaled copy lies in scratch, after the schedule's own slots.
 void Executor::prepareInput(std::size_t slice) {
   for (int chunk = 0; chunk < current_->schedule.chunks; ++chunk) {
-    call::prepareAt(call_->reducer, inScratch(current_->schedule.scratchSlots + chunk, slice),
-                    inCallersInput(chunk, slice), bytesOf({schedule::Space::kInput, chunk}, slice));
+    call::prepareAt(call_->reducer, preparedInput(chunk, slice), inCallersInput(chunk, slice),
+                    bytesOf({schedule::Space::kInput, chunk}, slice));
   }
 }
 
 void Executor::runLocally(const schedule::Step& step, std::size_t slice) {
   const std::size_t bytes = bytesOf(step.target, slice);
   if (bytes == 0) return;
-  if (step.kind == schedule::StepKind::kCopy) {
-    return call::copyAt(writable(step.target, slice), readable(step.source, slice), bytes);
-  }
+  const call::Address target = writable(step, step.target, slice);
+  const bool copies = step.kind == schedule::StepKind::kCopy;
+  if (copies && !step.target.wide)
+    return call::copyAt(target, readable(step, step.source, slice), bytes);
   combiner_.begin();
+  if (copies) combiner_.add(readable(step, step.source, slice));
   for (const schedule::Place place : current_->schedule.operandsOf(step))
-    combiner_.add(readable(place, slice));
-  combiner_.combine(call_->reducer, writable(step.target, slice), bytes, step.finishes);
+    combiner_.add(readable(step, place, slice));
+  combiner_.combine(call_->reducer, target, bytes, step.finishes);
 }
 
 void Executor::postTransfer(const schedule::Step& step, std::size_t slice) {
   const bool sends = step.kind == schedule::StepKind::kSend;
-  const std::size_t bytes = bytesOf(sends ? step.source : step.target, slice);
+  const std::size_t bytes = bytesOf(sends ? step.source : step.target, slice) * widthOf(step.wide);
   if (bytes == 0 && slice > 0) return;  // in the first slice, even an empty one checks the stamp
 
   std::unique_ptr<mux::Lane>& lane = lanes_[static_cast<std::size_t>(step.peer)];
@@ -248,7 +254,8 @@ void Executor::postTransfer(const schedule::Step& step, std::size_t slice) {
 
   mux::Transfer& transfer = transfers_.emplace_back();
   transfer.header = {stamp_, bytes, sequence_ & kSequenceMask};
-  if (step.kind != schedule::StepKind::kReceive) transfer.source = readable(step.source, slice);
+  if (step.kind != schedule::StepKind::kReceive)
+    transfer.source = readable(step, step.source, slice);
   if (sends) {
     // A link may go on taking bytes for a dead rank, which cannot have finished without them.
     if (health_.hasFault()) failIfDead(step.peer);
@@ -257,8 +264,9 @@ void Executor::postTransfer(const schedule::Step& step, std::size_t slice) {
       unflushedPeers_.insert(place, step.peer);
     return lane->send(transfer);
   }
-  transfer.target = writable(step.target, slice);
-  if (step.kind == schedule::StepKind::kReceiveReduce) transfer.reducer = &call_->reducer;
+  transfer.target = writable(step, step.target, slice);
+  if (step.kind == schedule::StepKind::kReceiveReduce)
+    transfer.reducer = step.wide ? &wideReducer_ : &call_->reducer;
   transfer.finishes = step.finishes;
   lane->receive(transfer);
 }
@@ -321,17 +329,23 @@ std::size_t Executor::bytesOf(schedule::Place place, std::size_t slice) const {
   return chunkOf(layout, place.chunk).slice(slice, sliceBytes_).bytes;
 }
 
-call::ConstAddress Executor::readable(schedule::Place place, std::size_t slice) const {
-  if (place.space != schedule::Space::kInput) return writable(place, slice);
-  if (call_->reducer.needsPreparing())
-    return inScratch(current_->schedule.scratchSlots + place.chunk, slice);
-  return inCallersInput(place.chunk, slice);
+call::ConstAddress Executor::readable(const schedule::Step& step, schedule::Place place,
+                                      std::size_t slice) const {
+  if (place.space != schedule::Space::kInput) return writable(step, place, slice);
+  const call::ConstAddress input = call_->reducer.needsPreparing()
+                                       ? preparedInput(place.chunk, slice)
+                                       : inCallersInput(place.chunk, slice);
+  return input.scaled(1, widthOf(step.wide));
 }
 
-call::Address Executor::writable(schedule::Place place, std::size_t slice) const {
-  if (place.space == schedule::Space::kScratch) return inScratch(place.slot, slice);
+call::Address Executor::writable(const schedule::Step& step, schedule::Place place,
+                                 std::size_t slice) const {
+  if (place.space == schedule::Space::kScratch) {
+    return call::Address(inScratch(static_cast<std::size_t>(place.slot) * widening_, slice))
+        .scaled(widthOf(place.wide), widthOf(step.wide));
+  }
   const schedule::Extent chunk = chunkOf(outputLayout(), place.chunk, traits_.scatters());
-  return call_->outputAt(chunk.slice(slice, sliceBytes_).offset);
+  return call_->outputAt(chunk.slice(slice, sliceBytes_).offset).scaled(1, widthOf(step.wide));
 }
 
 call::ConstAddress Executor::inCallersInput(int chunk, std::size_t slice) const {
@@ -339,9 +353,13 @@ call::ConstAddress Executor::inCallersInput(int chunk, std::size_t slice) const 
       chunkOf(layout_, chunk, traits_.gathers()).slice(slice, sliceBytes_).offset);
 }
 
-std::byte* Executor::inScratch(int slot, std::size_t slice) const {
-  return scratch_.get() +
-         ((slice % banks_) * slots_ + static_cast<std::size_t>(slot)) * sliceBytes_;
+std::byte* Executor::inScratch(std::size_t slot, std::size_t slice) const {
+  return scratch_.get() + ((slice % banks_) * slots_ + slot) * sliceBytes_;
+}
+
+// The input may not be written, so its scaled copy lies in scratch, after the schedule's own slots.
+std::byte* Executor::preparedInput(int chunk, std::size_t slice) const {
+  return inScratch(slots_ - static_cast<std::size_t>(current_->schedule.chunks - chunk), slice);
 }
 
 }  // namespace wigwag::detail::engines

@@ -66,16 +66,20 @@ class Executor final : public Operation {
     return call_->outputCounts.empty() ? layout_ : outputLayout_;
   }
   std::size_t bytesOf(schedule::Place place, std::size_t slice) const;
-  call::ConstAddress readable(schedule::Place place, std::size_t slice) const;
-  call::Address writable(schedule::Place place, std::size_t slice) const;
+  std::size_t widthOf(bool wide) const { return wide ? widening_ : 1; }
+  call::ConstAddress readable(const schedule::Step& step, schedule::Place place,
+                              std::size_t slice) const;
+  call::Address writable(const schedule::Step& step, schedule::Place place,
+                         std::size_t slice) const;
   call::ConstAddress inCallersInput(int chunk, std::size_t slice) const;
-  std::byte* inScratch(int slot, std::size_t slice) const;
+  std::byte* inScratch(std::size_t slot, std::size_t slice) const;
+  std::byte* preparedInput(int chunk, std::size_t slice) const;
 
   communicator::Context& context_;
   fault::GroupHealth& health_;
   const cost::Topology topology_;
-  const cost::Selector selector_;
-  std::optional<cost::Selector> reproducibleSelector_;  // made when it is first needed
+  std::map<collectives::Rounding, cost::Selector>
+      selectors_;  // those of narrow floats on first use
   std::size_t scratchLimit_;
   const LogLevel log_;
   std::map<std::tuple<Collective, collectives::AlgorithmId, int>, IndexedSchedule> schedules_;
@@ -92,8 +96,10 @@ class Executor final : public Operation {
   std::size_t sliceBytes_ = 0;
   std::size_t slices_ = 0;
   std::size_t stride_ = 1;
-  std::size_t banks_ = 1;  // the slices in flight, each with scratch of its own
-  std::size_t slots_ = 0;
+  std::size_t banks_ = 1;        // the slices in flight, each with scratch of its own
+  std::size_t slots_ = 0;        // of `sliceBytes_` each, in a bank
+  std::size_t widening_ = 1;     // how many of those a slot of the schedule takes
+  reduce::Reducer wideReducer_;  // for what arrives wide
   std::size_t tick_ = 0;
   std::size_t ticks_ = 0;
   bool hasFault_ = false;

@@ -13,7 +13,8 @@ namespace wigwag::detail::engines {
 // divides by the rest at the end. A power of two costs no precision, but with more than 8 replicas
 // the quotient could round up so far that the end overflows.
 constexpr int divisorOfReplicas(const call::Signature& signature, std::size_t replicas) {
-  if (!signature.isShortRangeAverage()) return 1;
+  const bool hasShortRange = isNarrowFloat(signature.type) && signature.type != DataType::kBFloat16;
+  if (signature.op != ReduceOp::kAverage || !hasShortRange) return 1;
   return static_cast<int>(replicas <= 8 ? std::bit_ceil(replicas) : replicas);
 }
 

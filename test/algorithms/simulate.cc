@@ -30,6 +30,7 @@ struct Arguments {
   double gigabytes = cost::NetworkModel().remote.bandwidth / 1e9;
   Algorithm algorithm = Algorithm::kAuto;
   bool reproducible = false;
+  DataType type = DataType::kFloat32;
   bool all = false;
   int calls = 1;
 };
@@ -62,6 +63,8 @@ void addFlags(CLI::App& app, Arguments& arguments) {
       ->check(CLI::Range(1e-9, 1e9));
   addChoice(app, "--algorithm", arguments.algorithm, Algorithm::kHierarchical)
       ->description("As WIGWAG_ALGORITHM");
+  addChoice(app, "--type", arguments.type, DataType::kComplex128)
+      ->description("Of a sum's elements");
   app.add_flag("--reproducible", arguments.reproducible, "As WIGWAG_REPRODUCIBLE");
   app.add_flag("--all", arguments.all, "Price every schedule; a star marks the library's choice");
   app.add_option("--calls", arguments.calls, "Give the mean of this many calls, back to back")
@@ -76,9 +79,12 @@ void printTimes(const Arguments& arguments) {
   cost::Topology topology = inBlocks(arguments.hosts * arguments.perHost, arguments.perHost);
   topology.forced = arguments.algorithm;
   topology.reproducible = arguments.reproducible;
-  const cost::Selector selector(topology);
-  const HostShape shape = HostMap(topology.hostOf).shape();
   const Collective collective = arguments.collective;
+  const collectives::Rounding rounding = reduces(collective)
+                                             ? cost::roundingOf(arguments.type, ReduceOp::kSum)
+                                             : collectives::Rounding::kAtEachStep;
+  const cost::Selector selector(topology, rounding);
+  const HostShape shape = HostMap(topology.hostOf).shape();
 
   // The processors' part in the latency stays what it is, as far as it fits.
   cost::NetworkModel network;
@@ -93,11 +99,11 @@ void printTimes(const Arguments& arguments) {
     const double bytes = traitsOf(collective).movesData() ? static_cast<double>(size) : 0;
     const collectives::AlgorithmId chosen = selector.choose(collective, size);
     for (const collectives::AlgorithmId id :
-         arguments.all ? collectives::algorithmsFor(collective) : std::vector{chosen}) {
+         arguments.all ? collectives::algorithmsFor(collective, rounding) : std::vector{chosen}) {
       const analysis::Simulator& simulator =
           simulators.try_emplace(id, topology, collective, id).first->second;
-      const double estimate = cost::estimateSeconds(collectives::methodOf(collective, id),
-                                                    id.hierarchical, shape, bytes, network);
+      const double estimate =
+          cost::estimateSeconds(collectives::methodOf(collective, id), id, shape, bytes, network);
       const std::string simulated =
           simulator.messages(bytes, network) * arguments.calls > kMostMessages
               ? "skipped"

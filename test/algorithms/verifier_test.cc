@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <climits>
 #include <stdexcept>
 #include <utility>
 
@@ -24,15 +25,17 @@ using schedule::StepKind::kSend;
 // The schedules of four ranks, right until a test breaks them.
 class EditedSchedules {
  public:
-  EditedSchedules(Collective collective, Algorithm algorithm, bool oneShot = false)
+  EditedSchedules(Collective collective, Algorithm algorithm, bool oneShot = false,
+                  collectives::Rounding rounding = {})
       : collective_(collective),
-        schedules_(
-            analysis::buildAllSchedules(inBlocks(4, 1), collective, {algorithm, oneShot}, 0)) {
+        schedules_(analysis::buildAllSchedules(inBlocks(4, 1), collective,
+                                               {algorithm, oneShot, false, rounding}, 0)) {
     EXPECT_EQ(fault(), "none");
   }
 
-  std::string fault(bool inRankOrder = false) const {
-    return analysis::findFault(schedules_, collective_, 0, inRankOrder).value_or("none");
+  std::string fault(bool inRankOrder = false, int mostRoundings = INT_MAX) const {
+    return analysis::findFault(schedules_, collective_, 0, inRankOrder, mostRoundings)
+        .value_or("none");
   }
 
   schedule::Schedule& of(int rank) { return schedules_[rank]; }
@@ -150,6 +153,44 @@ TEST(Verifier, KnowsWhatIsReproducible) {
   EXPECT_EQ(direct.fault(), "none");
   EXPECT_THAT(direct.fault(true), HasSubstr("not one reduction in rank order"));
   EXPECT_THAT(EditedSchedules(kReduce, kBinomialTree).fault(true), HasSubstr("not one reduction"));
+}
+
+TEST(Verifier, CountsTheRoundingsOnTheLongestWayToAResult) {
+  for (const auto& [algorithm, roundings] :
+       {std::pair{kRing, 3}, {kRecursiveDoubling, 2}, {kDirect, 1}}) {
+    const EditedSchedules plain(kAllreduce, algorithm);
+    EXPECT_EQ(plain.fault(false, roundings), "none");
+    EXPECT_THAT(plain.fault(false, roundings - 1), HasSubstr("is rounded too often"));
+  }
+  EditedSchedules wide(kAllreduce, kPairwise, false, collectives::Rounding::kOnce);
+  EXPECT_EQ(wide.fault(false, 1), "none");
+  wide.find(2, kReceiveReduce, 0)->target = wide.find(2, kReceiveReduce, 1)->source = {kOutput, 2};
+  EXPECT_EQ(wide.fault(false, 2), "none");
+  EXPECT_THAT(wide.fault(false, 1), HasSubstr("is rounded too often"));
+}
+
+TEST(Verifier, RejectsAValueTakenAtTheWrongWidth) {
+  const auto faultAfter = [](auto edit) {
+    EditedSchedules ring(kAllreduce, kRing, false, collectives::Rounding::kOnce);
+    edit(ring, *ring.find(1, kSend, 1), *ring.find(1, kReceiveReduce, 1));
+    return ring.fault();
+  };
+  EXPECT_THAT(faultAfter([](auto&, auto&, auto& receive) { receive.wide = false; }),
+              HasSubstr("the ends of a transfer differ in width"));
+  EXPECT_THAT(faultAfter([](auto&, auto& send, auto&) { send.wide = false; }),
+              HasSubstr("a transfer and its place differ in width"));
+  EXPECT_THAT(faultAfter([](auto&, auto& send, auto&) { send.wide = send.source.wide = false; }),
+              HasSubstr("reads a chunk at another width"));
+  EXPECT_THAT(faultAfter([](auto&, auto&, auto& receive) { receive.source.wide = true; }),
+              HasSubstr("a wide value has no room"));
+  EXPECT_THAT(faultAfter([](auto&, auto&, auto& receive) {
+                (receive.source = receive.target).wide = false;
+              }),
+              HasSubstr("changes a width within one slot"));
+  EXPECT_THAT(faultAfter([](auto& ring, auto&, auto&) { ring.of(3).wide = false; }),
+              HasSubstr("the ranks disagree"));
+  EXPECT_THAT(faultAfter([](auto&, auto& send, auto&) { send.kind = schedule::StepKind::kCopy; }),
+              HasSubstr("a copy rounds"));
 }
 
 TEST(Verifier, RejectsAnAverageThatDividesEarlyTwiceOrNever) {

@@ -58,6 +58,11 @@ TEST(OnDemandGroups, AreRightInEveryCallAlsoWhenOneRankHasNoMemoryLeft) {
           kRanks);
     }
   }
+  for (const Call call : {Call::kAllreduce, Call::kReduce, Call::kReduceScatterv}) {
+    for (const DataType type : {DataType::kFloat8E4M3, DataType::kBFloat16}) {
+      cases.emplace_back(Scenario{.call = call, .count = 3001, .type = type}, kRanks);
+    }
+  }
   for (const Placement placement : kPlacements) {
     runWithOnDemandGroup(kRanks, placement, [&](Communicator& world, Communicator& group) {
       for (const Case& next : cases) next.check(group);
