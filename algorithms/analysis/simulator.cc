@@ -84,7 +84,7 @@ class Simulator::Run {
       : simulator_(simulator),
         network_(network),
         slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_,
-                simulator.wide_, network.scratchBytes),
+                simulator.wide_, simulator.hierarchical_, network.scratchBytes),
         lastStart_((static_cast<std::int64_t>(slices_.count) - 1) * slices_.stride),
         ticksPerCall_(lastStart_ + simulator.rounds_),
         ticks_(ticksPerCall_ * calls),
@@ -267,7 +267,7 @@ class Simulator::Run {
 
 Simulator::Simulator(const cost::Topology& topology, Collective collective,
                      collectives::AlgorithmId id, int root)
-    : hostOf_(topology.hostOf) {
+    : hostOf_(topology.hostOf), hierarchical_(id.hierarchical) {
   std::vector<int> indexOfPeer(hostOf_.size());
   for (int rank = 0; rank < topology.size(); ++rank) {
     const schedule::Schedule schedule = cost::buildSchedule(topology, collective, id, rank, root);
@@ -291,9 +291,9 @@ double Simulator::messages(double bytes, const cost::NetworkModel& network) cons
           round.transfers, [](const PeerChunks& transfer) { return transfer.chunksOut > 0; }));
     }
   }
-  return perSlice *
-         cost::ModelSlices(bytes, chunks_, rounds_, scratchSlots_, wide_, network.scratchBytes)
-             .count;
+  return perSlice * cost::ModelSlices(bytes, chunks_, rounds_, scratchSlots_, wide_, hierarchical_,
+                                      network.scratchBytes)
+                        .count;
 }
 
 std::vector<Simulator::Round> Simulator::busyRoundsOf(const schedule::Schedule& schedule,

@@ -43,6 +43,7 @@ class Simulator {
   int rounds_ = 0;
   int scratchSlots_ = 0;
   bool wide_ = false;
+  bool hierarchical_;
   std::vector<std::vector<Round>> busyRounds_;  // for each rank
 };
 

@@ -18,8 +18,8 @@ struct Hierarchy {
   int lanes = 1;
   int chunks = 1;
   int scratchSlots = 0;
-  bool wide = false;          // partial sums are
-  bool wideHostSums = false;  // and a host's sum is still so when it leaves the host
+  bool wide = false;          // partial sums are wide
+  bool wideHostSums = false;  // also those that leave a host
   Phase merge;                // within a host, before; may be absent
   Phase handOut;              // within a host, after; may be absent
 };

@@ -16,9 +16,9 @@ double widthOf(const collectives::Phase& phase, int size, bool wide) {
 class CostAccumulator {
  public:
   CostAccumulator(const NetworkModel& network, double bytes, int chunks, int rounds,
-                  int scratchSlots, bool wide)
+                  int scratchSlots, bool wide, bool hierarchical)
       : network_(network),
-        slices_(bytes, chunks, rounds, scratchSlots, wide, network.scratchBytes),
+        slices_(bytes, chunks, rounds, scratchSlots, wide, hierarchical, network.scratchBytes),
         sliceBytes_(chunks * (slices_.segmentBytes + kModelHeaderBytes)) {}
 
   // A phase among `size` members, `perHost` of which share each link to the network.
@@ -98,7 +98,7 @@ double flatSeconds(const collectives::AlgorithmEntry& entry, collectives::Roundi
   const int size = shape.ranks;
   const bool wide = entry.isWide(rounding, size);
   CostAccumulator cost(network, bytes, entry.chunks(size), entry.rounds(size) + 1,
-                       entry.slots(rounding, size), wide);
+                       entry.slots(rounding, size), wide, false);
   if (shape.hosts == 1) {
     cost.addLocal(entry.first, size, widthOf(entry.first, size, wide));
     cost.addLocal(entry.second, size);
@@ -119,7 +119,7 @@ double hierarchicalSeconds(const collectives::AlgorithmEntry& entry, collectives
     rounds += phase ? phase.costTerms(shape.mostPerHost, 1).rounds : 0;
   }
   CostAccumulator cost(network, bytes, hierarchy.chunks, rounds, hierarchy.scratchSlots,
-                       hierarchy.wide);
+                       hierarchy.wide, true);
   cost.addLocal(hierarchy.merge, shape.mostPerHost,
                 widthOf(hierarchy.merge, shape.mostPerHost, hierarchy.wide));
   cost.addRemote(entry.first, shape.hosts, 1, hierarchy.wideHostSums ? kModelWidening : 1);

@@ -54,16 +54,14 @@ inline constexpr int kModelWidening = 2;
 // How the executor cuts up a call: slice s runs the schedule on the s-th range of every chunk, and
 // starts `stride` ticks after the slice before it. The shorter slices of slow links are left out.
 struct ModelSlices {
-  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, bool wide,
+  ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, bool wide, bool hierarchical,
               double scratchBytes) {
     const int width = wide ? kModelWidening : 1;
     const double scratchPerSlot = scratchBytes / std::max(1, scratchSlots * width);
     const double chunkBytes = bytes / chunks;
-    const std::size_t most =
-        wide ? schedule::longestWideSlice(static_cast<std::size_t>(scratchPerSlot), rounds)
-             : kSliceBytes;
-    const double longest =
-        std::min(static_cast<double>(std::min(most, kSliceBytes)), scratchPerSlot);
+    const std::size_t most = schedule::longestSlice(wide, hierarchical, rounds,
+                                                    static_cast<std::size_t>(scratchPerSlot));
+    const double longest = std::min(static_cast<double>(most), scratchPerSlot);
     count = std::max(1.0, std::ceil(chunkBytes / longest));
     segmentBytes = std::min(longest, chunkBytes);
     lastSegmentBytes = chunkBytes - (count - 1) * longest;

@@ -20,6 +20,8 @@
 #include <span>
 #include <vector>
 
+#include "core/data_path.h"
+
 namespace wigwag::detail::schedule {
 
 enum class Space : std::uint8_t { kInput, kOutput, kScratch };
@@ -86,11 +88,15 @@ struct Schedule {
   }
 };
 
-// The most narrow bytes in a slice of a wide schedule, if scratch has room for `bytesPerSlot`. Its
-// sums take so much room that slices are cut short until every round has one in flight. Otherwise a
-// host's link would idle while its ranks add. Below this floor, system calls cost more than that.
-constexpr std::size_t longestWideSlice(std::size_t bytesPerSlot, int rounds) {
-  return std::max(bytesPerSlot / static_cast<std::size_t>(rounds) / 1024, std::size_t{16}) * 1024;
+// The most narrow bytes in a slice, if scratch has room for `bytesPerSlot`. A wide hierarchy takes
+// so much room that its slices are cut short until every round has one in flight, or a host's link
+// would idle while its ranks add. Below 16 KiB, the system calls cost more than that.
+constexpr std::size_t longestSlice(bool wide, bool hierarchical, int rounds,
+                                   std::size_t bytesPerSlot) {
+  const std::size_t most = wide ? kSliceBytes / 2 : kSliceBytes;
+  if (!wide || !hierarchical) return most;
+  const std::size_t kibibytes = bytesPerSlot / static_cast<std::size_t>(rounds) >> 10;
+  return std::clamp<std::size_t>(kibibytes << 10, 16 << 10, most);
 }
 
 }  // namespace wigwag::detail::schedule

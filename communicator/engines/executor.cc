@@ -128,7 +128,9 @@ const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
   if (cached != schedules_.end() && !cached->second.roundStarts.empty()) return cached->second;
 
   IndexedSchedule built{
-      cost::buildSchedule(topology_, signature.collective, algorithm, rank, signature.root), {}};
+      cost::buildSchedule(topology_, signature.collective, algorithm, rank, signature.root),
+      {},
+      algorithm.hierarchical};
   const std::vector<schedule::Step>& steps = built.schedule.steps;
   for (int round = 0; round <= built.schedule.rounds; ++round) {
     built.roundStarts.push_back(static_cast<std::size_t>(
@@ -143,10 +145,10 @@ void Executor::cutIntoSlices() {
   sliceBytes_ = topology_.sharesSlowLinks ? kSliceBytesOnSlowLinks : kSliceBytes;
   banks_ = rounds;
   if (slots_ > 0) {
-    if (const schedule::Schedule& steps = current_->schedule; steps.wide) {
-      sliceBytes_ =
-          std::min(sliceBytes_, schedule::longestWideSlice(scratchLimit_ / slots_, steps.rounds));
-    }
+    const schedule::Schedule& steps = current_->schedule;
+    sliceBytes_ =
+        std::min(sliceBytes_, schedule::longestSlice(steps.wide, current_->isHierarchical,
+                                                     steps.rounds, scratchLimit_ / slots_));
     banks_ = std::clamp<std::size_t>(scratchLimit_ / (slots_ * sliceBytes_), 1, rounds);
     sliceBytes_ = std::min(sliceBytes_, scratchLimit_ / (slots_ * banks_));
   }

@@ -46,6 +46,7 @@ class Executor final : public Operation {
   struct IndexedSchedule {
     schedule::Schedule schedule;
     std::vector<std::size_t> roundStarts;
+    bool isHierarchical = false;
   };
 
   void layOut(const call::Call& call);

@@ -99,6 +99,30 @@ TEST(Selection, IsNeverFarFromTheBestInTheSimulator) {
   }
 }
 
+TEST(Selection, ForFloat16IsNeverFarFromTheBestInTheSimulator) {
+  constexpr auto kRounding = cost::roundingOf(DataType::kFloat16, ReduceOp::kSum);
+  for (const cost::Topology& topology : {inBlocks(7, 1), inBlocks(32, 1), inBlocks(16, 4)}) {
+    const cost::Selector selector(topology, kRounding);
+    for (const Collective collective : {kAllreduce, kReduce, kReduceScatter}) {
+      for (std::size_t bytes = 8; bytes <= (WIGWAG_SANITIZED ? 1 << 20 : 8 << 20); bytes *= 16) {
+        const auto secondsOf = [&](collectives::AlgorithmId id) {
+          return analysis::Simulator(topology, collective, id)
+              .seconds(static_cast<double>(bytes), {});
+        };
+        const collectives::AlgorithmId chosen = selector.choose(collective, bytes);
+        const double seconds = secondsOf(chosen);
+        for (const collectives::AlgorithmId id :
+             collectives::algorithmsFor(collective, kRounding)) {
+          EXPECT_LT(seconds / secondsOf(id), 1.3)
+              << nameOf(collective) << " of " << bytes << " bytes among " << topology.size()
+              << " ranks: " << collectives::describe(chosen) << ", not "
+              << collectives::describe(id);
+        }
+      }
+    }
+  }
+}
+
 TEST(Selection, TakesAForcedAlgorithmWhereverItServes) {
   cost::Topology topology = inBlocks(12, 4);
   const cost::Selector byCost(topology);

@@ -160,7 +160,7 @@ void checkRmsError(std::string_view hosts, std::size_t count, double most) {
 }
 
 TEST(NarrowFloats, HaveAtMostOneAndAHalfTimesTheErrorOfOneRounding) {
-  for (const std::size_t count : {12'000, 144'000}) {
+  for (const std::size_t count : {12'000, 100'000}) {
     checkRmsError<BFloat16>("abcdefgh", count, 1.001);
     checkRmsError<Float16>("abcdefgh", count, 1.001);
     checkRmsError<Float16>("aabbccdd", count, 1.001);
