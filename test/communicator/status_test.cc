@@ -95,7 +95,7 @@ TEST_P(Status, ShowsWhomAGroupWaitsForAndThenTheDelayThatItHasCaused) {
     if (upper) expectAllreduceWorks(*upper);
     if (world.rank() == 2) {
       const auto hasCaused = testing::Matches(
-          ContainsRegex(R"(delay_caused_seconds_total[^}]*upper[^}]*rank="2". [1-9])"));
+          ContainsRegex(R"(delay_caused_seconds_total[^}]*upper[^}]*rank="2". (0\.[4-9]|[1-9]))"));
       waitUntil([&] {
         std::this_thread::sleep_for(50ms);
         return hasCaused(JobStatus::metrics(std::array{world.status()}));

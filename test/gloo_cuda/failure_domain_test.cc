@@ -65,6 +65,7 @@ TEST_P(Promises, FailAHealthyCommunicatorsCallBehindAFailedOne) {
       const CudaFailureDomain domain;
       CudaCommunicator failing = r.rig.join(r.world, &domain);
       CudaCommunicator healthy = r.rig.join(r.world, &domain);
+      r.world.barrier();
       const Array data = r.put(patternOf<int>(r.rank, count));
       r.world.barrier();
       if (r.rank == 0) failing.allreduce(data, r.stream);

@@ -78,6 +78,7 @@ Model* verbsModel() {
 CudaCommunicator Rank::join() {
   CudaCommunicator joined = rig.join(world, nullptr);
   joined.setTimeout(std::min(Options::fromEnvironment().timeout, testOptions().timeout));
+  world.barrier();  // or a failure that a test causes at once may end a slower rank's set-up
   return joined;
 }
 
