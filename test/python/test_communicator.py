@@ -678,7 +678,9 @@ def test_the_stub_has_the_modules_names_and_parameters() -> None:
     stub = ast.parse(Path(wigwag.__file__).with_name("_core.pyi").read_text())
     classes = [n for n in stub.body if isinstance(n, ast.ClassDef) and not n.name.startswith("_")]
     public = {name for name in vars(wigwag._core) if not name.startswith("_")}
-    assert {"ANY_SOURCE", *(node.name for node in classes)} == public <= {*wigwag.__all__}
+    functions = {n.name for n in stub.body if isinstance(n, ast.FunctionDef) and n.name[0] != "_"}
+    declared = {"ANY_SOURCE", *functions, *(node.name for node in classes)}
+    assert declared == public <= {*wigwag.__all__}
     for node in classes:
         members = vars(getattr(wigwag, node.name))
         stubs = [n for n in node.body if isinstance(n, ast.FunctionDef) and n.name[0] != "_"]

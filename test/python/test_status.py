@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import wigwag
 from programs import launch, outcomes
 from prometheus_client.parser import text_string_to_metric_families
 from ranks import Rank
 from stalled_job import NAME, TOOL, run_tool, stalled_job
-
-import wigwag
 
 
 @pytest.fixture(scope="module")
