@@ -690,4 +690,5 @@ def test_the_stub_has_the_modules_names_and_parameters() -> None:
             if not isinstance(member := members[function.name], property):
                 forms = [form[0].split(" -> ")[0] for form in member.__nb_signature__]
                 names = [[*re.findall(r"[(,] ?(\w+)(?=[:,)])", form)] for form in forms]
-                assert [a.arg for a in function.args.args] in names, function.name
+                parameters = [*function.args.args, *function.args.kwonlyargs]
+                assert [a.arg for a in parameters] in names, function.name
