@@ -16,6 +16,8 @@ target_compile_options(wigwag_algorithms PRIVATE -ffp-contract=off)
 
 # The verifier and the simulator serve tests and tools, and stay out of libwigwag.
 add_library(wigwag_analysis STATIC EXCLUDE_FROM_ALL
+  analysis/form_checker.cc
   analysis/simulator.cc
+  analysis/symbolic_run.cc
   analysis/verifier.cc)
 target_link_libraries(wigwag_analysis PUBLIC wigwag_algorithms)
