@@ -117,6 +117,15 @@ Gathered StoreAllgather::readParts(std::string_view plain, std::size_t place) {
   return gathered;
 }
 
+std::string StoreAllgather::describeStall(Clock::duration waited, std::vector<int> missing) const {
+  if (std::ssize(options_.globalRanks) == size_) {
+    for (int& rank : missing) rank = options_.globalRanks[rank];
+    std::ranges::sort(missing);
+  }
+  return fmt::format("the set-up of a group of {} has waited {:.0f} s at its store for {}", size_,
+                     secondsOf(waited), describeRanks(missing));
+}
+
 std::string StoreAllgather::describeAbsence(std::chrono::milliseconds timeout) const {
   return (round_ == 0 ? "did not arrive within " : "arrived, but then did not answer for ") +
          describeSeconds(timeout);

@@ -96,6 +96,7 @@ class StoreAllgather {
   // Takes this rank's share of the parts in its page. It is member number `place` there.
   Gathered readParts(std::string_view plain, std::size_t place);
   std::string describeAbsence(std::chrono::milliseconds timeout) const;
+  std::string describeStall(Clock::duration waited, std::vector<int> missing) const;
   [[noreturn]] void fail(const SetupDiagnosis& diagnosis) const { diagnosis.raise(rank_, size_); }
 
   RendezvousKeys keys_;

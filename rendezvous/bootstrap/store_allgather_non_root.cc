@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/log.h"
 #include "core/timing.h"
 #include "core/wire.h"
 #include "rendezvous/bootstrap/store_allgather.h"
+#include "rendezvous/stores/stall_warning.h"
 
 namespace wigwag::detail::bootstrap {
 namespace {
@@ -28,7 +30,7 @@ class NonRootAllgather final : public StoreAllgather {
     Deadline resultDeadline = Deadline::max();
     const Clock::duration checkInterval = size_ * timing::kBootstrapCheckPerRank;
     Deadline nextCheck = Clock::now() + std::max(checkInterval, timing::kBootstrapSlowRound);
-    for (;;) {
+    for (stores::StallWarning warning(stallWarningOf(options_));;) {
       pause(waiter);
       // Read these before the result: once that is out, the next epoch may overwrite them.
       const EpochRecord latest = round_ == 0 ? keys_.readEpoch() : epoch_;
@@ -37,8 +39,13 @@ class NonRootAllgather final : public StoreAllgather {
       const std::optional<JoinRecord> own = checksOwnRecord ? keys_.readJoin(rank_) : std::nullopt;
       // Whatever replaced this rank's record was written after it, so it is not stale.
       const bool isOverwritten = own && own->nonce != nonce_;
-      if (auto gathered = takeResult()) return std::move(*gathered);
+      if (auto gathered = takeResult()) {
+        warning.end(waiter.waited());
+        return std::move(*gathered);
+      }
       if (const auto death = findDeath()) fail(*death);
+      if (warning.isDue(waiter.waited()) && isRootAbsent(latest) && isLowestPresent())
+        warning.log(describeStall(waiter.waited(), {0}));
 
       if (latest.nonce != epoch_.nonce) {
         duplicated_ |= isOverwritten;
@@ -66,6 +73,25 @@ class NonRootAllgather final : public StoreAllgather {
   void follow(const EpochRecord& epoch) {
     epoch_ = epoch;
     sharedKey_ = keyPair_.sharedKey(epoch.publicKey);
+  }
+
+  // Whether the store has no epoch, or only one that had ended before this rank came.
+  bool isRootAbsent(const EpochRecord& latest) const {
+    return round_ == 0 && latest.nonce == epoch_.nonce && (epoch_.nonce == 0 || staleResult_);
+  }
+
+  // Without rank 0, nothing proves that a record is fresh. So a rank counts as missing only if its
+  // record is absent or plainly stale.
+  bool seemsPresent(int rank) {
+    const std::optional<JoinRecord> join = keys_.readJoin(rank);
+    return join && join->epoch == epoch_.nonce && join->round == 0;
+  }
+
+  bool isLowestPresent() {
+    for (int rank = rank_ - 1; rank > 0; --rank) {
+      if (seemsPresent(rank)) return false;
+    }
+    return true;
   }
 
   JoinRecord joinRecordOf(const std::string& part) const {
@@ -112,16 +138,12 @@ class NonRootAllgather final : public StoreAllgather {
     fail(diagnosis);
   }
 
-  // Without rank 0, nothing proves that a record is fresh. So a rank counts as missing only if its
-  // record is absent or plainly stale.
   SetupDiagnosis diagnoseWithoutRoot() {
     SetupDiagnosis diagnosis;
     std::vector<int> missing{0};
     const Deadline stop = Clock::now() + timing::kBootstrapScanTime;
     for (int rank = 1; round_ == 0 && rank < size_ && Clock::now() < stop; ++rank) {
-      const std::optional<JoinRecord> join = keys_.readJoin(rank);
-      const bool there = join && join->epoch == epoch_.nonce && join->round == 0;
-      if (!there && rank != rank_) missing.push_back(rank);
+      if (rank != rank_ && !seemsPresent(rank)) missing.push_back(rank);
     }
     diagnosis.add(missing, describeAbsence(options_.timeout));
     if (duplicated_) diagnosis.addDuplicates({rank_});

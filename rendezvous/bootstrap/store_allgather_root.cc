@@ -11,6 +11,7 @@
 #include "core/timing.h"
 #include "core/wire.h"
 #include "rendezvous/bootstrap/store_allgather.h"
+#include "rendezvous/stores/stall_warning.h"
 
 namespace wigwag::detail::bootstrap {
 namespace {
@@ -52,7 +53,7 @@ class RootAllgather final : public StoreAllgather {
     present_ = 1;
     lastArrival_ = Clock::now();
 
-    for (bool hasWarned = false;; pause(waiter)) {
+    for (stores::StallWarning warning(stallWarningOf(options_));; pause(waiter)) {
       const bool slow = waiter.waited() > timing::kBootstrapSlowRound || waiter.expired();
       bool mustEnd = waiter.expired();
       if (slow || round_ > 0) mustEnd |= handleAbortRequest();
@@ -61,11 +62,12 @@ class RootAllgather final : public StoreAllgather {
       if (slow || complete) checkForOtherRoot();
 
       const bool mustFail = duplicated_ || sizesDiffer_ || !interrupted_.empty();
-      if (complete && hasWarned)
-        writeLog(LogLevel::kWarn,
-                 fmt::format("the stall has ended after {:.0f} s", secondsOf(waiter.waited())));
-      if (complete && !mustFail) break;
-      hasWarned = hasWarned || (slow && !complete && warnIfStalled(waiter.waited()));
+      if (complete && !mustFail) {
+        warning.end(waiter.waited());
+        break;
+      }
+      if (slow && !complete && warning.isDue(waiter.waited()))
+        warning.log(describeStall(waiter.waited(), missingRanks()));
       if (const auto death = mustFail ? std::nullopt : findDeath()) publishAndFail(*death);
       if (mustEnd ||
           (mustFail && (complete || round_ > 0 ||
@@ -76,20 +78,12 @@ class RootAllgather final : public StoreAllgather {
     return publishPages();
   }
 
-  bool warnIfStalled(Clock::duration waited) const {
-    const Clock::duration limit = stallWarningOf(options_);
-    if (limit == Clock::duration() || waited < limit) return false;
-    const std::vector<int>& global = options_.globalRanks;
+  std::vector<int> missingRanks() const {
     std::vector<int> missing;
     for (int rank = 0; rank < size_; ++rank) {
-      if (joins_[rank].nonce == 0)
-        missing.push_back(std::ssize(global) == size_ ? global[rank] : rank);
+      if (joins_[rank].nonce == 0) missing.push_back(rank);
     }
-    std::ranges::sort(missing);
-    writeLog(LogLevel::kWarn,
-             fmt::format("the set-up of a group of {} has waited {:.0f} s at its store for {}",
-                         size_, secondsOf(waited), describeRanks(missing)));
-    return true;
+    return missing;
   }
 
   std::string writeRuns() const {

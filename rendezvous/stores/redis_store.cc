@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "core/log.h"
 #include "core/mutex.h"
 #include "core/names.h"
 #include "core/options_check.h"
@@ -48,7 +49,7 @@ class RedisStore::Client {
  private:
   StoreConnection connect() const {
     try {
-      return server_.dial(storeWaiter(options_),
+      return server_.dial(storeWaiter(options_), detail::stallWarningOf(options_),
                           [this](StoreConnection& connection, Waiter& waiter) {
                             if (!password_.empty())
                               execute(connection, {"AUTH", password_}, waiter);

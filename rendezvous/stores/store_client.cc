@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "core/log.h"
 #include "core/names.h"
 #include "core/timing.h"
 #include "core/wire.h"
@@ -28,7 +29,7 @@ std::optional<launch::JobIdentity> jobServedAt(const StoreAddress& address,
                                                std::chrono::milliseconds timeout) {
   launch::JobIdentity job;
   try {
-    address.dial(Waiter(deadlineAfter(timeout), {}, timing::kStorePoll),
+    address.dial(Waiter(deadlineAfter(timeout), {}, timing::kStorePoll), {},
                  [&](StoreConnection& connection, Waiter& waiter) {
                    job = receiveGreeting(connection, waiter).job;
                  });
@@ -96,7 +97,8 @@ StoreConnection StoreClient::connect() {
       }
       owner = authenticate(connection, greeting, waiter);
     };
-    StoreConnection connection = server_.dial(storeWaiter(options_), handshake);
+    StoreConnection connection =
+        server_.dial(storeWaiter(options_), stallWarningOf(options_), handshake);
     const std::string_view host(owner.host.data(), owner.host.size());
     owner_ = fmt::format(" ({}, pid {})", host.substr(0, host.find('\0')), owner.pid);
     return connection;

@@ -12,6 +12,7 @@
 
 #include "core/os/system.h"
 #include "core/timing.h"
+#include "rendezvous/stores/stall_warning.h"
 
 namespace wigwag::detail::stores {
 namespace {
@@ -139,13 +140,23 @@ StoreAddress::StoreAddress(const os::SocketAddress& address)
     : name_(address.toString()), known_{address} {}
 
 StoreConnection StoreAddress::dial(
-    Waiter waiter, const std::function<void(StoreConnection&, Waiter&)>& handshake) const {
+    Waiter waiter, Clock::duration stallWarning,
+    const std::function<void(StoreConnection&, Waiter&)>& handshake) const {
   std::vector<os::SocketAddress> addresses = known_;
   if (localSocket_) addresses.insert(addresses.begin(), *localSocket_);
   AsyncResolver resolver(host_, port_,
                          known_.empty() ? Clock::duration() : timing::kStoreResolveInterval);
   std::map<std::string, std::string> reasons;
+  const auto describeReasons = [&] {
+    std::string summary;
+    for (const auto& [address, reason] : reasons) {
+      if (!summary.empty()) summary += "; ";
+      summary += address == name_ ? reason : fmt::format("{}: {}", address, reason);
+    }
+    return summary.empty() ? resolver.whyNoAddress() : summary;
+  };
 
+  StallWarning warning(stallWarning);
   do {
     resolver.update(addresses);
     for (const os::SocketAddress& address : addresses) {
@@ -155,6 +166,7 @@ StoreConnection StoreAddress::dial(
       try {
         StoreConnection connection = connectTo(address, attempt);
         handshake(connection, attempt);
+        warning.end(waiter.waited());
         return connection;
       } catch (const StoreUnreachable& error) {
         if (address == localSocket_) continue;
@@ -163,15 +175,13 @@ StoreConnection StoreAddress::dial(
         if (reason.empty() || !waiter.expired()) reason = error.what();
       }
     }
+    if (warning.isDue(waiter.waited())) {
+      warning.log(fmt::format("this rank has waited {:.0f} s to reach the store at {} ({})",
+                              secondsOf(waiter.waited()), name_, describeReasons()));
+    }
     waiter.pause();
   } while (!waiter.expired());
-
-  std::string summary;
-  for (const auto& [address, reason] : reasons) {
-    if (!summary.empty()) summary += "; ";
-    summary += address == name_ ? reason : fmt::format("{}: {}", address, reason);
-  }
-  throw StoreUnreachable(summary.empty() ? resolver.whyNoAddress() : summary);
+  throw StoreUnreachable(describeReasons());
 }
 
 }  // namespace wigwag::detail::stores

@@ -72,8 +72,9 @@ class StoreAddress {
 
   // Tries the addresses in turn, until one connects and `handshake` returns. `handshake` throws
   // StoreUnreachable to go on with the next. At the waiter's deadline this throws it too, with the
-  // last reason for each address. A host name is resolved meanwhile, on another thread.
-  StoreConnection dial(Waiter waiter,
+  // last reason for each address. A host name is resolved meanwhile, on another thread. Unless
+  // `stallWarning` is zero, the reasons are logged after that long.
+  StoreConnection dial(Waiter waiter, Clock::duration stallWarning,
                        const std::function<void(StoreConnection&, Waiter&)>& handshake) const;
 
  private:

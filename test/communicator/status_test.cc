@@ -7,11 +7,11 @@
 #include <atomic>
 #include <csignal>
 #include <latch>
-#include <mutex>
 #include <thread>
 
 #include "core/os/socket.h"
 #include "test/communicator/helpers.h"
+#include "test/support/log_lines.h"
 #include "transport/connect/framed_socket.h"
 
 namespace wigwag::test {
@@ -21,27 +21,6 @@ using testing::ContainsRegex;
 using testing::IsEmpty;
 
 WIGWAG_ON_EACH_PLACEMENT(Status);
-
-// Keeps what the library logs.
-class LogLines {
- public:
-  LogLines() {
-    setLogSink([this](LogLevel, std::string_view line) {
-      const std::lock_guard lock(mutex_);
-      lines_.emplace_back(line);
-    });
-  }
-  ~LogLines() { setLogSink({}); }
-
-  std::vector<std::string> get() const {
-    const std::lock_guard lock(mutex_);
-    return lines_;
-  }
-
- private:
-  mutable std::mutex mutex_;
-  std::vector<std::string> lines_;
-};
 
 Options warningAfter(std::chrono::milliseconds time) {
   Options options = testOptions();
@@ -306,6 +285,27 @@ TEST(StallWarning, NamesTheRanksThatHaveNotComeToTheStore) {
   EXPECT_THAT(log.get(),
               ElementsAre(ContainsRegex("group of 2 has waited [0-9]+ s at its store for rank 9$"),
                           HasSubstr("the stall has ended")));
+}
+
+TEST(StallWarning, NamesAnAbsentRankZeroOnceInANewStoreAndInAUsedOne) {
+  const auto store = std::make_shared<MemoryStore>();
+  for (int use = 0; use < 2; ++use) {
+    const LogLines log;
+    std::atomic<int> pollsOfRankTwo = 0;
+    runThreads(3, [&](int rank) {
+      Options options = rank == 0 ? testOptions() : warningAfter(1ms);
+      if (rank == 0) waitUntil([&] { return pollsOfRankTwo >= 2; });
+      if (rank == 2) {
+        waitUntil([&] { return !log.get().empty(); });
+        options.interruptCheck = [&] { ++pollsOfRankTwo; };
+      }
+      const Communicator group(store, rank, 3, options);
+    });
+    EXPECT_THAT(
+        log.get(),
+        ElementsAre(ContainsRegex("group of 3 has waited [0-9]+ s at its store for rank 0$"),
+                    HasSubstr("the stall has ended")));
+  }
 }
 
 TEST(GlobalRanks, AreInTheTextOfAnErrorAndNotInItsRanks) {

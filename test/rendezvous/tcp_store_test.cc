@@ -17,6 +17,7 @@
 #include "rendezvous/stores/store_protocol.h"
 #include "rendezvous/stores/store_server.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/support/log_lines.h"
 #include "test/support/test_clock.h"
 
 namespace wigwag::detail::rendezvous {
@@ -140,6 +141,23 @@ TEST(TcpStore, DoesNotStayForEverForAClientThatKeepsAsking) {
     while (client.get("last")) advanceClock(5ms);
   });
   EXPECT_THAT(error.what(), HasSubstr("is gone"));
+}
+
+TEST(TcpStore, WarnsWhileItCannotConnect) {
+  const LogLines log;
+  const SparePort port;
+  std::optional<TcpStore> server;
+  const std::jthread lateServer([&] {
+    waitUntil([&] { return !log.get().empty(); });
+    server.emplace(kLoopback, port, kServer, withTimeout(60s));
+  });
+  Options options = withTimeout(60s);
+  options.stallWarning = 100ms;
+  const TcpStore client(kLoopback, port, kClient, options);
+  EXPECT_THAT(log.get(), testing::ElementsAre(
+                             HasSubstr("to reach the store at 127.0.0.1:" + std::to_string(port) +
+                                       " (Connection refused)"),
+                             HasSubstr("the stall has ended")));
 }
 
 TEST(TcpStore, SaysWhyItCannotConnectOrListen) {
