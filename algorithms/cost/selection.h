@@ -36,13 +36,13 @@ struct Topology {
 };
 
 // How a reduction of `type` with `op` rounds. Only bfloat16 has the range of float32, so only its
-// partial sums can be rounded without overflowing.
+// partial sums can be rounded without overflowing. A partial product could still underflow.
 constexpr collectives::Rounding roundingOf(DataType type, ReduceOp op) {
   const bool rounds = op == ReduceOp::kSum || op == ReduceOp::kAverage ||
                       op == ReduceOp::kPremultipliedSum || op == ReduceOp::kProduct;
   if (!rounds || !isNarrowFloat(type)) return collectives::Rounding::kAtEachStep;
-  return type == DataType::kBFloat16 ? collectives::Rounding::kPerHost
-                                     : collectives::Rounding::kOnce;
+  return type == DataType::kBFloat16 && op != ReduceOp::kProduct ? collectives::Rounding::kPerHost
+                                                                 : collectives::Rounding::kOnce;
 }
 
 // Prices every schedule at every power of two, once, so that a call only looks its choice up.

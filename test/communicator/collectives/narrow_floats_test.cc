@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <random>
@@ -105,6 +106,21 @@ TEST(NarrowFloats, DoNotOverflowInBuffersOfSeveralSlices) {
   }
   runOnHosts("ababa", Algorithm::kHierarchical,
              [](Communicator& world) { checkCancellation<Float8E4M3>(world, 448, 40'001); });
+}
+
+// The first host's product is within the range of float32, and too small for bfloat16.
+TEST(NarrowFloats, DoNotUnderflowIfTheProductFits) {
+  runOnHosts("aabb", Algorithm::kAuto, [](Communicator& world) {
+    constexpr std::array kExponents{-70, -70, 60, 40};
+    const std::vector input(200'000, BFloat16(std::ldexp(1.0F, kExponents[world.rank()])));
+    const BFloat16 expected(std::ldexp(1.0F, -40));
+    reduceInEveryWay(world, input, ReduceOp::kProduct,
+                     [&](const char* call, const std::vector<BFloat16>& results, std::size_t) {
+                       EXPECT_EQ(std::ranges::count(results, expected.bits, &BFloat16::bits),
+                                 std::ssize(results))
+                           << call;
+                     });
+  });
 }
 
 // Values of all ranks, close to normally distributed, and the same with every standard library.
