@@ -255,8 +255,12 @@ void Acceptor::tick(Clock::time_point now) {
     return !pending.awaitedFile && now - pending.since > timing::kHandshakeTimeout;
   });
   if (!isPaused_) return;
-  for (Listener& listener : listeners_) watch(listener);
-  isPaused_ = false;
+  try {
+    for (Listener& listener : listeners_) watch(listener);
+    isPaused_ = false;
+  } catch (const ResourceError& error) {
+    pause(error.what());
+  }
 }
 
 void Acceptor::close() noexcept {

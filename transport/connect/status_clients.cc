@@ -10,11 +10,16 @@ StatusClients::StatusClients(Poller& poller, const Endpoint& self, OnRequest onR
       onRequest_(std::move(onRequest)),
       listener_(os::tryListen(self.statusAddress())) {
   if (!listener_) os::throwSystemError("cannot listen on a Unix socket");
-  tick();
+  watch();
 }
 
-void StatusClients::tick() {
-  if (needsTicks()) watch_.emplace(poller_, listener_.get(), [this] { accept(); });
+void StatusClients::watch() {
+  watch_.emplace(poller_, listener_.get(), [this] { accept(); });
+}
+
+void StatusClients::tick() try {
+  if (needsTicks()) watch();
+} catch (const ResourceError&) {  // it still needs ticks, and the next one tries again
 }
 
 void StatusClients::close() noexcept {

@@ -31,6 +31,7 @@ class StatusClients {
   void close() noexcept;
 
  private:
+  void watch();
   void accept();
   void read(std::uint64_t client);
 
