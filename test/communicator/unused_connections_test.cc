@@ -53,12 +53,18 @@ TEST(UnusedConnections, AreClosedAndMadeAgainAtTheNextCall) {
       expectAllreduceWorks(world, 1'000'000);
       EXPECT_TRUE(peerAt(world, 3).isControlConnected());
       together.arrive_and_wait();
-      const std::ptrdiff_t before = countOwn("fd");
+      const std::ptrdiff_t before = world.rank() == 0 ? countOwn("fd") : 0;
       together.arrive_and_wait();
       closeStrangers(world, done, turn * world.size());
       EXPECT_TRUE(peerAt(world, 1).isControlConnected());
-      // Each rank has two strangers, with a control connection and a link to each.
-      EXPECT_LE(countOwn("fd"), before - 3 * world.size());
+      // Each rank has two strangers, with a control connection and a link to each. A frame that
+      // crosses the closing opens them again, until the next jump of the clock.
+      if (world.rank() == 0) {
+        waitUntil([&] {
+          advanceClock(detail::timing::kUnusedTimeout);
+          return countOwn("fd") <= before - 3 * world.size();
+        });
+      }
       together.arrive_and_wait();
     }
     EXPECT_EQ(peerAt(world, 3).faultCounts().linkBreaks, 0U);
