@@ -189,7 +189,8 @@ class KernelLoop {
     // A call on another stream may start as soon as it sees the ticket.
     if (plan_.ticket != 0) block_.releaseToDevice();
     // After the fence, which would wait for these stores to cross the bus. Before the ticket, after
-    // which the workspace may be freed.
+    // which the simulated device may free the workspace. CUDA frees it only once the kernel has
+    // ended.
     if (kIsTimed && number != 0)
       io_.reportTimes(number, started, plan_.isMessage() || plan_.isCounted);
     if (plan_.ticket != 0) block_.store(control.ticket, plan_.ticket);
