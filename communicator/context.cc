@@ -163,14 +163,13 @@ std::vector<std::shared_ptr<mux::Multiplexer>> Context::multiplexers() const {
   return all;
 }
 
-// False while a thread that goes through all multiplexers holds it.
+// False while a thread that goes through all multiplexers holds it. Copies are made only under
+// the lock, so the last owner is always this one, and the multiplexer ends before its peer.
 bool Context::dropMultiplexer(const mesh::Peer& peer) {
   const MutexLock lock(mutex_);
   const auto found = multiplexers_.find(&peer);
   if (found == multiplexers_.end()) return true;
-  const std::weak_ptr<mux::Multiplexer> weak = std::exchange(found->second, nullptr);
-  found->second = weak.lock();
-  if (found->second) return false;
+  if (found->second.use_count() > 1) return false;
   multiplexers_.erase(found);
   return true;
 }
