@@ -350,8 +350,7 @@ TEST_P(Status, CountsAndCitesOnlyTheUsersCalls) {
     EXPECT_EQ(world.recentCalls(), "");
     if (world.rank() == 1) {
       isSetUp.count_down();
-      over.wait();
-      return void(errorOf<Error>([&] { world.barrier(); }));
+      return over.wait();
     }
     EXPECT_EQ(world.finishedCalls(), 0U);
     isSetUp.wait();
