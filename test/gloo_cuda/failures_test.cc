@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <csignal>
 #include <thread>
@@ -91,11 +92,10 @@ void expectPromptRelease(const Rank& r, Moment due) {
 }
 
 // The error of an allreduce that must fail. If it got as far as the stream, its output is NaN, and
-// kernels can see that it failed. The fault is due `dueIn` from now.
+// kernels can see that it failed. `due` is read once the stream has run past the call.
 template <class Kind>
 std::string failedAllreduce(Rank& r, CudaCommunicator& gpu, std::size_t count,
-                            std::chrono::milliseconds dueIn = 0ms) {
-  const Moment due = std::chrono::steady_clock::now() + dueIn;
+                            const std::atomic<Moment>& due) {
   const Array data = r.put(patternOf<float>(r.rank, count));
   return errorOf<Kind>([&] {
     gpu.allreduce(data, r.stream);
@@ -106,6 +106,14 @@ std::string failedAllreduce(Rank& r, CudaCommunicator& gpu, std::size_t count,
     EXPECT_NE(r.get<std::uint64_t>(std::span(gpu.failureFlag(), 1))[0], 0U);
     gpu.check();
   });
+}
+
+// The same, for a fault that is due `dueIn` from now.
+template <class Kind>
+std::string failedAllreduce(Rank& r, CudaCommunicator& gpu, std::size_t count,
+                            std::chrono::milliseconds dueIn = 0ms) {
+  const std::atomic<Moment> due = std::chrono::steady_clock::now() + dueIn;
+  return failedAllreduce<Kind>(r, gpu, count, due);
 }
 
 // Runs `body` on a communicator of its own for each count, and then shows that the device works.
@@ -158,10 +166,14 @@ TEST_P(Promises, ReleaseManyThreadsAsSoonAsTwo) {
   Setting many = GetParam();
   if (!many.isSerialised || many.isProcesses) GTEST_SKIP() << "kernels run side by side here";
   many.size = 5;
-  runWithFailure(many, [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+  std::atomic<Moment> abortedAt;
+  runWithFailure(many, [&](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const std::jthread order = r.holdBack(1, gpu);
-    if (r.rank == 1) return gpu.abort("out of coffee");
-    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count), HasSubstr("rank 1"));
+    if (r.rank == 1) {
+      abortedAt = std::chrono::steady_clock::now();
+      return gpu.abort("out of coffee");
+    }
+    EXPECT_THAT(failedAllreduce<AbortError>(r, gpu, count, abortedAt), HasSubstr("rank 1"));
   });
 }
 
