@@ -177,6 +177,8 @@ TEST_P(Outages, LoseNoSendOfARankThatExitsOnceItsLinkIsBack) {
       for (int message = 0; message < 16; ++message) world.send(std::span(sent), 1);
       filterOpenConnections(kReset);
       waitUntil([&] { return peerOf(world).faultCounts().resentBytes > 200'000; });
+      // The socket's queue may run empty in mid-resend. This send completes only behind all of it.
+      world.send(std::span(sent).first(1), 1);
       waitUntil(
           [&] { return hosts_[0].run("ss -Htn state established | awk '$2 > 1000'").empty(); });
       _exit(0);
