@@ -4,7 +4,8 @@
 // into buffers (`Staging`) and describes the library's calls on them (`TorchOp`), in collectives.cc
 // and sparse.cc. `submit` hands that to the `DeviceBackend` of the tensors' device, in host/ or
 // cuda/, and a `TorchGroup` owns those two. work.h and future.h have what an asynchronous call
-// returns. All of this runs on the caller's thread, usually without the GIL.
+// returns, and membership.cc makes one backend from another. All of this runs on the caller's
+// thread, usually without the GIL.
 
 #include <torch/headeronly/version.h>
 
@@ -164,6 +165,8 @@ class Backend final : public c10d::Backend {
   // Null after `shutdown`, and while there is no connection. `group` throws then.
   std::shared_ptr<TorchGroup> groupIfOpen();
   std::shared_ptr<TorchGroup> group();
+
+  static std::string makeHandle(int rank, const GroupIdentity& identity);
 
   // No call may run beside these two.
   void attach(Communicator communicator);

@@ -3,8 +3,12 @@
 #include <c10/util/ArrayRef.h>
 
 #include <algorithm>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <utility>
 
+#include "python/backend/c10d/torch_group.h"
 #include "python/backend/common.h"
+#include "python/backend/interpreter/interpreter.h"
 #include "python/library/text.h"
 
 namespace wigwag::python {
@@ -12,6 +16,21 @@ namespace {
 
 constexpr std::size_t kLongestName = 200;  // that the library takes
 constexpr std::size_t kMostRanksListed = 16;
+
+class TorchStore final : public Store {
+ public:
+  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+
+  std::optional<std::string> get(const std::string& key) override {
+    if (!store_->check({key})) return std::nullopt;
+    return store_->get_to_str(key);
+  }
+
+ private:
+  const c10::intrusive_ptr<c10d::Store> store_;
+};
 
 template <class... Classes>
 void throwAsClassOf(const Error& error, const std::string& message) {
@@ -51,6 +70,32 @@ Communicator settingUp(const GroupIdentity& identity,
   throwAsClassOf<ArgumentError, SetupError, PeerError, TimeoutError, MismatchError, AbortError,
                  ResourceError>(error, c10::str(cannotMake(identity, error), ": ", error.what()));
   throw;
+}
+
+std::shared_ptr<Store> wrapStore(c10::intrusive_ptr<c10d::Store> store) {
+  return std::make_shared<TorchStore>(std::move(store));
+}
+
+Options optionsFor(std::chrono::milliseconds timeout) {
+  Options options = Options::fromEnvironment();
+  if (timeout != kBackendDefaultTimeout) options.timeout = timeout;
+  options.interruptCheck = interpreter::checkForCtrlC;
+  options.exactReceives = true;
+  options.timeoutName = "timeout=";
+  return options;
+}
+
+Communicator connectThrough(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                            std::chrono::milliseconds timeout, const GroupIdentity& identity) {
+  // The ranks may have added different callbacks so far. A group that is open needs its counts.
+  if (TorchGroup::all().empty()) host::Callback::restartCounts();
+  Options options = optionsFor(timeout);
+  options.globalRanks = identity.globalRanks;
+  return settingUp(identity, [&] { return Communicator(wrapStore(store), rank, size, options); });
+}
+
+void setUpInPlace(Communicator& group, Collective collective, Buffer data) {
+  group.runForSetUp({.collective = collective, .input = data, .output = data});
 }
 
 }  // namespace wigwag::python

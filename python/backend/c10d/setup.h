@@ -2,8 +2,11 @@
 
 #include <wigwag/communicator.h>
 
+#include <chrono>
 #include <functional>
+#include <memory>
 #include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
 namespace wigwag::python {
@@ -22,5 +25,16 @@ struct GroupIdentity {
 
 // Runs `form`, which makes that group, and has its errors say which group it was.
 Communicator settingUp(const GroupIdentity& identity, const std::function<Communicator()>& form);
+
+std::shared_ptr<Store> wrapStore(c10::intrusive_ptr<c10d::Store> store);
+
+// torch always passes a timeout. Its default counts as none, so that WIGWAG_TIMEOUT applies.
+Options optionsFor(std::chrono::milliseconds timeout);
+
+Communicator connectThrough(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                            std::chrono::milliseconds timeout, const GroupIdentity& identity);
+
+// A collective of the backend's own, which is not counted among the program's calls.
+void setUpInPlace(Communicator& group, Collective collective, Buffer data);
 
 }  // namespace wigwag::python
