@@ -40,7 +40,7 @@ Executor::Executor(communicator::Context& context, fault::GroupHealth& health,
       scratchLimit_(scratchBytes),
       log_(log),
       lanes_(health.roster().members.size()) {
-  selectors_.try_emplace(collectives::Rounding::kAtEachStep, topology_);
+  selectors_.front().emplace(topology_);
 }
 
 void Executor::layOut(const call::Call& call) {
@@ -114,10 +114,10 @@ const Executor::IndexedSchedule& Executor::scheduleFor(const call::Call& call) {
   const collectives::Rounding rounding = reduces(signature.collective)
                                              ? cost::roundingOf(signature.type, signature.op)
                                              : collectives::Rounding::kAtEachStep;
-  const cost::Selector& selector =
-      selectors_.try_emplace(rounding, topology_, rounding).first->second;
+  std::optional<cost::Selector>& selector = selectors_.at(static_cast<std::size_t>(rounding));
+  if (!selector) selector.emplace(topology_, rounding);
   const collectives::AlgorithmId algorithm =
-      selector.choose(signature.collective, signature.count * call.elementSize);
+      selector->choose(signature.collective, signature.count * call.elementSize);
   const std::tuple key(signature.collective, algorithm, signature.root);
   const auto cached = schedules_.find(key);
   if (const LogLevel level = cached == schedules_.end() ? LogLevel::kInfo : LogLevel::kDebug;

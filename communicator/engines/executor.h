@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -79,8 +80,8 @@ class Executor final : public Operation {
   communicator::Context& context_;
   fault::GroupHealth& health_;
   const cost::Topology topology_;
-  std::map<collectives::Rounding, cost::Selector>
-      selectors_;  // those of narrow floats on first use
+  // By `Rounding`. Those of narrow floats are made on first use.
+  std::array<std::optional<cost::Selector>, 3> selectors_;
   std::size_t scratchLimit_;
   const LogLevel log_;
   std::map<std::tuple<Collective, collectives::AlgorithmId, int>, IndexedSchedule> schedules_;
