@@ -119,6 +119,10 @@ std::vector<const Job::Rank*> Job::absentFrom(const Group& pending,
   return absent;
 }
 
+std::vector<Job::Wait> Job::longWaitsIn(const Group& group) const {
+  return waitsIn(group, secondsOf(timing::kShortestStall) / 2);
+}
+
 std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
   static constexpr std::array kMessageCalls{"a send", "a receive", "the forming of a subgroup"};
   std::vector<Wait> waits;

@@ -64,6 +64,8 @@ struct Job {
   // Those of at least `seconds`, the longest first.
   std::vector<Wait> waits(double seconds) const;
   std::vector<Wait> waitsIn(const Group& group, double seconds) const;
+  // Those that are long enough to be part of a stall.
+  std::vector<Wait> longWaitsIn(const Group& group) const;
 
   std::vector<Rank> ranks;    // in order
   std::vector<Group> groups;  // the largest first

@@ -20,7 +20,7 @@ JsonObject jsonOf(const Job& job, const Job::Group& group) {
   }
   std::vector<JsonObject> waits;
   std::vector<const Job::Rank*> awaited;
-  for (const Job::Wait& wait : job.waitsIn(group, secondsOf(timing::kShortestStall) / 2)) {
+  for (const Job::Wait& wait : job.longWaitsIn(group)) {
     awaited.insert(awaited.end(), wait.awaited.begin(), wait.awaited.end());
     waits.emplace_back()
         .add("call", wait.call)

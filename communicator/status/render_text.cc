@@ -52,7 +52,7 @@ std::string table(Row heading, const std::vector<Item>& items, std::size_t most,
 
 std::string describeProgress(const Job& job, const Job::Group& group) {
   if (!group.failure.empty()) return "has failed";
-  const std::vector<Job::Wait> waits = job.waitsIn(group, secondsOf(timing::kShortestStall) / 2);
+  const std::vector<Job::Wait> waits = job.longWaitsIn(group);
   if (waits.empty()) return {};
   const Job::Wait& longest = *std::ranges::max_element(waits, {}, &Job::Wait::seconds);
   return fmt::format(
