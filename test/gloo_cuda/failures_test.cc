@@ -6,12 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <csignal>
 #include <thread>
 
-#include "core/wait.h"
 #include "gloo_cuda/devices/host_block.h"
 #include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
@@ -64,7 +64,14 @@ TEST_P(Promises, FinishTheirCallsThoughTheConnectionsAreReset) {
     };
     EXPECT_TRUE(r.sumsCorrectly(r.gpu, kCount));
     const std::uint64_t before = countBreaks();
-    for (int round = 0; round < 8; ++round) {
+    // A reset that meets no transfer may be mended before the link's user has found it.
+    const auto hasAnyFoundABreak = [&] {
+      std::array found{countBreaks() - before};
+      r.world.allreduce(std::span(found));
+      return found[0] > 0;
+    };
+    for (int round = 0; round < 8 || !hasAnyFoundABreak(); ++round) {
+      ASSERT_LT(round, 200) << "no reset has broken a link";
       const Array received = r.put(std::vector<float>(kCount));
       const std::jthread breaker([&] {
         if (r.rank == round % r.size) resetConnections([] { return true; });
@@ -77,8 +84,6 @@ TEST_P(Promises, FinishTheirCallsThoughTheConnectionsAreReset) {
     }
     r.world.barrier();
     EXPECT_TRUE(r.sumsCorrectly(r.gpu, kCount));
-    EXPECT_TRUE(r.rank != 0 || detail::waitUntil([&] { return countBreaks() > before; },
-                                                 detail::deadlineAfter(30s)));
     r.world.barrier();
   });
 }
