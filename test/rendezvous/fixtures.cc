@@ -49,7 +49,11 @@ void inParallel(int count, const std::function<void(int)>& body) {
 }
 
 void awaitCondition(const std::function<bool()>& condition) {
-  EXPECT_TRUE(detail::waitUntil(condition, detail::deadlineAfter(std::chrono::minutes(1))));
+  using Clock = std::chrono::steady_clock;  // a test may stop or move the library's
+  for (const auto deadline = Clock::now() + std::chrono::minutes(1); !condition();) {
+    if (Clock::now() > deadline) FAIL() << "waited a minute in vain";
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
 }
 
 std::string bytesOf(int seed, std::size_t count) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <map>
@@ -10,6 +11,7 @@
 #include "core/mutex.h"
 #include "core/timing.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/rendezvous/stopped_clock.h"
 #include "test/support/test_clock.h"
 
 namespace wigwag::test {
@@ -79,30 +81,33 @@ class SlowStore final : public Store {
   std::function<void(const std::string&)> before_;
 };
 
-// Runs `body(index, store)` on `count` threads. Once each has ended or has settled down to polling,
-// it advances the clock by `skipped`, which spares the test that wait.
+// Runs `body(index, store)` on `count` threads. The clock stands still, and takes a step only when
+// all have ended or are polling in vain. So no thread is ever late, and no timeout is waited out.
 void runAndSkipTime(int count, const std::shared_ptr<Store>& store,
-                    std::chrono::nanoseconds skipped,
                     const std::function<void(int, const std::shared_ptr<Store>&)>& body) {
   constexpr int kEnded = -1;
-  constexpr int kReadsOfTwoPolls = 16;
-  useTestClock();
+  constexpr int kReadsToAnswer = 24;  // more than two polls and a diagnosis
+  constexpr auto kStep = 500ms;
+  static_assert(kStep < detail::timing::kBootstrapResultWait);
+  const StoppedClock clock;
   std::vector<std::atomic<int>> reads(count);
+  std::atomic<int> writes = 0;
+  const auto observed =
+      std::make_shared<ObservedStore>(store, [&](const std::string&) { ++writes; });
   inParallel(count + 1, [&](int index) {
     if (index < count) {
-      EXPECT_NO_THROW(body(
-          index, std::make_shared<SlowStore>(store, [&](const std::string&) { ++reads[index]; })));
+      EXPECT_NO_THROW(body(index, std::make_shared<SlowStore>(
+                                      observed, [&](const std::string&) { ++reads[index]; })));
       reads[index] = kEnded;
       return;
     }
-    // In the first pass the ranks arrive, and in the second they see each other.
-    for (int pass = 0; pass < 2; ++pass) {
+    while (std::ranges::any_of(reads, [&](int made) { return made != kEnded; })) {
+      const int writesBefore = writes;
       const std::vector<int> before(reads.begin(), reads.end());
       for (int i = 0; i < count; ++i)
-        awaitCondition(
-            [&] { return reads[i] == kEnded || reads[i] > before[i] + kReadsOfTwoPolls; });
+        awaitCondition([&] { return reads[i] == kEnded || reads[i] > before[i] + kReadsToAnswer; });
+      if (writes == writesBefore) clock.advance(kStep);
     }
-    advanceClock(skipped);
   });
 }
 
@@ -116,17 +121,13 @@ struct Process {
 void expectAllToFail(const std::vector<Process>& processes, const std::string& text,
                      const std::vector<int>& blamed,
                      const std::shared_ptr<Store>& store = std::make_shared<MemoryStore>()) {
-  std::chrono::nanoseconds firstWait = detail::timing::kBootstrapStragglerWait;
-  for (const Process& process : processes)
-    firstWait = std::min<std::chrono::nanoseconds>(firstWait, process.timeout);
-  runAndSkipTime(
-      std::ssize(processes), store, firstWait, [&](int index, const std::shared_ptr<Store>& own) {
-        const auto [rank, size, timeout] = processes[index];
-        const SetupError error =
-            setupErrorOf([&] { bootstrapAndCheck(own, rank, size, 0, withTimeout(timeout)); });
-        EXPECT_THAT(error.what(), HasSubstr(text));
-        EXPECT_EQ(error.ranks(), blamed) << error.what();
-      });
+  runAndSkipTime(std::ssize(processes), store, [&](int index, const std::shared_ptr<Store>& own) {
+    const auto [rank, size, timeout] = processes[index];
+    const SetupError error =
+        setupErrorOf([&] { bootstrapAndCheck(own, rank, size, 0, withTimeout(timeout)); });
+    EXPECT_THAT(error.what(), HasSubstr(text));
+    EXPECT_EQ(error.ranks(), blamed) << error.what();
+  });
 }
 
 TEST(StoreAllgather, GivesEveryRankAllPartsInOrder) {
@@ -189,7 +190,6 @@ TEST(StoreAllgather, LetsARankWaitWhileASmallerGroupSetsUpFirst) {
 
 TEST(StoreAllgather, IgnoresAnEarlierRunWhereverItStopped) {
   const auto earlier = std::make_shared<WatchedStore>();
-  useTestClock();
   earlier->keepsHistory = true;
   inParallel(3, [&](int rank) { bootstrapAndCheck(earlier, rank, 3, 1); });
   expectAllToFail({{0, 3}, {1, 3}, {2, 4}, {3, 4}}, "size", {2, 3}, earlier);
@@ -197,6 +197,7 @@ TEST(StoreAllgather, IgnoresAnEarlierRunWhereverItStopped) {
     setupErrorOf([&] { bootstrapAndCheck(earlier, 1, 3, 1, withTimeout(100ms)); });
   });
 
+  useTestClock();
   for (const WatchedStore::Values& stale : earlier->history) {
     for (const int late : {0, 1}) {
       const auto store = std::make_shared<WatchedStore>(stale);
@@ -293,7 +294,7 @@ TEST(StoreAllgather, NamesTheRanksThatWereToldAnotherSize) {
 TEST(StoreAllgather, NamesARankThatStopsBetweenRounds) {
   for (const int leaver : {0, 2}) {
     runAndSkipTime(
-        3, std::make_shared<MemoryStore>(), 1s, [&](int rank, const std::shared_ptr<Store>& store) {
+        3, std::make_shared<MemoryStore>(), [&](int rank, const std::shared_ptr<Store>& store) {
           const SetupError error = setupErrorOf([&] {
             bootstrapAndCheck(store, rank, 3, 0, withTimeout(1s), rank == leaver ? 1 : 2);
             throw SetupError("arrived, but then left", {leaver});
@@ -305,6 +306,7 @@ TEST(StoreAllgather, NamesARankThatStopsBetweenRounds) {
 }
 
 TEST(StoreAllgather, CanBeTriedAgainAfterAFailure) {
+  const StoppedClock clock;  // so rank 0 holds the failure back until all have come
   const auto store = std::make_shared<MemoryStore>();
   inParallel(3, [&](int rank) {
     setupErrorOf([&] { bootstrapAndCheck(store, rank, rank == 1 ? 2 : 3); });
@@ -317,6 +319,8 @@ TEST(StoreAllgather, EndsForAllWhenOneRankIsInterrupted) {
   for (const int interrupted : {0, 1}) {
     const auto store = std::make_shared<WatchedStore>();
     inParallel(2, [&](int rank) {
+      // A rank can tell only a rank 0 that it has seen.
+      if (rank == 1) awaitCondition([&] { return store->sets > 0; });
       Options options = withTimeout();
       if (rank == interrupted) {
         options.interruptCheck = [&] {

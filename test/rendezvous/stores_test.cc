@@ -10,6 +10,7 @@
 #include "rendezvous/stores/resp.h"
 #include "rendezvous/stores/store_connection.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/support/test_clock.h"
 
 namespace wigwag::test {
 namespace {
@@ -139,11 +140,16 @@ TEST_F(Redis, ReportsAWrongOrMissingPassword) {
 }
 
 TEST_F(Redis, ConnectsAgainAndRaisesNoSignalWhenTheServerGoes) {
+  useTestClock();
   startServer();
   RedisStore store("127.0.0.1", port_, "", withTimeout());
-  RedisStore shortTimeout("127.0.0.1", port_, "", withTimeout(1s));
+  Options options = withTimeout();
+  options.interruptCheck = [&] {  // the timeout comes once it waits for a server that has gone
+    if (!server_) advanceClock(1min);
+  };
+  RedisStore givesUp("127.0.0.1", port_, "", options);
   server_.reset();
-  EXPECT_THAT(setupErrorOf([&] { shortTimeout.set("a", bytesOf(0, 4 << 20)); }).what(),
+  EXPECT_THAT(setupErrorOf([&] { givesUp.set("a", bytesOf(0, 4 << 20)); }).what(),
               HasSubstr("Connection refused"));
   startServer();
   store.set("a", "again");

@@ -17,6 +17,7 @@
 #include "rendezvous/stores/store_protocol.h"
 #include "rendezvous/stores/store_server.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/rendezvous/stopped_clock.h"
 #include "test/support/log_lines.h"
 #include "test/support/test_clock.h"
 
@@ -116,15 +117,15 @@ TEST(TcpStore, CanBeMadeAgainAndAgainOnOnePortByAnyRank) {
 }
 
 TEST(TcpStore, StaysForAClientThatIsStillReading) {
+  const StoppedClock clock;
   std::optional<TcpStore> server(std::in_place, kLoopback, 0, kServer, withTimeout());
   std::optional<TcpStore> client(std::in_place, kLoopback, server->port(), kClient, withTimeout());
   server->set("last", "word");
-  useTestClock();
   const auto address = os::SocketAddress::loopback(AF_INET, server->port());
   auto closed = std::async(std::launch::async, [&] { server.reset(); });
   awaitCondition(
       [&] { return static_cast<bool>(os::tryListen(address)); });  // it has begun to close
-  advanceClock(200ms);
+  clock.advance(200ms);
   EXPECT_EQ(client->get("last"), "word");
   EXPECT_EQ(closed.wait_for(0s), std::future_status::timeout);
   EXPECT_EQ(client->get("last"), "word");
@@ -199,6 +200,7 @@ TEST(TcpStore, AdmitsOnlyClientsWithItsSecret) {
 }
 
 TEST(TcpStore, GivesAnImpostorNothingThatItCanUse) {
+  const StoppedClock clock;  // the client would hang up on a slow handshake
   const std::string secret = "not for the wire";
   const os::FileDescriptor listener = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
   const std::uint16_t port = os::localAddress(listener).port();
@@ -285,6 +287,7 @@ TEST(TcpStore, DropsAClientThatBreaksALimit) {
 }
 
 TEST(TcpStore, BelievesNoLengthFromItsServer) {
+  const StoppedClock clock;  // the client would hang up on a slow handshake
   const os::FileDescriptor listener = os::tryListen(os::SocketAddress::loopback(AF_INET, 0));
   const std::uint16_t port = os::localAddress(listener).port();
   auto client = std::async(std::launch::async, [&] {
