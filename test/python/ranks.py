@@ -4,9 +4,12 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -95,6 +98,21 @@ def wait_until(is_met: Callable[[], object]) -> None:
     """The test's own limit ends a wait for what never comes."""
     while not is_met():
         time.sleep(0.001)
+
+
+@contextmanager
+def once_it_waits(action: Callable[[], object]) -> Iterator[None]:
+    """Runs `action` on another thread, but not before the block releases the GIL."""
+    may_run, interval = threading.Event(), sys.getswitchinterval()
+    thread = threading.Thread(target=lambda: (may_run.wait(), action()), daemon=True)
+    sys.setswitchinterval(1000)
+    thread.start()
+    try:
+        may_run.set()
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+    thread.join()
 
 
 def has_ended(future: Any) -> bool:

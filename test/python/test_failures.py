@@ -426,9 +426,9 @@ def test_ctrl_c_ends_a_wait(me: Rank, wait: str) -> None:
     if me.rank == 1:
         return
     start = time.monotonic()
-    press_ctrl_c_soon()
     with pytest.raises(KeyboardInterrupt):
         try:
+            press_ctrl_c_soon()
             WAITS[wait](data)
             data.cpu()
         finally:
@@ -442,8 +442,8 @@ def test_ctrl_c_outside_a_wait_leaves_the_calls_in_flight_alone(me: Rank) -> Non
     line_up(me)
     if me.rank == 0:
         work = dist.all_reduce(data, async_op=True)
-        press_ctrl_c_soon()
         with pytest.raises(KeyboardInterrupt):
+            press_ctrl_c_soon()
             time.sleep(GROUP_TIMEOUT.total_seconds())
         time.sleep(0.7)  # longer than Wigwag lets a Ctrl-C stay unhandled
         me.barrier()

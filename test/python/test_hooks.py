@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, has_ended, same, wait_until
+from ranks import Rank, has_ended, once_it_waits, same, wait_until
 
 pytestmark = pytest.mark.jobs("cpu2")
 
@@ -194,8 +194,6 @@ def test_a_callback_keeps_its_place_while_it_waits_for_a_slow_rank(me: Rank) -> 
 def test_a_callback_that_never_returns_fails_the_calls_behind_it_at_the_timeout(me: Rank) -> None:
     sums, behind, is_over = Sums(me), [], threading.Event()
     group = dist.new_group(timeout=timedelta(seconds=60))
-    if me.rank == 0:
-        group.set_timeout(timedelta(seconds=1))
 
     def hook() -> None:
         future = sums.future(0, group)
@@ -204,6 +202,9 @@ def test_a_callback_that_never_returns_fails_the_calls_behind_it_at_the_timeout(
         behind.append(sums.call(1, group))
 
     with_one_rank_ahead(me, lambda: in_backward(hook))
+    if me.rank == 0:
+        wait_until(lambda: has_ended(sums.futures[0]))  # that call is not the one to time out
+        group.set_timeout(timedelta(seconds=1))
     with pytest.raises(wigwag.AbortError, match=r"rank 0 .* callback has held up later"):
         behind[0].wait()
     me.barrier()
@@ -321,8 +322,10 @@ def test_a_failure_ends_the_wait_for_a_call_behind_a_callback(me: Rank, cause: s
         works[0].wait(timedelta(milliseconds=200))
     me.barrier()
     if cause == "ctrl_c":
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
+        with (
+            pytest.raises(KeyboardInterrupt),
+            once_it_waits(lambda: signal.raise_signal(signal.SIGINT)),
+        ):
             works[0].wait()
     with pytest.raises(wigwag.AbortError):
         works[0].wait(timedelta(seconds=20))

@@ -2,38 +2,45 @@
 
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Rank, same
+import wigwag
+from ranks import Rank, once_it_waits, same, wait_until
 
 pytestmark = pytest.mark.jobs("cpu2")
 
-WAITS: dict[str, Callable[[torch.Tensor], object]] = {
-    "blocking": dist.all_reduce,
-    "work": lambda data: dist.all_reduce(data, async_op=True).wait(),
-    "future": lambda data: dist.all_reduce(data, async_op=True).get_future().wait(),
+# Each starts what can be started without waiting, and gives the function that waits.
+WAITS: dict[str, Callable[[torch.Tensor], Callable[[], object]]] = {
+    "blocking": lambda data: lambda: dist.all_reduce(data),
+    "work": lambda data: dist.all_reduce(data, async_op=True).wait,
+    "future": lambda data: dist.all_reduce(data, async_op=True).get_future().wait,
 }
 
 
-@contextmanager
-def signalled_in_a_call(me: Rank, number: int, handler: Callable[[], object]) -> Iterator[None]:
-    """Rank 1 enters the block well after rank 0, which is in it, has had the signal."""
+def all_reduce_with_a_signal(
+    me: Rank, data: torch.Tensor, how: str, number: int, handler: Callable[[], object]
+) -> None:
+    """Rank 1 makes the call well after rank 0, which waits in it, has had the signal."""
 
     def send() -> None:
+        wait_until(lambda: "allreduce" in wigwag.recent_calls())
         os.kill(os.getpid(), number)
         time.sleep(0.7)  # longer than a wait goes without looking for Ctrl-C
         me.barrier()
 
+    if me.rank == 1:
+        me.barrier()
+        WAITS[how](data)()
+        return
     before = signal.signal(number, lambda *_: handler())
-    threading.Timer(0.1, send).start() if me.rank == 0 else me.barrier()
     try:
-        yield
+        wait = WAITS[how](data)
+        with once_it_waits(send):
+            wait()
     finally:
         signal.signal(number, before)
 
@@ -42,8 +49,7 @@ def signalled_in_a_call(me: Rank, number: int, handler: Callable[[], object]) ->
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_handler_sees_the_result_of_the_call(me: Rank, wait: str, number: int) -> None:
     data, seen = me.mine(9), []
-    with signalled_in_a_call(me, number, lambda: seen.append(data.clone())):
-        WAITS[wait](data)
+    all_reduce_with_a_signal(me, data, wait, number, lambda: seen.append(data.clone()))
     same(seen, [me.all(9).sum(0)] * (1 - me.rank))
 
 
@@ -53,8 +59,7 @@ def test_a_handler_that_raises_leaves_the_call_and_the_group_alone(me: Rank) -> 
 
     data, raised = me.mine(9), False
     try:
-        with signalled_in_a_call(me, signal.SIGALRM, give_up):
-            dist.all_reduce(data)
+        all_reduce_with_a_signal(me, data, "blocking", signal.SIGALRM, give_up)
     except LookupError:
         raised = True
     assert raised == (me.rank == 0)
