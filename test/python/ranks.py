@@ -100,6 +100,19 @@ def wait_until(is_met: Callable[[], object]) -> None:
         time.sleep(0.001)
 
 
+def count_held() -> tuple[int, int]:
+    """This process's descriptors and threads."""
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+
+def check_held_falls_to(before: tuple[int, int]) -> None:
+    """The library's own threads close what a group has left, and so some time after its end."""
+    deadline = time.monotonic() + 30
+    while (after := count_held())[0] > before[0] or after[1] > before[1]:
+        assert time.monotonic() < deadline, (before, after)
+        time.sleep(0.001)
+
+
 @contextmanager
 def once_it_waits(action: Callable[[], object]) -> Iterator[None]:
     """Runs `action` on another thread, but not before the block releases the GIL."""

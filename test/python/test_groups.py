@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import threading
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, same
+from ranks import Rank, check_held_falls_to, count_held, same
 from torch.distributed.device_mesh import init_device_mesh
 
 pytestmark = pytest.mark.jobs("cpu3", "cuda3")
@@ -80,17 +79,19 @@ def test_destroying_a_group_finishes_its_calls(me: Rank) -> None:
 
 
 def test_groups_leave_no_descriptor_or_thread_behind(me: Rank) -> None:
-    def held_after(cycles: int) -> list[int]:
+    def make_and_destroy(cycles: int) -> None:
         for _ in range(cycles):
             group = dist.new_group()
             check_sum(me, group, [0, 1, 2])
             dist.destroy_process_group(group)
         gc.collect()
         me.barrier()
-        return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
 
-    before, after = held_after(3), held_after(20)
-    assert after[0] <= before[0] and after[1] <= before[1], (before, after)
+    make_and_destroy(3)
+    before = count_held()
+    me.barrier()
+    make_and_destroy(20)
+    check_held_falls_to(before)
 
 
 @pytest.mark.jobs("cpu2")

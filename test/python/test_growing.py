@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import GROUP_TIMEOUT, Rank, same, wait_until
+from ranks import GROUP_TIMEOUT, Rank, check_held_falls_to, count_held, same, wait_until
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = [pytest.mark.jobs("cpu3", "cuda3"), pytest.mark.ruins_ranks]
@@ -201,7 +201,7 @@ def test_a_rank_that_was_fenced_out_joins_again(me: Rank) -> None:
 def test_leaving_and_joining_leave_nothing_behind(me: Rank) -> None:
     store, members = start(me, 3), [0, 1, 2]
 
-    def held_after(rounds: int) -> list[int]:
+    def leave_and_join(rounds: int) -> None:
         for _ in range(rounds):
             members.append(members.pop(0))
             if me.rank == members[-1]:
@@ -216,12 +216,13 @@ def test_leaving_and_joining_leave_nothing_behind(me: Rank) -> None:
             me.barrier()
         gc.collect()
         me.barrier()
-        held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
-        me.barrier()
-        return held
 
-    excepthook, before, after = sys.excepthook, held_after(3), held_after(12)
-    assert after[0] <= before[0] and after[1] <= before[1], (before, after)
+    excepthook = sys.excepthook
+    leave_and_join(3)
+    before = count_held()
+    me.barrier()
+    leave_and_join(12)
+    check_held_falls_to(before)
     assert sys.excepthook is excepthook
 
 

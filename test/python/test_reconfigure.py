@@ -1,7 +1,6 @@
 """Stand-alone groups, and torch's `reconfigure`."""
 
 import gc
-import os
 import signal
 from collections.abc import Iterable
 from datetime import timedelta
@@ -11,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import GROUP_TIMEOUT, Rank, same
+from ranks import GROUP_TIMEOUT, Rank, check_held_falls_to, count_held, same
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.jobs("cpu3", "cuda3")
@@ -217,15 +216,15 @@ def test_a_refused_reconfigure_leaves_the_group_working(me: Rank) -> None:
 def test_reconfiguring_leaves_no_descriptor_or_thread_behind(me: Rank) -> None:
     handles = handles_of(me, me.ranks)
 
-    def held_after(uuids: range) -> list[int]:
+    def reconfigure(uuids: range) -> None:
         for uuid in uuids:
             dist._reconfigure(uuid, handles).wait()
             check_members(me, me.group, [0, 1])
         gc.collect()
         me.barrier()
-        held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
-        me.barrier()
-        return held
 
-    before, after = held_after(range(3)), held_after(range(3, 23))
-    assert after[0] <= before[0] and after[1] <= before[1], (before, after)
+    reconfigure(range(3))
+    before = count_held()
+    me.barrier()
+    reconfigure(range(3, 23))
+    check_held_falls_to(before)
