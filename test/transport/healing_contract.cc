@@ -180,11 +180,22 @@ TEST_P(Healing, ALinkThatStaysBrokenIsNamedAndLeavesOneJob) {
 TEST_P(Healing, ShrinkEndsWithAnErrorIfALinkIsDownForAllOfTheTimeout) {
   faults_[0].resetAt = 40;
   faults_[0].connectsOnce = faults_[1].connectsOnce = true;
+  std::latch down(2);
+  std::latch failed(2);
   std::latch done(2);
   run(faults_, [&](Communicator& world) {
+    auto values = patternOf<double>(world.rank(), 1001);
+    const Request request = world.allreduceAsync(std::span(values));
+    const detail::mesh::Peer& peer =
+        detail::communicator::Group::of(world).roster().peer(1 - world.rank());
+    EXPECT_TRUE(detail::waitUntil([&] { return peer.whyLinkIsDown().has_value(); },
+                                  detail::deadlineAfter(60s)));
+    // Until now, the short timeout could expire for a late rank or a link that is still being made.
+    down.arrive_and_wait();
     world.setTimeout(500ms);
     const auto namesTheLink = testing::ContainsRegex("the link between rank .* is down: .* on ");
-    EXPECT_THAT([&] { checkSum(world, 1001); }, ThrowsMessage<TimeoutError>(namesTheLink));
+    EXPECT_THAT([&] { request.wait(); }, ThrowsMessage<TimeoutError>(namesTheLink));
+    failed.arrive_and_wait();
     EXPECT_THAT([&] { std::ignore = world.shrink(); }, ThrowsMessage<PeerError>(namesTheLink));
     done.arrive_and_wait();
   });
