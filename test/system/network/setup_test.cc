@@ -231,7 +231,8 @@ TEST_F(Secrets, AJobThatWasLaunchedOnOneHostOpensNoPortForARankOfAnother) {
 // Rank 3 never comes, and the timeout is two minutes.
 class Bootstraps : public Lab {
  protected:
-  // The victim dies once it has waited for about `checks` tenths of a second.
+  // The victim dies once each rank has waited beside the others for `checks` tenths of a second.
+  // Each counts its own checks, so a rank that is held up gets its time too.
   std::vector<std::string> killWhileWaiting(
       int victim, int checks, const std::function<Communicator(const Options&)>& meet) {
     const std::array hosts{addHost({"10.0.0.1/24"}), addHost({"10.0.0.2/24"}),
@@ -240,7 +241,9 @@ class Bootstraps : public Lab {
     job.wrapper = [&](const auto&) {
       Options options = Options::fromEnvironment();
       options.interruptCheck = [&] {
-        if (ownRank() == victim && isReady_() && --checks == 0) (void)raise(SIGKILL);
+        if (!allHave("arrived")) return note("arrived");
+        if (--checks == 0) note("waited");
+        if (ownRank() == victim && allHave("waited")) (void)raise(SIGKILL);
       };
       meet(options);
     };
@@ -249,47 +252,36 @@ class Bootstraps : public Lab {
     return outputs;
   }
 
-  // A file for each rank says that it has come as far as the store.
-  void checkIn() const { arrivals_.set(std::to_string(ownRank()), ""); }
+  // A file for each rank says that it has come this far.
+  void note(const std::string& stage) { stages_.set(stage + std::to_string(ownRank()), ""); }
+  bool allHave(const std::string& stage) {
+    return stages_.get(stage + "0") && stages_.get(stage + "1") && stages_.get(stage + "2");
+  }
 
   const ScratchDirectory folder_;
-  mutable FileStore arrivals_{folder_.path()};
-  const std::function<bool()> isReady_ = [this] {
-    return arrivals_.get("0") && arrivals_.get("1") && arrivals_.get("2");
-  };
-
-  std::function<Communicator(const Options&)> atBuiltInStore() {
-    return [this](const Options& options) {
-      const auto role = ownRank() == 0 ? TcpStore::Role::kServer : TcpStore::Role::kClient;
-      const auto store = std::make_shared<PrefixStore>(
-          "job", std::make_shared<TcpStore>("10.0.0.1", 29500, role, options));
-      checkIn();
-      return Communicator(store, ownRank(), 4, options);
-    };
-  }
+  FileStore stages_{folder_.path()};
 };
 
 // No liveness connection can be made, since no rank has an interface to listen on.
 TEST_F(Bootstraps, AtTheBuiltInStoreLearnOfADeathThatOnlyTheStoreCanSee) {
-  const auto meet = [inner = atBuiltInStore()](Options options) {
+  const auto meet = [](Options options) {
     options.networkInterface = "none";
-    return inner(options);
+    const auto role = ownRank() == 0 ? TcpStore::Role::kServer : TcpStore::Role::kClient;
+    const auto store = std::make_shared<PrefixStore>(
+        "job", std::make_shared<TcpStore>("10.0.0.1", 29500, role, options));
+    return Communicator(store, ownRank(), 4, options);
   };
   EXPECT_THAT(killWhileWaiting(1, 5, meet),
               Each(ContainsRegex("rank 1 \\(.*, pid [0-9]+\\) died")));
 }
 
 TEST_F(Bootstraps, AtTheBuiltInStoreLearnOfTheDeathOfItsServer) {
-  const auto meet = [this](const Options& options) {
-    checkIn();
-    return Communicator::fromEnvironment(options);
-  };
+  const auto meet = [](const Options& options) { return Communicator::fromEnvironment(options); };
   EXPECT_THAT(killWhileWaiting(0, 8, meet), Each(ContainsRegex("rank 0 \\(.*, pid [0-9]+\\)")));
 }
 
 TEST_F(Bootstraps, AtAnyOtherStoreLearnOfADeathOnAnotherHost) {
   const auto meet = [this](const Options& options) {
-    checkIn();
     return Communicator(std::make_shared<FileStore>(folder_.path()), ownRank(), 4, options);
   };
   EXPECT_THAT(killWhileWaiting(1, 20, meet),
@@ -301,7 +293,6 @@ TEST_F(Bootstraps, AtAnyOtherStoreLearnOfADeathThroughTls) {
   const auto meet = [this](Options options) {
     options.tlsCertificate = WIGWAG_CERTIFICATES "rank.pem";
     options.tlsAuthority = WIGWAG_CERTIFICATES "authority.crt";
-    checkIn();
     return Communicator(std::make_shared<FileStore>(folder_.path()), ownRank(), 4, options);
   };
   EXPECT_THAT(killWhileWaiting(0, 20, meet),
