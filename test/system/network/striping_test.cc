@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "core/wait.h"
 #include "test/system/network/job.h"
 
 namespace wigwag::test {
@@ -31,17 +32,26 @@ class Rails : public Lab {
     }
   }
 
-  // Runs `job_`, which sends this many elements, and returns the connections of its link.
-  int connectionsAfter(std::size_t count) {
+  int connectionsOfTheLink() const {
+    const auto lines = hosts_[0].run("ss -Htn state established '( sport != 29500 )' | wc -l");
+    return std::stoi(lines) - 2;  // the control connection and the idle one
+  }
+
+  // Runs `job_`, which sends this many elements, and returns the connections of its link. Calls do
+  // not wait for stripes, so with `awaited` these begin once the link has that many.
+  int connectionsAfter(std::size_t count, int awaited = 0) {
     job_.afterwards = [&](Communicator& world) {
+      if (awaited > 0) {
+        checkAllreduce(world, kEnoughForStripes);
+        detail::waitUntil([&] { return connectionsOfTheLink() >= awaited; },
+                          detail::deadlineAfter(std::chrono::seconds(60)));
+      }
       for (int call = 0; call < 4; ++call) checkAllreduce(world, count / 4);
-      if (world.rank() != 0) return;
-      const auto lines = hosts_[0].run("ss -Htn state established '( sport != 29500 )' | wc -l");
-      std::fputs(lines.c_str(), stdout);
+      if (world.rank() == 0) std::printf("%d\n", connectionsOfTheLink());
     };
     const std::vector<std::string> outputs = run(job_);
     EXPECT_THAT(outputs, Each(testing::MatchesRegex("([0-9]+\n)?ok")));
-    return std::stoi(outputs[0]) - 2;  // the control connection and the idle one
+    return std::stoi(outputs[0]);
   }
 
   long bytesSentOn(const char* name) const {
@@ -51,6 +61,7 @@ class Rails : public Lab {
   // The shares are even only while the wire is the limit, and not the processor.
   static constexpr int kMegabits = WIGWAG_SANITIZED ? 50 : 200;
   static constexpr std::size_t kLarge = 4'000'000;
+  static constexpr std::size_t kEnoughForStripes = 100'000;
   static constexpr long kNextToNothing = 20'000;
   std::vector<Host> hosts_;
   Job job_;
@@ -58,8 +69,8 @@ class Rails : public Lab {
 
 TEST_F(Rails, ShareLargeMessages) {
   EXPECT_EQ(connectionsAfter(4000), 1);
-  EXPECT_EQ(connectionsAfter(kLarge), 2);
-  EXPECT_GT(bytesSentOn("eth0"), kLarge * sizeof(int) / 3);
+  EXPECT_EQ(connectionsAfter(kLarge, /*awaited=*/2), 2);
+  EXPECT_GT(bytesSentOn("eth0"), (kEnoughForStripes + kLarge / 3) * sizeof(int));
   EXPECT_GT(bytesSentOn("eth1"), kLarge * sizeof(int) / 3);
   EXPECT_LT(bytesSentOn("docker0"), kNextToNothing);
 }
@@ -72,7 +83,7 @@ TEST_F(Rails, HaveSeveralConnectionsIfTheirSpeedIsUnknown) {
         number++));
   }
   job_.variables = {{"WIGWAG_INTERFACE", "cloud"}};
-  EXPECT_EQ(connectionsAfter(kLarge / 2), 4);
+  EXPECT_EQ(connectionsAfter(kLarge / 2, /*awaited=*/4), 4);
 }
 
 TEST_F(Rails, AreNotUsedAgainstOneRanksSettingsOrLimit) {
@@ -124,7 +135,7 @@ TEST_F(Rails, CarryTlsIfAllRanksHaveIt) {
   job_.ranks[0].variables = tls;
   EXPECT_THAT(run(job_), Each(HasSubstr("rank 1 has no WIGWAG_TLS_CERTIFICATE")));
   job_.variables = tls;
-  EXPECT_EQ(connectionsAfter(kLarge), 2);
+  EXPECT_EQ(connectionsAfter(kLarge, /*awaited=*/2), 2);
 }
 #endif
 
