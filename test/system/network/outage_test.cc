@@ -172,6 +172,8 @@ TEST_P(Outages, TrafficLeavesADeadCableAndComesBack) {
 TEST_P(Outages, LoseNoSendOfARankThatExitsOnceItsLinkIsBack) {
   job_.afterwards = [&](Communicator& world) {
     for (int call = 0; call < 8; ++call) checkAllreduce(world, kLarge);
+    // Behind unread bytes the sends would stall, and rank 1 would be asked to take them in.
+    world.barrier();
     const std::vector<int> sent = patternOf<int>(0, 4000);
     if (world.rank() == 0) {
       for (int message = 0; message < 16; ++message) world.send(std::span(sent), 1);
@@ -213,6 +215,8 @@ TEST_P(Outages, ARankThatLeavesMeanwhileStillSaysGoodbye) {
       }
       _exit(0);
     }
+    // This host is the last to get its rule, which would stay if it came after the repair.
+    waitUntil([&] { return hosts_[1].run("nft list ruleset").find("drop") != std::string::npos; });
     // The goodbye's usual time has passed by then.
     awaitRedial();
     unfilter();
