@@ -118,7 +118,9 @@ TEST_F(Launch, AdmitsOnlyRanksWithTheSecret) {
 }
 
 TEST_F(Launch, TellsEveryRankWhoIsMissingOrDuplicated) {
-  for (const int rank : {0, 2}) start({WIGWAG_RANK}, byHand(rank, 3) + Words{"WIGWAG_TIMEOUT=3"});
+  // A rank whose own timeout has run out would wait only briefly for rank 0 to tell it.
+  start({WIGWAG_RANK}, byHand(2, 3));
+  start({WIGWAG_RANK}, byHand(0, 3) + Words{"WIGWAG_TIMEOUT=3"});
   EXPECT_THAT(finish(1), testing::AllOf(HasSubstr("on rank 0 of 3: rank 1 did not arrive"),
                                         HasSubstr("on rank 2 of 3: rank 1 did not arrive")));
   for (const int rank : {0, 0}) start({WIGWAG_RANK}, byHand(rank, 2));
