@@ -203,17 +203,25 @@ TEST_P(Failures, AMessageThatNeverComesTimesOut) {
 
 // Rank 0 waits for a message of rank 1, that one for rank 2's, and rank 2 in a barrier of all.
 TEST_P(Failures, AMessagesTimeoutNamesTheEndOfTheChainOfWaits) {
+  std::latch inPlace(4);
   std::latch failed(3);
   runRanks(4, GetParam(), [&](Communicator& world) {
     world.barrier();
-    if (world.rank() == 3) return failed.wait();
+    if (world.rank() == 3) {
+      inPlace.count_down();
+      return failed.wait();
+    }
     std::array value{0};
-    const auto error = errorOf<TimeoutError>([&] {
-      if (world.rank() == 2) world.barrier();
-      Request receive = world.receiveAsync(std::span(value), world.rank() + 1);
-      if (world.rank() == 0) receive.setTimeout(2s);
-      receive.wait();
+    const Request request = world.rank() == 2
+                                ? world.barrierAsync()
+                                : world.receiveAsync(std::span(value), world.rank() + 1);
+    if (world.rank() == 2) awaitCall(world, 2);
+    const std::jthread other([&] {
+      waitUntil([&] { return !healthOf(world).blockedCallers().all().empty(); });
+      inPlace.arrive_and_wait();
+      if (world.rank() == 0) request.setTimeout(500ms);
     });
+    const auto error = errorOf<TimeoutError>([&] { request.wait(); });
     EXPECT_THAT(error.what(), HasSubstr("is alive but holds up a chain of ranks"));
     EXPECT_THAT(error.ranks(), ElementsAre(3)) << error.what();
     failed.count_down();
@@ -222,12 +230,15 @@ TEST_P(Failures, AMessagesTimeoutNamesTheEndOfTheChainOfWaits) {
 
 // Rank 2 is stuck, but another of its threads listens to rank 0, which has made the call.
 TEST(AChainOfWaits, NeverEndsAtARankThatHasMadeTheCall) {
+  std::latch entered(2);
   std::latch failed(2);
   runRanks(3, Placement::kOneHost, [&](Communicator& world) {
     world.barrier();
     std::array value{0};
     if (world.rank() == 2) return void(errorOf<Error>([&] { world.receive(std::span(value), 0); }));
     Request barrier = world.barrierAsync();
+    awaitCall(world, 2);
+    entered.arrive_and_wait();
     barrier.setTimeout(1s);
     if (world.rank() == 0) waitUntil([&] { return barrier.isDone(); });
     const auto error = errorOf<TimeoutError>([&] { barrier.wait(); });
@@ -299,11 +310,16 @@ TEST_P(Failures, ATimeoutBlamesNeitherTheCallerNorRanksThatHaveLeft) {
       return left.count_down();
     }
     left.wait();
-    world.setTimeout(300ms);
     std::array value{0};
     const int source =
         GetParam() == Placement::kTcp || GetParam() == Placement::kOneHost ? 2 : kAnySource;
-    const auto error = errorOf<TimeoutError>([&] { world.receive(std::span(value), source); });
+    const Request request = world.receiveAsync(std::span(value), source);
+    if (source == kAnySource) {  // it has to find out which of them have left
+      for (const int other : {1, 3, 4, 5, 6, 7})
+        waitUntil([&] { return healthOf(world).departureOf(other).has_value(); });
+    }
+    world.setTimeout(300ms);
+    const auto error = errorOf<TimeoutError>([&] { request.wait(); });
     failed.count_down();
     EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
   });
@@ -313,14 +329,24 @@ TEST_P(Failures, AMemberThatIsMissingFromASubgroupIsNamedToTheOthers) {
   for (const bool leaves : {false, true}) {
     std::latch failed(2);
     std::latch started(1);
-    const ScopedTestClock clock;
+    std::latch leaderWaits(1);
     runRanks(3, GetParam(), [&](Communicator& world) {
       if (world.rank() == 2) return leaves ? void() : failed.wait();
-      if (!leaves) world.setTimeout(1s);
       // The leader comes later than rank 1, whose timeout would therefore be the first to end.
-      if (world.rank() == 1) started.count_down();
-      started.wait();
-      if (world.rank() == 0) advanceClockInSteps(100ms);
+      const std::jthread other([&] {
+        if (world.rank() == 1) {
+          awaitBlockedOn(world, 0, 100ms);
+          started.count_down();
+        }
+        if (leaves) return;
+        if (world.rank() == 0) {
+          awaitBlockedOn(world, 2, 200ms);
+          leaderWaits.count_down();
+        }
+        leaderWaits.wait();
+        world.setTimeout(1s);
+      });
+      if (world.rank() == 0) started.wait();
       const auto error = errorOf<Error>([&] { world.subgroup(std::array{0, 1, 2}); });
       failed.arrive_and_wait();
       EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();

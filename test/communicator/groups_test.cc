@@ -2,6 +2,7 @@
 #include <barrier>
 #include <latch>
 #include <numeric>
+#include <thread>
 
 #include "test/communicator/helpers.h"
 
@@ -45,11 +46,20 @@ TEST(ALargeSubgroup, FormsThroughATreeThatNamesAMissingMember) {
   std::iota(all.begin(), all.end(), 0);
   for (const bool leaves : {true, false}) {
     std::latch failed(17);
+    std::latch rootWaits(1);
     runRanks(18, Placement::kOneHost, [&](Communicator& world) {
       Communicator group = world.subgroup(all);
       EXPECT_EQ(membersOf(group, world.rank()), all);
       if (world.rank() == 17) return leaves ? void() : failed.wait();
-      if (!leaves) world.setTimeout(1s);
+      const std::jthread other([&] {
+        if (leaves) return;
+        if (world.rank() == 0) {
+          awaitBlockedOn(world, 1, 200ms);
+          rootWaits.count_down();
+        }
+        rootWaits.wait();
+        world.setTimeout(1s);
+      });
       const auto error = errorOf<Error>([&] { world.subgroup(all); });
       EXPECT_THAT(error.ranks(), ElementsAre(17)) << error.what();
       failed.arrive_and_wait();
@@ -65,15 +75,22 @@ TEST(ALargeSubgroup, DoesNotBlameAParentThatCameLateButInTime) {
   std::latch isTimeForParent(1);
   const ScopedTestClock clock;
   runRanks(18, Placement::kOneHost, [&](Communicator& world) {
+    world.subgroup(all);  // makes the tree's links before the clock runs fast
     world.setTimeout(20s);
     ready.arrive_and_wait();
+    if (world.rank() == 17) return failed.wait();
     if (world.rank() == 1) isTimeForParent.wait();
-    if (world.rank() == 17) {
-      advanceClockInSteps(10s);
-      isTimeForParent.count_down();
-      while (!failed.try_wait()) advanceClockInSteps(1s);
-      return;
-    }
+    // The clock runs fast only while ranks wait, and no further than the parent's timeout.
+    const std::jthread time([&] {
+      if (world.rank() == 0) {
+        awaitBlockedOn(world, 1, 200ms);
+        advanceClockInSteps(10s);
+        isTimeForParent.count_down();
+      } else if (world.rank() == 1) {
+        awaitBlockedOn(world, 17, 200ms);
+        advanceClockInSteps(20s);
+      }
+    });
     const auto error = errorOf<Error>([&] { world.subgroup(all); });
     EXPECT_THAT(error.ranks(), ElementsAre(17)) << error.what();
     failed.arrive_and_wait();
@@ -171,10 +188,17 @@ TEST(ManyGroups, StayWithinTheMemoryLimitAndThenNameIt) {
       2, Placement::kOneHost,
       [](Communicator& world) {
         std::vector<Communicator> groups;
-        const auto error = errorOf<ResourceError>([&] {
-          while (groups.size() < 1000) groups.push_back(world.subgroup(std::array{0, 1}));
-        });
-        EXPECT_THAT(error.what(), HasSubstr("WIGWAG_MEMORY_LIMIT"));
+        Clock::time_point callBegan;
+        try {
+          while (groups.size() < 1000) {
+            callBegan = Clock::now();
+            groups.push_back(world.subgroup(std::array{0, 1}));
+          }
+          ADD_FAILURE() << "every call succeeded";
+        } catch (const ResourceError& error) {
+          EXPECT_LT(Clock::now() - callBegan, kPromptly);
+          EXPECT_THAT(error.what(), HasSubstr("WIGWAG_MEMORY_LIMIT"));
+        }
         EXPECT_GT(groups.size(), 50);
         expectAllreduceWorks(groups.back(), 100'000);
         expectAllreduceWorks(world);

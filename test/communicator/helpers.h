@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <fstream>
@@ -51,12 +52,15 @@ inline void expectAllreduceWorks(Communicator& group, std::size_t count = 1001) 
   EXPECT_TRUE(values == sumOfPatterns<float>(group.size(), count));
 }
 
-// By the way of a large group, whatever its size.
+// By the way of a large group, whatever its size. A short timeout applies only to the waits for
+// other ranks, and not to dials.
 inline Communicator formAsLargeGroup(const std::shared_ptr<Store>& store, int rank, int size,
                                      const Options& options) {
+  Options ofGroup = options;
+  ofGroup.timeout = std::max(options.timeout, testOptions().timeout);
   return detail::communicator::Group::formAt(
       {.store = store, .rank = rank, .size = size, .waiting = options, .largestSmallGroup = 1},
-      options);
+      ofGroup);
 }
 
 inline detail::fault::GroupHealth& healthOf(const Communicator& group) {
@@ -66,6 +70,12 @@ inline detail::fault::GroupHealth& healthOf(const Communicator& group) {
 // Waits until this rank has begun its collective number `sequence`.
 inline void awaitCall(const Communicator& group, std::uint64_t sequence) {
   waitUntil([&] { return healthOf(group).history().entered() >= sequence; });
+}
+
+// Waits until another thread of this rank has slept for `time` over a message to or from `other`.
+inline void awaitBlockedOn(const Communicator& group, int other, std::chrono::milliseconds time) {
+  waitUntil(
+      [&] { return healthOf(group).blockedCallers().longerThan(time).peers.contains(other); });
 }
 
 // Ends the communicator, so that this rank leaves its group.

@@ -105,7 +105,7 @@ std::shared_ptr<Store> afterSecondRound(const std::shared_ptr<Store>& store,
 
 TEST(LargeSetUp, NamesARankThatStopsAnsweringAndNotThoseThatWaitForIt) {
   Options brief = testOptions();
-  brief.timeout = 2s;
+  brief.timeout = 3s;
   expectAllToBlameTheOddRank(
       "rank 5 arrived, but then did not answer",
       [](const auto& store, const Options& own) {
@@ -156,10 +156,8 @@ TEST(LargeSetUp, EndsForAllWhenARankIsInterruptedAmongItsNeighbours) {
 
 TEST(LargeSetUp, TellsAllWhyARankCannotBeReached) {
   const auto store = std::make_shared<MemoryStore>();
-  Options options = testOptions();
-  options.timeout = 2s;
   runThreads(kLargeSize, [&](int rank) {
-    Options own = options;
+    Options own = testOptions();
     own.secret = rank == kOddRank ? "wrong" : "right";
     EXPECT_THAT(errorOf<SetupError>([&] { formAsLargeGroup(store, rank, kLargeSize, own); }).what(),
                 HasSubstr("WIGWAG_SECRET"));
