@@ -11,6 +11,7 @@
 #include <array>
 #include <csignal>
 #include <fstream>
+#include <utility>
 
 #include "core/os/socket.h"
 #include "test/communicator/helpers.h"
@@ -38,6 +39,18 @@ Options optionsWithHook(const std::function<void()>& hook) {
     if (hook) hook();
   };
   return options;
+}
+
+// Makes the barrier that follows `meet`, and counts up `ready`. The barrier gets its short timeout
+// only once that count is `wanted`.
+TimeoutError timeOutInBarrier(Communicator& world, const Counter& ready, int wanted,
+                              std::chrono::milliseconds timeout) {
+  const Request request = world.barrierAsync();
+  awaitCall(world, 2);
+  ++*ready;
+  waitUntil([&] { return *ready >= wanted; });
+  world.setTimeout(timeout);
+  return errorOf<TimeoutError>([&] { request.wait(); });
 }
 
 std::vector<int> oldRanksIn(Communicator& group, int oldRank) {
@@ -98,6 +111,7 @@ TEST_P(Deaths, FailEveryGroupOfTheRankAndLetThemEndInAnyOrder) {
 
 TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
   const Counter arrived;
+  const Counter ready;
   const Counter timedOut;
   const Counter recovered;
   const ScopedTestClock clock;
@@ -109,8 +123,7 @@ TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
       EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
       return;
     }
-    world.setTimeout(500ms);
-    const auto error = errorOf<TimeoutError>([&] { world.barrier(); });
+    const auto error = timeOutInBarrier(world, ready, 3, 500ms);
     EXPECT_THAT(error.what(), AllOf(HasSubstr("rank 1"), HasSubstr("is frozen:"),
                                     HasSubstr("allreduce of 77 float32")));
     EXPECT_THAT(error.ranks(), ElementsAre(1));
@@ -121,7 +134,9 @@ TEST_P(Deaths, AFrozenRankIsCalledFrozenAndFencedOut) {
     ++*recovered;
   });
   ranks.awaitSignals({1});
+  waitUntil([&] { return *ready == 2; });
   advanceClockInSteps(400ms);
+  ++*ready;
   waitUntil([&] { return *timedOut == 2; });
   advanceClockInSteps(1s);
   ranks.join(0);
@@ -398,6 +413,9 @@ TEST_P(Shrink, NeitherBlamesNorLeavesOutAStoppedRankThatHasMadeTheCall) {
     while (world.rank() == 1) pause();
     const Request request = world.barrierAsync();
     awaitCall(world, 2);
+    // The call is shown by the tick that answers the first query, and the second goes out after it.
+    advanceClock(detail::timing::kCallProbeInterval + detail::timing::kGroupTick);
+    for (int query = 0; query < 2; ++query) (void)world.status();
     ++*stage;
     waitUntil([&] { return *stage == 5; });
     if (world.rank() != 3) world.setTimeout(1ms);
@@ -408,7 +426,6 @@ TEST_P(Shrink, NeitherBlamesNorLeavesOutAStoppedRankThatHasMadeTheCall) {
     EXPECT_THAT(oldRanksIn(rest, world.rank()), ElementsAre(0, 2, 3, 4));
   });
   waitUntil([&] { return *stage == 4; });
-  advanceClockInSteps(5s);  // for it to show its call
   ranks.signal(3, SIGSTOP);
   ranks.awaitSignals({3});
   ++*stage;
@@ -453,22 +470,30 @@ TEST(LeavingAfterAFailure, IsPromptThoughAFrozenRankHasNotReadItsData) {
   ranks.joinAllBut({1});
 }
 
-// Two of four ranks freeze, and the others run `afterwards` once they have timed out.
+// Two of four ranks freeze, and the others shrink in `afterwards` once they have timed out.
 void freezeHalf(const std::vector<int>& frozen,
                 const std::function<void(Communicator&)>& afterwards) {
   const Counter arrived;
-  const Counter timedOut;
+  const Counter ready;
+  const Counter shrinking;
   const ScopedTestClock clock;
-  RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {
+  constexpr auto kShrinkTimeout = 4s;
+  std::function<void()> hook;
+  const auto body = [&](Communicator& world) {
     meet(world, arrived);
     if (std::ranges::binary_search(frozen, world.rank())) (void)raise(SIGSTOP);
-    world.setTimeout(300ms);
-    errorOf<TimeoutError>([&] { world.barrier(); });
-    ++*timedOut;
+    timeOutInBarrier(world, ready, 3, 300ms);
+    world.setTimeout(kShrinkTimeout);
+    hook = [&shrinking, isCounted = false]() mutable {
+      if (!std::exchange(isCounted, true)) ++*shrinking;
+    };
     afterwards(world);
-  });
-  waitUntil([&] { return *timedOut == 2; });
-  advanceClockInSteps(1s);
+  };
+  RankProcesses ranks(4, Placement::kTcp, body, optionsWithHook(hook));
+  ranks.awaitSignals(frozen);
+  ++*ready;
+  waitUntil([&] { return *shrinking == 2; });
+  advanceClockInSteps(kShrinkTimeout);
   ranks.joinAllBut(frozen);
 }
 
@@ -485,9 +510,8 @@ TEST(ShrinkInAnEvenSplit, IsRefusedToTheHalfWithoutTheLowestRank) {
 TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
   const Counter arrived;
   const Counter votes;
-  const ScopedTestClock clock;
   Options options = testOptions();
-  options.linkTimeout = 1s;
+  options.linkTimeout = 2s;  // in real time, since rank 1 has to answer a roll call within it
   const Communicator* voter = nullptr;
   options.interruptCheck = [&] {
     if (voter == nullptr || !healthOf(*voter).shrinkAgreement().hasExcluded(0)) return;
@@ -505,10 +529,7 @@ TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
       },
       options);
   ranks.awaitSignals({0});
-  waitUntil([&] {
-    advanceClock(20ms);
-    return *votes == 1;
-  });
+  waitUntil([&] { return *votes == 1; });
   ranks.signal(1, SIGSTOP);
   ranks.awaitSignals({1, 2});
   ranks.signal(0, SIGCONT);
