@@ -179,18 +179,20 @@ TEST(Growing, LeavesANewcomerWaitingIfAnotherOneIsAtFault) {
 
 // It stops once it has finished its part of set-up, so the members have left the old group.
 TEST(Growing, NamesANewcomerThatStopsAtTheLastMoment) {
+  const ScopedTestClock clock;
   const auto store = std::make_shared<MemoryStore>();
   std::latch named(2);
-  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 2, [&](Options options) {
-    options.timeout = 1s;
+  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 2, [&](const Options& options) {
     const auto stopping =
         std::make_shared<ObservedStore>(store, [&, joins = 0](const std::string& key) mutable {
-          if (key.find("/join/") != key.npos && ++joins == 3) named.wait();
+          if (key.find("/join/") == key.npos || ++joins != 3) return;
+          named.wait();
+          advanceClock(options.timeout);  // or it would wait for the next grow
         });
     EXPECT_THROW(Communicator::join(stopping, options), SetupError);
   });
   const auto body = [&](Communicator& world) {
-    world.setTimeout(2s);
+    world.setTimeout(4s);  // also for the admission and the set-up
     const auto error = errorOf<Error>([&] { world.grow(store, 1).barrier(); });
     EXPECT_THAT(error.ranks(), ElementsAre(2)) << error.what();
     named.count_down();
@@ -200,17 +202,22 @@ TEST(Growing, NamesANewcomerThatStopsAtTheLastMoment) {
 
 TEST_P(Grow, TakesBackARankThatWasFencedOut) {
   const auto store = std::make_shared<MemoryStore>();
+  std::latch inPlace(3);
   std::latch shrunk(2);
   const auto body = [&](Communicator& world) {
     const int rank = world.rank();
     world.barrier();
     if (rank == 0) {
+      inPlace.count_down();
       shrunk.wait();
       EXPECT_THAT(errorOf<PeerError>([&] { world.shrink(); }).what(), HasSubstr("fenced out"));
       world = Communicator::join(store, place(withSecret(), GetParam(), rank));
     } else {
+      const Request request = world.barrierAsync();
+      awaitCall(world, 2);
+      inPlace.arrive_and_wait();
       world.setTimeout(20ms);
-      errorOf<TimeoutError>([&] { world.barrier(); });
+      errorOf<TimeoutError>([&] { request.wait(); });
       world.setTimeout(1min);
       world = world.shrink();
       shrunk.count_down();

@@ -154,16 +154,16 @@ TEST_P(Messages, ThatKeepComingKeepLaterReceivesFromTimingOut) {
     std::array<int, 30> values{};
     std::vector<Request> receives;
     world.barrier();
-    world.setTimeout(1s);
+    world.setTimeout(20s);
     for (int& value : values) {
       if (world.rank() == 1) {
         receives.push_back(world.receiveAsync(std::span(&value, 1), 0));
-        receives.back().setTimeout(1s);
+        receives.back().setTimeout(20s);
         receives.back().onDone([&](const std::exception_ptr&) { ++received; });
         continue;
       }
       waitUntil([&] { return received == &value - values.data(); });
-      advanceClock(45ms);
+      advanceClock(900ms);
       world.send(std::span(&(value = 7), 1), 1);
     }
     for (const Request& receive : receives) receive.wait();

@@ -274,12 +274,19 @@ TEST(StallWarning, IsOffAtZeroAndBelowTheLevelOfWarnings) {
 }
 
 TEST(StallWarning, NamesTheRanksThatHaveNotComeToTheStore) {
+  const ScopedTestClock clock;
   const LogLines log;
   const auto store = std::make_shared<MemoryStore>();
-  Options options = warningAfter(2s);
+  Options options = warningAfter(1min);
+  options.timeout = 1000h;
   options.globalRanks = {4, 9};
   runThreads(2, [&](int rank) {
-    if (rank == 1) waitUntil([&] { return !log.get().empty(); });
+    if (rank == 1) {
+      waitUntil([&] {
+        advanceClock(1s);
+        return !log.get().empty();
+      });
+    }
     const Communicator group(store, rank, 2, options);
   });
   EXPECT_THAT(log.get(),

@@ -75,12 +75,14 @@ TEST(UnusedConnections, AreClosedAndMadeAgainAtTheNextCall) {
 
 TEST(UnusedConnections, StayOpenBetweenRanksThatExchangeMessages) {
   const ScopedTestClock clock;
+  std::latch connected(kRanksWithStrangers);
   std::latch closed(kRanksWithStrangers - 2);
   const auto body = [&](Communicator& world) {
     expectAllreduceWorks(world);
     std::array value{world.rank()};
     if (world.rank() == 3) world.send(std::span(value), 0);
     if (world.rank() == 0) world.receive(std::span(value), 3);
+    connected.arrive_and_wait();  // the jumps of the clock would use up a dial's time
     if (world.rank() != 0 && world.rank() != 3) {
       awaitClosing(world);
       closed.count_down();
@@ -117,9 +119,12 @@ TEST(UnusedConnections, LoseNothingIfTheyAreUsedJustAsTheyClose) {
 TEST(UnusedConnections, HideNeitherADeathNorALeave) {
   for (const bool dies : {true, false}) {
     const ScopedTestClock clock;
+    const Shared<std::atomic<int>> connected;
     const Shared<std::atomic<int>> done;
     const auto body = [&](Communicator& world) {
       expectAllreduceWorks(world);
+      ++*connected;
+      waitUntil([&] { return *connected == world.size(); });
       closeStrangers(world, *done, world.size());
       if (world.rank() == 3) return dies ? void(raise(SIGKILL)) : void();
       const auto error = errorOf<PeerError>([&] { expectAllreduceWorks(world); });
