@@ -70,7 +70,7 @@ inline constexpr std::chrono::milliseconds kStorePatiencePerClient = 50ms;
 // If ranks are missing and none has arrived for this long, they may be on other hosts: the port
 // opens.
 inline constexpr Duration kStoreLateListenDelay = 1s;
-// How often the server checks the four times above, while one of them is running.
+// How often the server checks its timeouts and that delay, while one of them is running.
 inline constexpr std::chrono::milliseconds kStoreServerTick = 50ms;
 // The server's pause after an error, since a listener stays ready while descriptors are short.
 inline constexpr Duration kStoreErrorBackoff = kStoreServerTick / 5;
@@ -109,6 +109,12 @@ inline constexpr Duration kDialRetryInterval = 1s;
 // The bounds of the time for a first dial, which is otherwise half of Options::timeout.
 inline constexpr Duration kShortestDialTimeout = kDialRetryInterval;
 inline constexpr Duration kLongestDialTimeout = 20s;
+// A dial's timeout once it has met a failure that waiting will not mend, such as a wrong secret.
+inline constexpr Duration kRefusedDialTimeout = 2s;
+// A peer that answers no dial may be behind a NAT, so it is asked to dial back: first after this
+// delay, and then at this interval.
+inline constexpr Duration kReverseConnectDelay = 3 * kDialTick;
+inline constexpr Duration kReverseConnectInterval = 3s;
 // Keeps data in flight on a control connection, so that a cut path shows as a missing TCP ACK. The
 // paths of links are checked at the same rate.
 inline constexpr Duration kHeartbeatInterval = 500ms;

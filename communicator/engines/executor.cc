@@ -19,7 +19,8 @@ constexpr std::size_t kSliceBytesOnSlowLinks = std::size_t{96} << 10;
 // Registering takes a system call and a command to a device, so a smaller buffer is better copied.
 constexpr std::size_t kLeastRegisteredBytes = std::size_t{512} << 10;
 
-constexpr std::uint64_t kSequenceMask = (std::uint64_t{1} << mux::MessageHeader::kSequenceBits) - 1;
+constexpr std::uint64_t kSequenceMask =
+    (std::uint64_t{1} << mux::TransferHeader::kSequenceBits) - 1;
 
 // A buffer that holds only this rank's part begins with that.
 schedule::Extent chunkOf(const call::Layout& layout, int chunk, bool isOwnPart = false) {
@@ -173,7 +174,7 @@ void Executor::cutIntoSlices() {
 }
 
 progress::Progress Executor::advance() {
-  if (brokenPeer_) failIfDead(*brokenPeer_);  // a link may end before the death is known
+  if (endedPeer_) failIfDead(*endedPeer_);  // a link may end before the death is known
   if (hasFault_) return progress::Progress::kStalled;
   bool moved = busyPeers_.empty() && !isFlushing();
   while (busyPeers_.empty() && tick_ < ticks_) {
@@ -183,7 +184,7 @@ progress::Progress Executor::advance() {
   std::erase_if(busyPeers_, [&](int peer) {
     const mux::LaneState state = laneTo(peer).poll();
     moved = moved || state.moved || state.isDrained();
-    if (state.isBroken || state.unexpected || state.error) report(peer, state);
+    if (state.cannotFinish || state.unexpected || state.error) report(peer, state);
     return state.isDrained();
   });
   if (hasFault_) return progress::Progress::kStalled;
@@ -284,9 +285,9 @@ void Executor::report(int peer, const mux::LaneState& state) {
   if (std::exchange(hasFault_, true)) return;
   if (state.error) return health_.abort(state.error);
   if (!state.unexpected) {
-    brokenPeer_ = peer;
+    endedPeer_ = peer;
     if (failIfDead(peer)) return;
-    return health_.suspectBrokenLink(sequence_, peer, laneTo(peer).whyEnded());
+    return health_.suspectEndedLink(sequence_, peer, laneTo(peer).whyEnded());
   }
 
   if (state.unexpected->stamp == stamp_ && !call_->outputCounts.empty()) {

@@ -105,7 +105,7 @@ class Executor final : public Operation {
   std::size_t tick_ = 0;
   std::size_t ticks_ = 0;
   bool hasFault_ = false;
-  std::optional<int> brokenPeer_;  // whose link has ended too soon for this call
+  std::optional<int> endedPeer_;  // whose link has ended too soon for this call
 
   transport::MemoryHandles registered_;   // a large call's buffers
   std::vector<mux::Transfer> transfers_;  // of this tick

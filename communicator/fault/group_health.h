@@ -120,7 +120,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   // Only those `awaited`, or those for whom they wait, can be to blame for a message.
   void suspectMessageTimeout(std::vector<int> awaited, std::string_view waitedFor,
                              std::chrono::milliseconds waited);
-  void suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why);
+  void suspectEndedLink(std::uint64_t sequence, int other, std::string_view why);
 
   // "the link between rank 0 (...) and rank 1 (...) is down: ...", if one of this rank's is.
   std::optional<std::string> describeLinkOutage() const;

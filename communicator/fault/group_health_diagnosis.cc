@@ -73,7 +73,7 @@ std::optional<std::string> GroupHealth::describeLinkOutage() const {
   return std::nullopt;
 }
 
-void GroupHealth::suspectBrokenLink(std::uint64_t sequence, int other, std::string_view why) {
+void GroupHealth::suspectEndedLink(std::uint64_t sequence, int other, std::string_view why) {
   const std::optional<mesh::Loss> loss = roster_.peer(other).loss();
   const std::string cause =
       loss && loss->kind == mesh::Loss::Kind::kUnreachable

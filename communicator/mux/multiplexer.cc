@@ -203,7 +203,7 @@ void Multiplexer::requestDrainIfDue(std::optional<Clock::time_point>& stalledSin
 bool Multiplexer::read(bool readsAll) {
   PartialFrame& frame = incoming_;
   try {
-    std::size_t wanted = sizeof(FrameHeader) + sizeof(MessageHeader);
+    std::size_t wanted = sizeof(FrameHeader) + sizeof(TransferHeader);
     if (frame.bytesLeft > 0) wanted = frame.bytesLeft;
     if (frame.bytesLeft > 0 && frame.stream != nullptr) {
       InStream& stream = frame.stream->in;

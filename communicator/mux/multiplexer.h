@@ -1,7 +1,7 @@
 #pragma once
 
 // mux/ lets all groups use the one link to a peer. Each group opens a `Lane` to the peer for each
-// kind of traffic, and posts a `Transfer` for each message. The peer's `Multiplexer` cuts the
+// kind of traffic, and posts a `Transfer` for each piece of data. The peer's `Multiplexer` cuts the
 // lanes' streams (stream.h) into frames, and gives each stream credit of its own.
 //
 // No thread runs here. Whoever polls a lane moves the bytes of all lanes to that peer: a caller,
@@ -32,10 +32,10 @@ namespace wigwag::detail::mux {
 struct LaneState {
   std::size_t pendingSends = 0;
   std::size_t pendingReceives = 0;
-  bool moved = false;     // since the last poll, on whichever thread
-  bool isBroken = false;  // a pending transfer can never finish
-  bool hasEnded = false;  // nothing more will arrive: the link has ended, or cannot be made
-  std::optional<MessageHeader> unexpected;
+  bool moved = false;         // since the last poll, on whichever thread
+  bool cannotFinish = false;  // the link has ended too soon for a pending transfer
+  bool hasEnded = false;      // nothing more will arrive: the link has ended, or cannot be made
+  std::optional<TransferHeader> unexpected;
   std::exception_ptr error;
 
   bool isDrained() const { return pendingSends == 0 && pendingReceives == 0; }
@@ -99,7 +99,7 @@ class Multiplexer {
     std::uint32_t credit = 0;  // for the same stream in the other direction
   };
 
-  static_assert(sizeof(FrameHeader) + sizeof(MessageHeader) == kWireHeaderBytes);
+  static_assert(sizeof(FrameHeader) + sizeof(TransferHeader) == kWireHeaderBytes);
 
   // A frame that is part of the way across. Its stream is null if that was dropped.
   struct PartialFrame {
@@ -158,7 +158,7 @@ class Multiplexer {
   Deadline nextDrainRequest_ WIGWAG_GUARDED_BY(mutex_);
 };
 
-// One group's ordered messages to and from one peer. One thread at a time uses it.
+// One group's ordered transfers to and from one peer. One thread at a time uses it.
 class Lane {
  public:
   Lane(Multiplexer& multiplexer, std::uint64_t id);

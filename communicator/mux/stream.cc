@@ -8,7 +8,7 @@
 namespace wigwag::detail::mux {
 namespace {
 
-constexpr std::size_t kHeaderBytes = sizeof(MessageHeader);
+constexpr std::size_t kHeaderBytes = sizeof(TransferHeader);
 constexpr std::size_t kMostBuffers = 64;
 constexpr std::size_t kEarlyBytesKept = 8192;
 constexpr std::size_t kMostPacked = std::size_t{64} << 10;
@@ -153,7 +153,7 @@ std::size_t InStream::deliver(transport::Bytes bytes) noexcept {
       if (inHeader) {
         std::memcpy(header_.data() + transfer.moved, next.data(), next.size());
         if (transfer.moved + next.size() == kHeaderBytes) {
-          MessageHeader arrived;
+          TransferHeader arrived;
           std::memcpy(static_cast<void*>(&arrived), header_.data(), kHeaderBytes);
           if (arrived != transfer.header) {
             unexpected_ = arrived;

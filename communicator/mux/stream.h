@@ -18,20 +18,20 @@
 
 namespace wigwag::detail::mux {
 
-// Precedes every message. A receive takes the next message only if it expects exactly this.
-struct MessageHeader {
+// Precedes every transfer. A receive takes the next one only if it expects exactly this.
+struct TransferHeader {
   static constexpr int kSequenceBits = 16;
 
   std::uint64_t stamp = 0;
   std::uint64_t bytes : 64 - kSequenceBits = 0;
   std::uint64_t sequence : kSequenceBits = 0;  // the low bits of the call's number
 
-  friend bool operator==(const MessageHeader&, const MessageHeader&) = default;
+  friend bool operator==(const TransferHeader&, const TransferHeader&) = default;
 };
 
-// One message, to send or to receive. It must stay where it is until its lane has finished it.
+// Bytes to send or to receive. It must stay where it is until its lane has finished it.
 struct Transfer {
-  MessageHeader header;
+  TransferHeader header;
   call::ConstAddress source;  // what is sent, or what an arrival is reduced with
   call::Address target;
   const reduce::Reducer* reducer = nullptr;  // null for a plain receive
@@ -67,7 +67,7 @@ class TransferQueue {
   std::size_t size_ = 0;
 };
 
-// The sending half of an ordered stream of messages.
+// The sending half of an ordered stream of transfers.
 class OutStream {
  public:
   void post(Transfer& transfer);
@@ -123,7 +123,7 @@ class InStream {
   void trim() noexcept;
 
   // After either of these the stream drops all that comes, and its receives never finish.
-  const std::optional<MessageHeader>& unexpected() const { return unexpected_; }
+  const std::optional<TransferHeader>& unexpected() const { return unexpected_; }
   const std::exception_ptr& error() const { return error_; }
 
  private:
@@ -140,9 +140,9 @@ class InStream {
   std::uint64_t owed_ = 0;
   std::vector<std::byte> early_;
   std::size_t earlyTaken_ = 0;
-  std::array<std::byte, sizeof(MessageHeader)> header_{};  // the link may cut it in two
-  std::unique_ptr<ReduceState> reduceState_;               // made by the first receive that reduces
-  std::optional<MessageHeader> unexpected_;
+  std::array<std::byte, sizeof(TransferHeader)> header_{};  // the link may cut it in two
+  std::unique_ptr<ReduceState> reduceState_;  // made by the first receive that reduces
+  std::optional<TransferHeader> unexpected_;
   std::exception_ptr error_;
 };
 

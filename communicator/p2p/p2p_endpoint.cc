@@ -110,7 +110,7 @@ void P2pEndpoint::poll(Events& events) {
   if (!outgoingHeaders_.empty()) retire(outgoingHeaders_, headers_->unflushedSends(), events);
   headers_->requestRoom(state);
   isFlushingHeaders_ = outgoingHeaders_.size() > state.pendingSends;
-  isBroken_ = state.hasEnded && state.pendingReceives > 0;
+  cannotFinish_ = state.hasEnded && state.pendingReceives > 0;
 
   if (!hasLargePayloads()) return;
   state = pollLane(*payloads_, events);

@@ -129,8 +129,8 @@ class P2pEndpoint {
   std::uint64_t messagesReceived() const { return messagesReceived_; }
   Clock::time_point lastMoved() const { return lastMoved_; }
   // Nothing more will arrive.
-  bool isBroken() const { return isBroken_; }
-  std::string whyBroken() const { return headers_->whyEnded(); }
+  bool cannotFinish() const { return cannotFinish_; }
+  std::string whyEnded() const { return headers_->whyEnded(); }
 
   std::vector<P2pRequestPtr> requests() const;
   // One of those, or null.
@@ -180,7 +180,7 @@ class P2pEndpoint {
   std::uint64_t messagesSent_ = 0;
   std::uint64_t messagesReceived_ = 0;
   Clock::time_point lastMoved_;
-  bool isBroken_ = false;
+  bool cannotFinish_ = false;
   bool isFlushingHeaders_ = false;
   std::unique_ptr<mux::Lane> headers_;  // last, so that they let go of the transfers above first
   std::unique_ptr<mux::Lane> payloads_;

@@ -138,7 +138,7 @@ void TagMatcher::pollPeers() {
     for (const P2pRequestPtr& request : events_.finished) end(request);
     events_.finished.clear();
     for (UnexpectedMessage& message : std::exchange(events_.arrived, {})) match(std::move(message));
-    if (health().hasFault() || entry.endpoint->isBroken()) checkIfGone(peer, entry);
+    if (health().hasFault() || entry.endpoint->cannotFinish()) checkIfGone(peer, entry);
   }
   failUnmatchableReceives();
 }

@@ -32,12 +32,12 @@ void TagMatcher::checkIfGone(int peer, PeerEntry& entry) {
   const P2pEndpoint& endpoint = *entry.endpoint;
   const std::optional<fault::GroupHealth::Departure> departure = health().departureOf(peer);
   if (!departure) {
-    if (endpoint.isBroken() && !std::exchange(entry.isSuspected, true))
-      health().suspectBrokenLink(fault::kNever, peer, endpoint.whyBroken());
+    if (endpoint.cannotFinish() && !std::exchange(entry.isSuspected, true))
+      health().suspectEndedLink(fault::kNever, peer, endpoint.whyEnded());
     return;
   }
   if ((endpoint.messagesReceived() < departure->messages || endpoint.hasPayloadInFlight()) &&
-      !endpoint.isBroken())
+      !endpoint.cannotFinish())
     return;
 
   entry.isGone = true;

@@ -283,7 +283,7 @@ TEST(EarlyExits, OneAfterAnotherAreNotTakenForABrokenLink) {
     detail::fault::GroupHealth& health = healthOf(world);
     for (const int other : {1, 2}) {
       if (other == 2) advanceClock(600ms);
-      health.suspectBrokenLink(detail::fault::kNever, other, "it has ended");
+      health.suspectEndedLink(detail::fault::kNever, other, "it has ended");
       ++*exits;
       waitUntil([&] { return health.hasDied(other); });
       world.check();
@@ -298,8 +298,8 @@ TEST(EarlyExits, DoNotHideABrokenLinkToAnotherRank) {
       waitUntil([&] { return *stage >= world.rank(); });
       _exit(0);
     }
-    healthOf(world).suspectBrokenLink(detail::fault::kNever, 1, "it has ended");
-    healthOf(world).suspectBrokenLink(/*sequence=*/1, 2, "it was reset");
+    healthOf(world).suspectEndedLink(detail::fault::kNever, 1, "it has ended");
+    healthOf(world).suspectEndedLink(/*sequence=*/1, 2, "it was reset");
     ++*stage;
     waitUntil([&] { return healthOf(world).hasFailed(); });
     EXPECT_THAT(errorOf<PeerError>([&] { world.check(); }).ranks(), ElementsAre(2));

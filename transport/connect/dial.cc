@@ -14,8 +14,7 @@ namespace wigwag::detail::connect {
 namespace {
 
 constexpr int kMostTicksBetweenTries = timing::kDialRetryInterval / timing::kDialTick;
-// The timeout once a failure has been seen that waiting will not mend.
-constexpr long kShortTimeoutTicks = 20;
+constexpr long kShortTimeoutTicks = timing::kRefusedDialTimeout / timing::kDialTick;
 
 bool hasOutsideAddress(const Endpoint& endpoint, int family) {
   return std::ranges::any_of(endpoint.addresses, [&](const os::SocketAddress& address) {

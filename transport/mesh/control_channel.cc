@@ -16,8 +16,8 @@ namespace {
 
 // So that one talkative peer does not keep the thread from the others.
 constexpr int kFramesPerTurn = 64;
-constexpr int kTicksBeforeReverseConnect = 3;
-constexpr int kTicksBetweenReverseConnects = 30;
+constexpr int kTicksBeforeReverseConnect = timing::kReverseConnectDelay / timing::kDialTick;
+constexpr int kTicksBetweenReverseConnects = timing::kReverseConnectInterval / timing::kDialTick;
 constexpr std::uint64_t kReverseConnectHops = 32;
 
 constexpr bool isNumbered(FrameType type) {
