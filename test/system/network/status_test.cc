@@ -4,7 +4,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <thread>
@@ -149,14 +152,26 @@ TEST_F(WatchedJob, NamesNobodyIfItIsHealthy) {
 
 // Rank 5 holds up rank 4, which is then late for the even ranks.
 TEST_F(WatchedJob, NamesARankThatIsALittleLateAndNotThoseThatItHoldsUp) {
+  using Milliseconds = std::chrono::duration<double, std::milli>;
+  // A busy machine adds to the 5 ms, but no rank is later than another has had to wait.
+  const Shared<std::array<Milliseconds, 8>> longestWaits;
+  std::optional<std::chrono::steady_clock::time_point> arrival;
   std::optional<Communicator> pair;
   train(1000, [&](Communicator& world) {
+    Milliseconds& longest = longestWaits->at(world.rank());
+    if (arrival)
+      longest = std::max<Milliseconds>(longest, std::chrono::steady_clock::now() - *arrival);
     if (!pair) pair = world.split(world.rank() / 2);
     std::this_thread::sleep_for(world.rank() == 5 ? 105ms : 100ms);
+    arrival = std::chrono::steady_clock::now();
     pair->barrier();
   });
-  EXPECT_THAT(verdictAfterSteps(25, {5}),
-              ContainsRegex("^Rank 5 .* arrives [2-9][.0-9]* ms late at [0-9]+% of the calls of "));
+  const std::string verdict = verdictAfterSteps(25, {5});
+  ASSERT_THAT(verdict,
+              ContainsRegex("^Rank 5 .* arrives [.0-9]+ ms late at [0-9]+% of the calls of "));
+  const double late = std::stod(verdict.substr(verdict.find("arrives ") + sizeof "arrives"));
+  EXPECT_GE(late, 2);
+  EXPECT_LE(late, std::ceil(std::ranges::max(*longestWaits).count()));
 }
 
 TEST_F(WatchedJob, NamesALinkThatRunsAtATenth) {
