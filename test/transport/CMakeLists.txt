@@ -22,15 +22,15 @@ else()
 endif()
 
 wigwag_add_fuzzer(mesh SOURCES test/transport/mesh_fuzzer.cc
-  core/checksum.cc core/hmac.cc core/log.cc core/os/file_descriptor.cc core/os/shared_memory.cc core/os/socket.cc
-  core/os/socket_address.cc core/os/system.cc transport/connect/acceptor.cc
+  core/checksum.cc core/escape.cc core/hmac.cc core/log.cc core/os/file_descriptor.cc core/os/shared_memory.cc
+  core/os/socket.cc core/os/socket_address.cc core/os/system.cc transport/connect/acceptor.cc
   transport/connect/addresses.cc transport/connect/dial.cc transport/connect/endpoint.cc
   transport/connect/framed_socket.cc transport/connect/handshake.cc transport/connect/poller.cc
   transport/connect/socket_stream.cc transport/connect/tcp_socket.cc transport/connect/tls.cc
   transport/mesh/control_channel.cc transport/mesh/data_channel.cc
   transport/mesh/idle_connection.cc transport/mesh/outage.cc transport/resume/frame_reader.cc
   transport/resume/frame_writer.cc transport/resume/resend_buffer.cc
-  transport/resume/resumable_link.cc
+  transport/resume/rate_meter.cc transport/resume/resumable_link.cc
   transport/mesh/mesh_peer.cc transport/providers.cc transport/shm/shm_provider.cc
   transport/tcp/stripe_balancer.cc transport/tcp/striped_link.cc transport/tcp/tcp_link.cc
   transport/tcp/tcp_provider.cc transport/verbs/device_absent.cc transport/verbs/direct.cc
