@@ -1,6 +1,3 @@
-# Both helper libraries hold the test clock, so one must have it in an object file of its own.
-set_source_files_properties(../support/test_clock.cc TARGET_DIRECTORY wigwag_rendezvous_fixtures
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 wigwag_add_test(communicator USES test_support rendezvous_fixtures test_certificates SHARDS 3
   SOURCES arrays_test.cc chaos_test.cc collective_op_test.cc cost_test.cc deaths_test.cc
     early_exit_test.cc failures_test.cc findings_test.cc groups_test.cc grow_test.cc

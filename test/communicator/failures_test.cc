@@ -338,13 +338,7 @@ TEST_P(Failures, AMemberThatIsMissingFromASubgroupIsNamedToTheOthers) {
           awaitBlockedOn(world, 0, 100ms);
           started.count_down();
         }
-        if (leaves) return;
-        if (world.rank() == 0) {
-          awaitBlockedOn(world, 2, 200ms);
-          leaderWaits.count_down();
-        }
-        leaderWaits.wait();
-        world.setTimeout(1s);
+        if (!leaves) setTimeoutOnceRootWaits(world, 2, leaderWaits, 1s);
       });
       if (world.rank() == 0) started.wait();
       const auto error = errorOf<Error>([&] { world.subgroup(std::array{0, 1, 2}); });

@@ -52,13 +52,7 @@ TEST(ALargeSubgroup, FormsThroughATreeThatNamesAMissingMember) {
       EXPECT_EQ(membersOf(group, world.rank()), all);
       if (world.rank() == 17) return leaves ? void() : failed.wait();
       const std::jthread other([&] {
-        if (leaves) return;
-        if (world.rank() == 0) {
-          awaitBlockedOn(world, 1, 200ms);
-          rootWaits.count_down();
-        }
-        rootWaits.wait();
-        world.setTimeout(1s);
+        if (!leaves) setTimeoutOnceRootWaits(world, 1, rootWaits, 1s);
       });
       const auto error = errorOf<Error>([&] { world.subgroup(all); });
       EXPECT_THAT(error.ranks(), ElementsAre(17)) << error.what();

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <functional>
 #include <iterator>
+#include <latch>
 #include <span>
 #include <string>
 
@@ -76,6 +77,18 @@ inline void awaitCall(const Communicator& group, std::uint64_t sequence) {
 inline void awaitBlockedOn(const Communicator& group, int other, std::chrono::milliseconds time) {
   waitUntil(
       [&] { return healthOf(group).blockedCallers().longerThan(time).peers.contains(other); });
+}
+
+// Sets the timeout once rank 0 waits for `child`. The timeout then does not cover its arrival.
+// All ranks that take part share `rootWaits`, which counts 1.
+inline void setTimeoutOnceRootWaits(Communicator& group, int child, std::latch& rootWaits,
+                                    std::chrono::milliseconds timeout) {
+  if (group.rank() == 0) {
+    awaitBlockedOn(group, child, std::chrono::milliseconds(200));
+    rootWaits.count_down();
+  }
+  rootWaits.wait();
+  group.setTimeout(timeout);
 }
 
 // Ends the communicator, so that this rank leaves its group.

@@ -255,7 +255,7 @@ TEST(SetUpFailures, NameTheCauseAndNotABystander) {
       []() -> std::string { throw PeerError("rank 2 no longer listens", {2}); },
       [] { return std::string(); }, []() -> std::string { throw ResourceError("ulimit -n"); }};
   const auto store = std::make_shared<MemoryStore>();
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     const auto run = [&] {
       detail::setup::allOrNone(allgatherThrough(store, rank, 3, testOptions()), rank,
                                steps.at(static_cast<std::size_t>(rank)));

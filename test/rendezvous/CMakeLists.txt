@@ -1,6 +1,6 @@
-add_library(wigwag_rendezvous_fixtures STATIC fixtures.cc ../support/test_clock.cc)
+add_library(wigwag_rendezvous_fixtures STATIC fixtures.cc)
 target_compile_options(wigwag_rendezvous_fixtures PRIVATE -O0)
-target_link_libraries(wigwag_rendezvous_fixtures PUBLIC wigwag_rendezvous GTest::gtest)
+target_link_libraries(wigwag_rendezvous_fixtures PUBLIC wigwag_test_support)
 
 wigwag_add_test(rendezvous USES rendezvous_fixtures SOURCES
   job_test.cc

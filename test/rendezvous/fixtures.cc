@@ -9,11 +9,11 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
-#include <thread>
 
 #include "core/os/socket.h"
 #include "core/wait.h"
 #include "rendezvous/bootstrap/store_allgather.h"
+#include "test/support/ranks.h"
 
 namespace wigwag::test {
 
@@ -33,27 +33,6 @@ SetupError setupErrorOf(const std::function<void()>& body) {
     return error;
   }
   return SetupError("no error");
-}
-
-void inParallel(int count, const std::function<void(int)>& body) {
-  std::vector<std::jthread> threads;
-  for (int index = 0; index < count; ++index) {
-    threads.emplace_back([&body, index] {
-      try {
-        body(index);
-      } catch (const std::exception& error) {
-        ADD_FAILURE() << "thread " << index << ": " << error.what();
-      }
-    });
-  }
-}
-
-void awaitCondition(const std::function<bool()>& condition) {
-  using Clock = std::chrono::steady_clock;  // a test may stop or move the library's
-  for (const auto deadline = Clock::now() + std::chrono::minutes(1); !condition();) {
-    if (Clock::now() > deadline) FAIL() << "waited a minute in vain";
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
-  }
 }
 
 std::string bytesOf(int seed, std::size_t count) {
@@ -109,7 +88,7 @@ void checkStoreContract(Store& one, Store& other) {
   EXPECT_EQ(one.get("a"), "");
 
   // A reader sees some whole value, whoever else is writing.
-  inParallel(4, [&](int index) {
+  runThreads(4, [&](int index) {
     Store& store = index == 0 ? one : other;
     for (int i = 0; i < 25; ++i) {
       store.set("shared", bytesOf(index, 20000));

@@ -23,12 +23,6 @@ Options withTimeout(std::chrono::milliseconds timeout = std::chrono::seconds(60)
 // The SetupError that `body` throws. Anything else fails the test.
 SetupError setupErrorOf(const std::function<void()>& body);
 
-// Runs `body(0)` to `body(count - 1)` on threads. An exception that escapes fails the test.
-void inParallel(int count, const std::function<void(int)>& body);
-
-// Polls. Fails the test, and returns, if that takes a minute.
-void awaitCondition(const std::function<bool()>& condition);
-
 // Bytes of every value, that depend on `seed` and on position.
 std::string bytesOf(int seed, std::size_t count);
 

@@ -10,6 +10,7 @@
 #include <fstream>
 
 #include "test/rendezvous/fixtures.h"
+#include "test/support/ranks.h"
 
 namespace wigwag::test {
 namespace {
@@ -68,7 +69,7 @@ TEST_F(SecretFile, IsTheSameForAllWhoMakeItAtOnce) {
     moveHomeTo(scratch_.path() + "/" + std::to_string(round));
     std::vector<std::string> secrets(kMakers);
     std::barrier start(kMakers);
-    inParallel(kMakers, [&](int index) {
+    runThreads(kMakers, [&](int index) {
       start.arrive_and_wait();
       secrets[index] = readSecretFile();
     });

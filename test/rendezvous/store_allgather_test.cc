@@ -12,6 +12,7 @@
 #include "core/timing.h"
 #include "test/rendezvous/fixtures.h"
 #include "test/rendezvous/stopped_clock.h"
+#include "test/support/processes.h"
 #include "test/support/test_clock.h"
 
 namespace wigwag::test {
@@ -94,7 +95,7 @@ void runAndSkipTime(int count, const std::shared_ptr<Store>& store,
   std::atomic<int> writes = 0;
   const auto observed =
       std::make_shared<ObservedStore>(store, [&](const std::string&) { ++writes; });
-  inParallel(count + 1, [&](int index) {
+  runThreads(count + 1, [&](int index) {
     if (index < count) {
       EXPECT_NO_THROW(body(index, std::make_shared<SlowStore>(
                                       observed, [&](const std::string&) { ++reads[index]; })));
@@ -105,7 +106,7 @@ void runAndSkipTime(int count, const std::shared_ptr<Store>& store,
       const int writesBefore = writes;
       const std::vector<int> before(reads.begin(), reads.end());
       for (int i = 0; i < count; ++i)
-        awaitCondition([&] { return reads[i] == kEnded || reads[i] > before[i] + kReadsToAnswer; });
+        waitUntil([&] { return reads[i] == kEnded || reads[i] > before[i] + kReadsToAnswer; });
       if (writes == writesBefore) clock.advance(kStep);
     }
   });
@@ -133,13 +134,13 @@ void expectAllToFail(const std::vector<Process>& processes, const std::string& t
 TEST(StoreAllgather, GivesEveryRankAllPartsInOrder) {
   for (const int size : {1, 2, 3, 40}) {
     const auto store = std::make_shared<MemoryStore>();
-    inParallel(size, [&](int rank) { bootstrapAndCheck(store, rank, size, 0, withTimeout(), 4); });
+    runThreads(size, [&](int rank) { bootstrapAndCheck(store, rank, size, 0, withTimeout(), 4); });
   }
 }
 
 TEST(StoreAllgather, WritesAFewValuesForEachRank) {
   const auto store = std::make_shared<WatchedStore>();
-  inParallel(64, [&](int rank) { bootstrapAndCheck(store, rank, 64); });
+  runThreads(64, [&](int rank) { bootstrapAndCheck(store, rank, 64); });
   EXPECT_LE(store->sets, 3 * 64 + 5);
 }
 
@@ -147,14 +148,14 @@ TEST(StoreAllgather, CutsALongResultIntoValuesThatStoresTake) {
   const auto store = std::make_shared<WatchedStore>();
   const std::vector<std::string> parts = {bytesOf(0, 4 << 20), bytesOf(1, 3 << 20),
                                           bytesOf(2, 2 << 20)};
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     EXPECT_TRUE(allgatherThrough(store, rank, 3, withTimeout())(parts[rank]) == parts);
   });
 }
 
 TEST(StoreAllgather, ServesManyCommunicatorsInTurnWithoutGrowing) {
   const auto store = std::make_shared<WatchedStore>();
-  inParallel(4, [&](int process) {
+  runThreads(4, [&](int process) {
     // The processes change ranks each time, and some epochs have a single round.
     for (int i = 0; i < 100; ++i) {
       bootstrapAndCheck(store, (process + i) % 4, 4, i, withTimeout(), 1 + i % 3);
@@ -170,8 +171,8 @@ TEST(StoreAllgather, LetsASlowRankFinishWhileOthersSetUpWithoutIt) {
       store, [reads = 0, done = othersAreDone.get_future().share()](const std::string&) mutable {
         if (++reads > 2) done.wait();  // it has joined by then
       });
-  inParallel(3, [&](int rank) {
-    if (rank != 0) awaitCondition([&] { return store->sets > 0; });
+  runThreads(3, [&](int rank) {
+    if (rank != 0) waitUntil([&] { return store->sets > 0; });
     bootstrapAndCheck(rank == 2 ? slow : std::shared_ptr<Store>(store), rank, 3, 0, withTimeout(),
                       1);
     for (int i = 1; i < 20 && rank < 2; ++i) bootstrapAndCheck(store, rank, 2, i);
@@ -182,7 +183,7 @@ TEST(StoreAllgather, LetsASlowRankFinishWhileOthersSetUpWithoutIt) {
 
 TEST(StoreAllgather, LetsARankWaitWhileASmallerGroupSetsUpFirst) {
   const auto store = std::make_shared<MemoryStore>();
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     for (int i = 1; i < 20 && rank < 2; ++i) bootstrapAndCheck(store, rank, 2, i);
     bootstrapAndCheck(store, rank, 3);
   });
@@ -191,9 +192,9 @@ TEST(StoreAllgather, LetsARankWaitWhileASmallerGroupSetsUpFirst) {
 TEST(StoreAllgather, IgnoresAnEarlierRunWhereverItStopped) {
   const auto earlier = std::make_shared<WatchedStore>();
   earlier->keepsHistory = true;
-  inParallel(3, [&](int rank) { bootstrapAndCheck(earlier, rank, 3, 1); });
+  runThreads(3, [&](int rank) { bootstrapAndCheck(earlier, rank, 3, 1); });
   expectAllToFail({{0, 3}, {1, 3}, {2, 4}, {3, 4}}, "size", {2, 3}, earlier);
-  inParallel(2, [&](int) {
+  runThreads(2, [&](int) {
     setupErrorOf([&] { bootstrapAndCheck(earlier, 1, 3, 1, withTimeout(100ms)); });
   });
 
@@ -201,13 +202,13 @@ TEST(StoreAllgather, IgnoresAnEarlierRunWhereverItStopped) {
   for (const WatchedStore::Values& stale : earlier->history) {
     for (const int late : {0, 1}) {
       const auto store = std::make_shared<WatchedStore>(stale);
-      inParallel(3, [&](int rank) {
+      runThreads(3, [&](int rank) {
         if (rank == late) {
           // The others must have come to the reads of a slow round, with only stale records to
           // find.
-          awaitCondition([&] { return store->sets >= 2; });
+          waitUntil([&] { return store->sets >= 2; });
           advanceClock(detail::timing::kBootstrapSlowRound);
-          awaitCondition([&, before = store->gets.load()] { return store->gets > before + 16; });
+          waitUntil([&, before = store->gets.load()] { return store->gets > before + 16; });
         }
         bootstrapAndCheck(store, rank, 3, 2);
       });
@@ -217,8 +218,8 @@ TEST(StoreAllgather, IgnoresAnEarlierRunWhereverItStopped) {
 
 TEST(StoreAllgather, PublishesAgainWhatAReplacedStoreHasLost) {
   const auto store = std::make_shared<WatchedStore>();
-  inParallel(3, [&](int rank) {
-    awaitCondition([&] { return store->sets >= rank; });
+  runThreads(3, [&](int rank) {
+    waitUntil([&] { return store->sets >= rank; });
     if (rank == 2) store->clear();
     bootstrapAndCheck(store, rank, 3);
   });
@@ -227,7 +228,7 @@ TEST(StoreAllgather, PublishesAgainWhatAReplacedStoreHasLost) {
 TEST(StoreAllgather, NeverPutsAPartIntoTheStoreInTheClear) {
   const auto store = std::make_shared<WatchedStore>();
   store->keepsHistory = true;
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     const Exchange exchange = allgatherThrough(store, rank, 3, withTimeout());
     // The long ones are published in slices.
     for (const std::size_t padding : {0, 5000, 0}) {
@@ -243,12 +244,12 @@ TEST(StoreAllgather, NeverPutsAPartIntoTheStoreInTheClear) {
 
 TEST(StoreAllgather, IgnoresValuesThatAreNoRecords) {
   const auto earlier = std::make_shared<WatchedStore>();
-  inParallel(2, [&](int rank) { bootstrapAndCheck(earlier, rank, 2); });
+  runThreads(2, [&](int rank) { bootstrapAndCheck(earlier, rank, 2); });
   for (const std::size_t length : {0, 5, 12}) {
     WatchedStore::Values damaged = earlier->values();
     for (auto& [key, value] : damaged) value.resize(length);
     const auto store = std::make_shared<WatchedStore>(damaged);
-    inParallel(2, [&](int rank) { bootstrapAndCheck(store, rank, 2, 1); });
+    runThreads(2, [&](int rank) { bootstrapAndCheck(store, rank, 2, 1); });
   }
 }
 
@@ -259,7 +260,7 @@ TEST(StoreAllgather, NamesMissingRanksToAllAtTheFirstTimeout) {
 
 TEST(StoreAllgather, NamesAMissingRankZeroDespiteStaleRecords) {
   const auto store = std::make_shared<MemoryStore>();
-  inParallel(3, [&](int rank) { bootstrapAndCheck(store, rank, 3); });
+  runThreads(3, [&](int rank) { bootstrapAndCheck(store, rank, 3); });
   expectAllToFail({{1, 3, 500ms}, {2, 3, 500ms}}, "rank 0 did not arrive", {0}, store);
   expectAllToFail({{1, 3, 100ms}}, "ranks 0 and 2 did not arrive", {0, 2});
 }
@@ -277,8 +278,8 @@ TEST(StoreAllgather, NamesADuplicateThatComesBetweenRounds) {
   std::vector<Exchange> exchanges;
   for (const int rank : {0, 1, 2, 1})
     exchanges.push_back(allgatherThrough(store, rank, 3, withTimeout()));
-  inParallel(3, [&](int rank) { exchanges[rank]("first"); });
-  inParallel(4, [&](int index) {
+  runThreads(3, [&](int rank) { exchanges[rank]("first"); });
+  runThreads(4, [&](int index) {
     if (index == 2) return;
     EXPECT_THAT(setupErrorOf([&] { exchanges[index]("second"); }).ranks(), ElementsAre(1));
   });
@@ -308,7 +309,7 @@ TEST(StoreAllgather, NamesARankThatStopsBetweenRounds) {
 TEST(StoreAllgather, CanBeTriedAgainAfterAFailure) {
   const StoppedClock clock;  // so rank 0 holds the failure back until all have come
   const auto store = std::make_shared<MemoryStore>();
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     setupErrorOf([&] { bootstrapAndCheck(store, rank, rank == 1 ? 2 : 3); });
     bootstrapAndCheck(store, rank, 3, 1);
   });
@@ -318,9 +319,9 @@ TEST(StoreAllgather, EndsForAllWhenOneRankIsInterrupted) {
   struct CtrlC {};
   for (const int interrupted : {0, 1}) {
     const auto store = std::make_shared<WatchedStore>();
-    inParallel(2, [&](int rank) {
+    runThreads(2, [&](int rank) {
       // A rank can tell only a rank 0 that it has seen.
-      if (rank == 1) awaitCondition([&] { return store->sets > 0; });
+      if (rank == 1) waitUntil([&] { return store->sets > 0; });
       Options options = withTimeout();
       if (rank == interrupted) {
         options.interruptCheck = [&] {

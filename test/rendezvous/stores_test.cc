@@ -10,6 +10,7 @@
 #include "rendezvous/stores/resp.h"
 #include "rendezvous/stores/store_connection.h"
 #include "test/rendezvous/fixtures.h"
+#include "test/support/ranks.h"
 #include "test/support/test_clock.h"
 
 namespace wigwag::test {
@@ -32,7 +33,7 @@ TEST(MemoryStore, KeepsTheContract) {
 
 TEST(PrefixStore, KeepsSimultaneousBootstrapsApart) {
   const auto store = std::make_shared<MemoryStore>();
-  inParallel(9, [&](int index) {
+  runThreads(9, [&](int index) {
     const int group = index / 3;
     bootstrapAndCheck(std::make_shared<PrefixStore>(std::to_string(group), store), index % 3, 3,
                       group);
@@ -53,7 +54,7 @@ TEST(FileStore, KeepsTheContract) {
 TEST(FileStore, ServesOneRunAfterAnother) {
   const ScratchDirectory scratch;
   for (const int size : {3, 3, 2, 4}) {
-    inParallel(size, [&](int rank) {
+    runThreads(size, [&](int rank) {
       bootstrapAndCheck(std::make_shared<FileStore>(scratch.path() + "/store"), rank, size, size);
     });
   }
@@ -122,7 +123,7 @@ TEST_F(Redis, KeepsTheContract) {
 
 TEST_F(Redis, ServesTwoJobsAtOnceAndOneAfterAnother) {
   startServer("open sesame");
-  inParallel(6, [&](int index) {
+  runThreads(6, [&](int index) {
     const auto redis =
         std::make_shared<RedisStore>("127.0.0.1", port_, "open sesame", withTimeout());
     const auto job = std::make_shared<PrefixStore>(index < 3 ? "a" : "b", redis);

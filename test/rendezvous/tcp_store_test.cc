@@ -19,6 +19,7 @@
 #include "test/rendezvous/fixtures.h"
 #include "test/rendezvous/stopped_clock.h"
 #include "test/support/log_lines.h"
+#include "test/support/processes.h"
 #include "test/support/test_clock.h"
 
 namespace wigwag::detail::rendezvous {
@@ -103,10 +104,10 @@ TEST(TcpStore, CanBeMadeAgainAndAgainOnOnePortByAnyRank) {
   for (const int owner : {0, 2}) {
     const SparePort port;
     std::atomic<int> begun = 0;
-    inParallel(4, [&](int rank) {
+    runThreads(4, [&](int rank) {
       for (int i = 0; i < 15; ++i) {
         // Each rank in turn is the last to begin.
-        if (rank == i % 4) awaitCondition([&] { return begun == 4 * i + 3; });
+        if (rank == i % 4) test::waitUntil([&] { return begun == 4 * i + 3; });
         ++begun;
         const auto role = rank == owner ? kServer : kClient;
         bootstrapAndCheck(std::make_shared<TcpStore>(kLoopback, port, role, withTimeout()), rank, 4,
@@ -123,7 +124,7 @@ TEST(TcpStore, StaysForAClientThatIsStillReading) {
   server->set("last", "word");
   const auto address = os::SocketAddress::loopback(AF_INET, server->port());
   auto closed = std::async(std::launch::async, [&] { server.reset(); });
-  awaitCondition(
+  test::waitUntil(
       [&] { return static_cast<bool>(os::tryListen(address)); });  // it has begun to close
   clock.advance(200ms);
   EXPECT_EQ(client->get("last"), "word");
@@ -244,7 +245,7 @@ TEST(TcpStore, ServesRanksAmongSilentStrayAndStuckClients) {
   for (auto& socket : silent)
     socket = os::startConnect(os::SocketAddress::loopback(AF_INET, server->port()));
 
-  inParallel(3, [&](int rank) {
+  runThreads(3, [&](int rank) {
     bootstrapAndCheck(
         rank == 0 ? server
                   : std::make_shared<TcpStore>(kLoopback, server->port(), kClient, withTimeout()),
@@ -263,7 +264,7 @@ TEST(TcpStore, SetsTheOnDisconnectKeysThatAClientHasNotCancelled) {
     client.setOnDisconnect("last", "word");
     EXPECT_FALSE(server.get("last"));
   }
-  awaitCondition([&] { return server.get("last").has_value(); });
+  test::waitUntil([&] { return server.get("last").has_value(); });
   EXPECT_EQ(server.get("last"), "word");
   EXPECT_EQ(server.get("1"), "x");
   EXPECT_FALSE(server.get("0"));
@@ -325,7 +326,7 @@ TEST(TcpStore, NamesTheLimitWhenItsServerRunsOutOfDescriptors) {
   setrlimit(RLIMIT_NOFILE, &low);
   const int connected = connect(client.get(), address.data(), address.size());
   std::exception_ptr error;
-  awaitCondition([&] {
+  test::waitUntil([&] {
     try {
       server.get("a");
     } catch (...) {
