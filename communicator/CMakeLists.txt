@@ -8,6 +8,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   collectives.cc
   communicator.cc
   context.cc
+  control/acknowledgements.cc
   control/agreement.cc
   control/allgather.cc
   control/call_probes.cc

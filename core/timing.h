@@ -285,8 +285,12 @@ inline constexpr Duration kGpuDepartureGrace = 300ms;
 // How long a failed kernel waits for the peers that may be using its buffers. Where kernels run one
 // at a time those never come, and the stream must still be released within a second.
 inline constexpr Duration kGpuWithdrawalTimeout = 500ms;
-// How long an abort waits for a launch of NCCL. One that lasts is blocked until the abort itself.
-inline constexpr Duration kGpuNcclLaunchTimeout = 200ms;
+// How long the end of an NCCL communicator is waited for. It then goes on in the background, since
+// it may need ranks that end theirs later.
+inline constexpr Duration kGpuNcclEndTimeout = 1s;
+// How often the ranks ask each other whether NCCL has set up. One whose NCCL has failed says so
+// then.
+inline constexpr Duration kGpuNcclSetUpInterval = 20ms;
 static_assert(kGpuDepartureGrace + kGpuWithdrawalTimeout < 1s);
 
 // Ranks that are threads (gloo_cuda/launch/launch_sequencer.h).

@@ -3,24 +3,10 @@ if(NOT cuda_works)
   return()
 endif()
 
-# Only the header is needed now. The library is loaded by the jobs that use it.
-wigwag_find_header(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PATH_SUFFIXES include)
-set(nccl_works FALSE)
-if(NCCL_INCLUDE_DIR)
-  wigwag_try_link(nccl_works "#include <nccl.h>\nint main() { return ncclInProgress; }"
-    INCLUDES ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
-endif()
-if(nccl_works)
-  set(nccl nccl/nccl_group.cc)
-else()
-  set(nccl nccl/no_nccl.cc)
-endif()
-
 include(FoldSource.cmake)
 
 wigwag_add_part(gpu USES communicator SOURCES
   ${CMAKE_CURRENT_BINARY_DIR}/fold_source.cc
-  ${nccl}
   api/communicator.cc
   api/device_array.cc
   api/device_pointer.cc
@@ -44,7 +30,14 @@ wigwag_add_part(gpu USES communicator SOURCES
   launch/messages.cc
   launch/planner.cc
   launch/replicas.cc
+  nccl/call_comparison.cc
+  nccl/call_verifier.cc
+  nccl/nccl_api.cc
+  nccl/nccl_arithmetic.cc
+  nccl/nccl_calls.cc
+  nccl/nccl_communicator.cc
   nccl/nccl_path.cc
+  nccl/nccl_watch.cc
   proxy/proxy.cc
   runtime/compiled_reduction.cc
   runtime/compilers.cc
@@ -60,9 +53,6 @@ wigwag_add_part(gpu USES communicator SOURCES
   runtime/reclaimer.cc
   runtime/runtime.cc
   tracing.cc)
-if(nccl_works)
-  target_include_directories(wigwag_gpu SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-endif()
 
 cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit_root)
 target_compile_definitions(wigwag_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:WIGWAG_TOOLKIT_ROOT="${toolkit_root}">)
@@ -89,4 +79,3 @@ set_property(TARGET wigwag PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURE
 
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
 wigwag_report(CUDA CUDAToolkit_FOUND "${CUDAToolkit_VERSION}, for ${architectures}" "")
-wigwag_report(NCCL nccl_works "yes, loaded at run time" "no (needs nccl.h, 2.14 or later)")

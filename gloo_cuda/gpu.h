@@ -5,11 +5,11 @@
 // A CudaCommunicator (api/) is a handle on a CudaGroup (group/). For each call, the group's Planner
 // makes a KernelPlan, and its KernelLauncher (launch/) puts that on a stream through a Device
 // (devices/). One kernel (kernels/) runs every plan, with the code of protocol/. Between hosts the
-// kernel hands its data to the Proxy (proxy/), and between the GPUs of one host NCCL moves it
-// (nccl/). runtime/ wraps CUDA itself: memory, launches and compilation.
+// kernel hands its data to the Proxy (proxy/). Where each rank has a GPU of its own, NCCL takes the
+// kernel's place (nccl/). runtime/ wraps CUDA itself: memory, launches and compilation.
 //
 // The caller's thread enqueues. Each group has a watchdog thread, which passes failures between the
-// kernels and the other ranks, and on the proxy path a proxy thread.
+// kernels and the other ranks, and on the proxy and NCCL paths one thread more.
 
 #include <atomic>
 

@@ -40,6 +40,8 @@ struct Call {
 
   // If the call is one step of a larger one: the signature that the ranks compare and report.
   const Signature* presented = nullptr;
+  // If not 0, the caller has entered that larger call under this number, and times and finishes it.
+  std::uint64_t enteredAs = 0;
 
   ConstAddress inputAt(std::size_t offset) const { return {input, array, offset}; }
   Address outputAt(std::size_t offset) const { return {output, array, offset}; }

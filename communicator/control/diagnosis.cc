@@ -124,6 +124,8 @@ Output<Diagnosis::State> Diagnosis::tick(Clock::time_point now) {
 
 Diagnosis::Position Diagnosis::ownPosition() const {
   const std::uint64_t finished = history_.finished();
+  if (onDevice_ && onDevice_->call < state_.sequence && state_.sequence <= finished)
+    return *onDevice_;
   const std::uint64_t call = std::min(history_.entered(), state_.sequence);
   const std::optional<call::Signature> signature = history_.find(call);
   const Stage before = finished == call ? Stage::kBetweenCalls : Stage::kInEarlierCall;

@@ -111,6 +111,9 @@ class Diagnosis {
   // Only a rank with a suspicion of its own finds others late or silent. It replaces any earlier.
   void suspect(Suspicion suspicion);
   void noteAbsent(int other);
+  // Where this rank's GPU stands. That is the rank's position for a later call that its host has
+  // finished.
+  void noteDevicePosition(const Position& position) { onDevice_ = position; }
   void receive(int sender, const State& theirs);
 
   // Due after each batch of the calls above, and every timing::kGroupTick while it is active.
@@ -146,6 +149,7 @@ class Diagnosis {
   RunningTime time_;
   std::optional<Gossip> gossip_;  // from the first round on
   RankSet absent_;
+  std::optional<Position> onDevice_;
   State state_;
   RankSet answered_;  // all ranks in the state's positions
   bool isActive_ = false;

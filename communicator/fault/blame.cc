@@ -96,8 +96,12 @@ std::optional<Failure> blame(const Finding& finding, const setup::Roster& roster
   if (!finding.heldUp.empty())
     cause += fmt::format("; the call waits for that through {}",
                          roster.identify(finding.heldUp.ranks()));
-  return Failure{Failure::Kind::kTimeout, (finding.silent | finding.late | finding.busy).ranks(),
-                 cause, finding.sequence, finding.overdue.ranks()};
+  return Failure{Failure::Kind::kTimeout,
+                 (finding.silent | finding.late | finding.busy).ranks(),
+                 cause,
+                 finding.sequence,
+                 finding.overdue.ranks(),
+                 finding.silent.ranks()};
 }
 
 }  // namespace wigwag::detail::fault

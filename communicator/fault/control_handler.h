@@ -13,17 +13,18 @@ namespace wigwag::detail::fault {
 
 // A control message is a group id, one of these, and what the kind calls for.
 enum class ControlMessage : std::uint8_t {
-  kHello,      // tell me when you leave; answered with kGoodbye if that has happened
-  kGoodbye,    // I leave: a Goodbye
-  kProbe,      // a control::Probe
-  kDiagnosis,  // the state of a control::Diagnosis
-  kFailure,    // a Failure; passed on to everyone
-  kAgreement,  // the state of a control::Agreement
-  kParts,      // of a control::Allgather
-  kDeath,      // a dead rank, and GroupHealth::deaths_ of it; passed on to everyone
-  kAskIfLeft,  // tell me once you know that this rank has left without dying
-  kHasLeft,    // the answer
-  kLongCalls,  // from a status::Activity
+  kHello,             // tell me when you leave; answered with kGoodbye if that has happened
+  kGoodbye,           // I leave: a Goodbye
+  kProbe,             // a control::Probe
+  kDiagnosis,         // the state of a control::Diagnosis
+  kFailure,           // a Failure; passed on to everyone
+  kAgreement,         // the state of a control::Agreement
+  kParts,             // of a control::Allgather
+  kDeath,             // a dead rank, and GroupHealth::deaths_ of it; passed on to everyone
+  kAskIfLeft,         // tell me once you know that this rank has left without dying
+  kHasLeft,           // the answer
+  kLongCalls,         // from a status::Activity
+  kAcknowledgements,  // the state of a control::Acknowledgements
 };
 
 inline WireWriter startControlMessage(std::uint64_t groupId, ControlMessage kind) {

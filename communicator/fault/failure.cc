@@ -26,12 +26,17 @@ std::exception_ptr Failure::toError(std::string_view where) const {
 }
 
 void Failure::write(WireWriter& writer) const {
-  writer.put(kind).putList(ranks).putString(cause).put(firstFailedCall).putList(overdue);
+  writer.put(kind)
+      .putList(ranks)
+      .putString(cause)
+      .put(firstFailedCall)
+      .putList(overdue)
+      .putList(silent);
 }
 
 Failure Failure::read(WireReader& reader) {
-  return {reader.get<Kind>(), reader.getList<int>(), reader.getString(),
-          reader.get<std::uint64_t>(), reader.getList<int>()};
+  return {reader.get<Kind>(),          reader.getList<int>(), reader.getString(),
+          reader.get<std::uint64_t>(), reader.getList<int>(), reader.getList<int>()};
 }
 
 std::string textOf(const std::exception_ptr& error) {

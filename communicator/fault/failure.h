@@ -42,6 +42,8 @@ struct Failure {
   std::uint64_t firstFailedCall = kNever;
   // Those of `ranks` that have made the others wait out a timeout. A shrink does not wait again.
   std::vector<int> overdue{};
+  // Those of `ranks` that do not answer.
+  std::vector<int> silent{};
 
   // The typed error, with `where` in front of the cause.
   std::exception_ptr toError(std::string_view where) const;

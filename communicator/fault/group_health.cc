@@ -189,6 +189,22 @@ void GroupHealth::notifyListeners() {
   }
 }
 
+void GroupHealth::acknowledgeFailure() {
+  const MutexLock lock(mutex_);
+  acknowledgements_.acknowledge();
+  if (!hasLeft_) advanceAcknowledgements(Clock::now());
+}
+
+bool GroupHealth::isFailureAcknowledged() const {
+  const MutexLock lock(mutex_);
+  return hasLeft_ || acknowledgements_.isOver();
+}
+
+Deadline GroupHealth::advanceAcknowledgements(Clock::time_point now) {
+  if (failure_) acknowledgements_.excuse(control::RankSet(failure_->silent));
+  return sendOutput(roster_, ControlMessage::kAcknowledgements, acknowledgements_.tick(now));
+}
+
 void GroupHealth::watch(int other) {
   const MutexLock lock(mutex_);
   if (hasLeft_) return;
@@ -262,6 +278,8 @@ void GroupHealth::onControlMessage(mesh::Peer& from, ControlMessage kind, WireRe
                 roster_.identify({sender}) + " is shrinking the group"});
       }
       shrinkAgreement_.onMessage(sender, body);
+    } else if (kind == ControlMessage::kAcknowledgements) {
+      acknowledgements_.receive(sender, control::RankSet::read(body, roster_.size()));
     } else if (kind == ControlMessage::kParts) {
       exchange_.onMessage(sender, body);
     } else if (kind == ControlMessage::kProbe) {
@@ -323,7 +341,8 @@ Deadline GroupHealth::onTick(Clock::time_point now) {
           startControlMessage(roster_.id, ControlMessage::kLongCalls).putList(longCalls));
     checkBrokenLinks(now);
     next = advanceDiagnosis(now);
-    if (failure_) next = std::min(next, shrinkAgreement_.onTick(now));
+    if (failure_)
+      next = std::min({next, shrinkAgreement_.onTick(now), advanceAcknowledgements(now)});
     const bool isBusy = failure_ || diagnosis_.isActive() || !brokenLinks_.empty();
     idleAt_ = isBusy ? kNever : probes_.lastShownFinished();
   }

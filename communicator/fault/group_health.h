@@ -24,6 +24,7 @@
 #include <vector>
 
 #include "communicator/call/call_history.h"
+#include "communicator/control/acknowledgements.h"
 #include "communicator/control/diagnosis.h"
 #include "communicator/fault/blocked_callers.h"
 #include "communicator/fault/control_exchange.h"
@@ -79,6 +80,9 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void finish(std::uint64_t sequence) noexcept { history_.finish(sequence); }
   void expectSetUpCall() noexcept { history_.expectSetUpCall(); }
   const call::CallHistory& history() const noexcept { return history_; }
+  // For a group whose ranks compare their calls before their GPUs run them: the latest call that
+  // this rank's GPU has begun. A diagnosis then finds a rank late whose GPU is.
+  void noteDevicePosition(std::uint64_t sequence, const call::Signature& signature, bool hasEnded);
 
   BlockedCallers& blockedCallers() noexcept { return blockedCallers_; }
   status::Activity& activity() noexcept { return activity_; }
@@ -158,6 +162,11 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   // mesh's, and must neither block nor subscribe or unsubscribe here.
   [[nodiscard]] Subscription onFailure(std::function<void(const Failure&)> callback);
 
+  // For work that may begin only when all ranks have acted on the group's failure. Every rank calls
+  // the first once it has. The second waits for no rank that is gone or does not answer.
+  void acknowledgeFailure();
+  bool isFailureAcknowledged() const;
+
   // Errors that nobody has been given are printed when the group ends.
 
   // Of the group's failure. `check` sets it.
@@ -216,6 +225,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   void record(Failure failure) WIGWAG_REQUIRES(mutex_);
   void failAllCalls() WIGWAG_REQUIRES(mutex_);
+  Deadline advanceAcknowledgements(Clock::time_point now) WIGWAG_REQUIRES(mutex_);
   void sendToAll(const WireWriter& message) WIGWAG_REQUIRES(mutex_);
   void sendToNeighbours(const WireWriter& message) WIGWAG_REQUIRES(mutex_);
   WireWriter failureMessage() const WIGWAG_REQUIRES(mutex_);
@@ -281,6 +291,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::multimap<int, int> askers_ WIGWAG_GUARDED_BY(mutex_);
   control::CallProbes probes_ WIGWAG_GUARDED_BY(mutex_);
   control::Diagnosis diagnosis_ WIGWAG_GUARDED_BY(mutex_);
+  control::Acknowledgements acknowledgements_ WIGWAG_GUARDED_BY(mutex_){roster_.rank,
+                                                                        roster_.size()};
   std::optional<Suspicion> suspicion_ WIGWAG_GUARDED_BY(mutex_);
   std::vector<BrokenLink> brokenLinks_ WIGWAG_GUARDED_BY(mutex_);
   std::uint64_t disputedFrom_ WIGWAG_GUARDED_BY(mutex_) = kNever;

@@ -80,6 +80,7 @@ void GroupHealth::recordDeparture(int other, Departure departure) {
     send(asker->second, startControlMessage(roster_.id, ControlMessage::kHasLeft).put(other));
   askers_.erase(other);
   diagnosis_.noteAbsent(other);
+  acknowledgements_.excuse({other});
   hasFault_.store(true, std::memory_order_release);
   wake_();
 }

@@ -45,6 +45,14 @@ GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
           std::min(waited, timing::kForever)};
 }
 
+void GroupHealth::noteDevicePosition(std::uint64_t sequence, const call::Signature& signature,
+                                     bool hasEnded) {
+  using enum control::Diagnosis::Position::Stage;
+  const MutexLock lock(mutex_);
+  diagnosis_.noteDevicePosition(
+      {hasEnded ? kBetweenCalls : kInEarlierCall, sequence, signature.words()});
+}
+
 void GroupHealth::suspectMismatch(std::uint64_t sequence, int other) {
   suspect(SuspicionKind::kMismatch, describeMismatch(sequence, other));
 }

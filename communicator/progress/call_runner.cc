@@ -14,13 +14,14 @@ CallRunner::CallRunner(fault::GroupHealth& health, std::unique_ptr<engines::Oper
 void CallRunner::begin(const call::Call& call) noexcept {
   call_ = &call;
   operation_ = nullptr;
-  sequence_ = health_.enter(call.shownSignature());
+  sequence_ = call.enteredAs != 0 ? call.enteredAs : health_.enter(call.shownSignature());
   stalls_ = 0;
   if (health_.activity().isToBeTimed(sequence_)) [[unlikely]]
     startTiming(Clock::now());
 }
 
 [[gnu::noinline]] void CallRunner::startTiming(Clock::time_point now) noexcept {
+  if (call_->enteredAs != 0) return;
   isTimed_ = true;
   health_.activity().begin(sequence_, call_->shownSignature(), now);
 }
@@ -43,7 +44,7 @@ Progress CallRunner::step() noexcept try {
   }
   const Progress progress = operation_ != nullptr ? operation_->advance() : Progress::kStalled;
   if (progress == Progress::kDone) {
-    health_.finish(sequence_);
+    if (call_->enteredAs == 0) health_.finish(sequence_);
     if (isTimed_) [[unlikely]]
       stopTiming();
   }

@@ -75,16 +75,11 @@ int CudaCommunicator::size() const { return CudaGroup::of(*this).size(); }
 int CudaCommunicator::getDeviceID() const { return CudaGroup::of(*this).ordinal(); }
 
 void CudaCommunicator::run(const CollectiveOp& op, cudaStream_t stream) {
-  CudaGroup& group = CudaGroup::of(*this);
-  const detail::call::CallBuilder builder = group.callBuilder();
-  if (op.array != nullptr) {
-    const auto array =
-        group.describe(*op.array, builder.accessToArray(op), detail::nameOf(op.collective));
-    return group.run(builder.buildInPlace(op, array.view()), stream, &array);
-  }
-  const detail::call::Call call = builder.build(op);
-  if (!op.batch) return group.run(call, stream);
-  for (const Buffer buffer : *op.batch) allreduce(buffer, stream, op.reduction);
+  CudaGroup::of(*this).run({&op, 1}, stream);
+}
+
+void CudaCommunicator::runTogether(std::span<const CollectiveOp> ops, cudaStream_t stream) {
+  CudaGroup::of(*this).run(ops, stream);
 }
 
 void CudaCommunicator::allreduce(Buffer data, cudaStream_t stream, const Reduction& op) {

@@ -6,8 +6,10 @@
 #include <wigwag/cuda/runtime.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "core/timing.h"
 #include "core/wire.h"
 #include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/nccl/nccl_api.h"
 #include "gloo_cuda/protocol/one_shot.h"
 #include "gloo_cuda/runtime/compiled_reduction.h"
 #include "gloo_cuda/runtime/driver.h"
@@ -40,13 +43,16 @@ DeviceInfo infoOf(int ordinal) {
   require(cudaGetDeviceProperties(&properties, ordinal), "query the GPU");
   DeviceInfo info;
   std::ranges::copy(properties.uuid.bytes, info.gpu.begin());
+  if (const char* const name = std::getenv("WIGWAG_GPU_ID"); name != nullptr && *name != '\0') {
+    info.gpu =
+        std::bit_cast<decltype(info.gpu)>(std::array{std::hash<std::string_view>()(name), Word{}});
+  }
   info.context = mix(process, static_cast<std::uint64_t>(ordinal));
   info.process = process;
   info.multiprocessors = properties.multiProcessorCount;
   info.queues =
       numberIn("CUDA_LAUNCH_BLOCKING", 0) > 0 ? 1 : numberIn("CUDA_DEVICE_MAX_CONNECTIONS", 8);
   info.gpusInProcess = cudaDeviceCount();
-  info.canRunNccl = true;
   return info;
 }
 
@@ -98,6 +104,12 @@ class CudaDevice final : public Device {
     require(cudaMemsetAsync(memory.get(), 0, bytes, *stream), "clear GPU memory");
     stream.synchronize();
     return memory;
+  }
+
+  Memory allocateOnStream(std::size_t bytes, Stream stream) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    const auto buffer = std::make_shared<CudaStreamBuffer>(bytes, stream);
+    return {buffer, static_cast<std::byte*>(buffer->data())};
   }
 
   Memory pin(Memory host, std::size_t bytes) override {
@@ -201,12 +213,53 @@ class CudaDevice final : public Device {
     }
   }
 
-  void awaitZero(const Word* word, Stream stream) override {
-    awaitValue(word, 0, CU_STREAM_WAIT_VALUE_EQ, stream);
+  void runOnWords(std::span<const WordOperation> operations, Stream stream) override {
+    using enum WordOperation::Kind;
+    std::array<CUstreamBatchMemOpParams, kMostWordOperations> batch{};
+    for (std::size_t i = 0; i < operations.size(); ++i) {
+      const auto [kind, word, value] = operations[i];
+      const auto address = reinterpret_cast<CUdeviceptr>(word);
+      if (kind == kWrite) {
+        batch.at(i).writeValue = {
+            .operation = CU_STREAM_MEM_OP_WRITE_VALUE_64, .address = address, .value64 = value};
+        continue;
+      }
+      batch.at(i).waitValue = {
+          .operation = CU_STREAM_MEM_OP_WAIT_VALUE_64,
+          .address = address,
+          .value64 = value,
+          .flags = kind == kAwaitEqual ? CU_STREAM_WAIT_VALUE_EQ : CU_STREAM_WAIT_VALUE_GEQ};
+    }
+    const CudaDeviceGuard onDevice(ordinal_);
+    require(WIGWAG_DRIVER(cuStreamBatchMemOp)(stream, operations.size(), batch.data(), 0),
+            "make a stream wait for a flag, or write one");
   }
 
-  void awaitAtLeast(const Word* word, Word value, Stream stream) override {
-    awaitValue(word, value, CU_STREAM_WAIT_VALUE_GEQ, stream);
+  const nccl::NcclApi& loadNccl() override { return nccl::NcclApi::load(); }
+
+  std::shared_ptr<Stream> makeStream() override {
+    const auto owner =
+        std::make_shared<std::pair<CudaStream, Stream>>(CudaStream(ordinal_), nullptr);
+    owner->second = *owner->first;
+    return {owner, &owner->second};
+  }
+
+  DeviceScope scope() const override {
+    return [ordinal = ordinal_](const std::function<void()>& work) {
+      const CudaDeviceGuard onDevice(ordinal);
+      work();
+    };
+  }
+
+  void lendStream(Stream stream, const std::function<void(Stream)>& enqueue) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    if (stream != cudaStreamPerThread) return enqueue(stream);
+    const Stream shared = *(forPerThread_ ? *forPerThread_ : forPerThread_.emplace(ordinal_));
+    mark_.record(stream);
+    mark_.block(shared);
+    enqueue(shared);
+    mark_.record(shared);
+    mark_.block(stream);
   }
 
   void markCapture(Stream stream) override { mark_.record(stream); }
@@ -268,22 +321,18 @@ class CudaDevice final : public Device {
     while (Clock::now() < end) os::cpuRelax();
   }
 
-  // Older toolkits cannot tell, and there the launch fails.
+  // Older toolkits and drivers cannot tell, and there the launch fails.
   void requireOwn([[maybe_unused]] Stream stream) const {
 #if CUDART_VERSION >= 12080
+    if (info_.gpusInProcess == 1) return;
     int owner = ordinal_;
-    if (info_.gpusInProcess > 1) require(cudaStreamGetDevice(stream, &owner), "query a stream");
+    const cudaError_t status = cudaStreamGetDevice(stream, &owner);
+    if (status == cudaErrorCallRequiresNewerDriver) return static_cast<void>(cudaGetLastError());
+    require(status, "query a stream");
     if (owner == ordinal_) return;
     throw ArgumentError(
         fmt::format("the stream belongs to GPU {}, but this rank uses GPU {}", owner, ordinal_));
 #endif
-  }
-
-  void awaitValue(const Word* word, Word value, unsigned test, Stream stream) const {
-    const CudaDeviceGuard onDevice(ordinal_);
-    const auto address = reinterpret_cast<CUdeviceptr>(word);
-    require(WIGWAG_DRIVER(cuStreamWaitValue64)(stream, address, value, test),
-            "make a stream wait for a flag");
   }
 
   int ordinal_;
@@ -291,6 +340,7 @@ class CudaDevice final : public Device {
   std::map<const void*, CudaKernel> kernels_;  // looking one up in CUDA takes its locks
   bool canStartEarly_ = false;
   CudaEvent mark_;
+  std::optional<CudaStream> forPerThread_;
   const std::shared_ptr<CudaStream> housekeeping_ = housekeepingStream(ordinal_);
 };
 

@@ -12,6 +12,10 @@
 
 struct CUstream_st;
 
+namespace wigwag::detail::gpu::nccl {
+struct NcclApi;
+}
+
 namespace wigwag::detail::gpu::devices {
 
 using Stream = CUstream_st*;
@@ -28,7 +32,6 @@ struct DeviceInfo {
   int queues = 1;  // how many streams of the context can make progress independently
   int gpusInProcess = 1;
   bool isHost = false;
-  bool canRunNccl = false;
 };
 
 struct StreamState {
@@ -36,6 +39,19 @@ struct StreamState {
   std::uint64_t capture = 0;  // likewise; 0 outside one
   bool isShared = false;      // every thread of the process means the same stream by this name
 };
+
+// What a stream can do to a pinned word with no kernel. A wait holds the stream without occupying
+// the GPU, and has no deadline.
+struct WordOperation {
+  enum class Kind : std::uint8_t { kAwaitEqual, kAwaitAtLeast, kWrite };
+
+  Kind kind;
+  const Word* word;
+  Word value;
+};
+
+// Runs a function with a device as the thread's current one. It may outlive the Device.
+using DeviceScope = std::function<void(const std::function<void()>&)>;
 
 // All that the collectives ask of a GPU: CUDA, a rank with host buffers, or the tests' simulation.
 // Calls with a stream only enqueue. Any may throw Error.
@@ -49,6 +65,8 @@ class Device {
 
   // Zeroed memory of the device.
   virtual Memory allocate(std::size_t bytes) = 0;
+  // Memory for the work that is enqueued on `stream` while the result lives.
+  virtual Memory allocateOnStream(std::size_t bytes, Stream /*stream*/) { return allocate(bytes); }
   // The device's view of host memory, which it keeps alive.
   virtual Memory pin(Memory host, std::size_t bytes) = 0;
   // Lets another context on the same GPU use what `allocate` gave.
@@ -75,9 +93,19 @@ class Device {
   // launching.
   virtual void claimQueue(Stream /*stream*/) {}
 
-  // These hold the stream without occupying the GPU, and have no deadline.
-  virtual void awaitZero(const Word* word, Stream stream) = 0;
-  virtual void awaitAtLeast(const Word* word, Word value, Stream stream) = 0;
+  static constexpr std::size_t kMostWordOperations = 3;
+  virtual void runOnWords(std::span<const WordOperation> operations, Stream stream) = 0;
+
+  // Loads NCCL. Throws Error if this device cannot use it.
+  virtual const nccl::NcclApi& loadNccl() = 0;
+  virtual std::shared_ptr<Stream> makeStream() { return std::make_shared<Stream>(); }
+  virtual DeviceScope scope() const {
+    return [](const std::function<void()>& work) { work(); };
+  }
+  // Runs `enqueue` in that scope. It gets a stream that stands for `stream` on any thread.
+  virtual void lendStream(Stream stream, const std::function<void(Stream)>& enqueue) {
+    enqueue(stream);
+  }
 
   // Within one capture: makes `stream` wait for the point that was marked last.
   virtual void markCapture(Stream stream) = 0;

@@ -52,12 +52,20 @@ void HostDevice::copy(void* to, const void* from, std::size_t bytes, Stream /*st
   if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
 }
 
-void HostDevice::awaitZero(const Word* word, Stream /*stream*/) {
-  waitUntil([&] { return loadWord(*word) == 0; });
+void HostDevice::runOnWords(std::span<const WordOperation> operations, Stream /*stream*/) {
+  using enum WordOperation::Kind;
+  for (const WordOperation& operation : operations) {
+    if (operation.kind == kWrite) {
+      storeWord(*const_cast<Word*>(operation.word), operation.value);
+      continue;
+    }
+    waitUntil([&] {
+      const Word seen = loadWord(*operation.word);
+      return operation.kind == kAwaitEqual ? seen == operation.value : seen >= operation.value;
+    });
+  }
 }
 
-void HostDevice::awaitAtLeast(const Word* word, Word value, Stream /*stream*/) {
-  waitUntil([&] { return loadWord(*word) >= value; });
-}
+const nccl::NcclApi& HostDevice::loadNccl() { throw SetupError("it has no GPU"); }
 
 }  // namespace wigwag::detail::gpu::devices

@@ -25,8 +25,8 @@ class HostDevice : public Device {
                      Stream stream) override;
   void upload(Word* to, std::span<const Word> words, Stream stream) override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
-  void awaitZero(const Word* word, Stream stream) override;
-  void awaitAtLeast(const Word* word, Word value, Stream stream) override;
+  void runOnWords(std::span<const WordOperation> operations, Stream stream) override;
+  const nccl::NcclApi& loadNccl() override;
 
   // No stream is ever being captured.
   void markCapture(Stream /*stream*/) override {}

@@ -35,21 +35,24 @@ CudaGroup::CudaGroup(Communicator& world, const DeviceMaker& makeDevice, int ord
       ordinal_(ordinal),
       domain_(std::move(domain)) {
   const std::vector<devices::DeviceInfo> devices = exchangeDeviceInfo(makeDevice);
-  const bool usesNccl = agreeOnNccl(devices);
-  choice_ = choosePath(devices, host_.topology().hostOf, rank(), host_.options().cudaPath);
-  choice_.usesNccl = usesNccl;
+  std::unique_ptr<nccl::NcclCommunicator> nccl = tryNccl(devices);
+  choice_ = nccl ? chooseNccl(devices, rank())
+                 : choosePath(devices, host_.topology().hostOf, rank(), host_.options().cudaPath);
   makeWorkspace(devices);
   planner_.emplace(choice_, workspace_->onDevice());
   launcher_.emplace(*device_, *workspace_, choice_,
                     launch::LaunchSequencer(host_.roster().id, devices, rank()),
                     [this] { checkForInterrupt(); });
-  if (usesNccl) connectNccl();
 
   // No rank goes on, and launches a kernel that waits, while another is still calling CUDA.
   onAllRanks(ranks_, [&] {
     if (domain_) workspace_->mapDomain(*device_, domain_->mapPage());
-    if (choice_.usesProxy()) proxy_.emplace(ranks_, leaders_ ? &*leaders_ : nullptr, *workspace_);
-    watchdog_.emplace(host_.health(), *workspace_, proxy_ ? &*proxy_ : nullptr, nccl_.get());
+    if (choice_.usesProxy()) proxy_.emplace(ranks_, *workspace_);
+    if (nccl)
+      nccl_.emplace(ranks_, std::move(nccl), *device_, *launcher_, *workspace_, domain_.get(),
+                    [this] { checkForInterrupt(); });
+    watchdog_.emplace(host_.health(), *workspace_, proxy_ ? &*proxy_ : nullptr,
+                      nccl_ ? &nccl_->watch() : nullptr);
     // A graph can be launched unseen, so between threads it counts as in flight while it exists.
     registration_.emplace(launches_, [this] {
       return launcher_->isIdle() && (choice_.ranksInContext == 1 || graphs_ == 0);
@@ -58,8 +61,9 @@ CudaGroup::CudaGroup(Communicator& world, const DeviceMaker& makeDevice, int ord
   });
   status_->attach(*this);
   if (domain_) workspace_->setNumberInDomain(domain_->add(status_));
-  log(host_.options().log, LogLevel::kInfo, "rank {} of {}: GPU calls use {}, with 2 x {} KiB",
-      rank(), size(), choice_.describe(), workspace_->onDevice().slotBytes >> 10);
+  const std::size_t slotBytes = workspace_->onDevice().slotBytes;
+  log(host_.options().log, LogLevel::kInfo, "rank {} of {}: GPU calls use {}{}", rank(), size(),
+      choice_.describe(), slotBytes > 0 ? fmt::format(", with 2 x {} KiB", slotBytes >> 10) : "");
 }
 
 CudaGroup::~CudaGroup() {
@@ -91,22 +95,27 @@ std::vector<devices::DeviceInfo> CudaGroup::exchangeDeviceInfo(const DeviceMaker
   return devices;
 }
 
-bool CudaGroup::agreeOnNccl(std::span<const devices::DeviceInfo> devices) {
-  const CudaPath wanted = host_.options().cudaPath;
-  if (!wantsNccl(devices, host_.topology().hostOf, wanted)) return false;
-  const std::vector<std::string> reasons = onAllRanks(ranks_, [&] {
-    return device_->info().canRunNccl ? nccl::NcclGroup::whyUnavailable() : "it has no GPU";
-  });
-  const auto reason = std::ranges::find_if_not(reasons, &std::string::empty);
-  if (reason == reasons.end()) return true;
-  const auto other = static_cast<int>(reason - reasons.begin());
-  const std::string why = fmt::format("rank {} cannot use NCCL: {}", other, *reason);
-  if (wanted == CudaPath::kNccl) {
+std::unique_ptr<nccl::NcclCommunicator> CudaGroup::tryNccl(
+    std::span<const devices::DeviceInfo> devices) {
+  const Options& options = host_.options();
+  if (!wantsNccl(devices, options)) return nullptr;
+  nccl::NcclCommunicator::Refusal refusal;
+  const bool spansHosts = std::ranges::max(host_.topology().hostOf) > 0;
+  if (auto nccl = nccl::NcclCommunicator::form(ranks_, *device_,
+                                               whyNcclIsBarred(options, spansHosts), refusal))
+    return nccl;
+  const std::string why = fmt::format("{} cannot use NCCL: {}",
+                                      host_.roster().identify({refusal.rank}), refusal.reason);
+  if (options.cudaPath == CudaPath::kNccl)
     throw SetupError(fmt::format("set-up on rank {}: WIGWAG_CUDA_PATH=nccl, but {}", rank(), why),
-                     {other});
+                     {refusal.rank});
+  if (rank() == 0) {
+    log(options.log, LogLevel::kWarn,
+        "GPU calls go through host memory, which is slower, since {}. WIGWAG_CUDA_PATH=host "
+        "chooses that with no warning.",
+        why);
   }
-  log(host_.options().log, LogLevel::kInfo, "rank {}: {}", rank(), why);
-  return false;
+  return nullptr;
 }
 
 // Some containers and drivers do not let processes share GPU memory. All ranks learn that together.
@@ -122,16 +131,6 @@ void CudaGroup::makeWorkspace(std::span<const devices::DeviceInfo> devices) {
     choice_.path = PathChoice::Path::kFused;
     workspace_.emplace(ranks_, *device_, devices, choice_);
   }
-}
-
-void CudaGroup::connectNccl() {
-  nccl_ = nccl::NcclGroup::form(ranks_, workspace_->scratch());
-  ncclPath_.emplace(*nccl_, *launcher_, *planner_, *workspace_, host_.topology(), ordinal_);
-  if (!choice_.usesProxy()) return;
-  leaders_ = ranks_.split(rank() == nccl_->members().front() ? 0 : kNoColour);
-  if (!leaders_) return;
-  leadersFailure_ = host_.health().onFailure(
-      [this](const fault::Failure& failure) { leaders_->abort(failure.cause); });
 }
 
 void CudaGroup::drain() noexcept {
@@ -161,7 +160,15 @@ void CudaGroup::check(std::string_view what) try {
 void CudaGroup::checkDevice() {
   if (workspace_->error() == protocol::kNoError) return;
   waitUntil([this] { return host_.health().hasFailed(); });
-  host_.health().check(nameOfCall(workspace_->control().report));
+  if (!nccl_) host_.health().check(nameOfCall(workspace_->control().report));
+  const std::string name = nccl_->verifier().nameOfOldest();
+  host_.health().check(name.empty() ? "a call" : name);
+}
+
+// The host fails a call on the NCCL path, and cannot write to the GPU's memory.
+const std::uint64_t* CudaGroup::failureFlag() const {
+  const protocol::Addresses& at = workspace_->onDevice();
+  return nccl_ ? &at.control().report.error : &at.counters->failed;
 }
 
 void CudaGroup::checkForInterrupt() {
@@ -175,7 +182,6 @@ void CudaGroup::checkForInterrupt() {
 
 void CudaGroup::setTimeout(std::chrono::milliseconds timeout) {
   ranks_.setTimeout(timeout);
-  if (leaders_) leaders_->setTimeout(timeout);
   watchdog_->updateTimeout();
 }
 

@@ -54,8 +54,8 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   const launch::KernelLauncher& launcher() const noexcept { return *launcher_; }
   call::CallBuilder callBuilder() const noexcept { return host_.callBuilder(); }
 
-  // With an `array`, the one buffer of the call is its view.
-  void run(const call::Call& call, devices::Stream stream, const api::DeviceArray* array = nullptr);
+  // One call. On the NCCL path its collectives run as one group, and elsewhere one after the other.
+  void run(std::span<const CollectiveOp> ops, devices::Stream stream);
   void sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
                    devices::Stream stream, const api::DeviceArray* array = nullptr);
 
@@ -80,7 +80,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   const std::function<void()>& interruptCheck() const { return host_.options().interruptCheck; }
   void abortOnInterrupt() noexcept { abort("interrupted while it waited for the GPU"); }
   void setTimeout(std::chrono::milliseconds timeout);
-  const std::uint64_t* failureFlag() const { return &workspace_->onDevice().counters->failed; }
+  const std::uint64_t* failureFlag() const;
   const std::shared_ptr<api::CudaStatus>& status() const noexcept { return status_; }
 
  private:
@@ -91,9 +91,8 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   };
 
   std::vector<devices::DeviceInfo> exchangeDeviceInfo(const DeviceMaker& makeDevice);
-  bool agreeOnNccl(std::span<const devices::DeviceInfo> devices);
+  std::unique_ptr<nccl::NcclCommunicator> tryNccl(std::span<const devices::DeviceInfo> devices);
   void makeWorkspace(std::span<const devices::DeviceInfo> devices);
-  void connectNccl();
   void checkForInterrupt();
 
   template <class Prepare>
@@ -103,10 +102,9 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   void takeArray(Target target, const api::DeviceArray& array);
   void requireUsable(Target target, const call::Call& call, const KernelPlan& plan,
                      const api::DeviceArray* array = nullptr);
-  void attachToGraph(devices::Stream stream);
-  void runCollective(const call::Call& call, const KernelPlan& plan,
-                     std::span<const Word> layout = {});
-  void runAsMessages(const call::Call& call, devices::Stream stream);
+  void attachToGraph(devices::Stream stream, std::uint64_t capture);
+  void runCollectives(std::span<const nccl::PlannedCall> calls);
+  void runAsMessages(const call::Call& call);
   void publishSignature(const call::Call& call);
 
   // A group of their own gives the GPU's calls an order apart from the host's.
@@ -117,16 +115,13 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   std::unique_ptr<devices::Device> device_;
   PathChoice choice_;
   std::optional<Workspace> workspace_;
-  std::optional<Communicator> leaders_;
-  fault::GroupHealth::Subscription leadersFailure_;
-  std::unique_ptr<nccl::NcclGroup> nccl_;
 
   // Held while a call is enqueued, through the next three. It also keeps the Reclaimer from
   // freeing memory.
   Mutex launches_;
   std::optional<launch::Planner> planner_;
   std::optional<launch::KernelLauncher> launcher_;
-  std::optional<nccl::NcclPath> ncclPath_;
+  std::optional<nccl::NcclPath> nccl_;
   std::atomic<int> graphs_ = 0;
 
   std::optional<proxy::Proxy> proxy_;

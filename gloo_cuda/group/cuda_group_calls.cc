@@ -1,5 +1,8 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
+#include <list>
 #include <utility>
 
 #include "communicator/engines/multi_buffer.h"
@@ -30,7 +33,7 @@ void CudaGroup::enqueue(std::string_view what, devices::Stream stream, Prepare p
   }();
   check(what);
   try {
-    if (launcher_->isNewCapture(state)) attachToGraph(stream);
+    if (launcher_->isNewCapture(state)) attachToGraph(stream, state.capture);
     launcher_->call(stream, state, peers, epoch, work);
   } catch (...) {
     host_.health().abort(std::current_exception());
@@ -39,9 +42,10 @@ void CudaGroup::enqueue(std::string_view what, devices::Stream stream, Prepare p
   if (device_->info().isHost) status_->check();
 }
 
-void CudaGroup::attachToGraph(devices::Stream stream) {
+void CudaGroup::attachToGraph(devices::Stream stream, std::uint64_t capture) {
   ++graphs_;
-  device_->attachToCapture(stream, [self = shared_from_this()]() mutable {
+  device_->attachToCapture(stream, [self = shared_from_this(), capture]() mutable {
+    if (self->nccl_) self->nccl_->verifier().forgetCapture(capture);
     --self->graphs_;
     runtime::Reclaimer::adopt(std::move(self));
   });
@@ -70,8 +74,14 @@ void CudaGroup::takeArray(Target target, const api::DeviceArray& array) {
 void CudaGroup::requireUsable(Target target, const call::Call& call, const KernelPlan& plan,
                               const api::DeviceArray* array) {
   if (plan.custom != nullptr) device_->requireRunnable(plan);
-  if (ncclPath_) ncclPath_->requireAligned(plan);
   if (array != nullptr) return takeArray(target, *array);
+  if (traitsOf(call.signature.collective).hasOwnCounts) {
+    const auto isPositive = [](std::size_t count) { return count > 0; };
+    if (std::ranges::any_of(call.counts, isPositive)) takeBuffer(target, "input", call.input);
+    if (std::ranges::any_of(call.outputCounts, isPositive))
+      takeBuffer(target, "output", call.output);
+    return;
+  }
   const bool hasOwnPart = (plan.isUneven ? call.counts[rank()] : plan.partBytes) > 0;
   const bool reads =
       plan.hasInput(rank()) && (plan.inputHasParts ? plan.partBytes > 0 : hasOwnPart);
@@ -88,27 +98,56 @@ void CudaGroup::publishSignature(const call::Call& call) {
   }
 }
 
-void CudaGroup::runCollective(const call::Call& call, const KernelPlan& plan,
-                              std::span<const Word> layout) {
-  publishSignature(call);
-  launcher_->setTable(layout);
-  if (ncclPath_ && ncclPath_->serves(plan)) return ncclPath_->run(call, plan, layout);
-  if (plan.isUneven) launcher_->setBounds(call.counts, call.elementSize);
-  launcher_->run(plan);
+void CudaGroup::runCollectives(std::span<const nccl::PlannedCall> calls) {
+  if (nccl_) {
+    publishSignature(*calls.back().call);
+    return nccl_->runCollectives(calls);
+  }
+  for (const auto& [call, plan, layout] : calls) {
+    publishSignature(*call);
+    launcher_->setTable(layout);
+    if (plan.isUneven) launcher_->setBounds(call->counts, call->elementSize);
+    traitsOf(call->signature.collective).hasOwnCounts ? runAsMessages(*call) : launcher_->run(plan);
+  }
 }
 
-void CudaGroup::run(const call::Call& call, devices::Stream stream, const api::DeviceArray* array) {
-  if (traitsOf(call.signature.collective).hasOwnCounts) return runAsMessages(call, stream);
-  const KernelPlan plan = planner_->collective(call, size());
-  enqueue(nameOf(call.signature.collective), stream, [&](Target target) {
-    requireUsable(target, call, plan, array);
-    return [&] { runCollective(call, plan, array ? array->layout() : std::span<const Word>()); };
+void CudaGroup::run(std::span<const CollectiveOp> ops, devices::Stream stream) {
+  struct Built {
+    std::optional<api::DeviceArray> array;
+    call::Call call;
+  };
+  const call::CallBuilder builder = callBuilder();
+  std::list<Built> built;
+  for (const CollectiveOp& op : ops) {
+    if (op.array != nullptr) {
+      Built& one = built.emplace_back();
+      one.call = builder.buildInPlace(
+          op, one.array
+                  .emplace(*op.array, builder.accessToArray(op), nameOf(op.collective),
+                           globalRank(), workspace_->onDevice())
+                  .view());
+      continue;
+    }
+    const call::Call call = builder.build(op);
+    if (!op.batch) built.push_back({{}, call});
+    for (const Buffer buffer : op.batch.value_or(std::span<const Buffer>()))
+      built.push_back({{}, builder.buildInPlace(op, buffer)});
+  }
+  if (built.empty()) return;
+  std::vector<nccl::PlannedCall> calls;
+  for (const auto& [array, call] : built)
+    calls.push_back({&call, planner_->collective(call, size()),
+                     array ? array->layout() : std::span<const Word>()});
+  enqueue(nameOf(ops.front().collective), stream, [&](Target target) {
+    for (auto planned = calls.begin(); const auto& [array, call] : built)
+      requireUsable(target, call, planned++->plan, array ? &*array : nullptr);
+    return [&] { runCollectives(calls); };
   });
 }
 
 // No rank knows the others' counts, so each pair settles its own, as messages. The barrier after
 // them keeps any rank from succeeding if one pair disagrees.
-void CudaGroup::runAsMessages(const call::Call& call, devices::Stream stream) {
+void CudaGroup::runAsMessages(const call::Call& call) {
   std::vector<CudaSend> sends;
   std::vector<CudaReceive> receives;
   const std::byte* input = call.input;
@@ -119,19 +158,13 @@ void CudaGroup::runAsMessages(const call::Call& call, devices::Stream stream) {
     input += sends.back().data.bytes();
     output += receives.back().data.bytes();
   }
-  enqueue(nameOf(call.signature.collective), stream, [&](Target target) {
-    if (input != call.input) takeBuffer(target, "input", call.input);
-    if (output != call.output) takeBuffer(target, "output", call.output);
-    return [&, plans = planMessages(*planner_, rank(), size(), sends, receives)] {
-      const KernelPlan barrier = planner_->barrierFor(call);
-      KernelPlan opening = barrier;
-      opening.isCounted = false;
-      publishSignature(call);
-      launcher_->run(opening);
-      for (const KernelPlan& plan : plans) launcher_->run(plan);
-      launcher_->run(barrier);
-    };
-  });
+  const KernelPlan barrier = planner_->barrierFor(call);
+  KernelPlan opening = barrier;
+  opening.isCounted = false;
+  launcher_->run(opening);
+  for (const KernelPlan& plan : planMessages(*planner_, rank(), size(), sends, receives))
+    launcher_->run(plan);
+  launcher_->run(barrier);
 }
 
 void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,
@@ -160,7 +193,9 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
     for (const CudaSend& send : sends) take(send.data, send.destination);
     for (const CudaReceive& receive : receives) take(receive.data, receive.source);
     return [&, plans = planMessages(*planner_, rank(), size(), sends, receives)] {
-      if (array != nullptr) launcher_->setTable(array->layout());
+      const std::span layout = array != nullptr ? array->layout() : std::span<const Word>();
+      if (nccl_) return nccl_->runMessages(what, plans, layout);
+      launcher_->setTable(layout);
       for (const KernelPlan& plan : plans) launcher_->run(plan);
     };
   };
@@ -179,7 +214,7 @@ void CudaGroup::allreduceReplicas(std::span<const Buffer> buffers, std::size_t o
     return [&, replicas = launch::Replicas(buffers, *device_, *launcher_, workspace_->scratch())] {
       replicas.fold(plan, ownDivisor);
       plan.factor = 1;
-      runCollective(call, plan);
+      runCollectives(std::array{nccl::PlannedCall{&call, plan, {}}});
       replicas.spreadFrom(plan.output);
     };
   });
@@ -197,7 +232,7 @@ void CudaGroup::broadcastReplicas(std::span<const Buffer> buffers, std::size_t o
     requireUsable(target, call, plan);
     return [&, replicas = launch::Replicas(buffers, *device_, *launcher_, workspace_->scratch())] {
       if (root == rank()) launcher_->copy(plan.output, buffers[source].data(), plan.partBytes);
-      runCollective(call, plan);
+      runCollectives(std::array{nccl::PlannedCall{&call, plan, {}}});
       replicas.spreadFrom(plan.output);
     };
   });

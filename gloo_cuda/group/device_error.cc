@@ -116,11 +116,26 @@ fault::Failure lengthsDiffer(const setup::Roster& roster, int sender, std::size_
                       roster.identify({receiver}), expected)};
 }
 
+fault::Failure leftWithout(const setup::Roster& roster, std::vector<int> ranks,
+                           std::string_view call) {
+  std::string cause = fmt::format("{} left the group, or exited, without its part in {} on the GPU",
+                                  roster.identify(ranks), call);
+  return {fault::Failure::Kind::kPeer, std::move(ranks), std::move(cause)};
+}
+
+std::string cameAfterFailure(std::string_view call) {
+  return fmt::format(
+      "{} on the GPU came after a failed call of another group, and may have had that one's output "
+      "as its input",
+      call);
+}
+
 void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
                     Clock::time_point reportedAt) {
   const setup::Roster& roster = health.roster();
   const protocol::HostControl& control = workspace.control();
   const DeviceReport& report = control.report;
+  const std::string name = workspace.usesNccl() ? "a call" : nameOfCall(report);
   std::vector<int> others = ranksIn(workspace.usesProxy() ? 0 : report.peers);
   std::erase(others, roster.rank);
 
@@ -132,11 +147,9 @@ void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
           "two of its GPU calls ran at the same time. Order the launch of a graph with the "
           "communicator's other calls and graphs.");
     case protocol::kEpochFailed:
-      return health.abort(fmt::format(
-          "{} on the GPU came after a failed call of another group, and may have had that one's "
-          "output as its input{}",
-          nameOfCall(report),
-          report.plan.ticket == 0 ? ". A graph must be captured again after a failure" : ""));
+      return health.abort(
+          cameAfterFailure(name) +
+          (report.plan.ticket == 0 ? ". A graph must be captured again after a failure" : ""));
     case protocol::kMismatched:
       if (auto failure = diagnoseMismatch(health, workspace, others, reportedAt)) {
         health.fail(std::move(*failure));
@@ -149,10 +162,7 @@ void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
       const auto dead =
           std::ranges::find_if(others, [&](int rank) { return health.hasDied(rank); });
       if (dead != others.end()) return health.failOnDeath(*dead);
-      return health.fail(
-          {fault::Failure::Kind::kPeer, others,
-           fmt::format("{} left the group, or exited, without its part in {} on the GPU",
-                       roster.identify(others), nameOfCall(report))});
+      return health.fail(leftWithout(roster, others, name));
     }
     case protocol::kStopped:
       // Unless the host's timeout stopped it, the group has failed, or another rank's kernel has a

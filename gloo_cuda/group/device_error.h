@@ -22,4 +22,11 @@ fault::Failure lengthsDiffer(const setup::Roster& roster, int sender, std::size_
 void diagnoseReport(fault::GroupHealth& health, const Workspace& workspace,
                     Clock::time_point reportedAt);
 
+// For ranks that have left, though the call of that name needs them.
+fault::Failure leftWithout(const setup::Roster& roster, std::vector<int> ranks,
+                           std::string_view call);
+
+// Why a rank aborts, if the call of that name was to start in a failed epoch.
+std::string cameAfterFailure(std::string_view call);
+
 }  // namespace wigwag::detail::gpu::group

@@ -57,15 +57,38 @@ std::exception_ptr FailureDomain::error() {
 void FailureDomain::fail(Word epoch, std::exception_ptr error) {
   const MutexLock lock(mutex_);
   if (epoch < failedEpochs()) return;
-  const Word number = insert(std::make_shared<api::CudaStatus>(std::move(error)));
+  failAs(insert(std::make_shared<api::CudaStatus>(std::move(error))), epoch);
+}
+
+void FailureDomain::failAs(Word number, Word epoch) {
   Word none = 0;
   std::atomic_ref(page().causeOf(epoch)).compare_exchange_strong(none, number);
+  storeWord(page().holdOf(epoch), 1);
+}
+
+void FailureDomain::addHolder(const void* holder, NeedsHold needsHold) {
+  const MutexLock lock(holdersMutex_);
+  holders_.emplace(holder, std::move(needsHold));
+}
+
+void FailureDomain::removeHolder(const void* holder) {
+  const MutexLock lock(holdersMutex_);
+  holders_.erase(holder);
+}
+
+// No holder can come to need it after the epoch has failed, since it takes no more of its calls.
+void FailureDomain::clearHoldUnlessNeeded(Word epoch) {
+  if (epoch >= failedEpochs()) return;
+  const MutexLock lock(holdersMutex_);
+  if (std::ranges::none_of(holders_, [&](const auto& holder) { return holder.second(epoch); }))
+    storeWord(page().holdOf(epoch), 0);
 }
 
 void FailureDomain::advanceFrom(Word epoch) {
   const MutexLock lock(mutex_);
   if (epoch != this->epoch() || epoch == failedEpochs()) return;
   storeWord(page().causeOf(epoch + 1), 0);
+  storeWord(page().holdOf(epoch + 1), 0);
   storeWord(page().epoch, epoch + 1);
 }
 

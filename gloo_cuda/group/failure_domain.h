@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -32,6 +33,17 @@ class FailureDomain {
   void advanceFrom(Word epoch);
   bool isIdle() const;
 
+  // For a failure that the host finds in the calls of the group with that number.
+  void failAs(Word number, Word epoch);
+
+  // NCCL's kernels cannot ask whether their input may be a failed call's output. So their stream
+  // waits while the epoch's *hold* is set, as it is from a failure on. A group says whether it
+  // needs that: it does if it has such a call, until its peers know that the call has failed.
+  using NeedsHold = std::function<bool(Word epoch)>;
+  void addHolder(const void* holder, NeedsHold needsHold);
+  void removeHolder(const void* holder);
+  void clearHoldUnlessNeeded(Word epoch);
+
   // Whether `error` has been called since the latest epoch failed.
   bool isReported() const noexcept { return reportedEpochs_ >= failedEpochs(); }
 
@@ -50,6 +62,9 @@ class FailureDomain {
   mutable Mutex mutex_;
   Word lastNumber_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::map<Word, std::shared_ptr<const api::CudaStatus>> members_ WIGWAG_GUARDED_BY(mutex_);
+
+  Mutex holdersMutex_;  // the holders take their own locks under it
+  std::map<const void*, NeedsHold> holders_ WIGWAG_GUARDED_BY(holdersMutex_);
 };
 
 }  // namespace wigwag::detail::gpu::group

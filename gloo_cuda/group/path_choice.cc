@@ -5,7 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
+#include <cstdlib>
+#include <functional>
 #include <set>
 
 namespace wigwag::detail::gpu::group {
@@ -32,28 +33,49 @@ bool sharesGpuWithProcess(std::span<const devices::DeviceInfo> devices,
   });
 }
 
+bool isAnyTimeSliced(std::span<const devices::DeviceInfo> devices) {
+  return std::ranges::any_of(devices, std::bind_front(sharesGpuWithProcess, devices));
+}
+
 }  // namespace
 
 std::string PathChoice::describe() const {
+  if (usesNccl()) return "NCCL";
   constexpr std::array kPaths = {"the direct path", "the fused path", "the proxy path"};
   constexpr std::array kWaits = {"in kernels", "in the stream", "on the host"};
-  return fmt::format("{}{}, and wait {}", usesNccl ? "NCCL and " : "",
-                     kPaths.at(static_cast<std::size_t>(path)),
+  return fmt::format("{}, and wait {}", kPaths.at(static_cast<std::size_t>(path)),
                      kWaits.at(static_cast<std::size_t>(waiting)));
 }
 
-bool wantsNccl(std::span<const devices::DeviceInfo> devices, std::span<const int> hostOf,
-               CudaPath wanted) {
-  if (wanted != CudaPath::kAuto) return wanted == CudaPath::kNccl;
-  std::map<int, std::set<std::array<char, 16>>> gpusOfHost;
+// NCCL blocks a thread in the driver now and then, and with it the other ranks of its process.
+bool wantsNccl(std::span<const devices::DeviceInfo> devices, const Options& options) {
+  if (options.cudaPath != CudaPath::kAuto) return options.cudaPath == CudaPath::kNccl;
+  std::set<std::array<char, 16>> gpus;
   std::set<std::uint64_t> processes;
-  for (std::size_t rank = 0; rank < devices.size(); ++rank) {
-    const devices::DeviceInfo& device = devices[rank];
-    if (!device.canRunNccl || !gpusOfHost[hostOf[rank]].insert(device.gpu).second) return false;
-    // A launch that blocks would keep the shared mutex from the very thread that it waits for.
-    if (!processes.insert(device.process).second) return false;
+  const auto hasItsOwn = [&](const devices::DeviceInfo& device) {
+    return !device.isHost && gpus.insert(device.gpu).second &&
+           processes.insert(device.process).second;
+  };
+  return devices.size() > 1 && options.transport == Transport::kAuto &&
+         std::ranges::all_of(devices, hasItsOwn);
+}
+
+std::string whyNcclIsBarred(const Options& options, bool spansHosts) {
+  if (!spansHosts) return "";
+  if (!options.tlsCertificate.empty()) return "TLS is on, and NCCL does not encrypt";
+  const auto isSet = [](const char* variable) { return std::getenv(variable) != nullptr; };
+  if (options.networkInterface.empty() || isSet("NCCL_SOCKET_IFNAME") ||
+      (isSet("GLOO_SOCKET_IFNAME") && !isSet("WIGWAG_INTERFACE"))) {
+    return "";
   }
-  return gpusOfHost.size() < devices.size();
+  return "WIGWAG_INTERFACE keeps the job to some networks, and NCCL_SOCKET_IFNAME is not set to do "
+         "the same for NCCL";
+}
+
+PathChoice chooseNccl(std::span<const devices::DeviceInfo> devices, int rank) {
+  return {.path = PathChoice::Path::kNccl,
+          .isTimeSliced = isAnyTimeSliced(devices),
+          .ranksInContext = ranksInContextOf(devices, devices[static_cast<std::size_t>(rank)])};
 }
 
 PathChoice choosePath(std::span<const devices::DeviceInfo> devices, std::span<const int> hostOf,
@@ -73,9 +95,7 @@ PathChoice choosePath(std::span<const devices::DeviceInfo> devices, std::span<co
 
   PathChoice choice;
   choice.ranksInContext = ranksInContextOf(devices, own);
-  choice.isTimeSliced = std::ranges::any_of(devices, [&](const devices::DeviceInfo& device) {
-    return sharesGpuWithProcess(devices, device);
-  });
+  choice.isTimeSliced = isAnyTimeSliced(devices);
   if (!kernelsSynchronise) {
     choice.path = PathChoice::Path::kProxy;
   } else if (isOneGpu && (wanted == CudaPath::kAuto || wanted == CudaPath::kDirect)) {

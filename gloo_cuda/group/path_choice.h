@@ -16,6 +16,7 @@ struct PathChoice {
     kDirect,  // the slots lie in the memory of the one GPU
     kFused,   // they lie in pinned memory that the ranks of the one host share
     kProxy,   // they are the rank's own, and its proxy runs the host's collectives on them
+    kNccl,    // there are none, and NCCL moves the data
   };
 
   enum class Waiting : std::uint8_t {
@@ -27,19 +28,23 @@ struct PathChoice {
   Path path = Path::kFused;
   bool isOneContext = false;  // direct, and between threads
   bool isTimeSliced = false;  // some GPU serves several processes, so each barrier is slow
-  bool usesNccl = false;      // for what NCCL can do; the path serves for the rest
 
   // This rank's own.
   Waiting waiting = Waiting::kInKernel;
   int ranksInContext = 1;
 
   bool usesProxy() const { return path == Path::kProxy; }
+  bool usesNccl() const { return path == Path::kNccl; }
   std::string describe() const;
 };
 
-// Whether NCCL is worth loading: `choosePath` would take it if every rank had it.
-bool wantsNccl(std::span<const devices::DeviceInfo> devices, std::span<const int> hostOf,
-               CudaPath wanted);
+// Whether the ranks try NCCL. If that cannot be set up, they take the path of `choosePath`.
+bool wantsNccl(std::span<const devices::DeviceInfo> devices, const Options& options);
+
+// Why this rank must keep its data off NCCL's network. Empty if it need not.
+std::string whyNcclIsBarred(const Options& options, bool spansHosts);
+
+PathChoice chooseNccl(std::span<const devices::DeviceInfo> devices, int rank);
 
 // Throws SetupError if `wanted` is not possible.
 PathChoice choosePath(std::span<const devices::DeviceInfo> devices, std::span<const int> hostOf,

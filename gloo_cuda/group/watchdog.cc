@@ -16,9 +16,10 @@ Clock::duration Watchdog::StallTimer::observe(Word value) {
 }
 
 Watchdog::Watchdog(fault::GroupHealth& health, const Workspace& workspace,
-                   const proxy::Proxy* proxy, nccl::NcclGroup* nccl)
+                   const proxy::Proxy* proxy, nccl::NcclWatch* nccl)
     : health_(health), workspace_(workspace), proxy_(proxy), nccl_(nccl) {
-  for (int other = 0; proxy == nullptr && other < health.roster().size(); ++other) {
+  for (int other = 0; proxy == nullptr && nccl == nullptr && other < health.roster().size();
+       ++other) {
     if (other != health.roster().rank) health.watch(other);
   }
   updateTimeout();
@@ -56,6 +57,7 @@ void Watchdog::watch() noexcept {
     health_.abort(std::current_exception());
   }
   if (!health_.hasFailed()) return;
+  if (nccl_ != nullptr) return nccl_->stop([this] { return sleep(); });
   if (proxy_ != nullptr) {
     // The host decides whether the proxy's call can still finish. No later one will, and the abort
     // tells that to the ranks that would wait for one.
@@ -64,20 +66,19 @@ void Watchdog::watch() noexcept {
     health_.abort("its GPU calls were stopped");
   }
   workspace_.stop(protocol::kStopped);
-  if (nccl_ != nullptr) nccl_->abort();
 }
 
 void Watchdog::poll() {
-  const Word departed = departures();
-  if (departed != 0) storeWord(workspace_.control().departed, departed);
-  watchGates(departed != 0);
-  callTimes_.poll();
-
-  if (const protocol::DeviceError error = workspace_.error(); error != protocol::kNoError) {
-    diagnoseReport(health_, workspace_, Clock::now() - report_.observe(error));
-  } else if (nccl_ != nullptr) {
-    watchNccl();
+  if (nccl_ != nullptr) {
+    nccl_->poll();
+  } else {
+    const Word departed = departures();
+    if (departed != 0) storeWord(workspace_.control().departed, departed);
+    watchGates(departed != 0);
+    callTimes_.poll();
   }
+  if (const protocol::DeviceError error = workspace_.error(); error != protocol::kNoError)
+    diagnoseReport(health_, workspace_, Clock::now() - report_.observe(error));
 }
 
 Word Watchdog::departures() const {
@@ -98,26 +99,6 @@ void Watchdog::watchGates(bool hasDepartures) {
     if (closed > timeout) workspace_.stop(protocol::kTimedOut);
     if (closed > timing::kGpuDepartureGrace && hasDepartures) storeWord(control.gates[end], 0);
   }
-}
-
-// Between calls NCCL's errors do no harm, and it has one whenever a rank has left. A call ends
-// with a barrier, so one that a dead member had finished does not keep the stream for long.
-void Watchdog::watchNccl() {
-  const Word call = loadWord(workspace_.control().ncclCall);
-  const std::string error = call != 0 ? nccl_->error() : "";
-  const std::vector<int> dead = health_.deadRanks();
-  const auto member = std::ranges::find_first_of(dead, nccl_->members());
-  const bool isStuck =
-      ncclCallAfterDeath_.observe(member != dead.end() ? call : 0) > timing::kGpuDepartureGrace;
-  // NCCL's error names no rank. Like a broken link it mostly means a death, so it becomes the
-  // failure only if the group has found none by the time that a diagnosis would give up.
-  const bool isUnexplained = ncclError_.observe(error.size()) > timing::kAnswerTime;
-  if (member != dead.end() && (isStuck || isUnexplained)) return health_.failOnDeath(*member);
-  if (isUnexplained) return health_.abort("NCCL failed: " + error);
-  if (ncclCall_.observe(call) <= std::min(health_.timeout(), timing::kForever)) return;
-  std::vector<int> others = nccl_->members();
-  if (others.size() > 1) std::erase(others, health_.roster().rank);
-  health_.suspectTimeout(fault::kNever, std::move(others), "finished the call in NCCL");
 }
 
 }  // namespace wigwag::detail::gpu::group

@@ -7,20 +7,19 @@
 #include "core/mutex.h"
 #include "gloo_cuda/group/call_time_reader.h"
 #include "gloo_cuda/group/workspace.h"
-#include "gloo_cuda/nccl/nccl_group.h"
+#include "gloo_cuda/nccl/nccl_watch.h"
 #include "gloo_cuda/proxy/proxy.h"
 
 namespace wigwag::detail::gpu::group {
 
 // The thread that passes failures between a rank's kernels and its GroupHealth, in both directions,
 // and gives a deadline to the waits that have none. It also takes the kernels' times to the job's
-// status. It calls CUDA only to abort NCCL, after it has
-// released every other wait.
+// status. It never calls CUDA.
 class Watchdog {
  public:
   // `proxy` and `nccl` may be null.
   Watchdog(fault::GroupHealth& health, const Workspace& workspace, const proxy::Proxy* proxy,
-           nccl::NcclGroup* nccl);
+           nccl::NcclWatch* nccl);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -43,19 +42,15 @@ class Watchdog {
   bool sleep();  // false once the watchdog is closing
   void poll();
   void watchGates(bool hasDepartures);
-  void watchNccl();
   Word departures() const;
 
   fault::GroupHealth& health_;
   const Workspace& workspace_;
   const proxy::Proxy* const proxy_;
-  nccl::NcclGroup* const nccl_;
+  nccl::NcclWatch* const nccl_;
 
   CallTimeReader callTimes_{health_, workspace_.control()};
   std::array<StallTimer, protocol::kEnds> gates_;
-  StallTimer ncclCall_;
-  StallTimer ncclCallAfterDeath_;
-  StallTimer ncclError_;
   StallTimer report_;
 
   Mutex mutex_;

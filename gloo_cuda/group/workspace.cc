@@ -35,15 +35,22 @@ std::size_t controlBytes(int peers) {
 
 Workspace::Workspace(Communicator& ranks, devices::Device& device,
                      std::span<const devices::DeviceInfo> devices, const PathChoice& choice) {
-  const bool usesProxy = choice.usesProxy();
   onDevice_.rank = ranks.rank();
   onDevice_.size = ranks.size();
+  if (choice.usesNccl()) {
+    onAllRanks(ranks, [&] {
+      layOutForNccl(ranks, device);
+      return std::string();
+    });
+    return;
+  }
+  const bool usesProxy = choice.usesProxy();
   onDevice_.self = usesProxy ? protocol::kKernelPeer : ranks.rank();
   onDevice_.peers = usesProxy ? 2 : ranks.size();
   onDevice_.isOneContext = choice.isOneContext;
   onDevice_.isOnHost = choice.path != PathChoice::Path::kDirect;
 
-  const bool needsScratch = choice.usesNccl || device.info().gpusInProcess > 1;
+  const bool needsScratch = device.info().gpusInProcess > 1;
   agreeOnSlots(ranks, choice, needsScratch);
   onHost_ = onDevice_;
   onAllRanks(ranks, [&] {
@@ -75,7 +82,7 @@ Workspace::~Workspace() {
 // Where processes take turns on a GPU, each slice costs a turn, so the slots are large. Later
 // groups take ever smaller parts of the budget.
 void Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choice, bool needsScratch) {
-  const std::size_t preferred = (choice.isTimeSliced && !choice.usesNccl ? 16 : 4) * kMebibyte;
+  const std::size_t preferred = (choice.isTimeSliced ? 16 : 4) * kMebibyte;
   const std::size_t least = std::max<std::size_t>(4 * kPageBytes, 1024 * ranks.size());
   const std::vector<std::string> offers = onAllRanks(ranks, [&] {
     MemoryBudget& budget = communicator::Group::of(ranks).budget();
@@ -83,9 +90,7 @@ void Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choice, bool
     const std::size_t slot = grants_.front().bytes();
     grants_.push_back(budget.grant(slot, slot, 1));
     if (needsScratch) grants_.push_back(budget.grant(std::min(slot, 4 * kMebibyte), least, 4));
-    std::size_t offer = slot;
-    if (choice.usesNccl) offer = std::min(offer, grants_.back().bytes());  // all cut it alike
-    return WireWriter().put(offer).bytes();
+    return WireWriter().put(slot).bytes();
   });
   std::size_t slot = preferred;
   for (const std::string& offer : offers) {
@@ -103,6 +108,17 @@ void Workspace::allocateOwn(devices::Device& device, bool needsScratch) {
   onDevice_.counters = reinterpret_cast<protocol::Counters*>(memory);
   onDevice_.table = reinterpret_cast<Word*>(memory + sizeof(protocol::Counters));
   scratch_ = {memory + head, scratchBytes};
+}
+
+void Workspace::layOutForNccl(Communicator& ranks, devices::Device& device) {
+  grants_.push_back(
+      communicator::Group::of(ranks).budget().grant(kMebibyte / 4, 4 * kPageBytes, 16));
+  onHost_ = onDevice_;
+  allocateOwn(device, /*needsScratch=*/true);
+  hostBlock_ = ownerOf(os::SharedMemory(os::SharedMemory::createFile(controlBytes(1))));
+  onHost_.controls = reinterpret_cast<protocol::HostControl*>(hostBlock_.get());
+  onDevice_.controls = reinterpret_cast<protocol::HostControl*>(
+      held_.emplace_back(device.pin(hostBlock_, controlBytes(1))).get());
 }
 
 void Workspace::layOutForProxy(devices::Device& device) {

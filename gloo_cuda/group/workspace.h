@@ -30,6 +30,7 @@ class Workspace {
   protocol::HostControl& control() const { return onHost_.control(); }
 
   bool usesProxy() const { return onHost_.proxyTable != nullptr; }
+  bool usesNccl() const { return onHost_.slotBytes == 0; }
 
   // Device memory for data on its way from NCCL or another GPU. Empty where neither can happen.
   std::span<std::byte> scratch() const { return scratch_; }
@@ -48,6 +49,7 @@ class Workspace {
  private:
   void agreeOnSlots(Communicator& ranks, const PathChoice& choice, bool needsScratch);
   void allocateOwn(devices::Device& device, bool needsScratch);
+  void layOutForNccl(Communicator& ranks, devices::Device& device);
   void layOutForProxy(devices::Device& device);
   void layOutOnHost(Communicator& ranks, devices::Device& device, bool holdsAreas);
   void layOutOnGpu(Communicator& ranks, devices::Device& device,

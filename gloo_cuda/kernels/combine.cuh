@@ -14,6 +14,12 @@ namespace wigwag::detail::gpu::kernels {
 
 // The buffers of one pass, in shared memory.
 struct Operands {
+  // Those that are too many to be listed go on at the spacing of the first two.
+  __device__ const std::byte* source(int index) const {
+    if (index < protocol::kMaxSources) return sources[index];
+    return sources[0] + index * (sources[1] - sources[0]);
+  }
+
   const std::byte* sources[protocol::kMaxSources];
   std::byte* targets[protocol::kMaxSources];
 };
@@ -199,7 +205,7 @@ __device__ __forceinline__ void combineAnyPacks(const Operands& buffers, const A
 #pragma unroll 1
     for (int source = 0; source <= how.sources; ++source) {
       const Pack pack = ahead;
-      if (source < how.sources) ahead = loadPack(buffers.sources[source], at, bytes);
+      if (source < how.sources) ahead = loadPack(buffers.source(source), at, bytes);
       if (source == 0) continue;
       const Lanes next(how.type, pack);
       source == 1 ? void(result = next) : result.absorb(next, how);
@@ -214,13 +220,14 @@ __device__ __forceinline__ void combineAnyPacks(const Operands& buffers, const A
 
 inline __device__ __noinline__ void combinePacks(const Operands& buffers, Arithmetic how,
                                                  std::size_t bytes) {
+  const bool areListed = how.sources <= protocol::kMaxSources;
   unsigned misalignment = 0;
 #pragma unroll 1
-  for (int i = 0; i < how.sources; ++i) misalignment |= misalignmentOf(buffers.sources[i]);
+  for (int i = 0; areListed && i < how.sources; ++i) misalignment |= misalignmentOf(buffers.sources[i]);
 #pragma unroll 1
   for (int i = 0; i < how.targets; ++i) misalignment |= misalignmentOf(buffers.targets[i]);
 
-  if (misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1) {
+  if (areListed && misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1) {
     if (how.type == DataType::kFloat32) return sumAligned<Native<float>>(buffers, how, bytes);
     if (how.type == DataType::kBFloat16) return sumAligned<BrainFloat>(buffers, how, bytes);
     if (how.type == DataType::kFloat16) return sumAligned<Half>(buffers, how, bytes);

@@ -13,6 +13,7 @@
 namespace wigwag::detail::gpu::launch {
 namespace {
 
+using enum devices::WordOperation::Kind;
 using Kind = KernelLaunch::Kind;
 using Waiting = group::PathChoice::Waiting;
 
@@ -111,7 +112,8 @@ bool KernelLauncher::isIdle() const { return loadWord(workspace_.control().ticke
 
 void KernelLauncher::await(Word ticket, devices::Stream stream) const {
   if (loadWord(workspace_.control().ticket) >= ticket) return;
-  device_.awaitAtLeast(&workspace_.onDevice().control().ticket, ticket, stream);
+  const devices::WordOperation wait{kAwaitAtLeast, &workspace_.onDevice().control().ticket, ticket};
+  device_.runOnWords({&wait, 1}, stream);
 }
 
 void KernelLauncher::setTable(std::span<const Word> words) {
@@ -127,8 +129,27 @@ void KernelLauncher::copy(void* to, const void* from, std::size_t bytes) {
   device_.copy(to, from, bytes, stream_);
 }
 
+void KernelLauncher::runOnWords(std::initializer_list<devices::WordOperation> operations) {
+  device_.runOnWords(operations, stream_);
+}
+
+void KernelLauncher::runOnWordsAndEnd(devices::WordOperation first, devices::WordOperation second) {
+  runOnWords({first, second, {kWrite, &workspace_.onDevice().control().ticket, tickets_ + 1}});
+  ++tickets_;
+}
+
 void KernelLauncher::run(const KernelPlan& plan) {
   KernelLaunch launch{.plan = plan, .at = workspace_.onDevice()};
+  submit(launch);
+}
+
+void KernelLauncher::runRegardless(const KernelPlan& plan) {
+  KernelLaunch launch{.plan = plan, .at = workspace_.onDevice()};
+  launch.at.domain = nullptr;
+  submit(launch);
+}
+
+void KernelLauncher::submit(KernelLaunch& launch) {
   launch.plan.serial = ++serials_;
   if (state_.capture == 0) launch.plan.ticket = tickets_ + 1;
   launch.plan.epoch = epoch_;
@@ -172,7 +193,7 @@ void KernelLauncher::runGated(KernelLaunch& launch) {
       if (waitsOnHost(state_)) {
         waitOnHost(launch, end);
       } else {
-        device_.awaitZero(&launch.at.control().gates[end], stream_);
+        runOnWords({{kAwaitEqual, &launch.at.control().gates[end], 0}});
       }
     }
   }

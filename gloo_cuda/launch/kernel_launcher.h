@@ -26,9 +26,9 @@ class KernelLauncher {
   // Throws ArgumentError if a call cannot go on `stream`. Enqueues nothing.
   devices::StreamState admit(devices::Stream stream) const;
 
-  // What `work` enqueues through the four functions below is one call with `peers`, in that `epoch`
+  // What `work` enqueues through the functions below is one call with `peers`, in that `epoch`
   // of the failure domain. It follows the call before it. The last of it that touches the workspace
-  // must be a plan.
+  // must be a plan, or `runOnWordsAndEnd`.
   template <class Work>
   void call(devices::Stream stream, const devices::StreamState& state, LaunchSequencer::Peers peers,
             Word epoch, const Work& work) {
@@ -41,11 +41,21 @@ class KernelLauncher {
   }
 
   void run(const KernelPlan& plan);
+  // For a step of a call that peers may have been told has begun. No failure elsewhere in the
+  // domain makes it leave its work undone.
+  void runRegardless(const KernelPlan& plan);
+  // Not in a capture. The second also gives the call a ticket.
+  void runOnWords(std::initializer_list<devices::WordOperation> operations);
+  void runOnWordsAndEnd(devices::WordOperation first, devices::WordOperation second);
   void setTable(std::span<const Word> words);
   void setBounds(Counts counts, std::size_t elementSize);  // of uneven parts, in the table
   void copy(void* to, const void* from, std::size_t bytes);
 
+  // Of the call that is being enqueued. The capture is 0 outside one.
   devices::Stream stream() const { return stream_; }
+  std::uint64_t capture() const { return state_.capture; }
+  Word epoch() const { return epoch_; }
+
   bool isNewCapture(const devices::StreamState& state) const {
     return state.capture != 0 && state.capture != capture_;
   }
@@ -63,6 +73,7 @@ class KernelLauncher {
   void begin(devices::Stream stream, const devices::StreamState& state, bool claimsQueue);
   void end();
   bool waitsOnHost(const devices::StreamState& state) const;
+  void submit(KernelLaunch& launch);
   void runSpinning(KernelLaunch& launch);
   void runGated(KernelLaunch& launch);
   void launchPhase(KernelLaunch launch, bool spins);

@@ -92,6 +92,7 @@ KernelPlan Planner::barrierFor(const call::Call& call) const {
 }
 
 void Planner::chooseAlgorithm(KernelPlan& plan) const {
+  if (choice_.usesNccl()) return;
   if (choice_.usesProxy()) return cutFor(KernelAlgorithm::kProxyCollective, plan, limits_);
   if (prefersZeroCopy(plan)) return cutFor(KernelAlgorithm::kZeroCopy, plan, limits_);
   if (prefersTwoShot(plan)) return cutFor(KernelAlgorithm::kTwoShot, plan, limits_);
@@ -130,6 +131,7 @@ KernelPlan Planner::message(Outgoing out, Incoming in) const {
                   .destination = out.peer,
                   .source = in.peer,
                   .isCounted = false};
+  if (choice_.usesNccl()) return plan;
   cutFor(choice_.usesProxy() ? KernelAlgorithm::kProxyMessage : KernelAlgorithm::kMessage, plan,
          limits_);
   return plan;

@@ -26,7 +26,8 @@ class Planner {
  public:
   Planner(const group::PathChoice& choice, const protocol::Addresses& at);
 
-  // Any collective but alltoallv. An average divides by `contributions`.
+  // An average divides by `contributions`. On the NCCL path the plan only describes the call, and
+  // elsewhere it cannot be an alltoallv.
   KernelPlan collective(const call::Call& call, double contributions) const;
 
   // A barrier at which the ranks compare `call`, for one whose data moves in other plans.

@@ -1,210 +1,133 @@
 #include "gloo_cuda/nccl/nccl_path.h"
 
-#include <wigwag/cuda/platform.h>
-#include <wigwag/error.h>
+#include <utility>
 
-#include <algorithm>
-
-#include "gloo_cuda/tracing.h"
+#include "communicator/group.h"
 
 namespace wigwag::detail::gpu::nccl {
-namespace {
 
-// Long enough that a further launch of NCCL costs little beside it.
-constexpr std::size_t kNcclSliceBytes = 64 << 20;
-
-NcclCall ncclCallOf(const KernelPlan& plan) {
-  const call::Signature& signature = plan.signature;
-  const DataType type = plan.reduces ? signature.type : DataType::kUInt8;
-  return {signature.collective, plan.input, plan.output, plan.partBytes / sizeOf(type),
-          signature.root,       type,       signature.op};
-}
-
-bool isBroadcast(const KernelPlan& plan) {
-  return plan.signature.collective == Collective::kBroadcast;
-}
-
-int placeOf(int rank, const std::vector<int>& members) {
-  return static_cast<int>(std::ranges::find(members, rank) - members.begin());
-}
-
-}  // namespace
-
-NcclPath::NcclPath(NcclGroup& nccl, launch::KernelLauncher& launcher,
-                   const launch::Planner& planner, const group::Workspace& workspace,
-                   const cost::Topology& topology, int ordinal)
-    : nccl_(nccl),
+NcclPath::NcclPath(Communicator& ranks, std::unique_ptr<NcclCommunicator> nccl,
+                   devices::Device& device, launch::KernelLauncher& launcher,
+                   const group::Workspace& workspace, group::FailureDomain* domain,
+                   std::function<void()> interruptCheck)
+    : health_(communicator::Group::of(ranks).health()),
+      isReproducible_(communicator::Group::of(ranks).topology().reproducible),
+      nccl_(std::move(nccl)),
+      device_(device),
       launcher_(launcher),
-      planner_(planner),
-      scratch_(workspace.scratch()),
-      topology_(topology),
-      rank_(workspace.onHost().rank),
-      size_(workspace.onHost().size),
-      usesProxy_(workspace.usesProxy()),
-      ordinal_(ordinal) {}
+      workspace_(workspace),
+      interruptCheck_(std::move(interruptCheck)),
+      verifier_(ranks, workspace, domain),
+      watch_(health_, workspace, verifier_, *nccl_) {}
 
-bool NcclPath::mayReduce(const KernelPlan& plan) const {
-  // NCCL's average would divide by the ranks, and not by their replicas.
-  return !topology_.reproducible && !plan.isUneven &&
-         nccl_.reduces(plan.signature.type, plan.signature.op) &&
-         (plan.signature.op != ReduceOp::kAverage || usesProxy_ || plan.contributions == size_);
-}
-
-bool NcclPath::serves(const KernelPlan& plan) const {
-  if (plan.partBytes == 0 || plan.premultiplies()) return false;
-  return !usesProxy_ || isBroadcast(plan) || (plan.isAllreduce() && mayReduce(plan));
-}
-
-void NcclPath::requireAligned(const KernelPlan& plan) const {
-  const Word addresses = reinterpret_cast<Word>(plan.input) | reinterpret_cast<Word>(plan.output);
-  if (addresses % sizeOf(plan.signature.type) != 0 && plan.reduces && serves(plan) &&
-      mayReduce(plan)) {
-    throw ArgumentError(
-        "NCCL reduces only buffers that are aligned for their type. Align them, or set "
-        "WIGWAG_CUDA_PATH=host.");
+void NcclPath::runCollectives(std::span<const PlannedCall> calls) {
+  const auto posted = std::make_shared<PostedCall>();
+  posted->name = detail::nameOf(calls.front().plan.signature.collective);
+  for (const PlannedCall& planned : calls) {
+    const call::Call& call = *planned.call;
+    PostedCall::Collective& collective =
+        posted->collectives.emplace_back(PostedCall::Collective{call.signature});
+    if (!traitsOf(call.signature.collective).hasOwnCounts) continue;
+    collective.counts.assign(call.counts.begin(), call.counts.end());
+    collective.outputCounts.assign(call.outputCounts.begin(), call.outputCounts.end());
   }
+  run(
+      posted, [&](NcclCalls& nccl) { nccl.runCollectives(calls); },
+      [&](const auto& poison) {
+        for (const PlannedCall& planned : calls) poison(planned.plan, planned.layout);
+      });
 }
 
-void NcclPath::run(const call::Call& call, const KernelPlan& plan, std::span<const Word> layout) {
-  KernelPlan barrier = planner_.barrierFor(call);
-  barrier.ncclPhase = protocol::NcclPhase::kBegins;
-  barrier.isCounted = false;
-  launcher_.run(barrier);
-  const bool takesArrays = plan.isAllreduce() || isBroadcast(plan);
-  takesArrays ? runInSlices(call, plan, layout) : runWhole(call, plan);
-  barrier.ncclPhase = protocol::NcclPhase::kEnds;
-  barrier.isCounted = true;
-  launcher_.run(barrier);
-}
-
-// NCCL takes only contiguous buffers, so a strided array is packed a slice at a time. Every rank
-// cuts the call alike, since none knows the others' layouts.
-void NcclPath::runInSlices(const call::Call& call, const KernelPlan& plan,
+void NcclPath::runMessages(std::string_view name, std::span<const KernelPlan> plans,
                            std::span<const Word> layout) {
-  const bool isPacked = !layout.empty();
-  const bool changes = plan.reduces || !plan.hasInput(rank_);
-  const std::size_t most =
-      std::min(plan.partBytes, kNcclSliceBytes / call.elementSize * call.elementSize);
-  const CudaStreamBuffer staging =
-      isPacked ? CudaPlatform::get().allocateOnStream(ordinal_, most, launcher_.stream())
-               : CudaStreamBuffer();
-  auto* const packed = static_cast<std::byte*>(staging.data());
+  const auto posted = std::make_shared<PostedCall>();
+  posted->name = name;
+  for (const KernelPlan& plan : plans) {
+    if (plan.destination != protocol::kNoPeer)
+      posted->sends.push_back({plan.destination, plan.sendBytes});
+    if (plan.source != protocol::kNoPeer)
+      posted->receives.push_back({plan.source, plan.receiveBytes});
+  }
+  if (posted->sends.empty() && posted->receives.empty()) {
+    for (const KernelPlan& plan : plans) launcher_.run(plan);
+    return;
+  }
+  run(
+      posted, [&](NcclCalls& nccl) { nccl.runMessages(plans, layout); },
+      [&](const auto& poison) {
+        for (const KernelPlan& plan : plans) poison(plan, layout);
+      });
+}
 
-  for (std::size_t start = 0; start < plan.partBytes; start += most) {
-    const std::size_t bytes = std::min(plan.partBytes - start, most);
-    call::Call slice = call;
-    slice.signature.count = bytes / call.elementSize;
-    slice.output = isPacked ? packed : call.output + start;
-    if (plan.hasInput(rank_)) {
-      slice.input = isPacked ? packed : call.input + start;
-      if (isPacked) launcher_.run(launch::Planner::local({}, call.input + start, packed, bytes));
+template <class Work, class ForEachOutput>
+void NcclPath::run(const std::shared_ptr<PostedCall>& call, const Work& work,
+                   const ForEachOutput& forEachOutput) {
+  call->epoch = launcher_.epoch();
+  std::exception_ptr error;
+  if (launcher_.capture() != 0 || verifier_.expectsDoorbell()) {
+    KernelPlan boundary{.stamp = verifier_.prepareDoorbell(call, launcher_.capture()),
+                        .algorithm = protocol::KernelAlgorithm::kNcclBegin};
+    launcher_.run(boundary);
+    error = launch(*call, work);
+    // The first of these waits. After a failure, each poisons an output.
+    boundary.algorithm = protocol::KernelAlgorithm::kNcclEnd;
+    forEachOutput([&](const KernelPlan& plan, std::span<const Word> layout) {
+      KernelPlan closing = plan;
+      closing.algorithm = std::exchange(boundary.algorithm, protocol::KernelAlgorithm::kLocal);
+      closing.partBytes = closing.slices = closing.barriers = 0;
+      closing.custom = nullptr;
+      launcher_.setTable(layout);
+      launcher_.run(closing);
+    });
+  } else if (const Word number = verifier_.post(call); number != 0) {
+    using enum devices::WordOperation::Kind;
+    const protocol::Addresses& at = workspace_.onDevice();
+    const protocol::NcclProgress& progress = at.control().nccl;
+    const devices::WordOperation begin{kWrite, &progress.begun, number};
+    at.domain != nullptr
+        ? launcher_.runOnWords({{kAwaitEqual, &at.domain->holdOf(call->epoch), 0}, begin})
+        : launcher_.runOnWords({begin});
+    error = launch(*call, work);
+    launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
+                               {kWrite, &progress.ended, number});
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+// It gives an error and does not throw it, since the stream must get the end of the call all the
+// same.
+std::exception_ptr NcclPath::launch(PostedCall& call,
+                                    const std::function<void(NcclCalls&)>& work) noexcept {
+  const bool isCaptured = launcher_.capture() != 0;
+  const Clock::time_point began = Clock::now();
+  std::exception_ptr error;
+  const auto whileWaiting = [&] {
+    try {
+      // NCCL may connect during a capture, when the verifier has no call to watch.
+      if (isCaptured) watchStalledCall(health_, call, fault::kNever, Clock::now() - began);
+      if (!error) interruptCheck_();
+    } catch (...) {
+      error = std::current_exception();
+      health_.abort(error);
     }
-    runWhole(slice, planner_.collective(slice, plan.contributions));
-    launcher_.setTable(layout);  // our own reduction may have used it
-    if (isPacked && changes)
-      launcher_.run(launch::Planner::local({}, packed, call.output + start, bytes));
-  }
-}
-
-void NcclPath::runWhole(const call::Call& call, const KernelPlan& plan) {
-  if (plan.isUneven) {
-    launch::boundsOf(call.counts, call.elementSize, bounds_);
-  } else {
-    bounds_.clear();
-    for (int part = 0; part <= size_; ++part) bounds_.push_back(part * plan.partBytes);
-  }
-  usesProxy_ ? runAcrossHosts(plan) : runOnOneHost(plan);
-}
-
-// Only each host's first rank, its leader, uses the network, so
-// the data crosses the network once for each host.
-void NcclPath::runAcrossHosts(const KernelPlan& plan) {
-  const std::vector<int>& members = nccl_.members();
-  const std::vector<int>& hostOf = topology_.hostOf;
-  const int root = plan.signature.root;
-  const devices::Stream stream = launcher_.stream();
-  KernelPlan between = plan;
-  between.input = plan.output;
-  between.isAmongLeaders = true;
-  between.isCounted = false;
-
-  const auto broadcastOnHost = [&](const void* input, int from) {
-    nccl_.run({Collective::kBroadcast, input, plan.output, plan.partBytes, from}, stream);
   };
-  const bool hasRootHere = isBroadcast(plan) && hostOf[root] == hostOf[rank_];
-  if (plan.reduces) {
-    NcclCall toLeader = ncclCallOf(plan);
-    toLeader.collective = Collective::kReduce;
-    toLeader.root = 0;
-    if (toLeader.op == ReduceOp::kAverage) toLeader.op = ReduceOp::kSum;
-    nccl_.run(toLeader, stream);
-  } else {
-    between.signature.root = placeOf(hostOf[root], hostOf);
-    if (hasRootHere) broadcastOnHost(plan.input, placeOf(root, members));
+  bool isLaunched = true;
+  const NcclCalls::Launch launchGroup =
+      [&](const std::function<void(NcclCommunicator::Group&)>& enqueue) {
+        device_.lendStream(launcher_.stream(), [&](devices::Stream stream) {
+          isLaunched =
+              isLaunched && nccl_->launch(stream, isCaptured, enqueue, std::cref(whileWaiting));
+        });
+      };
+  try {
+    NcclCalls calls(device_, launcher_, workspace_, isReproducible_, launchGroup);
+    work(calls);
+    call.isLaunched = isLaunched;
+  } catch (...) {
+    error = std::current_exception();
+    health_.abort(error);
   }
-  if (rank_ == members.front()) launcher_.run(between);
-  if (!hasRootHere) broadcastOnHost(plan.output, 0);
-}
-
-void NcclPath::runOnOneHost(const KernelPlan& plan) {
-  if (plan.reduces && !mayReduce(plan)) return reduceWithOwnKernels(plan);
-  if (plan.isUneven || !nccl_.run(ncclCallOf(plan), launcher_.stream())) moveParts(plan);
-}
-
-// The address means something only on the sender.
-launch::Outgoing NcclPath::partFor(const KernelPlan& plan, int sender, int receiver,
-                                   std::size_t index, std::size_t sliceBytes) const {
-  if (!plan.hasInput(sender) || !plan.hasOutput(receiver)) return {};
-  const int part = plan.inputHasParts ? receiver : sender;
-  const auto [start, bytes] =
-      schedule::Extent{0, bounds_[part + 1] - bounds_[part]}.slice(index, sliceBytes);
-  if (sender != rank_ || bytes == 0) return {nullptr, bytes, receiver};
-  return {plan.input + (plan.inputHasParts ? bounds_[receiver] : 0) + start, bytes, receiver};
-}
-
-void NcclPath::moveParts(const KernelPlan& plan) {
-  sends_.clear();
-  receives_.clear();
-  for (int peer = 0; peer < size_; ++peer) {
-    const launch::Outgoing out = partFor(plan, rank_, peer, 0, plan.partBytes);
-    const std::size_t bytes = partFor(plan, peer, rank_, 0, plan.partBytes).bytes;
-    std::byte* const to =
-        bytes > 0 ? plan.output + (plan.outputHasParts ? bounds_[peer] : 0) : nullptr;
-    if (peer == rank_) {
-      launcher_.copy(to, out.data, bytes);
-      continue;
-    }
-    if (out.bytes > 0) sends_.push_back(out);
-    if (bytes > 0) receives_.push_back({to, bytes, peer});
-  }
-  nccl_.exchange(sends_, receives_, launcher_.stream());
-}
-
-// NCCL brings a slice of each rank's contribution into the scratch memory, and a kernel folds them
-// in rank order.
-void NcclPath::reduceWithOwnKernels(const KernelPlan& plan) {
-  const std::size_t sliceBytes =
-      schedule::DeviceSlicing{plan.elementSize}.aligned(scratch_.size() / size_);
-  for (std::size_t index = 0; index * sliceBytes < plan.partBytes; ++index) {
-    const TraceRange range("slice");
-    const launch::Outgoing own = partFor(plan, rank_, rank_, index, sliceBytes);
-    sends_.clear();
-    receives_.clear();
-    sources_.clear();
-    for (int peer = 0; peer < size_; ++peer) {
-      std::byte* const staging = scratch_.data() + peer * sliceBytes;
-      sources_.push_back(reinterpret_cast<Word>(peer == rank_ ? own.data : staging));
-      if (peer == rank_) continue;
-      const launch::Outgoing out = partFor(plan, rank_, peer, index, sliceBytes);
-      if (out.bytes > 0) sends_.push_back(out);
-      if (own.bytes > 0) receives_.push_back({staging, own.bytes, peer});
-    }
-    nccl_.exchange(sends_, receives_, launcher_.stream());
-    if (own.bytes == 0) continue;
-    launcher_.setTable(sources_);
-    launcher_.run(launch::Planner::fold(plan, size_, plan.contributions,
-                                        plan.output + index * sliceBytes, own.bytes));
-  }
+  return error;
 }
 
 }  // namespace wigwag::detail::gpu::nccl

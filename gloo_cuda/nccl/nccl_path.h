@@ -1,60 +1,64 @@
 #pragma once
 
-#include <vector>
+// The NCCL path: one communicator of NCCL's spans the group, and a call is one group of NCCL's
+// calls.
+//
+// NCCL compares no calls, has no deadline, and ends as if all were well when it is revoked. Wigwag
+// adds those things off the stream:
+//
+// 1. The caller *posts* the call to the CallVerifier, whose thread compares it with the other
+// ranks'.
+//    Hosts run ahead of their GPUs, so as a rule that is over before the GPU comes to the call.
+// 2. Behind NCCL's kernel, the stream waits for the pinned word that says how many calls are
+// verified.
+//    It also writes which call has begun, and which has ended. None of that takes a kernel.
+// 3. On a failure, each rank marks its unfinished calls as failed before it lets their streams go.
+// NCCL
+//    is revoked only once all ranks have done so (NcclWatch).
+//
+// The host does not see a graph's replays. So while a graph holds calls, two kernels do the posting
+// and the waiting, for the rank's other calls too (protocol/nccl_boundary.h).
 
-#include "algorithms/cost/selection.h"
-#include "gloo_cuda/launch/kernel_launcher.h"
-#include "gloo_cuda/launch/planner.h"
-#include "gloo_cuda/nccl/nccl_group.h"
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "gloo_cuda/nccl/call_verifier.h"
+#include "gloo_cuda/nccl/nccl_calls.h"
+#include "gloo_cuda/nccl/nccl_watch.h"
 
 namespace wigwag::detail::gpu::nccl {
 
-// Collectives with NCCL on the leg between the GPUs of a host.
-//
-// NCCL compares no calls, and ends as if all were well when it is aborted. So it runs between two
-// barriers of ours: the first compares the calls, and a rank passes the second only if no rank has
-// failed.
 class NcclPath {
  public:
-  NcclPath(NcclGroup& nccl, launch::KernelLauncher& launcher, const launch::Planner& planner,
-           const group::Workspace& workspace, const cost::Topology& topology, int ordinal);
+  // `domain` may be null. If `interruptCheck` throws, it has failed the group.
+  NcclPath(Communicator& ranks, std::unique_ptr<NcclCommunicator> nccl, devices::Device& device,
+           launch::KernelLauncher& launcher, const group::Workspace& workspace,
+           group::FailureDomain* domain, std::function<void()> interruptCheck);
 
-  // The same answer on all ranks. Other calls go through the host.
-  bool serves(const KernelPlan& plan) const;
+  // Each is all of one call of the launcher's.
+  void runCollectives(std::span<const PlannedCall> calls);
+  void runMessages(std::string_view name, std::span<const KernelPlan> plans,
+                   std::span<const Word> layout);
 
-  // Throws ArgumentError for buffers on which NCCL's kernels would fault.
-  void requireAligned(const KernelPlan& plan) const;
-
-  // `layout` is that of a strided array, which the table holds already, or empty.
-  void run(const call::Call& call, const KernelPlan& plan, std::span<const Word> layout);
+  CallVerifier& verifier() { return verifier_; }
+  NcclWatch& watch() { return watch_; }
 
  private:
-  bool mayReduce(const KernelPlan& plan) const;
-  void runInSlices(const call::Call& call, const KernelPlan& plan, std::span<const Word> layout);
-  void runWhole(const call::Call& call, const KernelPlan& plan);
-  void runAcrossHosts(const KernelPlan& plan);
-  void runOnOneHost(const KernelPlan& plan);
-  void moveParts(const KernelPlan& plan);
-  void reduceWithOwnKernels(const KernelPlan& plan);
+  template <class Work, class ForEachOutput>
+  void run(const std::shared_ptr<PostedCall>& call, const Work& work,
+           const ForEachOutput& forEachOutput);
+  std::exception_ptr launch(PostedCall& call, const std::function<void(NcclCalls&)>& work) noexcept;
 
-  // Slice `index` of what `sender` has for `receiver`.
-  launch::Outgoing partFor(const KernelPlan& plan, int sender, int receiver, std::size_t index,
-                           std::size_t sliceBytes) const;
-
-  NcclGroup& nccl_;
+  fault::GroupHealth& health_;
+  const bool isReproducible_;
+  const std::unique_ptr<NcclCommunicator> nccl_;
+  devices::Device& device_;
   launch::KernelLauncher& launcher_;
-  const launch::Planner& planner_;
-  const std::span<std::byte> scratch_;
-  const cost::Topology& topology_;
-  const int rank_;
-  const int size_;
-  const bool usesProxy_;
-  const int ordinal_;
-
-  std::vector<Word> bounds_;
-  std::vector<Word> sources_;
-  std::vector<launch::Outgoing> sends_;
-  std::vector<launch::Incoming> receives_;
+  const group::Workspace& workspace_;
+  const std::function<void()> interruptCheck_;
+  CallVerifier verifier_;
+  NcclWatch watch_;
 };
 
 }  // namespace wigwag::detail::gpu::nccl

@@ -42,6 +42,9 @@ struct PhaseShape {
 struct AlgorithmDefaults {
   static constexpr BarrierScope kScope = BarrierScope::kAllRanks;
 
+  // One thread calls this first, unless the call has failed already. An error fails it.
+  WIGWAG_PROTOCOL static DeviceError admit(auto& /*io*/) { return kNoError; }
+
   // The first block calls this before the first phase.
   WIGWAG_PROTOCOL static void begin(auto& /*io*/) {}
 

@@ -2,6 +2,7 @@
 
 #include "gloo_cuda/protocol/local.h"
 #include "gloo_cuda/protocol/message.h"
+#include "gloo_cuda/protocol/nccl_boundary.h"
 #include "gloo_cuda/protocol/one_shot.h"
 #include "gloo_cuda/protocol/proxy.h"
 #include "gloo_cuda/protocol/swap.h"
@@ -30,6 +31,9 @@ WIGWAG_PROTOCOL void withAlgorithm(KernelAlgorithm algorithm, Visit visit) {
       return visit(ProxyAlgorithm</*kIsMessage=*/true>{});
     case KernelAlgorithm::kLocal:
       return visit(LocalAlgorithm{});
+    case KernelAlgorithm::kNcclBegin:
+    case KernelAlgorithm::kNcclEnd:
+      return visit(NcclBoundary{});
   }
 }
 

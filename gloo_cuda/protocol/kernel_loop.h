@@ -90,17 +90,14 @@ class KernelLoop {
     const Word others = opensCall ? block_.add(counters_.running, 1) : 0;
     const bool overlaps = others != 0 || (owner != 0 && owner != plan_.serial);
     if (kIsTimed && opensCall) io_.noteStart();
-    // An aborted NCCL kernel ends as if it had done its work.
-    const bool wasCutShort = opensCall && plan_.ncclPhase == NcclPhase::kEnds &&
-                             block_.load(at_.control().stop) != kNoError;
     // The input may be a failed call's output. This block then never signals, so the rank's flag
     // stays down and no peer can succeed.
     const bool followsFailure =
         opensCall && at_.domain != nullptr && block_.peek(at_.domain->causeOf(plan_.epoch)) != 0;
-    const DeviceError error = overlaps         ? kOverlapped
-                              : wasCutShort    ? kStopped
-                              : followsFailure ? kEpochFailed
-                                               : kNoError;
+    const DeviceError error = overlaps                     ? kOverlapped
+                              : followsFailure             ? kEpochFailed
+                              : opensCall && failures == 0 ? Algorithm::admit(io_)
+                                                           : kNoError;
     if (WIGWAG_RARELY(error != kNoError)) io_.fail(error, 0);
     if (block_.syncAny(failures != 0 || error != kNoError)) return false;
     if (launch_.phase == 0 && block_.index() == 0) Algorithm::begin(io_);
@@ -172,9 +169,11 @@ class KernelLoop {
   // cause.
   WIGWAG_PROTOCOL void failEpoch() {
     DomainPage& domain = *at_.domain;
-    Word& cause = domain.causeOf(plan_.ticket != 0 ? plan_.epoch : block_.load(domain.epoch));
+    const Word epoch = plan_.ticket != 0 ? plan_.epoch : block_.load(domain.epoch);
+    Word& cause = domain.causeOf(epoch);
     block_.fenceForHost();
     if (block_.load(cause) == 0) block_.store(cause, at_.numberInDomain);
+    block_.store(domain.holdOf(epoch), 1);
     block_.fenceForHost();
   }
 
@@ -183,9 +182,6 @@ class KernelLoop {
     HostControl& control = at_.control();
     block_.store(counters_.running, 0);
     block_.store(counters_.owner, 0);
-    if (plan_.ncclPhase != NcclPhase::kNone) {
-      block_.store(control.ncclCall, plan_.ncclPhase == NcclPhase::kBegins ? io_.round + 1 : 0);
-    }
     // A call on another stream may start as soon as it sees the ticket.
     if (plan_.ticket != 0) block_.releaseToDevice();
     // After the fence, which would wait for these stores to cross the bus. Before the ticket, after

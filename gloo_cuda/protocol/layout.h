@@ -88,6 +88,14 @@ struct CallTimes {
   Word waitingEnd;
 };
 
+// How far a rank's calls on the NCCL path have come, as counts of them. See nccl/nccl_path.h.
+struct NcclProgress {
+  Word begun;
+  Word ended;
+  Word doorbell;               // which call has begun last, if a kernel began it
+  alignas(128) Word verified;  // only the host writes it
+};
+
 // What a rank's kernels and its host threads share, in pinned memory.
 struct HostControl {
   // A stream that must not spin waits until these *gates* are 0. Only this rank closes one. Anyone
@@ -106,7 +114,7 @@ struct HostControl {
 
   // For the host.
   alignas(128) Word ticket;  // of the last plan that has ended
-  Word ncclCall;             // not 0, and new each time, while NCCL has the stream
+  NcclProgress nccl;
 
   // For the peers' error messages: the signature of the collective that was enqueued last.
   alignas(128) Word enqueued[std::tuple_size_v<call::Signature::Words>];
@@ -119,7 +127,7 @@ struct HostControl {
   alignas(128) KernelPlan doorbell;  // for the proxy: the call that the device has reached
 };
 
-// What the groups of a CudaFailureDomain share, in one pinned page.
+// What the groups of a CudaFailureDomain share, in pinned memory.
 struct DomainPage {
   static constexpr int kEpochs = 511;
 
@@ -127,8 +135,12 @@ struct DomainPage {
   // write one at once, and any of their numbers will do. The host clears one just before its epoch.
   constexpr Word& causeOf(Word ofEpoch) { return causes[ofEpoch % kEpochs]; }
 
+  // Not 0 while the epoch's calls on the NCCL path must not begin. Whoever writes a cause sets it.
+  constexpr Word& holdOf(Word ofEpoch) { return holds[ofEpoch % kEpochs]; }
+
   Word epoch;  // only the host writes it
   Word causes[kEpochs];
+  alignas(4096) Word holds[kEpochs];
 };
 
 inline constexpr int kFinishCounters = 64;
@@ -193,15 +205,17 @@ struct Addresses {
     return counters->reduceTasks[counters->reduceTasks[0].bytes == 0 ? 0 : 1];
   }
 
+  // Of more than kMaxSources, which are evenly spaced, only that many are listed.
   WIGWAG_PROTOCOL void describe(ReduceTask& task, const std::byte* const* sources, int sourceCount,
                                 std::byte* const* targets, int targetCount,
                                 std::size_t bytes) const {
     task.bytes = bytes;
-    task.spacing = 0;
+    task.spacing = sourceCount > kMaxSources ? sources[1] - sources[0] : 0;
     task.sourceCount = sourceCount;
     task.targetCount = targetCount;
     WIGWAG_NO_UNROLL
-    for (int i = 0; i < sourceCount; ++i) task.sources[i] = operandAt(sources[i]);
+    for (int i = 0; i < sourceCount && i < kMaxSources; ++i)
+      task.sources[i] = operandAt(sources[i]);
     WIGWAG_NO_UNROLL
     for (int i = 0; i < targetCount; ++i) task.targets[i] = operandAt(targets[i]);
   }

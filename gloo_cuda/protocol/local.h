@@ -4,8 +4,8 @@
 
 namespace wigwag::detail::gpu::protocol {
 
-// One phase, with no other rank. It reduces the replicas that the table lists or, if there are
-// none, copies the input, with the factor of a premultiplied sum.
+// One phase, with no other rank. It reduces the plan's replicas or, if there are none, copies the
+// input, with the factor of a premultiplied sum.
 struct LocalAlgorithm : AlgorithmDefaults {
   static constexpr BarrierScope kScope = BarrierScope::kNone;
 
@@ -19,7 +19,9 @@ struct LocalAlgorithm : AlgorithmDefaults {
   WIGWAG_PROTOCOL static void put(auto& io, std::uint32_t /*phase*/) {
     const KernelPlan& plan = io.plan;
     if (plan.replicas > 0) {
-      const auto sourceAt = [&](int i) { return io.addressIn(io.at.table[i]); };
+      const auto sourceAt = [&](int i) -> const std::byte* {
+        return plan.spacing != 0 ? plan.input + i * plan.spacing : io.addressIn(io.at.table[i]);
+      };
       io.reduce(plan.replicas, sourceAt, 1, [&](int) { return plan.output; }, plan.partBytes);
     } else if (plan.premultiplies()) {
       io.putScaled(plan.output, plan.input, plan.partBytes);

@@ -40,10 +40,9 @@ enum class KernelAlgorithm : std::uint8_t {
   kProxyCollective,
   kProxyMessage,
   kLocal,
+  kNcclBegin,
+  kNcclEnd,
 };
-
-// Marks the two barriers that NCCL runs between: see NcclPath.
-enum class NcclPhase : std::uint8_t { kNone, kBegins, kEnds };
 
 inline constexpr int kNoPeer = -1;
 
@@ -84,13 +83,14 @@ struct KernelPlan {
 
   double factor = 1;         // of a premultiplied sum
   double contributions = 1;  // what an average divides by
-  int replicas = 0;          // for LocalAlgorithm: how many inputs the table lists, if not `input`
+  // For LocalAlgorithm: how many inputs it reduces. They lie `spacing` apart from `input` on, or
+  // with no spacing the table lists them.
+  std::size_t spacing = 0;
+  int replicas = 0;
   KernelAlgorithm algorithm = KernelAlgorithm::kLocal;
-  NcclPhase ncclPhase = NcclPhase::kNone;
   bool poisonsWithNan = false;  // or else with zeros, which are safe to use as indices
   bool isUneven = false;        // the table holds the bounds of the parts
   bool isCounted = true;        // it ends a collective, and so advances their count
-  bool isAmongLeaders = false;  // the proxy runs it between the hosts' first ranks only
 
   // The collective's traits, copied so that a kernel need not look them up.
   bool reduces = false;

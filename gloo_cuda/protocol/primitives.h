@@ -64,11 +64,12 @@ class Primitives {
   // Reads `sourceAt(0)` to `sourceAt(sources - 1)` as `get` does, folds them in that order, rounds
   // once, and writes the result to each `targetAt(i)` as `put` does. A target may be a source, and
   // there are no more targets than sources. A user's reduction is only recorded, as a ReduceTask.
+  // More than kMaxSources must lie at the plan's spacing.
   template <class SourceAt, class TargetAt>
   WIGWAG_PROTOCOL void reduce(int sources, SourceAt sourceAt, int targets, TargetAt targetAt,
                               std::size_t bytes) {
     WIGWAG_NO_UNROLL
-    for (int i = block.thread(); i < sources; i += block.threads()) {
+    for (int i = block.thread(); i < sources && i < kMaxSources; i += block.threads()) {
       block.sources()[i] = sourceAt(i);
       if (i < targets) block.targets()[i] = targetAt(i);
     }

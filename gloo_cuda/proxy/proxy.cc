@@ -14,9 +14,8 @@
 
 namespace wigwag::detail::gpu::proxy {
 
-Proxy::Proxy(Communicator& ranks, Communicator* leaders, const group::Workspace& workspace)
+Proxy::Proxy(Communicator& ranks, const group::Workspace& workspace)
     : ranks_(ranks),
-      leaders_(leaders),
       health_(communicator::Group::of(ranks).health()),
       workspace_(workspace),
       at_(workspace.onHost()),
@@ -34,22 +33,12 @@ void Proxy::serve() noexcept {
   } catch (const PeerError& error) {
     // A message to a rank that has left does not fail a host's group, but a stream cannot retry.
     if (plan_.isMessage()) health_.fail({fault::Failure::Kind::kPeer, error.ranks(), error.what()});
-    if (plan_.isAmongLeaders) passOnDeaths();
     health_.abort(std::current_exception());
   } catch (...) {
     health_.abort(std::current_exception());
   }
   workspace_.stop(protocol::kStopped);
   isServing_ = false;
-}
-
-// The leaders' error numbers them by host, and the whole group may not know of the death yet.
-void Proxy::passOnDeaths() {
-  const std::vector<int>& hostOf = communicator::Group::of(ranks_).topology().hostOf;
-  for (const int host : communicator::Group::of(*leaders_).health().deadRanks()) {
-    health_.failOnDeath(static_cast<int>(std::ranges::find(hostOf, host) - hostOf.begin()));
-  }
-  health_.failIfAnyDied();
 }
 
 // With one slice, this thread signals when it has done the work. With more, it signals before, for
@@ -139,7 +128,7 @@ CollectiveOp Proxy::gatherContributions(ConstBuffer input, std::byte* output) {
 
 // One slice of a collective is the same collective on shorter parts.
 void Proxy::collect(std::uint32_t slice, const std::byte* input, std::byte* output) {
-  communicator::Group& group = communicator::Group::of(plan_.isAmongLeaders ? *leaders_ : ranks_);
+  communicator::Group& group = communicator::Group::of(ranks_);
   const call::Signature& signature = plan_.signature;
   const DataType type =
       plan_.reduces && !plan_.hasReduceTasks() ? signature.type : DataType::kUInt8;
@@ -152,13 +141,10 @@ void Proxy::collect(std::uint32_t slice, const std::byte* input, std::byte* outp
   const ConstBuffer in(input, plan_.inputHasParts ? whole : counts[at_.rank], type);
   const Buffer out(output, plan_.outputHasParts ? whole : counts[at_.rank], type);
 
-  const bool isRootALeader = plan_.isAmongLeaders && plan_.onlyRootHasInput;
   CollectiveOp op{.collective = plan_.partBytes == 0 ? Collective::kBarrier : signature.collective,
                   .input = in,
                   .output = out,
-                  .root = isRootALeader
-                              ? communicator::Group::of(ranks_).topology().hostOf[signature.root]
-                              : signature.root,
+                  .root = signature.root,
                   .reduction = plan_.reduction()};
   const CollectiveTraits traits = traitsOf(op.collective);
   if (traits.gathers() || traits.scatters()) op.counts = counts;

@@ -17,8 +17,7 @@ namespace wigwag::detail::gpu::proxy {
 // never calls CUDA. protocol/proxy.h is the kernel's side.
 class Proxy {
  public:
-  // `leaders` may be null. A failure there fails `ranks`.
-  Proxy(Communicator& ranks, Communicator* leaders, const group::Workspace& workspace);
+  Proxy(Communicator& ranks, const group::Workspace& workspace);
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
   // No call may be in flight, unless `ranks` has failed.
@@ -32,7 +31,6 @@ class Proxy {
   bool serveCall();
   bool awaitKernel(Word round);
   void signalKernel(Word round);
-  void passOnDeaths();
 
   void exchange(std::uint32_t slice, const std::byte* input, std::byte* output);
   void compareLengths();
@@ -40,7 +38,6 @@ class Proxy {
   void collect(std::uint32_t slice, const std::byte* input, std::byte* output);
 
   Communicator& ranks_;
-  Communicator* const leaders_;
   fault::GroupHealth& health_;
   const group::Workspace& workspace_;
   const protocol::Addresses& at_;

@@ -7,7 +7,7 @@ add_library(wigwag_test_floats OBJECT floats.cc)
 target_link_libraries(wigwag_test_floats PRIVATE wigwag_core)
 target_compile_options(wigwag_test_floats PRIVATE -O2 -fno-sanitize=all)
 
-add_library(wigwag_gpu_rig STATIC cuda_rig.cc rig.cc simulated_device.cc)
+add_library(wigwag_gpu_rig STATIC cuda_rig.cc rig.cc simulated_device.cc simulated_nccl.cc)
 target_link_libraries(wigwag_gpu_rig
   PUBLIC wigwag_gpu wigwag_test_support wigwag_test_kernels wigwag_test_floats)
 target_compile_options(wigwag_gpu_rig PRIVATE -O0 PUBLIC -Wno-missing-field-initializers)
@@ -26,6 +26,7 @@ wigwag_add_test(gpu_protocol USES gpu_rig SHARDS 4 FILTER -Gpu* SOURCES
   failure_domain_test.cc
   failures_test.cc
   launch_sequencer_test.cc
+  nccl_test.cc
   settings_test.cc
   status_test.cc)
 # These fork, so they need a process in which no other test has left threads.

@@ -87,8 +87,8 @@ TEST_P(Promises, TakeStridedArraysWhoseLayoutDiffersFromRankToRank) {
 }
 
 // Every other rank has its elements backwards.
-TEST_P(CudaPromises, CutLongArraysAlikeForNccl) {
-  if (GetParam().path != CudaPath::kNccl) GTEST_SKIP() << "no other path cuts them so";
+TEST_P(CudaPromises, PackLongArraysForNccl) {
+  if (GetParam().route != "NCCL") GTEST_SKIP() << "no other path packs them whole";
   runOn(GetParam(), [](Rank& r) {
     constexpr std::size_t kCount = (8 << 20) + 1001;
     std::vector<std::int64_t> image(kCount);
@@ -129,8 +129,9 @@ TEST_P(Promises, FillOnlyAnArraysElementsWithNanOnFailure) {
     const Array data = r.put(std::vector<float>(8, 1));
     const auto array =
         ArrayDescriptor::of(static_cast<float*>(data.view.data()), {{r.rank == 0 ? 4U : 3U, 8}});
+    const auto call = [&] { r.gpu.allreduceArray(array, r.stream); };
     try {
-      r.gpu.allreduceArray(array, r.stream);
+      r.usesNccl() ? r.rig.capture(r.stream, call)(r.stream) : call();
     } catch (const Error&) {
       return;  // the group failed before the call was enqueued
     }

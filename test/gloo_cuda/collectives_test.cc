@@ -121,8 +121,9 @@ TEST_P(Promises, GiveWhatTheHostGivesInEveryCollective) {
   runOn(GetParam(), [](Rank& r) {
     expectEveryCollective(r, 0, 0);
     expectEveryCollective(r, 5, 4);
+    if (r.usesNccl()) expectEveryCollective(r, 5, 1);
     expectEveryCollective(r, 70'004, 0);
-    if (r.setting.isReal) expectEveryCollective(r, 600'001 / r.size, r.usesNccl() ? 4 : 1);
+    if (r.setting.isReal) expectEveryCollective(r, 600'001 / r.size, 1);
   });
 }
 
@@ -364,10 +365,6 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
     }
     EXPECT_THAT(refusal([&] { r.gpu.send(data, -1, r.stream); }), HasSubstr("the peer is -1"));
     EXPECT_THAT(refusal([&] { r.gpu.send(data, r.rank, r.stream); }), HasSubstr("itself"));
-    if (r.usesNccl()) {
-      EXPECT_THAT(refusal([&] { r.gpu.allreduce(r.put(pageable, 1), r.stream); }),
-                  HasSubstr("aligned"));
-    }
     if (!r.isHost()) {
       EXPECT_THAT(refusal([&] { r.gpu.allreduce(data, std::span(pageable), r.stream); }),
                   HasSubstr("the output is in host memory"));
@@ -379,6 +376,8 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
 TEST_P(Promises, ChargeTheirMemoryToTheRanksLimitAndGiveItBack) {
   runOn(GetParam(), [](Rank& r) {
     const detail::MemoryBudget& budget = detail::communicator::Group::of(r.world).budget();
+    EXPECT_TRUE(
+        r.sumsCorrectly(r.gpu, 100'000));  // a link between hosts takes its share on first use
     const std::size_t before = budget.granted();
     {
       CudaCommunicator second = r.join();

@@ -39,6 +39,14 @@ class CudaRig final : public Rig {
     require(launchSlowCopy(to, from, bytes, delay.count(), stream), "launch");
   }
 
+  std::shared_ptr<void> block(cudaStream_t stream) override {
+    const auto pinned = std::make_shared<CudaPinnedBuffer>(sizeof(std::uint64_t));
+    auto* const flag = static_cast<std::uint64_t*>(pinned->data());
+    *flag = 0;
+    waitFlag(deviceView(flag), 1, stream, {.timeout = std::chrono::seconds(20)});
+    return {flag, [pinned](std::uint64_t* word) { std::atomic_ref(*word).store(1); }};
+  }
+
   void follow(cudaStream_t stream, cudaStream_t earlier) override {
     CudaEvent event;
     event.record(earlier);

@@ -76,7 +76,8 @@ TEST_P(Promises, FailAHealthyCommunicatorsCallBehindAFailedOne) {
       if (r.rank == 1) failing.abort("out of coffee");
       const std::string error = errorOf<AbortError>([&] {
         if (r.rank != 0) healthy.allreduce(data, r.stream);
-        EXPECT_TRUE(r.get<int>(data) == std::vector<int>(count)) << "zeros, as safe indices";
+        EXPECT_TRUE(r.get<int>(data) == std::vector<int>(count) || r.usesNccl())
+            << "zeros, as safe indices";
         EXPECT_EQ(domain.failedEpochs(), 1U);
         EXPECT_TRUE(domain.isIdle());
         std::rethrow_exception(domain.error());

@@ -82,7 +82,9 @@ CudaCommunicator Rank::join() {
   return joined;
 }
 
-bool Rank::usesNccl() const { return detail::gpu::group::CudaGroup::of(gpu).pathChoice().usesNccl; }
+bool Rank::usesNccl() const {
+  return detail::gpu::group::CudaGroup::of(gpu).pathChoice().usesNccl();
+}
 
 Array Rank::put(ConstBuffer values, std::size_t skew, bool isElsewhere) {
   Array array{rig.allocate(values.bytes() + skew + 1, isElsewhere), {}};

@@ -39,6 +39,9 @@ class Rig {
   virtual void copyLater(void* to, const void* from, std::size_t bytes,
                          std::chrono::milliseconds delay, cudaStream_t stream) = 0;
 
+  // Holds `stream` for as long as the result lives.
+  virtual std::shared_ptr<void> block(cudaStream_t /*stream*/) { return nullptr; }
+
   // Makes `stream` wait for what is on `earlier` now.
   virtual void follow(cudaStream_t stream, cudaStream_t earlier) = 0;
   virtual Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) = 0;
@@ -51,6 +54,7 @@ struct Setting {
   CudaPath path = CudaPath::kAuto;
   Placement placement = Placement::kOneHost;
   bool isProcesses = false;
+  bool hasOwnGpus = false;    // or is told so, where there are too few
   bool isSerialised = false;  // calls block, and cannot be captured
   bool hasHostRank = false;   // the last one
   bool refusesIpc = false;
@@ -63,6 +67,9 @@ struct Setting {
 inline std::ostream& operator<<(std::ostream& out, const Setting& setting) {
   return out << setting.name;
 }
+
+// How many of Wigwag's kernels this thread has launched on a simulated device.
+inline thread_local int simulatedKernels = 0;
 
 class SimulatedMachine;
 std::shared_ptr<SimulatedMachine> makeSimulatedMachine(const Setting& setting);
@@ -98,6 +105,7 @@ struct Rank {
 
   bool isHost() const { return setting.hasHostRank && rank == size - 1; }
 
+  // Then no kernel follows a call outside a graph, and so none poisons its output if it fails.
   bool usesNccl() const;
 
   // `skew` bytes past an aligned address.

@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "gloo_cuda/group/path_choice.h"
-#include "gloo_cuda/nccl/nccl_group.h"
+#include "gloo_cuda/nccl/nccl_api.h"
 #include "test/gloo_cuda/rig.h"
 
 namespace wigwag::test {
@@ -61,11 +61,17 @@ std::vector<Setting> simulatedSettings() {
       {.name = "OneQueue", .size = 3, .route = kDirectBlock, .isSerialised = true},
       {.name = "OneQueueOverTcp", .route = kProxyBlock, .placement = kTcp, .isSerialised = true},
       {.name = "Mixed", .route = kFusedSpin, .hasHostRank = true},
+      {.name = "Nccl",
+       .size = 3,
+       .route = "NCCL",
+       .placement = kUnevenHosts,
+       .isProcesses = true,
+       .hasOwnGpus = true},
   };
   for (Setting& setting : settings) setting.memoryLimit = kTight;
   // Together, these have every algorithm, every path and every way of waiting.
   const std::set<std::string> sanitized = {"Threads", "ThreadsThroughHost", "TwoProcesses",
-                                           "OneQueueOverTcp"};
+                                           "OneQueueOverTcp", "Nccl"};
   std::erase_if(settings, [&](const Setting& setting) {
     return WIGWAG_SANITIZED && !sanitized.contains(setting.name);
   });
@@ -124,14 +130,14 @@ std::vector<Setting> realSettings() {
        .environment = oneQueue},
       {.name = "Mixed", .size = 3, .route = kFusedSpin, .hasHostRank = true},
       {.name = "MixedOverTcp", .route = kProxySpin, .placement = kTcp, .hasHostRank = true},
-      {"NcclAlone", 1, "NCCL and " + kFusedSpin, kNccl},
-      {.name = "Nccl", .route = "NCCL and " + kFusedGates, .path = kNccl, .isProcesses = true},
-      {.name = "NcclOverTcp",
+      {"NcclAlone", 1, "NCCL", kNccl},
+      {.name = "Nccl", .route = "NCCL", .isProcesses = true, .hasOwnGpus = true},
+      {.name = "NcclOnTwoHosts",
        .size = 3,
-       .route = "NCCL and " + kProxyGates,
-       .path = kNccl,
+       .route = "NCCL",
        .placement = kUnevenHosts,
-       .isProcesses = true},
+       .isProcesses = true,
+       .hasOwnGpus = true},
   };
   for (Setting& setting : settings) setting.isReal = true;
   return settings;
@@ -162,7 +168,8 @@ pid_t startChild(const Setting& setting, int rank, const std::string& store,
     variables.push_back(std::string(kStoreVariable) + "=" + store);
   }
   // NCCL takes two ranks on one GPU only if it believes them to be on different hosts.
-  if (setting.path == kNccl && setting.size > cudaDeviceCount()) {
+  if (setting.hasOwnGpus && setting.size > cudaDeviceCount()) {
+    variables.push_back("WIGWAG_GPU_ID=" + std::to_string(rank));
     variables.push_back("NCCL_HOSTID=" + std::to_string(rank));
     variables.insert(variables.end(), {"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"});
   }
@@ -214,8 +221,10 @@ class Gpu : public testing::TestWithParam<Setting> {};
 TEST_P(Gpu, KeepsThePromises) {
   const Setting& setting = GetParam();
   if (cudaDeviceCount() == 0) GTEST_SKIP() << "this machine has no GPU";
-  if (setting.path == kNccl && !detail::gpu::nccl::NcclGroup::whyUnavailable().empty()) {
-    GTEST_SKIP() << detail::gpu::nccl::NcclGroup::whyUnavailable();
+  try {
+    if (setting.route == "NCCL") detail::gpu::nccl::NcclApi::load();
+  } catch (const SetupError& error) {
+    GTEST_SKIP() << error.what();
   }
   const char* const only = std::getenv("WIGWAG_TEST_FILTER");
   runInChildren(setting, std::string("Child/") + (only != nullptr ? only : "*") + "-*CudaKills*",
@@ -227,30 +236,41 @@ TEST_P(Gpu, KeepsThePromises) {
 INSTANTIATE_TEST_SUITE_P(, Gpu, testing::ValuesIn(realSettings()), kByName);
 
 // One GPU cannot show these choices.
-TEST(Paths, TakeNcclOnlyBetweenDifferentGpusOfAHost) {
+TEST(Paths, TakeNcclOnlyWhereEachRankHasItsOwnGpuAndProcess) {
   using detail::gpu::devices::DeviceInfo;
   using detail::gpu::group::choosePath;
   using detail::gpu::group::wantsNccl;
   const auto on = [](char gpu, std::uint64_t context) {
-    return DeviceInfo{
-        .gpu = {gpu}, .context = context, .process = context, .queues = 8, .canRunNccl = true};
+    return DeviceInfo{.gpu = {gpu}, .context = context, .process = context, .queues = 8};
   };
   const std::vector apart = {on('a', 1), on('b', 2), on('c', 3)};
   const std::vector shared = {on('a', 1), on('a', 2), on('c', 3)};
   const std::vector oneHost = {0, 0, 0};
-  EXPECT_TRUE(wantsNccl(apart, oneHost, kAuto));
-  EXPECT_TRUE(wantsNccl(apart, std::vector{0, 1, 0}, kAuto));
-  EXPECT_FALSE(wantsNccl(apart, std::vector{0, 1, 2}, kAuto));
-  EXPECT_FALSE(wantsNccl(apart, oneHost, kHost));
-  EXPECT_FALSE(wantsNccl(shared, oneHost, kAuto));
+  EXPECT_TRUE(wantsNccl(apart, {}));
+  EXPECT_FALSE(wantsNccl(std::span(apart).first(1), {}));
+  EXPECT_FALSE(wantsNccl(apart, {.cudaPath = kHost}));
+  EXPECT_FALSE(wantsNccl(apart, {.transport = Transport::kTcp}));
+  EXPECT_FALSE(wantsNccl(shared, {}));
   std::vector threads = apart;
   threads[1].process = threads[0].process;
-  EXPECT_FALSE(wantsNccl(threads, oneHost, kAuto));
+  EXPECT_FALSE(wantsNccl(threads, {}));
   EXPECT_EQ(choosePath(apart, oneHost, 0, kAuto).describe(), kFusedSpin);
   EXPECT_EQ(choosePath(shared, oneHost, 2, kAuto).describe(), kFusedGates);
   EXPECT_EQ(choosePath(shared, std::vector{0, 0, 1}, 2, kAuto).describe(), kProxySpin);
   EXPECT_THAT(errorOf<SetupError>([&] { choosePath(apart, oneHost, 0, kDirect); }),
               testing::HasSubstr("WIGWAG_CUDA_PATH=direct"));
+}
+
+TEST(Paths, KeepDataOffNcclsNetworkIfItMustBeEncryptedOrStayOnOthers) {
+  using detail::gpu::group::whyNcclIsBarred;
+  EXPECT_EQ(whyNcclIsBarred({}, /*spansHosts=*/true), "");
+  EXPECT_EQ(whyNcclIsBarred({.tlsCertificate = "rank.pem"}, /*spansHosts=*/false), "");
+  EXPECT_THAT(whyNcclIsBarred({.tlsCertificate = "rank.pem"}, /*spansHosts=*/true),
+              testing::HasSubstr("TLS"));
+  if (std::getenv("NCCL_SOCKET_IFNAME") != nullptr || std::getenv("GLOO_SOCKET_IFNAME") != nullptr)
+    return;
+  EXPECT_THAT(whyNcclIsBarred({.networkInterface = "ib0"}, /*spansHosts=*/true),
+              testing::HasSubstr("NCCL_SOCKET_IFNAME"));
 }
 
 TEST(Paths, FailOnEveryRankIfAForcedOneCannotBeHad) {

@@ -16,6 +16,7 @@
 #include "gloo_cuda/devices/host_device.h"
 #include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
+#include "test/gloo_cuda/simulated_nccl.h"
 
 namespace wigwag::test {
 namespace simulation {
@@ -66,8 +67,8 @@ struct SimulatedStream {
   void push(Work work) {
     if (const auto graph = recording.lock()) return graph->steps.push_back(std::move(work));
     ++*pending;
-    queue->push([work = std::move(work), count = pending] {
-      work();
+    queue->push([work = std::move(work), count = pending]() mutable {
+      std::exchange(work, nullptr)();
       --*count;
     });
   }
@@ -163,8 +164,9 @@ class SimulatedDevice final : public devices::HostDevice {
   SimulatedDevice(std::shared_ptr<SimulatedMachine> machine, int rank)
       : machine_(std::move(machine)),
         seed_(detail::mix(testing::UnitTest::GetInstance()->random_seed(), rank)),
-        info_{.gpu = {'g'},
+        info_{.gpu = {'g', machine_->setting.hasOwnGpus ? static_cast<char>(rank) : '0'},
               .context = machine_->setting.isProcesses ? rank + 1U : 1U,
+              .process = machine_->setting.isProcesses ? rank + 1U : 1U,
               .multiprocessors = machine_->setting.isProcesses ? 2 : machine_->setting.size * 2,
               .queues = machine_->setting.isSerialised ? 1 : 8,
               .gpusInProcess = 2} {}
@@ -192,6 +194,7 @@ class SimulatedDevice final : public devices::HostDevice {
   }
 
   void launch(const protocol::KernelLaunch& launch, int blocks, devices::Stream stream) override {
+    ++simulatedKernels;
     simulated(stream).push([launch, blocks, seed = seed_ = detail::mix(seed_, 1)] {
       runKernel(launch, blocks, seed);
     });
@@ -215,13 +218,25 @@ class SimulatedDevice final : public devices::HostDevice {
     simulated(stream).push([=] { devices::HostDevice().copy(to, from, bytes, nullptr); });
   }
 
-  void awaitZero(const protocol::Word* word, devices::Stream stream) override {
-    simulated(stream).push([=] { devices::HostDevice().awaitZero(word, nullptr); });
+  void runOnWords(std::span<const devices::WordOperation> operations,
+                  devices::Stream stream) override {
+    simulated(stream).push([kept = std::vector(operations.begin(), operations.end())] {
+      devices::HostDevice().runOnWords(kept, nullptr);
+    });
   }
 
-  void awaitAtLeast(const protocol::Word* word, protocol::Word value,
-                    devices::Stream stream) override {
-    simulated(stream).push([=] { devices::HostDevice().awaitAtLeast(word, value, nullptr); });
+  const nccl::NcclApi& loadNccl() override { return SimulatedNccl::api(); }
+
+  std::shared_ptr<devices::Stream> makeStream() override {
+    const auto owner = std::make_shared<std::pair<SimulatedStream, devices::Stream>>();
+    owner->first = {++machine_->ids, machine_->queueForStream()};
+    owner->second = reinterpret_cast<devices::Stream>(&owner->first);
+    return {owner, &owner->second};
+  }
+
+  devices::Memory allocateOnStream(std::size_t bytes, devices::Stream stream) override {
+    const devices::Memory memory = allocate(bytes);
+    return {memory.get(), [memory, stream](std::byte*) { simulated(stream).push([memory] {}); }};
   }
 
   void attachToCapture(devices::Stream stream, Work onRelease) override {
@@ -270,6 +285,12 @@ class SimulatedRig final : public Rig {
     simulated(stream).push([=, this] { host_->copyLater(to, from, bytes, delay, nullptr); });
   }
 
+  std::shared_ptr<void> block(devices::Stream stream) override {
+    const auto release = std::make_shared<std::promise<void>>();
+    simulated(stream).push([released = release->get_future().share()] { released.wait(); });
+    return release;
+  }
+
   void follow(devices::Stream stream, devices::Stream earlier) override {
     simulated(stream).recording = simulated(earlier).recording;
     if (!simulated(earlier).recording.expired()) return;
@@ -300,6 +321,14 @@ class SimulatedRig final : public Rig {
 };
 
 }  // namespace simulation
+
+void launchOnSimulatedStream(cudaStream_t stream, std::function<void()> kernel) {
+  simulation::simulated(stream).push(std::move(kernel));
+}
+
+bool isSimulatedStreamCaptured(cudaStream_t stream) {
+  return !simulation::simulated(stream).recording.expired();
+}
 
 std::shared_ptr<SimulatedMachine> makeSimulatedMachine(const Setting& setting) {
   return std::make_shared<SimulatedMachine>(setting);

@@ -141,6 +141,10 @@ class WIGWAG_API CudaCommunicator {
   /// Any of the collectives, chosen at run time. A batch is one allreduce for each of its buffers.
   void run(const CollectiveOp& op, cudaStream_t stream);
 
+  /// Collectives that do not use each other's outputs. NCCL runs them as one group, so all ranks
+  /// pass the same list.
+  void runTogether(std::span<const CollectiveOp> ops, cudaStream_t stream);
+
   // Messages. Only their two ranks call, and they take their place in each one's order of calls.
   // They have no tags: those from one rank to another match in order, and both sides pass the same
   // number of bytes.
