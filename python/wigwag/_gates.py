@@ -1,23 +1,27 @@
 """Makes torch raise the error of a failed CUDA call before its output can be read or kept.
 
 backend/cuda/cuda_failures.h has the rule, and cuda_gates.cc there has the gates in torch's
-operators. These are the ones that no operator passes through.
+operators. These are the ones that no operator passes through. _captures.py and _compiled.py have
+those for CUDA graphs and for torch.compile.
 """
 
 import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._compile
 import torch.distributed as dist
 import torch.utils.dlpack
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from wigwag import _C
+from wigwag import _C, _captures, _compiled
 from wigwag._errors import Error
 
 P = ParamSpec("P")
@@ -59,6 +63,31 @@ def _with_gated_broadcasts(function: Callable[P, T]) -> Callable[P, T]:
     return gated
 
 
+def _saving_in_graphs(
+    state: Callable[..., Iterable[object]], makes_calls: bool, function: Callable[P, T]
+) -> Callable[P, T]:
+    """`state` gives the tensors that `function` updates, from the same arguments."""
+
+    @functools.wraps(function)
+    def gated(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling() or not _captures.is_capturing():
+            return function(*args, **kwargs)
+        restore = _captures.save(state(*args, **kwargs), makes_calls)
+        result = function(*args, **kwargs)
+        restore()
+        return result
+
+    return gated
+
+
+def _broadcast_tensors(process_group: object, tensors: list[object], *_: Any, **__: Any) -> Any:
+    return tensors
+
+
+def _scale_and_count(scaler: Any, *_: Any, **__: Any) -> Any:
+    return vars(scaler).values()
+
+
 def _passing_our_errors_on(handle_error: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(handle_error)
     def gated(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -88,8 +117,15 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     # ZeroRedundancyOptimizer broadcasts into the weights. Importing it here would take seconds.
     if zero := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
         _gate_zero_once(zero.ZeroRedundancyOptimizer)
+    is_sharded = zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
 
-    # A closure runs inside the step, and may make calls of its own.
+    arguments = _with_gated_closure(optimizer, args, kwargs)
+    _captures.before_step(optimizer, makes_calls=is_sharded or arguments is not None)
+    return arguments
+
+
+def _with_gated_closure(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A closure runs inside the step, and may make calls of its own. None if there is none."""
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": _followed_by(_C.await_cuda_calls, closure)}
     if len(args) > 1 and callable(args[1]):  # the first is the optimizer
@@ -102,6 +138,16 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def install() -> None:
     _C.gate_operators()
     register_optimizer_step_pre_hook(torch._compile._disable_dynamo(_before_step))
+    register_optimizer_step_post_hook(torch._compile._disable_dynamo(_captures.after_step))
+    _compiled.install()
+
+    for graph in (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)):
+        if graph is not None:  # torch 2.11 lacks the second
+            _gate(graph, "capture_begin", _captures.noting_capture)
+            _gate(graph, "replay", _captures.gating_replay)
+
+    # Outside a graph, the optimizer's step has raised before this would lower the scale.
+    _gate(torch.GradScaler, "update", functools.partial(_saving_in_graphs, _scale_and_count, False))
 
     # After these a program reads what it has copied to the host without blocking.
     _gate(torch._C, "_cuda_synchronize", _raising_after)
@@ -124,6 +170,8 @@ def install() -> None:
 
     # DDP broadcasts weights and buffers with this.
     _gate(dist, "_broadcast_coalesced", _with_gated_broadcasts)
+    saving = functools.partial(_saving_in_graphs, _broadcast_tensors, True)
+    _gate(dist, "_broadcast_coalesced", saving)
 
     # logging swallows what is raised while it formats a tensor, and a thread is told only once.
     _gate(logging.Handler, "handleError", _passing_our_errors_on)

@@ -3,6 +3,8 @@
 #include <c10/core/Device.h>
 #include <wigwag/cuda/failure_domain.h>
 
+#include <cstdint>
+
 #include "python/backend/counter.h"
 
 // The side of cuda_failures.h that the code which makes CUDA calls uses.
@@ -17,6 +19,9 @@ bool hasUsedCuda() noexcept;
 // Before each CUDA call. Throws as `throwCudaFailure` does. In a backward pass, it arranges for
 // `awaitCudaCalls` at the end of the pass.
 void beginCudaCall(c10::Device device);
+
+// How many CUDA calls this process has captured in graphs.
+std::uint64_t capturedCalls() noexcept;
 
 // This process is aborting a group that has CUDA calls in flight, so it knows that they will fail.
 // Reading their outputs still raises, but the end of the group or of the program does not.

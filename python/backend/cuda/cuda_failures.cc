@@ -27,6 +27,7 @@ struct CudaReports {
   const CudaFailureDomain domain;
   const Counter awaitedReceives;
   std::atomic<std::uint64_t> devices = 0;  // a bit for each that calls were made on
+  std::atomic<std::uint64_t> capturedCalls = 0;
   std::atomic<std::uint64_t> toAnyCaller = 0;
   std::atomic<std::uint64_t> toAll = 0;
   std::atomic<std::uint64_t> byOwnAbort = 0;
@@ -106,6 +107,11 @@ const CudaFailureDomain& cudaDomain() { return requireCudaReports().domain; }
 
 bool hasUsedCuda() noexcept { return cudaReports != nullptr; }
 
+std::uint64_t capturedCalls() noexcept {
+  const CudaReports* const reports = cudaReports;
+  return reports != nullptr ? reports->capturedCalls.load() : 0;
+}
+
 void noteOwnAbort() {
   CudaReports& reports = requireCudaReports();
   const CudaFailureDomain::Epoch epoch = reports.domain.epoch();
@@ -131,6 +137,7 @@ void beginCudaCall(c10::Device device) {
   if (!isCaller())
     toThisThread.failures = std::max<std::uint64_t>(toThisThread.failures, reports.toAnyCaller);
   reports.devices |= std::uint64_t{1} << device.index();
+  if (isCapturing(currentStream(device))) ++reports.capturedCalls;
   const int backward = torch::autograd::get_current_graph_task_id();
   if (backward == -1) toThisThread.hasCalled = true;
   if (backward == -1 || std::exchange(toThisThread.gatedBackward, backward) == backward) return;

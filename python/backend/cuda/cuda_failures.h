@@ -36,7 +36,8 @@ void ignoreCudaFailures();
 void forgetSeenCudaFailures();
 
 // Makes torch's operators raise the error of a failed CUDA call: those that bring values from the
-// GPU to the host, and those that update a BatchNorm's statistics. Does nothing the second time.
+// GPU to the host, and those that update a BatchNorm's statistics. Also adds to `wigwag._C` what
+// wigwag/_captures.py needs. Does nothing the second time.
 void gateOperators();
 
 }  // namespace wigwag::python::cuda

@@ -6,16 +6,22 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/copy_ops.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
+#include <wigwag/cuda/memory.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <string_view>
 
 #include "python/backend/cuda/cuda_domain.h"
 #include "python/backend/cuda/cuda_failures.h"
+#include "python/backend/cuda/cuda_work.h"
+#include "python/library/stream_capture.h"
 
 namespace wigwag::python::cuda {
 namespace {
@@ -63,11 +69,22 @@ void gatedStatisticsUpdate(const c10::OperatorHandle& op, c10::DispatchKeySet ke
   };
   const c10::IValue mean = argument("running_mean");
   const c10::IValue training = argument("training");
-  if (mean.isTensor() && mean.toTensor().defined() && mean.toTensor().is_cuda() &&
-      (training.isNone() || training.toBool())) {
-    awaitCudaCalls();
+  const auto run = [&] { op.redispatchBoxed(keys & kAfterGate, stack); };
+  const bool updates = mean.isTensor() && mean.toTensor().defined() && mean.toTensor().is_cuda() &&
+                       (training.isNone() || training.toBool());
+  if (!updates) return run();
+  awaitCudaCalls();
+  if (!hasUsedCuda() || !isCapturing(currentStream(mean.toTensor().device()))) return run();
+  const pybind11::gil_scoped_acquire holdingGil;
+  const pybind11::object restore =
+      pybind11::module_::import("wigwag._captures")
+          .attr("save")(pybind11::make_tuple(mean.toTensor(),
+                                             argument("running_var").toOptional<at::Tensor>()));
+  {
+    const pybind11::gil_scoped_release releasingGil;
+    run();
   }
-  op.redispatchBoxed(keys & kAfterGate, stack);
+  restore();
 }
 
 // torch tags the operators whose result, or the shape of it, the host learns from the data. Those
@@ -95,11 +112,50 @@ void registerGates() {
   }
 }
 
+// A copy of the domain's count of failed epochs, which kernels can read. It is never freed, since a
+// graph may hold its address. The first call allocates, and so must come before a capture.
+std::int64_t* failedEpochsInPinnedMemory() {
+  static const auto* const buffer = new CudaPinnedBuffer(sizeof(std::int64_t));
+  return static_cast<std::int64_t*>(buffer->data());
+}
+
+// The copy never falls, even if several graphs refresh it at once.
+void refreshFailedEpochs(void* copy) {
+  const std::atomic_ref count(*static_cast<std::int64_t*>(copy));
+  const auto failed = static_cast<std::int64_t>(cudaDomain().failedEpochs());
+  for (std::int64_t now = count; now < failed && !count.compare_exchange_weak(now, failed);) {
+  }
+}
+
+// Enqueues the test whether the epoch that is current now has failed, and returns its result. The
+// domain counts a failed call before its stream runs on.
+at::Tensor enqueueFailureTest(at::Device device) {
+  std::int64_t* const count = failedEpochsInPinnedMemory();
+  enqueueHostFunction(handleOf(currentStream(device)), refreshFailedEpochs, count);
+  return at::for_blob(deviceView(count), {})
+      .options(at::TensorOptions(at::kLong).device(device))
+      .target_device(device)
+      .make_tensor()
+      .gt(static_cast<std::int64_t>(cudaDomain().epoch()));
+}
+
+void bindCaptures() {
+  const pybind11::call_guard<pybind11::gil_scoped_release> releasingGil;
+  const auto prepare = [] { return hasUsedCuda() && failedEpochsInPinnedMemory() != nullptr; };
+  pybind11::module_::import("wigwag._C")
+      .def("prepare_for_capture", prepare, releasingGil)
+      .def("captured_calls", &capturedCalls)
+      .def("enqueue_failure_test", &enqueueFailureTest, releasingGil);
+}
+
 }  // namespace
 
 void gateOperators() {
   static std::once_flag once;
-  std::call_once(once, registerGates);
+  std::call_once(once, [] {
+    bindCaptures();
+    registerGates();
+  });
 }
 
 }  // namespace wigwag::python::cuda
