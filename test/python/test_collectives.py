@@ -107,7 +107,6 @@ def test_all_to_all_single_splits_rows(me: Rank, async_op: bool) -> None:
     same(received, torch.cat(due))
 
 
-@pytest.mark.jobs("cpu2", "cpu3")
 def test_only_some_ranks_need_spell_out_even_splits(me: Rank) -> None:
     received, splits = me.blank(me.size * 2), [2] * me.size if me.rank == 1 else None
     dist.all_to_all_single(received, me.mine(me.size * 2), splits, splits)
