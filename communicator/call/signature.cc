@@ -2,12 +2,14 @@
 
 #include <fmt/core.h>
 
+#include "core/gpu_call_label.h"
 #include "core/names.h"
 
 namespace wigwag::detail::call {
 
 std::string Signature::describe() const {
   if (form == Form::kSetUp) return "set-up";
+  if (label == kGpuCallLabel) return "a collective on GPU arrays";
   if (form == Form::kSplit) return "split";
   if (form == Form::kGrow) return fmt::format("grow by {}", shape);
   std::string text(nameOf(collective));

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "communicator/call/call.h"
+#include "core/gpu_call_label.h"
 #include "core/names.h"
 
 namespace wigwag::detail::p2p {
@@ -17,6 +18,7 @@ namespace {
 
 // "100 int32", or "8 opaque (type label 3)".
 std::string describeElements(std::size_t count, DataType type, std::uint32_t typeLabel) {
+  if (typeLabel == kGpuCallLabel.type) return "a GPU array";
   const std::string text = fmt::format("{} {}", count, nameOf(type));
   return typeLabel == 0 ? text : fmt::format("{} (type label {})", text, typeLabel);
 }

@@ -7,13 +7,12 @@
 #include <optional>
 #include <string_view>
 
+#include "python/binding/open_communicator.h"
+
 namespace wigwag::binding {
 namespace {
 
 constexpr const char* kReadOnly = "is read-only, but the call writes to it. Pass a writable copy.";
-constexpr const char* kNotOnHost =
-    "is in the memory of a GPU or another device, and a Communicator takes only host memory. Copy "
-    "it to the host, or use the torch backend.";
 
 std::string textOf(nb::handle object) { return nb::str(object).c_str(); }
 
@@ -95,15 +94,17 @@ std::optional<DataType> narrowFloatNamed(std::string_view name) {
   return std::nullopt;
 }
 
-// Before DLPack 1.0, `__dlpack__` took neither of these arguments.
-nb::object capsuleOf(nb::handle object) {
+// Before DLPack 1.0, `__dlpack__` took only the stream.
+nb::object capsuleOf(nb::handle object, nb::handle stream) {
+  nb::dict arguments;
+  if (!stream.is_none()) arguments["stream"] = stream;
   try {
     return object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 1),
-                                     nb::arg("copy") = false);
+                                     nb::arg("copy") = false, **arguments);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return object.attr("__dlpack__")();
+  return object.attr("__dlpack__")(**arguments);
 }
 
 }  // namespace
@@ -113,10 +114,16 @@ void Argument::refuse(const std::string& complaint) const {
                       complaint);
 }
 
-// The buffer protocol comes first: it is several times as fast, and always tells what is read-only.
-Array::Array(nb::handle object, Access access, const Argument& argument) : argument_(argument) {
+// On the host the buffer protocol comes first: it is several times as fast, and always tells what
+// is read-only. But CuPy may lend managed memory through it, with no regard to streams.
+Array::Array(nb::handle object, Access access, const Argument& argument, OpenCommunicator* user)
+    : argument_(argument) {
   try {
-    if (PyObject_CheckBuffer(object.ptr()) != 0) {
+    if (const std::optional<int> device = gpuHolding(object)) {
+      if (user == nullptr) argument_.refuse("is in the memory of a GPU, but must be on the host");
+      isOnGpu_ = true;
+      borrowDlpack(object, access, nb::int_(user->gpuFor(*device, argument_).stream()));
+    } else if (PyObject_CheckBuffer(object.ptr()) != 0) {
       borrowBuffer(object, access);
     } else {
       borrowDlpack(object, access);
@@ -144,7 +151,6 @@ void Array::borrowBuffer(nb::handle object, Access access) {
     view.obj = nullptr;
     const nb::python_error refusal;
     if (!borrowBufferOfNarrowFloats(object)) {
-      requireHostMemory(object);
       // Not for writing: DLPack before 1.0 cannot say that an array is immutable, as JAX's are.
       if (access == Access::kRead && nb::hasattr(object, "__dlpack__"))
         return borrowDlpack(object, access);
@@ -177,19 +183,24 @@ bool Array::borrowBufferOfNarrowFloats(nb::handle object) {
   return true;
 }
 
-void Array::requireHostMemory(nb::handle object) const {
-  if (nb::hasattr(object, "__dlpack_device__")) {
-    const nb::object kind = object.attr("__dlpack_device__")()[0];  // an int or an IntEnum
-    if (!kind.equal(nb::int_(nb::device::cpu::value)) &&
-        !kind.equal(nb::int_(nb::device::cuda_host::value)))
-      argument_.refuse(kNotOnHost);
-  } else if (nb::hasattr(object, "__cuda_array_interface__")) {
-    argument_.refuse(kNotOnHost);
+std::optional<int> Array::gpuHolding(nb::handle object) const {
+  // Asking NumPy would take a good part of a small call's time.
+  if (std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray") return std::nullopt;
+  if (!nb::hasattr(object, "__dlpack_device__")) {
+    if (!nb::hasattr(object, "__cuda_array_interface__")) return std::nullopt;
+    argument_.refuse("is in the memory of a GPU, but has no DLPack. Pass cupy.asarray of it.");
   }
+  const nb::object device = object.attr("__dlpack_device__")();
+  const nb::int_ kind(device[0]);  // may be an IntEnum
+  const auto is = [&kind](int value) { return kind.equal(nb::int_(value)); };
+  if (is(nb::device::cpu::value) || is(nb::device::cuda_host::value)) return std::nullopt;
+  if (is(nb::device::cuda::value) || is(nb::device::cuda_managed::value))
+    return static_cast<int>(nb::int_(device[1]));
+  argument_.refuse("is on a device of DLPack's type " + textOf(kind) +
+                   ", which is neither the host nor a CUDA GPU. Copy it to one of those.");
 }
 
-void Array::borrowDlpack(nb::handle object, Access access) {
-  requireHostMemory(object);
+void Array::borrowDlpack(nb::handle object, Access access, nb::handle stream) {
   if (!nb::hasattr(object, "__dlpack__") || !nb::hasattr(object, "__dlpack_device__")) {
     argument_.refuse("is of type " + textOf(nb::inst_name(object)) +
                      ", which has neither the buffer protocol nor DLPack. Pass an array.");
@@ -197,7 +208,12 @@ void Array::borrowDlpack(nb::handle object, Access access) {
   // torch exports such a tensor without its sign.
   if (nb::hasattr(object, "is_neg") && nb::bool_(object.attr("is_neg")()))
     argument_.refuse("is a negated view of its memory. Pass its resolve_neg().");
-  const nb::object capsule = capsuleOf(object);
+  const nb::object capsule = capsuleOf(object, stream);
+  // DLPack before 1.0 cannot say that an array is immutable, as JAX's are.
+  if (isOnGpu_ && access == Access::kWrite && PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    const nb::object other = nb::getattr(object, "__cuda_array_interface__", nb::none());
+    if (!other.is_none() && nb::bool_(other["data"][1])) argument_.refuse(kReadOnly);
+  }
   if (nb::ndarray<> writable; nb::try_cast(capsule, writable, /*convert=*/false)) {
     tensor_ = nb::ndarray<nb::ro>(writable);
   } else if (!nb::try_cast(capsule, tensor_, /*convert=*/false)) {
@@ -213,8 +229,12 @@ void Array::borrowDlpack(nb::handle object, Access access) {
   descriptor_.base = const_cast<void*>(static_cast<const void*>(tensor_.data()));
   descriptor_.elementSize = static_cast<std::size_t>(size);
   descriptor_.type = typeOfDlpack(type);
-  setLayout(static_cast<int>(tensor_.ndim()),
-            [&](int i) { return Dimension{tensor_.shape(i), tensor_.stride(i) * size}; });
+  // Unsigned, since CuPy may have divided a negative stride as an unsigned number.
+  setLayout(static_cast<int>(tensor_.ndim()), [&](int i) {
+    const std::size_t stride =
+        static_cast<std::size_t>(tensor_.stride(i)) * descriptor_.elementSize;
+    return Dimension{tensor_.shape(i), static_cast<std::ptrdiff_t>(stride)};
+  });
 }
 
 template <class DimensionAt>

@@ -5,6 +5,7 @@
 #include <wigwag/buffer.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "python/binding/gil.h"
@@ -23,14 +24,21 @@ struct Argument {
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
-// Borrows the host memory of an object that has the buffer protocol or DLPack, with no copy, and
-// keeps the object alive. That does not stop torch's `resize_` from freeing the memory.
+class OpenCommunicator;
+
+// Borrows the memory of an object that has the buffer protocol or DLPack, with no copy, and keeps
+// the object alive. That does not stop torch's `resize_` from freeing the memory.
 class Array {
  public:
-  // Throws ArgumentError.
-  Array(nb::handle object, Access access, const Argument& argument);
+  // Throws ArgumentError. GPU memory needs a `user`, whose stream then waits for the work that the
+  // object's library has enqueued.
+  Array(nb::handle object, Access access, const Argument& argument,
+        OpenCommunicator* user = nullptr);
   Array(const Array&) = delete;
   Array& operator=(const Array&) = delete;
+
+  bool isOnGpu() const { return isOnGpu_; }
+  std::size_t count() const { return count_; }
 
   // In C order.
   bool isContiguous() const { return isContiguous_; }
@@ -49,8 +57,8 @@ class Array {
 
   void borrowBuffer(nb::handle object, Access access);
   bool borrowBufferOfNarrowFloats(nb::handle object);
-  void borrowDlpack(nb::handle object, Access access);
-  void requireHostMemory(nb::handle object) const;
+  void borrowDlpack(nb::handle object, Access access, nb::handle stream = nb::none());
+  std::optional<int> gpuHolding(nb::handle object) const;
   template <class DimensionAt>
   void setLayout(int dimensionCount, DimensionAt dimensionAt);
 
@@ -60,6 +68,7 @@ class Array {
   ArrayDescriptor descriptor_;
   std::size_t count_ = 1;
   bool isContiguous_ = true;
+  bool isOnGpu_ = false;
 };
 
 }  // namespace wigwag::binding

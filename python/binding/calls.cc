@@ -1,9 +1,11 @@
 // The collectives and messages of `wigwag.Communicator`. Each is written once, as a function from
 // its Python arguments to a description of the call, and gets a blocking and an `_async` method.
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <string>
 #include <type_traits>
 #include <variant>
@@ -16,17 +18,20 @@ namespace {
 
 using nb::arg;
 using enum Collective;
+using python::GpuGroup;
+using python::Message;
 
 using Object = nb::handle;
 using Objects = const std::vector<nb::object>&;
 using Op = const std::variant<ReduceOp, Reduction>&;
+using MessageList = const std::vector<std::pair<nb::object, int>>&;
 using CountList = const std::vector<std::int64_t>&;
 
 Reduction reductionOf(Op op) {
   return std::visit([](const auto& given) { return Reduction(given); }, op);
 }
 
-// The descriptions of calls: `CollectiveOp`, and these three.
+// The descriptions of calls: `CollectiveOp`, and these four.
 
 struct ReplicasOp {
   std::span<const Buffer> replicas;
@@ -43,6 +48,11 @@ struct ReceiveOp {
   const Array& data;
   std::vector<int> sources;  // one, unless `data` is contiguous
   std::int64_t tag;
+};
+
+struct SendReceiveOp {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
 };
 
 void run(Communicator& c, const CollectiveOp& op) { c.run(op); }
@@ -73,25 +83,78 @@ Request start(Communicator& c, const ReceiveOp& op) {
              : c.receiveArrayAsync(op.data.descriptor(), op.sources[0], op.tag);
 }
 
-// Defines the methods `name` and `name`_async, which take the `Args` of `describe`.
+void run(Communicator& c, const SendReceiveOp& op) {
+  std::vector<Request> requests;
+  requests.reserve(op.receives.size() + op.sends.size());
+  for (const Message& one : op.receives) requests.push_back(c.receiveAsync(one.data, one.peer));
+  for (const Message& one : op.sends) requests.push_back(c.sendAsync(one.data, one.peer));
+  for (const Request& request : requests) request.wait();
+}
+
+// The same calls on the GPU.
+
+Message messageOf(const Array& data, int peer) {
+  if (data.isContiguous()) return {data.buffer(), peer};
+  const ArrayDescriptor& array = data.descriptor();
+  return {{array.base, data.count(), array.type, array.elementSize}, peer, &array};
+}
+
+GpuGroup::Started start(GpuGroup& gpu, const CollectiveOp& op) { return gpu.run(op); }
+GpuGroup::Started start(GpuGroup& gpu, const ReplicasOp& op) {
+  return gpu.allreduceReplicas(op.replicas, op.reduction);
+}
+GpuGroup::Started start(GpuGroup& gpu, const SendOp& op) {
+  return gpu.sendReceive(std::array{messageOf(op.data, op.destination)}, {});
+}
+GpuGroup::Started start(GpuGroup& gpu, const ReceiveOp& op) {
+  return gpu.sendReceive({}, std::array{messageOf(op.data, op.sources.front())});
+}
+GpuGroup::Started start(GpuGroup& gpu, const SendReceiveOp& op) {
+  return gpu.sendReceive(op.sends, op.receives);
+}
+
+// Defines the method `name`, which takes the `Args` of `describe`.
 template <class Description, class... Args, class... Names>
-void define(nb::class_<CommunicatorHandle>& type, const char* name, const char* doc,
-            Description (*describe)(Operands&, Args...), const Names&... names) {
+void defineBlocking(nb::class_<CommunicatorHandle>& type, const char* name, const char* doc,
+                    Description (*describe)(Operands&, Args...), const Names&... names) {
   type.def(
       name,
       [name, describe](const CommunicatorHandle& self, Args... args) {
-        Operands operands(name, self.place());
+        const std::shared_ptr<OpenCommunicator> open = self.share(name);
+        Operands operands(name, self.place(), *open);
         const Description description = describe(operands, args...);
-        return self.use(name, [&](Communicator& c) { return run(c, description); });
+        if (!operands.areOnGpu())
+          return open->useIfHealthy([&](Communicator& c) { return run(c, description); });
+        return open->use([&, gpu = open->gpu()](Communicator& /*host*/) {
+          if constexpr (std::is_same_v<Description, ReceiveOp>) {
+            return start(*gpu, description)->received();
+          } else {
+            start(*gpu, description)->wait();
+          }
+        });
       },
       names..., doc);
+}
+
+// Defines that method, and `name`_async.
+template <class Description, class... Args, class... Names>
+void define(nb::class_<CommunicatorHandle>& type, const char* name, const char* doc,
+            Description (*describe)(Operands&, Args...), const Names&... names) {
+  defineBlocking(type, name, doc, describe, names...);
   type.def((std::string(name) + "_async").c_str(),
            [name, describe](const CommunicatorHandle& self, Args... args) {
              const std::shared_ptr<OpenCommunicator> open = self.share(name);
-             auto call = std::make_shared<PendingCall>(name, self.place());
+             auto call = std::make_shared<PendingCall>(name, self.place(), *open);
              const Description description = describe(*call->operands, args...);
-             call->request = open->use([&](Communicator& c) { return start(c, description); });
-             if (!std::is_same_v<Description, ReceiveOp>) open->keep(call);
+             if (call->operands->areOnGpu()) {
+               call->onGpu = open->use([&, gpu = open->gpu()](Communicator& /*host*/) {
+                 return start(*gpu, description);
+               });
+             } else {
+               call->request =
+                   open->useIfHealthy([&](Communicator& c) { return start(c, description); });
+             }
+             if (call->onGpu || !std::is_same_v<Description, ReceiveOp>) open->keep(call);
              return RequestHandle(std::move(call));
            },
            names..., doc);
@@ -261,11 +324,17 @@ void bindMovingCalls(nb::class_<CommunicatorHandle>& type) {
       +[](Operands& /*in*/) { return CollectiveOp{.collective = kBarrier}; });
 }
 
+const Array& borrowMessage(Operands& in, Object data, Access access, std::int64_t tag) {
+  const Array& array = in.borrow(data, access, "data");
+  if (array.isOnGpu() && tag != 0) in.argument("tag").refuse("must be 0 for an array on a GPU");
+  return array;
+}
+
 void bindMessages(nb::class_<CommunicatorHandle>& type) {
   define(
       type, "send", "Sends `data` to one rank. A large message waits for its receiver.",
       +[](Operands& in, Object data, int destination, std::int64_t tag) {
-        return SendOp{in.borrow(data, Access::kRead, "data"), destination, tag};
+        return SendOp{borrowMessage(in, data, Access::kRead, tag), destination, tag};
       },
       arg("data"), arg("destination"), arg("tag") = 0);
   define(
@@ -273,10 +342,24 @@ void bindMessages(nb::class_<CommunicatorHandle>& type) {
       +[](Operands& in, Object data, const std::variant<int, std::vector<int>>& source,
           std::int64_t tag) {
         const int* const only = std::get_if<int>(&source);
-        return ReceiveOp{in.borrow(data, Access::kWrite, "data"),
-                         only != nullptr ? std::vector{*only} : std::get<1>(source), tag};
+        ReceiveOp op{borrowMessage(in, data, Access::kWrite, tag),
+                     only != nullptr ? std::vector{*only} : std::get<1>(source), tag};
+        if (in.areOnGpu() && (op.sources.size() != 1 || op.sources[0] == kAnySource))
+          in.argument("source").refuse("must be one rank for an array on a GPU");
+        return op;
       },
       arg("data"), arg("source"), arg("tag") = 0);
+  defineBlocking(
+      type, "send_receive", "Messages with tag 0 that move on together, as (array, rank) pairs.",
+      +[](Operands& in, MessageList sends, MessageList receives) {
+        SendReceiveOp op;
+        for (const auto& [data, peer] : sends)
+          op.sends.push_back({in.borrow(data, Access::kRead, "sends").buffer(), peer});
+        for (const auto& [data, peer] : receives)
+          op.receives.push_back({in.borrow(data, Access::kWrite, "receives").buffer(), peer});
+        return op;
+      },
+      arg("sends"), arg("receives"));
 }
 
 }  // namespace

@@ -141,8 +141,8 @@ void bindGroups(nb::class_<CommunicatorHandle>& type) {
       "split",
       [](const CommunicatorHandle& self, std::optional<int> colour,
          int key) -> std::optional<CommunicatorHandle> {
-        auto group = self.use(
-            "split", [&](Communicator& c) { return c.split(colour.value_or(kNoColour), key); });
+        auto group = self.share("split")->useIfHealthy(
+            [&](Communicator& c) { return c.split(colour.value_or(kNoColour), key); });
         if (!group) return std::nullopt;
         return CommunicatorHandle(std::move(*group));
       },
@@ -151,42 +151,67 @@ void bindGroups(nb::class_<CommunicatorHandle>& type) {
   type.def(
       "subgroup",
       [](const CommunicatorHandle& self, const std::vector<int>& ranks) {
-        return CommunicatorHandle(
-            self.use("subgroup", [&](Communicator& c) { return c.subgroup(ranks); }));
+        return CommunicatorHandle(self.share("subgroup")->useIfHealthy([&](Communicator& c) {
+          return c.subgroup(ranks);
+        }));
       },
       arg("ranks"), "The group of `ranks`, ranked as listed. Only they call it.");
   type.def(
       "grow",
       [](const CommunicatorHandle& self, const StoreHandle& store, int count) {
-        return CommunicatorHandle(
-            self.use("grow", [&](Communicator& c) { return c.grow(store.store(), count); }));
+        const std::shared_ptr<OpenCommunicator> open = self.share("grow");
+        return CommunicatorHandle(open->use([&, gpu = open->gpu()](Communicator& c) {
+          if (gpu != nullptr) gpu->finish();
+          return c.grow(store.store(), count);
+        }));
       },
       arg("store"), arg("count"),
       "A collective that admits `count` processes which call `join`. Returns the group of all.");
   type.def(
       "shrink",
       [](const CommunicatorHandle& self) {
-        return CommunicatorHandle(self.use("shrink", [](Communicator& c) { return c.shrink(); }));
+        const std::shared_ptr<OpenCommunicator> open = self.share("shrink");
+        if (open->gpu() != nullptr) open->gpu()->markErrorsReported();
+        Communicator survivors = open->use([](Communicator& c) { return c.shrink(); });
+        return CommunicatorHandle(std::move(survivors), open->gpu() != nullptr);
       },
       "After a failure, every survivor calls this once and gets a communicator of them all.");
 }
 
+// The host counts the marker of a GPU call, which may succeed although the call fails.
+void refuseToCount(const CommunicatorHandle& self, const char* call) {
+  throw ArgumentError(std::string(call) + " on rank " + std::to_string(self.place().globalRank) +
+                      ": calls are counted only in a group that has had no GPU arrays");
+}
+
 void bindFailure(nb::class_<CommunicatorHandle>& type) {
-  const auto plain = [&type](const char* name, auto method, const char* doc) {
-    type.def(
-        name,
-        [name, method](const CommunicatorHandle& self) {
-          return self.use(name, [method](Communicator& c) { return (c.*method)(); });
-        },
-        doc);
-  };
-  plain("check", &Communicator::check, "Raises the communicator's error, if it has failed.");
-  plain("finished_calls", &Communicator::finishedCalls,
-        "How many collectives have succeeded on this rank.");
-  plain("finished_before_shrink", &Communicator::finishedBeforeShrink,
-        "The number of the old group's last collective that succeeded on every survivor.");
-  plain("recent_calls", &Communicator::recentCalls,
-        "This rank's latest collectives, oldest first, one a line.");
+  type.def(
+      "check",
+      [](const CommunicatorHandle& self) {
+        self.share("check")->useIfHealthy([](Communicator& c) { c.check(); });
+      },
+      "Raises the communicator's error, if it has failed.");
+  type.def(
+      "finished_calls",
+      [](const CommunicatorHandle& self) {
+        if (self.share("finished_calls")->gpu() != nullptr) refuseToCount(self, "finished_calls");
+        return self.use("finished_calls", [](Communicator& c) { return c.finishedCalls(); });
+      },
+      "How many collectives have succeeded on this rank.");
+  type.def(
+      "finished_before_shrink",
+      [](const CommunicatorHandle& self) {
+        const char* const name = "finished_before_shrink";
+        if (self.isShrunkFromGpu()) refuseToCount(self, name);
+        return self.use(name, [](Communicator& c) { return c.finishedBeforeShrink(); });
+      },
+      "The number of the old group's last collective that succeeded on every survivor.");
+  type.def(
+      "recent_calls",
+      [](const CommunicatorHandle& self) {
+        return self.use("recent_calls", [](Communicator& c) { return c.recentCalls(); });
+      },
+      "This rank's latest collectives, oldest first, one a line.");
   type.def(
       "abort",
       [](const CommunicatorHandle& self, const std::string& reason) { self.abort(reason); },
@@ -195,7 +220,11 @@ void bindFailure(nb::class_<CommunicatorHandle>& type) {
       "set_timeout",
       [](const CommunicatorHandle& self, nb::handle timeout) {
         const auto time = durationOf(timeout, "timeout");
-        self.use("set_timeout", [time](Communicator& c) { c.setTimeout(time); });
+        const std::shared_ptr<OpenCommunicator> open = self.share("set_timeout");
+        open->use([time, gpu = open->gpu()](Communicator& c) {
+          c.setTimeout(time);
+          if (gpu != nullptr) gpu->setTimeout(time);
+        });
       },
       arg("timeout"), "Changes how long a call of this rank may wait with nothing moving.");
 }

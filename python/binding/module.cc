@@ -12,7 +12,8 @@ NB_MODULE(_core, module) {
   bindReductions(module);
   bindRegistration(module);
   nb::class_<CommunicatorHandle> communicator(
-      module, "Communicator", "One rank's handle on a group of ranks, for arrays in host memory.",
+      module, "Communicator",
+      "One rank's handle on a group of ranks, for arrays on the host or a GPU.",
       nb::is_weak_referenceable());
   bindCommunicator(communicator);
   bindCalls(communicator);

@@ -17,7 +17,7 @@ std::vector<std::weak_ptr<OpenCommunicator>>& allOpen() {
   return *all;
 }
 
-bool hasEnded(const std::shared_ptr<PendingCall>& call) { return call->request.isDone(); }
+bool hasEnded(const std::shared_ptr<PendingCall>& call) { return call->isDone(); }
 
 }  // namespace
 
@@ -25,7 +25,31 @@ OpenCommunicator::OpenCommunicator(Communicator communicator)
     : communicator_(std::move(communicator)) {}
 
 OpenCommunicator::~OpenCommunicator() {
-  withoutGil([this] { communicator_.reset(); });
+  withoutGil([this] { close(); });
+}
+
+void OpenCommunicator::close() noexcept {
+  if (gpu_) gpu_->close();
+  communicator_.reset();
+}
+
+python::GpuGroup& OpenCommunicator::gpuFor(int device, const Argument& argument) {
+  const auto refuse = [&](const std::string& reason) {
+    argument.refuse("is on GPU " + std::to_string(device) + ", but " + reason);
+  };
+  if (!gpu_) {
+    try {
+      auto made =
+          use([=](Communicator& c) { return python::makeGpuGroup(c, device, checkForCtrlC); });
+      if (!gpu_) gpu_ = std::move(made);  // another thread may have come first
+    } catch (const Error& error) {
+      refuse(std::string("Wigwag cannot use it: ") + error.what());
+    }
+  }
+  if (gpu_->device() != device)
+    refuse("this communicator uses GPU " + std::to_string(gpu_->device()) +
+           ", where its first array was");
+  return *gpu_;
 }
 
 void OpenCommunicator::keep(std::shared_ptr<PendingCall> call) {
@@ -61,18 +85,19 @@ void OpenCommunicator::finishAllThatAreLeft() noexcept {
 
 void OpenCommunicator::finish() noexcept {
   if (owner_ != getpid()) return;  // the calls of a forked child's parent never end here
-  if (!hasCallers()) return communicator_.reset();
+  if (!hasCallers()) return close();
   for (const std::shared_ptr<PendingCall>& call : calls_) {
     try {
-      if (!hasEnded(call)) call->request.wait();
+      if (!hasEnded(call)) call->wait();
     } catch (const std::exception& error) {
       python::logWarning(std::string("a call failed as the program ended: ") + error.what());
     }
   }
 }
 
-CommunicatorHandle::CommunicatorHandle(Communicator communicator)
+CommunicatorHandle::CommunicatorHandle(Communicator communicator, bool isShrunkFromGpu)
     : place_{communicator.rank(), communicator.size(), communicator.globalRank()},
+      isShrunkFromGpu_(isShrunkFromGpu),
       open_(std::make_shared<OpenCommunicator>(std::move(communicator))) {
   std::erase_if(allOpen(), [](const auto& weak) { return weak.expired(); });
   allOpen().push_back(open_);

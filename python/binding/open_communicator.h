@@ -32,6 +32,21 @@ class OpenCommunicator {
     return withoutGil([&] { return action(*communicator_); });
   }
 
+  // The same, but it first raises the error of a GPU call that has failed.
+  template <class Action>
+  auto useIfHealthy(Action action) {
+    return use([&, onGpu = gpu()](Communicator& c) {
+      if (onGpu != nullptr) onGpu->check();
+      return action(c);
+    });
+  }
+
+  // Null until an array on a GPU has been borrowed.
+  python::GpuGroup* gpu() const { return gpu_.get(); }
+
+  // The first array that is on a GPU decides which one this rank uses. Throws ArgumentError.
+  python::GpuGroup& gpuFor(int device, const Argument& argument);
+
   // Whether a thread is inside `use`.
   bool hasCallers() const { return callers_ > 0; }
 
@@ -50,21 +65,26 @@ class OpenCommunicator {
 
  private:
   void finish() noexcept;
+  void close() noexcept;
 
   const pid_t owner_ = getpid();
   std::vector<std::shared_ptr<PendingCall>> calls_;
   std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
   int callers_ = 0;          // guarded by the GIL
   std::optional<Communicator> communicator_;
+  std::shared_ptr<python::GpuGroup> gpu_;  // set once, under the GIL
 };
 
 // `wigwag.Communicator`. Each call shares the communicator while it runs, so one thread may close
 // the handle while another is in a call.
 class CommunicatorHandle {
  public:
-  explicit CommunicatorHandle(Communicator communicator);
+  explicit CommunicatorHandle(Communicator communicator, bool isShrunkFromGpu = false);
 
   Place place() const { return place_; }
+
+  // Whether `shrink` made it from a communicator that had been given GPU arrays.
+  bool isShrunkFromGpu() const { return isShrunkFromGpu_; }
 
   // Throws ArgumentError, which names `call`, once the handle is closed.
   std::shared_ptr<OpenCommunicator> share(const char* call) const;
@@ -86,6 +106,7 @@ class CommunicatorHandle {
 
  private:
   Place place_;
+  bool isShrunkFromGpu_;
   std::shared_ptr<OpenCommunicator> open_;
   std::weak_ptr<OpenCommunicator> whileInUse_ = open_;
 };

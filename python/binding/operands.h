@@ -20,13 +20,22 @@ struct Place {
 // Owns what the description of one call borrows. Each method throws ArgumentError.
 class Operands {
  public:
-  Operands(const char* call, Place place) : call_(call), place_(place) {}
+  // `user` need only live while arrays are being borrowed.
+  Operands(const char* call, Place place, OpenCommunicator& user)
+      : call_(call), place_(place), user_(&user) {}
+
+  bool areOnGpu() const { return first_ && first_->isOnGpu(); }
 
   Argument argument(const char* name) const { return {call_, place_.globalRank, name}; }
 
   const Array& borrow(nb::handle object, Access access, const char* name) {
-    return first_ ? others_.emplace_front(object, access, argument(name))
-                  : first_.emplace(object, access, argument(name));
+    if (!first_) return first_.emplace(object, access, argument(name), user_);
+    const Array& array = others_.emplace_front(object, access, argument(name), user_);
+    if (array.isOnGpu() != areOnGpu()) {
+      argument(name).refuse(array.isOnGpu() ? "is on a GPU, but the call also has a host array"
+                                            : "is on the host, but the call also has a GPU array");
+    }
+    return array;
   }
 
   // None stands for a buffer that only the root needs.
@@ -63,6 +72,7 @@ class Operands {
  private:
   const char* call_;
   Place place_;
+  OpenCommunicator* user_;
   std::optional<Array> first_;  // so that a call in place allocates nothing
   std::forward_list<Array> others_;
   std::vector<Buffer> list_;

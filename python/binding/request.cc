@@ -12,7 +12,7 @@ auto awaitAndRelease(const RequestHandle& handle, Wait wait) {
     ~Release() { call.releaseIfDone(); }
     PendingCall& call;
   } const release{handle.call()};
-  return withoutGil([&] { return wait(release.call.request); });
+  return withoutGil([&] { return release.call.visit(wait); });
 }
 
 }  // namespace
@@ -22,7 +22,7 @@ PendingCall::~PendingCall() {
 }
 
 bool PendingCall::releaseIfDone() {
-  if (!request.isDone()) return false;
+  if (!isDone()) return false;
   // Giving an array back may run Python code, which may come here again.
   if (!std::exchange(isReleased, true)) operands.reset();
   return true;
@@ -41,35 +41,37 @@ void bindRequests(nb::module_& module) {
           "is_done",
           [](const RequestHandle& self) {
             if (!self.call().releaseIfDone()) return false;
-            withoutGil([&] { self.call().request.wait(); });
+            withoutGil([&] { self.call().wait(); });
             return true;
           },
           "Whether the call has ended. Never waits, but raises the error of a call that failed.")
       .def(
           "wait",
           [](const RequestHandle& self) {
-            awaitAndRelease(self, [](const Request& request) { request.wait(); });
+            awaitAndRelease(self, [](const auto& request) { request.wait(); });
           },
           "Waits until the call has ended, and raises its error if it has one.")
       .def(
           "wait_for",
           [](const RequestHandle& self, nb::handle limit) {
             const auto time = durationOf(limit, "limit");
-            return awaitAndRelease(
-                self, [time](const Request& request) { return request.waitFor(time); });
+            return awaitAndRelease(self,
+                                   [time](const auto& request) { return request.waitFor(time); });
           },
           nb::arg("limit"), "Like wait, but returns False after `limit` seconds.")
       .def(
           "received",
           [](const RequestHandle& self) {
-            return awaitAndRelease(self, [](const Request& request) { return request.received(); });
+            return awaitAndRelease(self, [](const auto& request) { return request.received(); });
           },
           "Waits for a receive, and tells what it took in.")
       .def(
           "set_timeout",
           [](const RequestHandle& self, nb::handle timeout) {
             const auto time = durationOf(timeout, "timeout");
-            withoutGil([&] { self.call().request.setTimeout(time); });
+            withoutGil([&] {
+              self.call().visit([time](const auto& request) { request.setTimeout(time); });
+            });
           },
           nb::arg("timeout"), "Gives this call a timeout of its own, counted from now.");
 }

@@ -6,15 +6,31 @@
 #include <optional>
 
 #include "python/binding/operands.h"
+#include "python/library/gpu_group.h"
 
 namespace wigwag::binding {
 
 // An asynchronous call, and the arrays that it uses.
 struct PendingCall {
-  PendingCall(const char* name, Place place) : operands(std::in_place, name, place) {}
+  PendingCall(const char* name, Place place, OpenCommunicator& user)
+      : operands(std::in_place, name, place, user) {}
 
-  // Withdraws a receive that has met no message, and waits for any other call.
+  // Withdraws a receive that has met no message, and waits for any other call. A call on the GPU
+  // must have ended.
   ~PendingCall();
+
+  // Calls `action` with whichever request the call has.
+  template <class Action>
+  auto visit(Action action) const {
+    return onGpu ? action(*onGpu) : action(request);
+  }
+
+  bool isDone() const {
+    return visit([](const auto& any) { return any.isDone(); });
+  }
+  void wait() const {
+    visit([](const auto& any) { any.wait(); });
+  }
 
   // Whether the call has ended. If so, it gives its arrays back.
   bool releaseIfDone();
@@ -22,10 +38,11 @@ struct PendingCall {
   std::optional<Operands> operands;
   bool isReleased = false;
   Request request;
+  python::GpuGroup::Started onGpu;
 };
 
-// `wigwag.Request`. The communicator shares the call, unless it is a receive. So when Python drops
-// the request, a collective or a send goes on, and a receive is withdrawn.
+// `wigwag.Request`. The communicator shares the call, unless it is a receive on the host. So when
+// Python drops the request, such a receive is withdrawn, and any other call goes on.
 class RequestHandle {
  public:
   explicit RequestHandle(std::shared_ptr<PendingCall> call) : call_(std::move(call)) {}

@@ -75,7 +75,7 @@ class Received:
 class Request:
     """A call in flight. Leave its arrays alone until it has ended.
 
-    If the request is dropped, a collective or a send goes on, and a receive is withdrawn.
+    If the request is dropped, a receive into a host array is withdrawn. Any other call goes on.
     """
 
     def is_done(self) -> bool:
@@ -131,10 +131,13 @@ class RedisStore(Store):
     ) -> None: ...
 
 class Communicator:
-    """One rank's handle on a group of ranks, for collectives and messages on host arrays.
+    """One rank's handle on a group of ranks, for collectives and messages on arrays.
 
     An array is any object with the buffer protocol or DLPack, and is never copied. All ranks make
     the same collectives in the same order. Any thread may call, and a call releases the GIL.
+
+    The arrays of a call are all on the host, or on a CUDA GPU on every rank. A GPU call runs after
+    the work on the arrays' current stream, and has ended when it returns or its request is done.
 
     An `ArgumentError` leaves the communicator usable. After any other `Error`, only `shrink`
     recovers.
@@ -281,6 +284,10 @@ class Communicator:
     def receive(self, data: _Array, source: int | Sequence[int], tag: int = 0) -> Received:
         """Takes the first message with `tag` from a rank, a list of ranks or `ANY_SOURCE`."""
     def receive_async(self, data: _Array, source: int | Sequence[int], tag: int = 0) -> Request: ...
+    def send_receive(
+        self, sends: Sequence[tuple[_Array, int]], receives: Sequence[tuple[_Array, int]]
+    ) -> None:
+        """Messages with tag 0 that move on together. Each is an array and the other rank."""
     def split(self, colour: int | None, key: int = 0) -> Communicator | None:
         """A collective that makes one group for each colour, ranked by `key` and then by rank.
 

@@ -68,14 +68,14 @@ def blank(count: int) -> np.ndarray:
 class OnlyDLPack:
     """Hides an array's buffer protocol."""
 
-    def __init__(self, inner: np.ndarray, device: int = 1) -> None:
-        self.inner, self.device = inner, device
+    def __init__(self, inner: np.ndarray, device: int = 1, index: int = 0) -> None:
+        self.inner, self.device = inner, (device, index)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.inner.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device, 0
+        return self.device
 
 
 class OldDLPack(OnlyDLPack):
@@ -285,6 +285,20 @@ def test_a_strided_array_counts_in_c_order_and_its_gaps_stay(call: Call, wrap: C
     run_ranks(2, body)
 
 
+def test_ranks_send_to_each_other_in_one_call() -> None:
+    count = 300_000  # so large that a send waits for its receiver
+
+    def body(world: Communicator) -> None:
+        after, before = (world.rank + 1) % 3, (world.rank - 1) % 3
+        long, short = blank(count), blank(5)
+        sends = [(of(world.rank, count), after), (of(world.rank, 5), before)]
+        world.send_receive(sends, [(long, before), (short, after)])
+        assert_array_equal(long, of(before, count))
+        assert_array_equal(short, of(after, 5))
+
+    run_ranks(3, body)
+
+
 def read_only(data: np.ndarray) -> np.ndarray:
     data.flags.writeable = False
     return data
@@ -309,8 +323,9 @@ class OnGpu:
         (torch.ones(2, requires_grad=True), "does not lend its memory: .*detach"),
         (torch.ones(2, dtype=torch.complex64).conj(), "does not lend its memory: .*conjugate"),
         (torch.ones(2, dtype=torch.complex64).conj().imag, "is a negated view"),
-        (OnlyDLPack(blank(4), device=2), "is in the memory of a GPU"),
-        (OnGpu(), "is in the memory of a GPU"),
+        (OnlyDLPack(blank(4), device=2, index=999), "is on GPU 999, but Wigwag cannot use it: ."),
+        (OnlyDLPack(blank(4), device=10), "is on a device of DLPack's type 10"),
+        (OnGpu(), "is in the memory of a GPU, but has no DLPack"),
         (np.zeros((2,) * 16).T, "is not contiguous, and has more than 15 dimensions"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
