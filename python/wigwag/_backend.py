@@ -71,6 +71,10 @@ def _devices() -> list[str]:
 
 def prepare_process() -> None:
     _extension.load()
+    if _replace.names():
+        from wigwag import _C
+
+        _replace.add_methods(_C.Backend)
     _take_over_flight_recorder()
     _extension.watch_for_ctrl_c()
     _extension.finish_calls_at_exit(os.getpid())
@@ -81,16 +85,8 @@ def _create(group: _DistributedBackendOptions, pg_options: object) -> _C.Backend
     reconfigurable = getattr(group, "enable_reconfigure", False)
     arguments = group.store, group.group_rank, group.group_size, group.timeout
     description = getattr(group, "group_desc", "")
-    backend = create_in_job(
-        *arguments, reconfigurable, group.group_id, description, group.global_ranks_in_group
-    )
-    is_new_default = not dist.is_initialized() and backend is not _successor
-    if is_new_default and not reconfigurable:
-        if torch.cuda.is_initialized():
-            backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
-        else:
-            backend.connect_chosen_devices(None, 0)
-    return backend
+    identity = group.group_id, description, group.global_ranks_in_group
+    return create_in_job(*arguments, reconfigurable, *identity, is_for_gpu=True)
 
 
 def create_in_job(
@@ -102,8 +98,14 @@ def create_in_job(
     name: str,
     description: str,
     global_ranks: list[int],
+    *,
+    is_for_gpu: bool,
+    is_second: bool = False,
 ) -> _C.Backend:
-    """The backend of a group that torch keeps track of. No `global_ranks` means all."""
+    """The backend of a group that torch keeps track of. No `global_ranks` means all.
+
+    A group that replaces both Gloo and NCCL has two backends. The second is for CUDA tensors.
+    """
     prepare_process()
     from wigwag import _C
 
@@ -111,13 +113,19 @@ def create_in_job(
         _C.begin_job()
     identity = _C.GroupIdentity(name, description, global_ranks)
     if _successor is not None:
-        if _successor_awaits_group:
+        if _successor_awaits_group and not is_second:
             _successor.set_identity(identity)
             return _successor
-        if _successor is backend_of(dist.group.WORLD):
+        if _successor_awaits_group or _successor is backend_of(dist.group.WORLD):
             return _successor.subgroup(store, global_ranks or list(range(size)), timeout, identity)
     create = _C.create_unconnected_backend if reconfigurable else _C.create_backend
-    return create(store, rank, size, timeout, identity)
+    backend = create(store, rank, size, timeout, identity)
+    if is_for_gpu and not dist.is_initialized() and not reconfigurable:
+        if torch.cuda.is_initialized():
+            backend.connect_chosen_devices(torch.cuda.current_device(), torch.cuda.device_count())
+        else:
+            backend.connect_chosen_devices(None, 0)
+    return backend
 
 
 def create_standalone(
@@ -140,8 +148,6 @@ def create_standalone(
 def make_default(backend: _C.Backend, name: str, store: Store, device: torch.device | None) -> None:
     """Makes the default group, of which there must be none, from a backend that is connected."""
     global _successor, _successor_awaits_group
-    if NAME not in name and not _replace.is_on():
-        raise ArgumentError(f"the job runs with {_replace.VARIABLE}=gloo, so set it here too")
     _successor, _successor_awaits_group = backend, True
     excepthook = sys.excepthook  # torch wraps it once more for each default group
     try:
@@ -201,7 +207,7 @@ def _take_over_flight_recorder() -> None:
     They go where Gloo's do, which a dump reads by default. So must one that asks for ours by name.
     """
     self_recording: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
-    self_recording.update([NAME, "gloo"] if _replace.is_on() else [NAME])
+    self_recording.add(NAME)
 
     def with_our_name(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -220,7 +226,7 @@ def _take_over_flight_recorder() -> None:
 
 def backend_of(group: dist.ProcessGroup | None) -> _C.Backend | None:
     if isinstance(group, dist.ProcessGroup):
-        for device in group._device_types:
+        for device in sorted(group._device_types, key=str):  # the CPU's first
             backend = group._get_backend(device)
             backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
             if backend.name() == NAME:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from wigwag import _backend
+from wigwag import _backend, _replace
 from wigwag._errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def grow(store: Store, count: int) -> list[int]:
     settings = {
         "grows": _grows + 1,
         "backend": dist.get_backend(),
+        "replaced": ",".join(_replace.names()),
         "timeout": members.options._timeout.total_seconds(),
         "device": device and device.type,
     }
@@ -107,6 +108,9 @@ def join(store: Store, timeout: timedelta | None = None) -> None:
 def _enter(grown: _C.Backend, store: Store, agreed: str, device: torch.device | None) -> None:
     global _grows
     settings = json.loads(agreed)
+    replaced = settings["replaced"]
+    if _backend.NAME not in settings["backend"] and replaced != ",".join(_replace.names()):
+        raise ArgumentError(f"the job runs with {_replace.VARIABLE}={replaced}, so set it here too")
     _grows = settings["grows"]
     grown.set_timeout(timedelta(seconds=settings["timeout"]))
     # With a bound device, new_group connects the GPUs at once, so all ranks need one or none.

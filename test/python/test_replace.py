@@ -1,4 +1,4 @@
-"""WIGWAG_REPLACE=gloo. It acts while torch is imported, so each test is a program of its own."""
+"""WIGWAG_REPLACE. It acts while torch is imported, so each test is a program of its own."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from test_programs import launch, outcomes
 
 ANNOUNCEMENT = "wigwag: serving torch's gloo backend, because WIGWAG_REPLACE=gloo\n"
@@ -280,13 +281,8 @@ def test_case_and_spaces_are_ignored_and_the_line_can_be_turned_off(tmp_path: Pa
     assert run('start("gloo"); check()', tmp_path, **variables) == ""
 
 
-@pytest.mark.parametrize(
-    ("value", "complaint"),
-    [("mpi", "it takes gloo"), ("1", "it takes gloo"), ("gloo,nccl", ".* cannot replace nccl")],
-)
-def test_a_bad_value_fails_the_first_group_and_not_the_import(
-    tmp_path: Path, value: str, complaint: str
-) -> None:
+@pytest.mark.parametrize("value", ["mpi", "1", "nccl,mpi"])
+def test_a_bad_value_fails_the_first_group_and_not_the_import(tmp_path: Path, value: str) -> None:
     body = """
         import wigwag
         for make in (start, lambda: dist.ProcessGroupGloo(dist.HashStore(), 0, 1)):
@@ -296,4 +292,85 @@ def test_a_bad_value_fails_the_first_group_and_not_the_import(
                 print(error)
     """
     output = run(body, tmp_path, 1, WIGWAG_REPLACE=value)
-    assert len(re.findall(f'^WIGWAG_REPLACE is "{value}", but {complaint}', output, re.M)) == 2
+    assert len(re.findall(f'^WIGWAG_REPLACE is "{value}", but it takes gloo', output, re.M)) == 2
+
+
+# With no GPU, NCCL's name is given CPU tensors, which NCCL itself would refuse.
+needs_nccl = pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs NCCL")
+WITHOUT_A_GPU = """
+        c10d = dist.distributed_c10d
+        c10d._nccl2_device = lambda options: None  # newer torch first looks for one
+        seconds = lambda count: datetime.timedelta(seconds=count)
+        on_gpu = lambda group=None: (group or dist.group.WORLD)._get_backend(torch.device("cuda"))
+"""
+
+
+def run_for_nccl(body: str, folder: Path, size: int, value: str, **variables: str) -> list[str]:
+    """The names of the backends that were announced."""
+    variables |= {"WIGWAG_REPLACE": value, "CUDA_VISIBLE_DEVICES": ""}
+    output = run(WITHOUT_A_GPU + body, folder, size, **variables)
+    return re.findall(f"serving torch's (.*) backend, because WIGWAG_REPLACE={value}\n", output)
+
+
+@needs_nccl
+def test_it_serves_nccl_by_name_and_with_its_options_and_leaves_gloo(tmp_path: Path) -> None:
+    body = """
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config.max_ctas = 4
+        start("nccl", "first", pg_options=options, timeout=seconds(77))
+        assert dist.get_backend() == dist.group.WORLD.name() == "nccl"
+        assert on_gpu().name() == "wigwag" and isinstance(on_gpu(), dist.ProcessGroupNCCL)
+        assert on_gpu().options._timeout == seconds(77)
+        assert c10d._get_object_coll_device() == "cuda"
+        assert c10d._get_all_pg_configs()[0]["pg_size"] == size
+        c10d._set_pg_timeout(seconds(88))
+        c10d._add_ephemeral_timeout_for_all_pgs(seconds(11))
+        assert on_gpu().options._timeout == seconds(88)
+        check(dist.new_group(backend="gloo"), served_by="gloo")
+
+        dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+        asked_for = ["nccl"][: c10d._get_split_source.__wrapped__.__code__.co_argcount - 1]
+        assert c10d._get_split_source(dist.group.WORLD, *asked_for) is None
+        dist.group.WORLD.bound_device_id = None
+        for group in dist.new_group(), dist.new_group(pg_options=options):
+            assert on_gpu(group).options._timeout == seconds(600)
+            assert group not in getattr(c10d._world, "pg_flight_recorder_hooks", {})
+        half = dist.group.WORLD.split_group([rank], opts=options, group_name=f"half{rank}")
+        assert (on_gpu(half).name(), half.size()) == ("wigwag", 1)
+        check(dist.new_group(backend="cpu:nccl"))
+
+        backend = dist.ProcessGroupNCCL(dist.FileStore(f"{folder}/own", size), rank, size, options)
+        data = torch.arange(3) + rank
+        backend.allreduce(data).wait()
+        assert data.tolist() == [1, 3, 5]
+        c10d._abort_process_group()
+        assert not dist.is_initialized()
+    """
+    assert run_for_nccl(body, tmp_path, 2, "nccl") == ["nccl"]
+
+
+@needs_nccl
+def test_a_group_of_both_names_keeps_two_backends_through_a_shrink(tmp_path: Path) -> None:
+    body = """
+        import wigwag
+        def check_both(ranks, group=None):
+            assert on_gpu(group).name() == "wigwag" and on_gpu(group) is not server(group)
+            assert on_gpu(group).options._timeout == seconds(123)
+            data = torch.arange(3) + rank
+            on_gpu(group).allreduce(data).wait()
+            assert data.equal(torch.arange(3) * len(ranks) + sum(ranks))
+            check(group, ranks)
+        start("cuda:nccl,cpu:gloo")
+        check_both([0, 1, 2])
+        if rank == 0:
+            os._exit(0)
+        try:
+            check()
+            raise AssertionError("the call passed")
+        except wigwag.PeerError:
+            assert wigwag.shrink() == [0] and wigwag.finished_before_shrink() == 1
+        check_both([1, 2])
+        check_both([1, 2], dist.new_group())
+    """
+    variables = {"WIGWAG_TIMEOUT": "123", "GLOO_DEVICE_TRANSPORT": "none"}
+    assert {*run_for_nccl(body, tmp_path, 3, "gloo,nccl", **variables)} == {"gloo", "nccl"}
