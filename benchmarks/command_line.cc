@@ -120,7 +120,8 @@ void addTimingFlags(CLI::App& app, Settings& settings) {
   timing->add_option("--rounds", settings.rounds, "Turns that each contender gets at a size (9)")
       ->check(CLI::Range(1, 10'000));
   timing
-      ->add_option("--peer", settings.peers, "Also time mpi, bare, gloo, or the plug-in at a path")
+      ->add_option("--peer", settings.peers,
+                   "Also time mpi, bare, gloo, nccl, or the plug-in at a path")
       ->delimiter(',')
       ->allow_extra_args(false);
   timing->add_option("--peer-dir", settings.peerDirectory, "Look for the peers' plug-ins here")
@@ -139,8 +140,12 @@ void checkCombination(const Settings& settings) {
   if (settings.graph && !settings.cuda) {
     throw CLI::ValidationError("--graph", "needs --device cuda");
   }
-  if (settings.cuda && !settings.peers.empty()) {
-    throw CLI::ValidationError("--peer", "the peers take host buffers only");
+  if (settings.timesHost && (!settings.cuda || settings.graph)) {
+    throw CLI::ValidationError("--host-time", "needs --device cuda, and no --graph");
+  }
+  for (const std::string& peer : settings.peers) {
+    if ((peer == "nccl") == settings.cuda) continue;
+    throw CLI::ValidationError("--peer", "nccl takes GPU buffers, and the others host buffers");
   }
   if (settings.spawn > 0 && settings.root >= settings.spawn) {
     throw CLI::ValidationError("--root", "must be less than the number of ranks");
@@ -187,6 +192,8 @@ std::variant<Settings, int> parseCommandLine(int argc, const char* const* argv) 
   app.add_option("--buffers", buffers, "reused (the default), rewritten before each call, or cold");
   app.add_option("--device", device, "Where the buffers lie: cpu (the default) or cuda");
   app.add_flag("--graph", settings.graph, "Replay the calls from a CUDA graph");
+  app.add_flag("--host-time", settings.timesHost,
+               "Time how long the host takes to enqueue GPU calls");
   app.add_option("-c,--check", settings.check, "0 leaves the results unchecked (1)");
   const auto* json =
       app.add_option("--json", settings.json, "Write JSON to this file, or in place of the table")

@@ -77,6 +77,7 @@ struct Job {
   int rank = 0;
   int size = 1;
   Communicator::Exchange exchange;  // an allgather, for set-up
+  void* stream = nullptr;           // the cudaStream_t of the calls on GPU buffers
 };
 
 }  // namespace wigwag::bench

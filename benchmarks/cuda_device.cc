@@ -73,11 +73,13 @@ class CudaWigwag final : public OwnContender {
 // enqueues it and the GPU that runs it.
 class CudaDevice final : public Device {
  public:
-  CudaDevice(Communicator& world, bool graph) : wigwag_(world, *stream_), usesGraphs_(graph) {
+  CudaDevice(Communicator& world, bool graph, bool timesHost)
+      : wigwag_(world, *stream_), usesGraphs_(graph), timesHost_(timesHost) {
     require(cudaGetDeviceProperties(&properties_, stream_.getDeviceID()), "query the GPU");
   }
 
   std::string name() const override { return properties_.name; }
+  void* stream() const override { return *stream_; }
   Contender& wigwag() override { return wigwag_; }
   std::size_t cacheBytes() const override { return properties_.l2CacheSize; }
 
@@ -115,18 +117,20 @@ class CudaDevice final : public Device {
     cudaGraphExec_t graph = usesGraphs_ ? graphOf(contender, batch, marksEachCall) : nullptr;
     contender.barrier();
 
+    const auto began = std::chrono::steady_clock::now();
     if (graph != nullptr) {
       require(cudaGraphLaunch(graph, *stream_), "launch a graph");
     } else {
       enqueue(contender, batch, marksEachCall);
     }
+    const std::chrono::duration<double> onHost = std::chrono::steady_clock::now() - began;
     stream_.synchronize();
     wigwag_.check();
 
     for (std::size_t i = 0; marksEachCall && i < intervals; ++i) {
       eachCall->push_back(secondsBetween(i, i + 1));
     }
-    return secondsBetween(0, intervals);
+    return timesHost_ ? onHost.count() : secondsBetween(0, intervals);
   }
 
  private:
@@ -184,6 +188,7 @@ class CudaDevice final : public Device {
   CudaStream stream_;
   CudaWigwag wigwag_;
   bool usesGraphs_;
+  bool timesHost_;
   cudaDeviceProp properties_{};
   CudaDeviceBuffer memory_;
   CudaPinnedBuffer staging_;
@@ -193,11 +198,11 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> makeCudaDevice(Communicator& world, bool graph) {
+std::unique_ptr<Device> makeCudaDevice(Communicator& world, bool graph, bool timesHost) {
   const int gpus = cudaDeviceCount();
   if (gpus == 0) throw CudaError("--device cuda: there is no GPU");
   require(cudaSetDevice(world.rank() % gpus), "choose a GPU");
-  return std::make_unique<CudaDevice>(world, graph);
+  return std::make_unique<CudaDevice>(world, graph, timesHost);
 }
 
 }  // namespace wigwag::bench

@@ -37,6 +37,9 @@ class Device {
   // Wigwag, on this kind of buffer.
   virtual Contender& wigwag() = 0;
 
+  // As in Job.
+  virtual void* stream() const { return nullptr; }
+
   // The size of the cache that cold buffers must overflow.
   virtual std::size_t cacheBytes() const = 0;
 
@@ -55,7 +58,8 @@ class Device {
 
 std::unique_ptr<Device> makeHostDevice(Communicator& world);
 
-// Only where Wigwag is built with CUDA. With `graph`, a batch is captured and then replayed.
-std::unique_ptr<Device> makeCudaDevice(Communicator& world, bool graph);
+// Only where Wigwag is built with CUDA. With `graph`, a batch is captured and then replayed. With
+// `timesHost`, its time is what the host takes to enqueue it.
+std::unique_ptr<Device> makeCudaDevice(Communicator& world, bool graph, bool timesHost);
 
 }  // namespace wigwag::bench

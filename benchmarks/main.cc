@@ -19,7 +19,7 @@ namespace {
 std::unique_ptr<Device> makeDevice(Communicator& world, const Settings& settings) {
   if (!settings.cuda) return makeHostDevice(world);
 #ifdef WIGWAG_BENCH_CUDA
-  return makeCudaDevice(world, settings.graph);
+  return makeCudaDevice(world, settings.graph, settings.timesHost);
 #else
   throw std::runtime_error("--device cuda: this wigwag-bench was built without CUDA");
 #endif
@@ -54,7 +54,7 @@ class Benchmark {
     report_ = {world.size(), device_->name(), {}, wigwagVariables(), {}};
     enter(device_->wigwag());
     for (const auto& peer : settings.peers) {
-      enter(*peers_.emplace_back(loadPeer(peer, settings.peerDirectory, world)));
+      enter(*peers_.emplace_back(loadPeer(peer, settings.peerDirectory, world, device_->stream())));
     }
   }
 

@@ -68,7 +68,7 @@ std::vector<std::string> allgatherStrings(Communicator& world, const std::string
 }  // namespace
 
 std::unique_ptr<Contender> loadPeer(const std::string& peer, const std::string& directory,
-                                    Communicator& world) {
+                                    Communicator& world, void* stream) {
   // Global, because Open MPI's own plug-ins look for its symbols there. Never closed, because an
   // MPI leaves threads and exit handlers behind.
   void* plugin = dlopen(findPlugin(peer, directory).c_str(), RTLD_NOW | RTLD_GLOBAL);
@@ -76,7 +76,8 @@ std::unique_ptr<Contender> loadPeer(const std::string& peer, const std::string& 
   if (entry == nullptr) throw std::runtime_error(fmt::format("--peer {}: {}", peer, dlerror()));
 
   const Job job = {world.rank(), world.size(),
-                   [&world](const std::string& own) { return allgatherStrings(world, own); }};
+                   [&world](const std::string& own) { return allgatherStrings(world, own); },
+                   stream};
   return std::unique_ptr<Contender>(reinterpret_cast<decltype(&wigwagBenchPeer)>(entry)(job));
 }
 

@@ -42,10 +42,13 @@ bool Report::hasWrongResult() const {
 }
 
 void printHead(const Report& report, const Settings& settings) {
-  printLine(fmt::format(
-      "# {} rank{}{} on {}, {} buffers{}, {} round{}", report.ranks, report.ranks == 1 ? "" : "s",
-      settings.threads ? " as threads" : "", report.device, nameOf(settings.buffers),
-      settings.graph ? ", in a CUDA graph" : "", settings.rounds, settings.rounds == 1 ? "" : "s"));
+  printLine(fmt::format("# {} rank{}{} on {}, {} buffers{}, {} round{}", report.ranks,
+                        report.ranks == 1 ? "" : "s", settings.threads ? " as threads" : "",
+                        report.device, nameOf(settings.buffers),
+                        settings.graph       ? ", in a CUDA graph"
+                        : settings.timesHost ? ", the host's time"
+                                             : "",
+                        settings.rounds, settings.rounds == 1 ? "" : "s"));
   for (const auto& version : report.versions) {
     printLine(fmt::format("# {}: {}", version.contender, version.text));
   }

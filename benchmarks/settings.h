@@ -55,6 +55,7 @@ struct Settings {
 
   bool cuda = false;
   bool graph = false;
+  bool timesHost = false;
 
   std::vector<std::string> peers;
   std::string peerDirectory;

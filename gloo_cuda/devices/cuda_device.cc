@@ -114,9 +114,7 @@ class CudaDevice final : public Device {
 
   Memory pin(Memory host, std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    runtime::registerPinned(host.get(), bytes);
-    const Memory registration = own(runtime::Allocation::kRegistered, host.get(), host);
-    return {registration, deviceView(host.get())};
+    return runtime::pin(host, bytes);
   }
 
   std::string exportMemory(const Memory& memory) override {
@@ -306,10 +304,9 @@ class CudaDevice final : public Device {
   }
 
  private:
-  Memory own(runtime::Allocation kind, void* address, std::shared_ptr<void> kept = {}) const {
-    return {static_cast<std::byte*>(address),
-            [kind, device = ordinal_, kept = std::move(kept)](std::byte* data) {
-              runtime::release(kind, data, device, kept);
+  Memory own(runtime::Allocation kind, void* address) const {
+    return {static_cast<std::byte*>(address), [kind, device = ordinal_](std::byte* data) {
+              runtime::release(kind, data, device, {});
             }};
   }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/wait.h"
+#include "gloo_cuda/runtime/platform.h"
 
 namespace wigwag {
 namespace detail::gpu::group {
@@ -36,6 +37,16 @@ Word FailureDomain::epoch() const noexcept { return loadWord(page().epoch); }
 Word FailureDomain::failedEpochs() const noexcept {
   const Word current = epoch();
   return current + (loadWord(page().causeOf(current)) != 0 ? 1 : 0);
+}
+
+const Word* FailureDomain::failureFlag(Word epoch) {
+  std::call_once(pinOnce_, [this] {
+    const auto mapping = std::make_shared<os::SharedMemory>(file_);
+    const std::shared_ptr<std::byte> pinned =
+        runtime::pin({mapping, mapping->data()}, sizeof(protocol::DomainPage));
+    onDevice_ = std::reinterpret_pointer_cast<protocol::DomainPage>(pinned);
+  });
+  return &onDevice_->causeOf(epoch);
 }
 
 std::exception_ptr FailureDomain::error() {
@@ -107,6 +118,10 @@ CudaFailureDomain::CudaFailureDomain()
 CudaFailureDomain::Epoch CudaFailureDomain::epoch() const noexcept { return state_->epoch(); }
 
 std::uint64_t CudaFailureDomain::failedEpochs() const noexcept { return state_->failedEpochs(); }
+
+const std::uint64_t* CudaFailureDomain::failureFlag(Epoch epoch) const {
+  return state_->failureFlag(epoch);
+}
 
 std::exception_ptr CudaFailureDomain::error() const { return state_->error(); }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 
 #include "core/mutex.h"
 #include "core/os/shared_memory.h"
@@ -28,6 +29,7 @@ class FailureDomain {
   // As CudaFailureDomain describes them.
   Word epoch() const noexcept;
   Word failedEpochs() const noexcept;
+  const Word* failureFlag(Word epoch);
   std::exception_ptr error();
   void fail(Word epoch, std::exception_ptr error);
   void advanceFrom(Word epoch);
@@ -57,6 +59,8 @@ class FailureDomain {
   const os::FileDescriptor file_;
   const os::SharedMemory memory_;
   std::atomic<Word> reportedEpochs_ = 0;
+  std::once_flag pinOnce_;
+  std::shared_ptr<protocol::DomainPage> onDevice_;
 
   // Also held for the host's writes to the page, but never while a status is asked: that may wait.
   mutable Mutex mutex_;

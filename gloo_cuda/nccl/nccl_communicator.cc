@@ -107,7 +107,7 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::form(Communicator& ranks,
                                                          Refusal& refusal) {
   std::unique_ptr<NcclCommunicator> nccl;
   std::shared_ptr<devices::Stream> stream;
-  devices::Memory byte;
+  devices::Memory bytes;
   const std::vector<std::string> offers = group::onAllRanks(ranks, [&] {
     UniqueId id;
     try {
@@ -121,7 +121,7 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::form(Communicator& ranks,
       return WireWriter().putString(error.what()).bytes();
     }
     stream = device.makeStream();
-    byte = device.allocate(1);
+    bytes = device.allocate(2);
     return WireWriter().putString("").put(id).bytes();
   });
   for (refusal.rank = 0; refusal.rank < ranks.size(); ++refusal.rank) {
@@ -141,8 +141,12 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::form(Communicator& ranks,
   if (!nccl->allSucceed(ranks, [] { return true; }, refusal)) return nullptr;
   state.scope([&] {
     const MutexLock lock(state.mutex);
-    state.note(state.api.allReduce(byte.get(), byte.get(), 1, Type::kUInt8, Operation::kMax,
-                                   state.comm, *stream));
+    Group group{state.api, state.comm, *stream};
+    group.keep(state.api.groupStart());
+    group.add(&NcclApi::allReduce, bytes.get(), bytes.get(), 1, Type::kUInt8, Operation::kMax);
+    group.add(&NcclApi::broadcast, bytes.get() + 1, bytes.get() + 1, 1, Type::kUInt8, 0);
+    state.note(group.result);
+    state.note(state.api.groupEnd());
   });
   // Its kernel may be waiting, and no memory can be freed until that has ended.
   try {

@@ -39,7 +39,7 @@ class NcclCommunicator {
     std::string reason;
   };
 
-  // A collective. `barred` is why this rank must not use NCCL, or empty. It also sends a byte
+  // A collective. `barred` is why this rank must not use NCCL, or empty. It also sends two bytes
   // through NCCL, whose set-up does not try the network. Gives null, and fills `refusal`, if a rank
   // cannot.
   static std::unique_ptr<NcclCommunicator> form(Communicator& ranks, devices::Device& device,

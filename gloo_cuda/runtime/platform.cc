@@ -1,6 +1,7 @@
 #include "gloo_cuda/runtime/platform.h"
 
 #include <fmt/core.h>
+#include <wigwag/cuda/memory.h>
 #include <wigwag/cuda/runtime.h>
 
 #include <utility>
@@ -98,6 +99,15 @@ void registerPinned(void* host, std::size_t bytes) {
   acquire(fmt::format("pin {} bytes of host memory", bytes), [&] {
     return cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
   });
+}
+
+std::shared_ptr<std::byte> pin(const std::shared_ptr<std::byte>& host, std::size_t bytes) {
+  registerPinned(host.get(), bytes);
+  const std::shared_ptr<void> registration(
+      host.get(), [host, device = currentDevice()](void* address) {
+        release(Allocation::kRegistered, address, device, host);
+      });
+  return {registration, deviceView(host.get())};
 }
 
 void* openShared(const cudaIpcMemHandle_t& handle) {

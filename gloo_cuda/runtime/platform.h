@@ -54,6 +54,8 @@ void* allocateOnDevice(std::size_t bytes);
 void* allocatePinned(std::size_t bytes);
 void* allocateManaged(std::size_t bytes);  // released as kOnDevice
 void registerPinned(void* host, std::size_t bytes);
+// The current device's view of `host`, which stays pinned and alive while the result does.
+std::shared_ptr<std::byte> pin(const std::shared_ptr<std::byte>& host, std::size_t bytes);
 void* openShared(const cudaIpcMemHandle_t& handle);
 
 enum class Allocation { kOnDevice, kPinned, kRegistered, kShared };

@@ -14,10 +14,4 @@ bool isStreamCapturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void enqueueHostFunction(cudaStream_t stream, void (*function)(void*), void* argument) {
-  if (const cudaError_t error = cudaLaunchHostFunc(stream, function, argument)) {
-    throw CudaError(std::string("cudaLaunchHostFunc: ") + cudaGetErrorString(error));
-  }
-}
-
 }  // namespace wigwag::python

@@ -9,6 +9,7 @@
 #include "communicator/group.h"
 #include "gloo_cuda/group/cuda_group.h"
 #include "test/gloo_cuda/rig.h"
+#include "test/support/processes.h"
 
 namespace wigwag::test {
 namespace {
@@ -376,15 +377,14 @@ TEST_P(Promises, RefuseBadArgumentsAndStayUsable) {
 TEST_P(Promises, ChargeTheirMemoryToTheRanksLimitAndGiveItBack) {
   runOn(GetParam(), [](Rank& r) {
     const detail::MemoryBudget& budget = detail::communicator::Group::of(r.world).budget();
-    EXPECT_TRUE(
-        r.sumsCorrectly(r.gpu, 100'000));  // a link between hosts takes its share on first use
     const std::size_t before = budget.granted();
     {
       CudaCommunicator second = r.join();
       const std::size_t during = budget.granted();
       EXPECT_GT(during, before);
       EXPECT_TRUE(r.sumsCorrectly(second, 100'000));
-      EXPECT_EQ(budget.granted(), during);
+      // Links between hosts keep copies of what they send, and free those once they are idle.
+      waitUntil([&] { return budget.granted() == during; });
       EXPECT_LE(during, r.setting.memoryLimit);
     }
     EXPECT_EQ(budget.granted(), before);

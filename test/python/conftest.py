@@ -1,7 +1,8 @@
 """A test that takes the argument `me` runs on every rank of a job, once for each job in JOBS.
 
 `@pytest.mark.jobs("cpu3")` chooses other jobs. `@pytest.mark.ruins_ranks` says that the processes
-cannot serve another test afterwards.
+cannot serve another test afterwards. In the modules of ON_NCCL, each `cuda` job also runs as an
+`nccl` job, whose ranks have GPUs of their own, or are told so.
 """
 
 import inspect
@@ -14,15 +15,19 @@ import torch
 from ranks import Job
 
 JOBS = ("cpu2", "cpu3", "cuda2")
+ON_NCCL = ("test_collectives", "test_cuda_failures", "test_training")
 _running: dict[str, Job] = {}
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "me" in metafunc.fixturenames:
         chosen = metafunc.definition.get_closest_marker("jobs")
+        names = list(chosen.args if chosen else JOBS)
+        if metafunc.module.__name__ in ON_NCCL:
+            names += [name.replace("cuda", "nccl") for name in names if name.startswith("cuda")]
         jobs = [
-            pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("cuda") else [])
-            for name in (chosen.args if chosen else JOBS)
+            pytest.param(name, marks=[] if name.startswith("cpu") else [pytest.mark.gpu])
+            for name in names
         ]
         metafunc.parametrize("me", jobs)
 

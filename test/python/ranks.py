@@ -55,6 +55,10 @@ class Rank:
     def group(self) -> Any:
         return dist.group.WORLD
 
+    @property
+    def uses_nccl(self) -> bool:
+        return os.environ.get("WIGWAG_CUDA_PATH") == "nccl"
+
     def of(self, rank: int, *shape: int, salt: int = 0) -> torch.Tensor:
         """Small whole numbers that depend on the rank and the position, so sums are exact."""
         position = torch.arange(math.prod(shape), device=self.device).reshape(shape)
@@ -133,13 +137,22 @@ def has_ended(future: Any) -> bool:
     return torch._C.Future.done(future)
 
 
+def _path_without_nccl() -> str:
+    return os.environ.get("WIGWAG_CUDA_PATH", "auto" if torch.cuda.device_count() == 1 else "host")
+
+
 def _serve(rank: int, size: int, device_type: str, barrier: Barrier, parent: Connection) -> None:
     """Runs each function that the parent sends, and answers with a traceback or None."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     device = torch.device("cpu")
-    if device_type == "cuda":
+    if device_type == "nccl" and size > torch.cuda.device_count():
+        # NCCL takes two ranks on one GPU only if it believes them to be on different hosts.
+        os.environ.update(WIGWAG_GPU_ID=str(rank), NCCL_HOSTID=str(rank))
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if device_type != "cpu":
+        os.environ["WIGWAG_CUDA_PATH"] = "nccl" if device_type == "nccl" else _path_without_nccl()
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     while True:

@@ -24,7 +24,7 @@ namespace wigwag {
 /// communicators that have not failed work as before. A graph from an earlier epoch fails whenever
 /// it is launched, and that counts as a failure of the current epoch.
 ///
-/// Copies refer to the same domain. Any thread may call, and no method calls CUDA.
+/// Copies refer to the same domain. Any thread may call, and only `failureFlag` calls CUDA.
 class WIGWAG_API CudaFailureDomain {
  public:
   using Epoch = std::uint64_t;
@@ -37,6 +37,10 @@ class WIGWAG_API CudaFailureDomain {
   /// How many epochs have failed: all before the current one, and perhaps that one. A failed call
   /// is counted before any later work on its stream runs.
   std::uint64_t failedEpochs() const noexcept;
+
+  /// A device address for your kernels: not 0 in the work that follows a failed call of `epoch` on
+  /// its stream. The first call pins memory, so it must come before any capture.
+  const std::uint64_t* failureFlag(Epoch epoch) const;
 
   /// The first error of the latest epoch that has failed, or null. May wait up to a second for the
   /// ranks to agree on the cause.

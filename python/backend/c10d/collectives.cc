@@ -335,18 +335,11 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& inputSplits,
                                const c10d::AllToAllOptions& options) {
   TorchOp operation("wigwag:all_to_all", OpType::ALLTOALL_BASE, options);
-  // All ranks must make the same call, but splits that are equal here may differ elsewhere. On the
-  // CPU the general form costs little more, so there ranks may even differ in whether they pass
-  // any.
-  const bool even = outputSplits.empty() && inputSplits.empty() && !input.is_cpu();
-  OwnedCollectiveOp& op =
-      addCall(operation, even ? Collective::kAlltoall : Collective::kAlltoallv, output, input);
+  // Always the general form: all ranks must make the same call, and others may pass splits where
+  // this one does not.
+  OwnedCollectiveOp& op = addCall(operation, Collective::kAlltoallv, output, input);
   op.setCounts(countsOfSplits(input, inputSplits, size_));
   op.setOutputCounts(countsOfSplits(output, outputSplits, size_));
-  if (even) {  // the counts have served to check the rows
-    op.counts.reset();
-    op.outputCounts = {};
-  }
   return submit(std::move(operation), {"all_to_all_single", input, output});
 }
 

@@ -40,6 +40,19 @@ void enqueueMessages(CudaCommunicator& group, const std::vector<P2pOp>& messages
   group.sendReceive(sends, receives, stream);
 }
 
+// Those that follow each other with one label go together.
+void enqueueCollectives(CudaCommunicator& group, std::span<const OwnedCollectiveOp> ops,
+                        cudaStream_t stream) {
+  c10::SmallVector<CollectiveOp, 1> together;
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    together.push_back(static_cast<const CollectiveOp&>(ops[i]));
+    if (i + 1 < ops.size() && ops[i + 1].label == ops[i].label) continue;
+    const ScopedCallLabel label(ops[i].label);
+    group.runTogether(together, stream);
+    together.clear();
+  }
+}
+
 // Collectives, and messages that are being captured, go to a CudaCommunicator. Other messages go to
 // a CudaP2p, which has tags and needs no set-up by the ranks that take no part.
 class StreamBackend final : public CudaBackend {
@@ -185,19 +198,17 @@ class StreamBackend final : public CudaBackend {
   WorkPtr enqueue(const TorchOp& operation) {
     const at::Device device = operation.staging.device();
     const std::shared_ptr<Connection> connected = connectionOn(device);
-    c10::Stream stream = currentStream(device);
-    if (operation.async) {
-      mark(stream).block(connected->side);
-      stream = connected->side;
-    }
-    const bool isCaptured = operation.async && isCapturing(stream);
-    if (operation.async && !isCaptured) keepFor(stream, operation.staging);
+    const c10::Stream callers = currentStream(device);
+    const c10::Stream stream = operation.async ? connected->side : callers;
+    if (operation.async) mark(callers).block(stream);
     const c10::StreamGuard onStream(stream);
-    if (operation.isMessage())
-      enqueueMessages(connected->group, operation.messages, handleOf(stream));
-    for (const OwnedCollectiveOp& op : operation.collectives) {
-      const ScopedCallLabel label(op.label);
-      connected->group.run(op, handleOf(stream));
+    try {
+      operation.isMessage()
+          ? enqueueMessages(connected->group, operation.messages, handleOf(stream))
+          : enqueueCollectives(connected->group, operation.collectives, handleOf(stream));
+    } catch (...) {
+      if (operation.async && !isCapturing(stream)) keepFor(stream, operation.staging);
+      throw;
     }
     if (operation.hasOwnTimeout() && !isCapturing(stream)) {
       connected->timeouts.limit(operation.timeout, stream);
@@ -211,7 +222,7 @@ class StreamBackend final : public CudaBackend {
     };
     auto work = c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
                                               yieldToCallsSoFar(connected));
-    if (isCaptured) work->keepUntilWaitedFor(operation.staging);
+    work->keepUntilWaitedFor(operation.staging, callers);
     return work;
   }
 

@@ -9,11 +9,9 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
-#include <wigwag/cuda/memory.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -21,7 +19,6 @@
 #include "python/backend/cuda/cuda_domain.h"
 #include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/cuda/cuda_work.h"
-#include "python/library/stream_capture.h"
 
 namespace wigwag::python::cuda {
 namespace {
@@ -112,36 +109,19 @@ void registerGates() {
   }
 }
 
-// A copy of the domain's count of failed epochs, which kernels can read. It is never freed, since a
-// graph may hold its address. The first call allocates, and so must come before a capture.
-std::int64_t* failedEpochsInPinnedMemory() {
-  static const auto* const buffer = new CudaPinnedBuffer(sizeof(std::int64_t));
-  return static_cast<std::int64_t*>(buffer->data());
-}
-
-// The copy never falls, even if several graphs refresh it at once.
-void refreshFailedEpochs(void* copy) {
-  const std::atomic_ref count(*static_cast<std::int64_t*>(copy));
-  const auto failed = static_cast<std::int64_t>(cudaDomain().failedEpochs());
-  for (std::int64_t now = count; now < failed && !count.compare_exchange_weak(now, failed);) {
-  }
-}
-
-// Enqueues the test whether the epoch that is current now has failed, and returns its result. The
-// domain counts a failed call before its stream runs on.
+// Enqueues the test whether the epoch that is current now has failed, and returns its result.
 at::Tensor enqueueFailureTest(at::Device device) {
-  std::int64_t* const count = failedEpochsInPinnedMemory();
-  enqueueHostFunction(handleOf(currentStream(device)), refreshFailedEpochs, count);
-  return at::for_blob(deviceView(count), {})
+  const std::uint64_t* const flag = cudaDomain().failureFlag(cudaDomain().epoch());
+  return at::for_blob(const_cast<std::uint64_t*>(flag), {})
       .options(at::TensorOptions(at::kLong).device(device))
       .target_device(device)
       .make_tensor()
-      .gt(static_cast<std::int64_t>(cudaDomain().epoch()));
+      .ne(0);
 }
 
 void bindCaptures() {
   const pybind11::call_guard<pybind11::gil_scoped_release> releasingGil;
-  const auto prepare = [] { return hasUsedCuda() && failedEpochsInPinnedMemory() != nullptr; };
+  const auto prepare = [] { return hasUsedCuda() && cudaDomain().failureFlag(0) != nullptr; };
   pybind11::module_::import("wigwag._C")
       .def("prepare_for_capture", prepare, releasingGil)
       .def("captured_calls", &capturedCalls)

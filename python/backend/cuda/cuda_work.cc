@@ -97,8 +97,13 @@ CudaWork::CudaWork(int rank, const TorchOp& operation, c10::Stream stream,
       std::vector<at::Tensor>(operation.results.begin(), operation.results.end()));
 }
 
-CudaWork::~CudaWork() {
-  if (!wasWaitedFor_) keepFor(stream_, kept_);
+CudaWork::~CudaWork() { keepFor(stream_, kept_); }
+
+// In a capture, torch's cudaMallocAsync allocator cannot free what `keepFor` was given.
+void CudaWork::keepUntilWaitedFor(const Staging& staging, c10::Stream origin) {
+  const MutexLock lock(mutex_);
+  kept_ = staging;
+  if (!isCapturing(origin)) origin_ = origin;
 }
 
 std::exception_ptr CudaWork::exception() const {
@@ -112,8 +117,12 @@ std::exception_ptr CudaWork::exception() const {
 
 void CudaWork::synchronize() {
   if (yield_) yield_();
-  done_.block(currentStream(device_));
-  wasWaitedFor_ = true;
+  const c10::Stream stream = currentStream(device_);
+  done_.block(stream);
+  MutexLock lock(mutex_);
+  const Staging kept = std::exchange(kept_, {});
+  if (origin_.value_or(stream) != stream) keepFor(stream_, kept);
+  lock.unlock();
   Work::synchronize();
 }
 

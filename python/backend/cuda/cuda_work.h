@@ -4,10 +4,11 @@
 #include <c10/core/Stream.h>
 #include <cuda_runtime_api.h>
 
-#include <atomic>
 #include <functional>
+#include <optional>
 
 #include "python/backend/c10d/work.h"
+#include "python/backend/common.h"
 
 namespace wigwag::python::cuda {
 
@@ -43,9 +44,10 @@ class CudaWork final : public c10d::Work {
 
   ~CudaWork() override;
 
-  // In place of `keepFor` during a capture, where torch's cudaMallocAsync allocator cannot free
-  // what was used on a second stream. A work that has been waited for needs no such record.
-  void keepUntilWaitedFor(const Staging& staging) { kept_ = staging; }
+  // Holds the memory until `origin`, the stream of the call, has waited for this work. Unlike
+  // `keepFor`, which serves where it never does, that lets the allocator use the memory again at
+  // once.
+  void keepUntilWaitedFor(const Staging& staging, c10::Stream origin);
 
   bool isCompleted() override { return done_.query(); }
   bool isSuccess() const override { return exception() == nullptr; }
@@ -66,8 +68,10 @@ class CudaWork final : public c10d::Work {
   const std::function<void()> check_;
   const std::function<void()> yield_;
   const std::uint64_t sequence_;
-  Staging kept_;
-  std::atomic<bool> wasWaitedFor_ = false;
+  Mutex mutex_;
+  Staging kept_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<c10::Stream> origin_
+      WIGWAG_GUARDED_BY(mutex_);  // nothing if any stream's wait will do
 };
 
 }  // namespace wigwag::python::cuda
