@@ -9,7 +9,7 @@
 #include <bit>
 #include <cstdlib>
 #include <map>
-#include <optional>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -249,15 +249,11 @@ class CudaDevice final : public Device {
     };
   }
 
-  void lendStream(Stream stream, const std::function<void(Stream)>& enqueue) override {
+  void runLaunch(const std::function<void()>& launch, bool holdsSharedMutex) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    if (stream != cudaStreamPerThread) return enqueue(stream);
-    const Stream shared = *(forPerThread_ ? *forPerThread_ : forPerThread_.emplace(ordinal_));
-    mark_.record(stream);
-    mark_.block(shared);
-    enqueue(shared);
-    mark_.record(shared);
-    mark_.block(stream);
+    std::unique_lock lock(CudaShared::getMutex(), std::defer_lock);
+    if (holdsSharedMutex) lock.lock();
+    launch();
   }
 
   void markCapture(Stream stream) override { mark_.record(stream); }
@@ -337,7 +333,6 @@ class CudaDevice final : public Device {
   std::map<const void*, CudaKernel> kernels_;  // looking one up in CUDA takes its locks
   bool canStartEarly_ = false;
   CudaEvent mark_;
-  std::optional<CudaStream> forPerThread_;
   const std::shared_ptr<CudaStream> housekeeping_ = housekeepingStream(ordinal_);
 };
 

@@ -102,9 +102,9 @@ class Device {
   virtual DeviceScope scope() const {
     return [](const std::function<void()>& work) { work(); };
   }
-  // Runs `enqueue` in that scope. It gets a stream that stands for `stream` on any thread.
-  virtual void lendStream(Stream stream, const std::function<void(Stream)>& enqueue) {
-    enqueue(stream);
+  // Runs a launch of NCCL's in that scope, if need be under CudaShared's mutex.
+  virtual void runLaunch(const std::function<void()>& launch, bool /*holdsSharedMutex*/) {
+    launch();
   }
 
   // Within one capture: makes `stream` wait for the point that was marked last.

@@ -49,8 +49,9 @@ CudaGroup::CudaGroup(Communicator& world, const DeviceMaker& makeDevice, int ord
     if (domain_) workspace_->mapDomain(*device_, domain_->mapPage());
     if (choice_.usesProxy()) proxy_.emplace(ranks_, *workspace_);
     if (nccl)
-      nccl_.emplace(ranks_, std::move(nccl), *device_, *launcher_, *workspace_, domain_.get(),
-                    [this] { checkForInterrupt(); });
+      nccl_.emplace(
+          ranks_, std::move(nccl), *device_, *launcher_, *workspace_, domain_.get(),
+          std::ranges::count(devices, device_->info().process, &devices::DeviceInfo::process) == 1);
     watchdog_.emplace(host_.health(), *workspace_, proxy_ ? &*proxy_ : nullptr,
                       nccl_ ? &nccl_->watch() : nullptr);
     // A graph can be launched unseen, so between threads it counts as in flight while it exists.

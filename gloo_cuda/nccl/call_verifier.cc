@@ -142,6 +142,13 @@ std::vector<CallVerifier::Run> CallVerifier::takeProgress() {
   return runs;
 }
 
+std::shared_ptr<const PostedCall> CallVerifier::unlaunchedCapture() const {
+  const MutexLock lock(mutex_);
+  if (expected_.empty()) return nullptr;
+  const Expected& latest = expected_.rbegin()->second;
+  return latest.capture != 0 && !latest.call->isLaunched ? latest.call : nullptr;
+}
+
 // A call that a kernel posts needs no hold: that kernel fails, and so no peer verifies the call.
 bool CallVerifier::isHeld(const Run& run) const {
   return domain_ != nullptr && run.isPostedByHost && run.call->epoch < domain_->failedEpochs() &&
@@ -166,7 +173,7 @@ void CallVerifier::failOnHost(const Run& run) {
   if (domain_ != nullptr) domain_->failAs(workspace_.onDevice().numberInDomain, run.call->epoch);
 }
 
-// A call that had ended by now is sound: no rank revokes NCCL until this one has acknowledged.
+// A call that had ended by now is sound: no rank aborts NCCL until this one has acknowledged.
 void CallVerifier::stop() {
   const MutexLock lock(mutex_);
   isStopped_ = true;

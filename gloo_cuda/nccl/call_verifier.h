@@ -54,6 +54,8 @@ class CallVerifier {
 
   // Forgets the runs that have ended, and gives those of them and the one that has begun, if any.
   std::vector<Run> takeProgress();
+  // The call that is being captured, if NCCL has not returned from it. It may be connecting.
+  std::shared_ptr<const PostedCall> unlaunchedCapture() const;
   // Fails the group if one of its calls waits behind a failure elsewhere in the domain.
   void failIfHeld();
   // The group has failed. So has every call that has not ended, and none is verified from now on.

@@ -18,7 +18,7 @@ struct Loaded {
     take(api.getUniqueId, "ncclGetUniqueId");
     take(api.commInitRankConfig, "ncclCommInitRankConfig");
     take(api.commGetAsyncError, "ncclCommGetAsyncError");
-    take(api.commRevoke, "ncclCommRevoke");
+    take(api.commSplit, "ncclCommSplit");
     take(api.commAbort, "ncclCommAbort");
     take(api.commDestroy, "ncclCommDestroy");
     take(api.getErrorString, "ncclGetErrorString");
@@ -50,7 +50,10 @@ struct Loaded {
 const NcclApi& NcclApi::load() {
   static const auto* const loaded = new Loaded;
   if (const std::string& error = loaded->library.error(); !error.empty())
-    throw SetupError("it needs NCCL 2.28 or later: " + error);
+    throw SetupError("it needs NCCL 2.18 or later: " + error);
+  const char* const shares = std::getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+  if (shares != nullptr && std::string_view(shares) == "0")
+    throw SetupError("NCCL_COMM_SPLIT_SHARE_RESOURCES=0 would leave no way to abort it");
   return loaded->api;
 }
 

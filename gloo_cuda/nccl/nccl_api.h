@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <limits>
 
 #include "gloo_cuda/devices/device.h"
 
@@ -39,24 +40,32 @@ struct UniqueId {
   std::array<char, 128> bytes{};
 };
 
-// As it was in NCCL 2.14. Later versions take their defaults for the fields that they have added.
+// As it was in NCCL 2.18. Later versions take their defaults for the fields that they have added.
 struct Config {
+  static constexpr int kDefault = std::numeric_limits<int>::min();
+
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
-  unsigned version = 21400;
-  int blocking = 0;
+  unsigned version = 21800;
+  int blocking = kDefault;
+  int cgaClusterSize = kDefault;
+  int minCtas = kDefault;
+  int maxCtas = kDefault;
+  const char* netName = nullptr;
+  int splitShare = kDefault;
+  int trafficClass = kDefault;  // padding in 2.18
 };
 
 // Each member is NCCL's function of that name.
 struct NcclApi {
   // Takes the copy that the process has loaded, such as torch's, before it looks for another.
-  // Throws SetupError if there is none, or it is older than 2.28.
+  // Throws SetupError if there is none, or it is older than 2.18.
   static const NcclApi& load();
 
   Result (*getUniqueId)(UniqueId* id);
   Result (*commInitRankConfig)(Comm** comm, int size, UniqueId id, int rank, Config* config);
   Result (*commGetAsyncError)(Comm* comm, Result* state);
-  Result (*commRevoke)(Comm* comm, int flags);
+  Result (*commSplit)(Comm* comm, int colour, int key, Comm** part, Config* config);
   Result (*commAbort)(Comm* comm);
   Result (*commDestroy)(Comm* comm);
   const char* (*getErrorString)(Result result);

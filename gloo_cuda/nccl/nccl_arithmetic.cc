@@ -70,6 +70,8 @@ std::optional<Arithmetic> arithmeticOf(const KernelPlan& plan, int ranks, bool i
   const DataType ours = plan.signature.type;
   const std::optional<Type> type = typeOf(ours);
   const std::optional<Operation> operation = operationOf(plan, ranks);
+  // For a single rank, NCCL 2.28 leaves the last elements unscaled.
+  if (ranks == 1 && (plan.premultiplies() || operation == Operation::kAverage)) return {};
   if (!type || !operation || (isReproducible && isFloating(ours))) return {};
   Arithmetic arithmetic{*type, sizeOf(ours) / (isComplex(ours) ? 2 : 1), *operation};
   if (!plan.premultiplies()) return arithmetic;

@@ -1,13 +1,12 @@
 #include "gloo_cuda/nccl/nccl_communicator.h"
 
 #include <fmt/core.h>
-#include <wigwag/cuda/runtime.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <mutex>
+#include <thread>
 #include <utility>
 
 #include "communicator/group.h"
@@ -24,72 +23,67 @@ struct NcclCommunicator::State : std::enable_shared_from_this<State> {
   State(const NcclApi& loaded, devices::DeviceScope ofDevice)
       : api(loaded), scope(std::move(ofDevice)) {}
 
-  Result poll() WIGWAG_REQUIRES(mutex) {
+  // Both communicators have the same network thread, and so its error.
+  bool isBusy() WIGWAG_REQUIRES(mutex) {
     Result state = Result::kSuccess;
-    note(api.commGetAsyncError(comm, &state));
-    return note(state);
+    if (control != nullptr) note(api.commGetAsyncError(control, &state));
+    note(state);
+    return state == Result::kInProgress;
   }
 
-  Result note(Result result) WIGWAG_REQUIRES(mutex) {
-    if (result == Result::kSuccess || result == Result::kInProgress || !error.empty())
-      return result;
+  void note(Result result) WIGWAG_REQUIRES(mutex) {
+    if (result == Result::kSuccess || result == Result::kInProgress || !error.empty()) return;
     const std::string_view detail = api.getLastError(nullptr);
     error = fmt::format("{}{}{}", api.getErrorString(result), detail.empty() ? "" : ": ", detail);
-    return result;
   }
 
   // NCCL returns to the thread's device after a call, which must not mean a new context on GPU 0.
   void inBackground(void (State::*work)()) {
     ++threads;
-    os::startThread("wigwag-nccl-end", [self = shared_from_this(), work] {
+    os::startThread("wigwag-nccl", [self = shared_from_this(), work] {
       try {
         self->scope([&] { (*self.*work)(); });
       } catch (const Error&) {
-        // The device is lost, and the communicator with it.
+        // The device is lost, and the communicators with it.
       }
       --self->threads;
     }).detach();
   }
 
-  // NCCL lets its kernels wait again once a revoke is complete, so a graph needs the abort at once.
-  void revoke() {
+  void abortControl() {
     MutexLock lock(mutex);
-    if (comm == nullptr) return;
-    api.commRevoke(comm, 0);
-    isRevoked = true;
-    const bool mustAbort = isInGraph;
+    Comm* const aborted = std::exchange(control, nullptr);
     lock.unlock();
-    waitUntil([this] {
-      const MutexLock again(mutex);
-      return poll() != Result::kInProgress;
-    });
-    if (mustAbort) end();
+    if (aborted != nullptr) api.commAbort(aborted);
   }
 
+  // Unlike an abort, a destroy lets the network thread finish what it is still sending.
   void end() {
-    MutexLock lock(mutex);
-    Comm* const ending = std::exchange(comm, nullptr);
-    const bool isSound = isConnected && error.empty() && !isRevoked;
-    lock.unlock();
-    if (ending != nullptr) isSound ? api.commDestroy(ending) : api.commAbort(ending);
-  }
-
-  void endAfterRevoke() {
     waitUntil([this] { return threads == 1; });
-    end();
+    MutexLock lock(mutex);
+    Comm* const sound = isConnected && error.empty() ? std::exchange(control, nullptr) : nullptr;
+    lock.unlock();
+    if (sound != nullptr) {
+      api.commDestroy(data);
+      api.commDestroy(sound);
+      return;
+    }
+    abortControl();
+    if (data != nullptr) api.commAbort(data);
   }
 
   const NcclApi& api;
   const devices::DeviceScope scope;
+  Comm* data =
+      nullptr;  // NCCL's own thread sets it, before the control communicator is ready again
   std::atomic<int> threads = 0;
+  std::atomic<bool> isAborted = false;
   std::atomic<bool> hasFailedToLaunch = false;
 
-  Mutex mutex;  // held for every call of NCCL on `comm`
-  Comm* comm WIGWAG_GUARDED_BY(mutex) = nullptr;
+  Mutex mutex;  // held for every call of NCCL on `control`
+  Comm* control WIGWAG_GUARDED_BY(mutex) = nullptr;
   std::string error WIGWAG_GUARDED_BY(mutex);
   bool isConnected WIGWAG_GUARDED_BY(mutex) = false;
-  bool isInGraph WIGWAG_GUARDED_BY(mutex) = false;
-  bool isRevoked WIGWAG_GUARDED_BY(mutex) = false;
 };
 
 NcclCommunicator::NcclCommunicator(const NcclApi& api, devices::DeviceScope scope)
@@ -97,7 +91,7 @@ NcclCommunicator::NcclCommunicator(const NcclApi& api, devices::DeviceScope scop
 
 // It frees GPU memory, and so must wait for a quiet moment.
 NcclCommunicator::~NcclCommunicator() {
-  runtime::Reclaimer::free([state = state_] { state->inBackground(&State::endAfterRevoke); });
+  runtime::Reclaimer::free([state = state_] { state->inBackground(&State::end); });
   waitUntil([this] { return state_->threads == 0; }, Clock::now() + timing::kGpuNcclEndTimeout);
 }
 
@@ -106,8 +100,6 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::form(Communicator& ranks,
                                                          const std::string& barred,
                                                          Refusal& refusal) {
   std::unique_ptr<NcclCommunicator> nccl;
-  std::shared_ptr<devices::Stream> stream;
-  devices::Memory bytes;
   const std::vector<std::string> offers = group::onAllRanks(ranks, [&] {
     UniqueId id;
     try {
@@ -120,59 +112,85 @@ std::unique_ptr<NcclCommunicator> NcclCommunicator::form(Communicator& ranks,
     } catch (const SetupError& error) {
       return WireWriter().putString(error.what()).bytes();
     }
-    stream = device.makeStream();
-    bytes = device.allocate(2);
     return WireWriter().putString("").put(id).bytes();
   });
   for (refusal.rank = 0; refusal.rank < ranks.size(); ++refusal.rank) {
     refusal.reason = WireReader(offers[refusal.rank]).getString();
     if (!refusal.reason.empty()) return nullptr;
   }
-
-  State& state = *nccl->state_;
   WireReader first(offers[0]);
   first.getString();
-  state.scope([&] {
-    Config config;
-    const MutexLock lock(state.mutex);
-    state.note(state.api.commInitRankConfig(&state.comm, ranks.size(), first.get<UniqueId>(),
-                                            ranks.rank(), &config));
-  });
-  if (!nccl->allSucceed(ranks, [] { return true; }, refusal)) return nullptr;
-  state.scope([&] {
-    const MutexLock lock(state.mutex);
-    Group group{state.api, state.comm, *stream};
-    group.keep(state.api.groupStart());
-    group.add(&NcclApi::allReduce, bytes.get(), bytes.get(), 1, Type::kUInt8, Operation::kMax);
-    group.add(&NcclApi::broadcast, bytes.get() + 1, bytes.get() + 1, 1, Type::kUInt8, 0);
-    state.note(group.result);
-    state.note(state.api.groupEnd());
-  });
-  // Its kernel may be waiting, and no memory can be freed until that has ended.
-  try {
-    if (!nccl->allSucceed(ranks, [&] { return device.isIdle(*stream); }, refusal)) {
-      nccl->revoke();
-      return nullptr;
-    }
-  } catch (...) {
-    nccl->revoke();
-    throw;
-  }
+  const auto id = first.get<UniqueId>();
+
+  State& state = *nccl->state_;
+  Config ofControl{.blocking = 0, .splitShare = 1};
+  Config ofData{.blocking = 1};
+  const auto succeedsOnAll = [&](const std::function<Result(Comm * &control)>& start) {
+    state.scope([&] {
+      const MutexLock lock(state.mutex);
+      state.note(start(state.control));
+    });
+    return nccl->allSucceed(
+        ranks,
+        [&] {
+          const MutexLock lock(state.mutex);
+          return !state.isBusy();
+        },
+        refusal);
+  };
+  const bool isUp =
+      succeedsOnAll([&](Comm*& control) {
+        return state.api.commInitRankConfig(&control, ranks.size(), id, ranks.rank(), &ofControl);
+      }) &&
+      succeedsOnAll([&](Comm*& control) {
+        return state.api.commSplit(control, 0, ranks.rank(), &state.data, &ofData);
+      }) &&
+      nccl->sendFirstBytes(ranks, device, refusal);
+  if (!isUp) return nullptr;
   const MutexLock lock(state.mutex);
   state.isConnected = true;
   return nccl;
 }
 
+// NCCL's set-up does not try the network. This also connects what most calls need: the ring, and
+// the algorithm for small reductions.
+bool NcclCommunicator::sendFirstBytes(Communicator& ranks, devices::Device& device,
+                                      Refusal& refusal) {
+  std::shared_ptr<devices::Stream> stream;
+  devices::Memory bytes;
+  group::onAllRanks(ranks, [&] {
+    stream = device.makeStream();
+    bytes = device.allocate(2);
+    return std::string();
+  });
+  std::atomic<bool> isLaunched = false;
+  std::thread launcher = os::startThread("wigwag-nccl", [&] {
+    state_->scope([&] {
+      isLaunched = launch(*stream, [&](Group& group) {
+        group.add(&NcclApi::allReduce, bytes.get(), bytes.get(), 1, Type::kUInt8, Operation::kMax);
+        group.add(&NcclApi::broadcast, bytes.get() + 1, bytes.get() + 1, 1, Type::kUInt8, 0);
+      });
+    });
+  });
+  bool haveArrived = false;
+  const std::shared_ptr<void> atEnd(nullptr, [&](void*) {
+    if (!haveArrived) abort();
+    launcher.join();
+  });
+  haveArrived = allSucceed(ranks, [&] { return isLaunched && device.isIdle(*stream); }, refusal);
+  return haveArrived;
+}
+
 // The ranks vote as they wait, since NCCL does not end one rank's set-up when another's fails.
 bool NcclCommunicator::allSucceed(Communicator& ranks, const std::function<bool()>& isDone,
                                   Refusal& refusal) {
-  enum Vote : int { kFailed, kWaiting, kDone };  // NOLINT(performance-enum-size): it is reduced
-  const Options& options = communicator::Group::of(ranks).options();
-  const Deadline deadline = deadlineAfter(std::min(options.linkTimeout, options.timeout));
-  for (std::array<int, 1> least{kWaiting}; least[0] != kFailed;) {
-    const bool isOver =
-        waitUntil([&] { return outcome().has_value() && (!error().empty() || isDone()); },
-                  Clock::now() + timing::kGpuNcclSetUpInterval);
+  constexpr int kFailed = 0;
+  constexpr int kWaiting = 1;
+  constexpr int kDone = 2;
+  const Deadline deadline = deadlineAfter(communicator::Group::of(ranks).options().linkTimeout);
+  for (std::array least{kWaiting}; least[0] != kFailed;) {
+    const bool isOver = waitUntil([&] { return isDone() || !error().empty(); },
+                                  Clock::now() + timing::kGpuNcclSetUpInterval);
     least[0] = isOver                    ? (error().empty() ? kDone : kFailed)
                : Clock::now() < deadline ? kWaiting
                                          : kFailed;
@@ -190,51 +208,36 @@ bool NcclCommunicator::allSucceed(Communicator& ranks, const std::function<bool(
   return false;
 }
 
-// Whether the latest call has succeeded. Nothing while it is under way.
-std::optional<bool> NcclCommunicator::outcome() {
+bool NcclCommunicator::launch(devices::Stream stream, const std::function<void(Group&)>& enqueue) {
   State& state = *state_;
+  if (state.isAborted || state.hasFailedToLaunch) return false;
+  Group group{state.api, state.data, stream};
+  group.keep(state.api.groupStart());
+  enqueue(group);
+  group.keep(state.api.groupEnd());
+  // NCCL_COMM_BLOCKING=0 overrides what was asked for.
+  const auto isOver = [&] {
+    state.api.commGetAsyncError(state.data, &group.result);
+    return group.result != Result::kInProgress;
+  };
+  if (group.result == Result::kInProgress) waitUntil(isOver);
+  if (group.result == Result::kSuccess) return true;
   const MutexLock lock(state.mutex);
-  if (state.comm == nullptr || state.isRevoked) return false;
-  if (state.poll() == Result::kInProgress) return std::nullopt;
-  return state.error.empty();
-}
-
-bool NcclCommunicator::launch(devices::Stream stream, bool isCaptured,
-                              const std::function<void(Group&)>& enqueue,
-                              const std::function<void()>& whileWaiting) {
-  State& state = *state_;
-  std::unique_lock shared(CudaShared::getMutex());
-  {
-    const MutexLock lock(state.mutex);
-    if (!state.isRevoked && state.error.empty()) {
-      state.isInGraph = state.isInGraph || isCaptured;
-      Group group{state.api, state.comm, stream};
-      group.keep(state.api.groupStart());
-      enqueue(group);
-      state.note(group.result);
-      state.note(state.api.groupEnd());
-    }
-  }
-  // A launch that lasts is waiting for the peers or for the stream, and must not hold up other
-  // threads.
-  std::optional<bool> isLaunched;
-  waitUntil([&] { return (isLaunched = outcome()).has_value(); }, Clock::now());
-  shared.unlock();
-  for (Waiter waiter(Deadline::max(), whileWaiting); !isLaunched; isLaunched = outcome())
-    waiter.pause();
-  if (!*isLaunched) state.hasFailedToLaunch = true;
-  return *isLaunched;
+  state.note(group.result);
+  state.hasFailedToLaunch = true;
+  return false;
 }
 
 std::string NcclCommunicator::error() {
-  State& state = *state_;
-  const MutexLock lock(state.mutex);
-  if (state.comm != nullptr && !state.isRevoked) state.poll();
-  return state.error;
+  const MutexLock lock(state_->mutex);
+  state_->isBusy();
+  return state_->error;
 }
 
 bool NcclCommunicator::hasFailedToLaunch() const { return state_->hasFailedToLaunch; }
 
-void NcclCommunicator::revoke() { state_->inBackground(&State::revoke); }
+void NcclCommunicator::abort() {
+  if (!state_->isAborted.exchange(true)) state_->inBackground(&State::abortControl);
+}
 
 }  // namespace wigwag::detail::gpu::nccl

@@ -4,18 +4,24 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "gloo_cuda/nccl/nccl_api.h"
 
 namespace wigwag::detail::gpu::nccl {
 
-// Owns NCCL's communicator over a whole group, and keeps to NCCL's rules for it. Thread-safe.
+// Owns NCCL's side of a group. Thread-safe, but one thread at a time launches.
 //
-// No thread may be inside NCCL when a communicator is revoked or aborted. So this one is
-// non-blocking: its calls return at once, and are then polled. An abort waits until all graphs that
-// hold the communicator are gone, and a destroy for the other ranks of the host, so both have a
+// An abort frees a communicator, so no thread may be inside it. NCCL's answer is a non-blocking
+// communicator, but that starts a thread for every call, which takes five times the call's own
+// time. So there are two, split with `splitShare`, which gives them one abort flag:
+//
+// - The *control* communicator is non-blocking and runs no calls. It is the one that is aborted,
+// and that
+//   ends the kernels and the waits of both.
+// - The *data* communicator is blocking and runs all calls. It is freed only with this object.
+//
+// Freeing one may wait for the stream or for the other ranks of the host, so it is done on a
 // thread.
 class NcclCommunicator {
  public:
@@ -39,23 +45,20 @@ class NcclCommunicator {
     std::string reason;
   };
 
-  // A collective. `barred` is why this rank must not use NCCL, or empty. It also sends two bytes
-  // through NCCL, whose set-up does not try the network. Gives null, and fills `refusal`, if a rank
-  // cannot.
+  // A collective. `barred` is why this rank must not use NCCL, or empty. Gives null, and fills
+  // `refusal`, if a rank cannot.
   static std::unique_ptr<NcclCommunicator> form(Communicator& ranks, devices::Device& device,
                                                 const std::string& barred, Refusal& refusal);
 
   NcclCommunicator(const NcclApi& api, devices::DeviceScope scope);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
-  // No call may be in flight, unless it has been revoked.
+  // No graph may hold a call, and none may be in flight unless it has been aborted.
   ~NcclCommunicator();
 
-  // Runs `enqueue` as one group of NCCL's, and waits until that is on the stream. That needs the
-  // peers if NCCL has to connect to them. False if it fails or is revoked; nothing more reaches the
-  // stream then. `whileWaiting` must not throw.
-  bool launch(devices::Stream stream, bool isCaptured, const std::function<void(Group&)>& enqueue,
-              const std::function<void()>& whileWaiting);
+  // Runs `enqueue` as one group of NCCL's. That waits for the peers if NCCL has to connect to them.
+  // False if it fails or has been aborted.
+  bool launch(devices::Stream stream, const std::function<void(Group&)>& enqueue);
 
   // NCCL's error, or empty. It has one whenever a rank has left, which harms no call that has
   // ended.
@@ -64,12 +67,12 @@ class NcclCommunicator {
 
   // Makes its kernels end, now and later, as if they had done their work. Does not wait or call
   // CUDA.
-  void revoke();
+  void abort();
 
  private:
   struct State;
 
-  std::optional<bool> outcome();
+  bool sendFirstBytes(Communicator& ranks, devices::Device& device, Refusal& refusal);
   bool allSucceed(Communicator& ranks, const std::function<bool()>& isDone, Refusal& refusal);
 
   const std::shared_ptr<State> state_;

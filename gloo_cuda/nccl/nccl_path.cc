@@ -9,14 +9,14 @@ namespace wigwag::detail::gpu::nccl {
 NcclPath::NcclPath(Communicator& ranks, std::unique_ptr<NcclCommunicator> nccl,
                    devices::Device& device, launch::KernelLauncher& launcher,
                    const group::Workspace& workspace, group::FailureDomain* domain,
-                   std::function<void()> interruptCheck)
+                   bool hasOwnProcess)
     : health_(communicator::Group::of(ranks).health()),
       isReproducible_(communicator::Group::of(ranks).topology().reproducible),
       nccl_(std::move(nccl)),
       device_(device),
       launcher_(launcher),
       workspace_(workspace),
-      interruptCheck_(std::move(interruptCheck)),
+      hasOwnProcess_(hasOwnProcess),
       verifier_(ranks, workspace, domain),
       watch_(health_, workspace, verifier_, *nccl_) {}
 
@@ -98,36 +98,23 @@ void NcclPath::run(const std::shared_ptr<PostedCall>& call, const Work& work,
 // same.
 std::exception_ptr NcclPath::launch(PostedCall& call,
                                     const std::function<void(NcclCalls&)>& work) noexcept {
-  const bool isCaptured = launcher_.capture() != 0;
-  const Clock::time_point began = Clock::now();
-  std::exception_ptr error;
-  const auto whileWaiting = [&] {
-    try {
-      // NCCL may connect during a capture, when the verifier has no call to watch.
-      if (isCaptured) watchStalledCall(health_, call, fault::kNever, Clock::now() - began);
-      if (!error) interruptCheck_();
-    } catch (...) {
-      error = std::current_exception();
-      health_.abort(error);
-    }
-  };
   bool isLaunched = true;
   const NcclCalls::Launch launchGroup =
       [&](const std::function<void(NcclCommunicator::Group&)>& enqueue) {
-        device_.lendStream(launcher_.stream(), [&](devices::Stream stream) {
-          isLaunched =
-              isLaunched && nccl_->launch(stream, isCaptured, enqueue, std::cref(whileWaiting));
-        });
+        // A launch that waited for another thread of this process must not keep it from its own.
+        device_.runLaunch(
+            [&] { isLaunched = isLaunched && nccl_->launch(launcher_.stream(), enqueue); },
+            /*holdsSharedMutex=*/hasOwnProcess_);
       };
   try {
     NcclCalls calls(device_, launcher_, workspace_, isReproducible_, launchGroup);
     work(calls);
     call.isLaunched = isLaunched;
+    return nullptr;
   } catch (...) {
-    error = std::current_exception();
-    health_.abort(error);
+    health_.abort(std::current_exception());
+    return std::current_exception();
   }
-  return error;
 }
 
 }  // namespace wigwag::detail::gpu::nccl

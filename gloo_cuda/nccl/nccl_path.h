@@ -1,9 +1,9 @@
 #pragma once
 
-// The NCCL path: one communicator of NCCL's spans the group, and a call is one group of NCCL's
+// The NCCL path: NCCL spans the whole group, and a call is one group of NCCL's
 // calls.
 //
-// NCCL compares no calls, has no deadline, and ends as if all were well when it is revoked. Wigwag
+// NCCL compares no calls, has no deadline, and ends as if all were well when it is aborted. Wigwag
 // adds those things off the stream:
 //
 // 1. The caller *posts* the call to the CallVerifier, whose thread compares it with the other
@@ -14,7 +14,7 @@
 //    It also writes which call has begun, and which has ended. None of that takes a kernel.
 // 3. On a failure, each rank marks its unfinished calls as failed before it lets their streams go.
 // NCCL
-//    is revoked only once all ranks have done so (NcclWatch).
+//    is aborted only once all ranks have done so (NcclWatch).
 //
 // The host does not see a graph's replays. So while a graph holds calls, two kernels do the posting
 // and the waiting, for the rank's other calls too (protocol/nccl_boundary.h).
@@ -31,10 +31,10 @@ namespace wigwag::detail::gpu::nccl {
 
 class NcclPath {
  public:
-  // `domain` may be null. If `interruptCheck` throws, it has failed the group.
+  // `domain` may be null. `hasOwnProcess` says that no other rank is a thread of this one.
   NcclPath(Communicator& ranks, std::unique_ptr<NcclCommunicator> nccl, devices::Device& device,
            launch::KernelLauncher& launcher, const group::Workspace& workspace,
-           group::FailureDomain* domain, std::function<void()> interruptCheck);
+           group::FailureDomain* domain, bool hasOwnProcess);
 
   // Each is all of one call of the launcher's.
   void runCollectives(std::span<const PlannedCall> calls);
@@ -56,7 +56,7 @@ class NcclPath {
   devices::Device& device_;
   launch::KernelLauncher& launcher_;
   const group::Workspace& workspace_;
-  const std::function<void()> interruptCheck_;
+  const bool hasOwnProcess_;
   CallVerifier verifier_;
   NcclWatch watch_;
 };

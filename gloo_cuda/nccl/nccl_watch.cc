@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace wigwag::detail::gpu::nccl {
 
@@ -30,6 +31,9 @@ void NcclWatch::poll() {
                      run.call->collectives.empty() ? fault::kNever : run.sequence, waited,
                      /*isVerified=*/true);
   }
+  const auto before = std::exchange(capture_, verifier_.unlaunchedCapture());
+  if (capture_ != before) captureSince_ = now;
+  if (capture_) watchStalledCall(health_, *capture_, fault::kNever, now - captureSince_);
   watchError(now);
 }
 
@@ -55,7 +59,7 @@ void NcclWatch::watchError(Clock::time_point now) {
                             roster.identify({roster.rank}), error)});
 }
 
-// A revoked kernel goes on sending, whatever is in its buffers. So first every rank fails its
+// An aborted kernel goes on sending, whatever is in its buffers. So first every rank fails its
 // calls.
 void NcclWatch::stop(const std::function<bool()>& sleep) {
   verifier_.stop();
@@ -63,7 +67,7 @@ void NcclWatch::stop(const std::function<bool()>& sleep) {
   health_.acknowledgeFailure();
   while (!health_.isFailureAcknowledged() && sleep()) {
   }
-  nccl_.revoke();
+  nccl_.abort();
   while (verifier_.releaseHeld() && sleep()) {
   }
 }

@@ -30,6 +30,8 @@ class NcclWatch {
 
   Word running_ = 0;  // the number of a run, or 0
   Clock::time_point runningSince_;
+  std::shared_ptr<const PostedCall> capture_;
+  Clock::time_point captureSince_;
   Deadline errorDue_ = Deadline::max();
 };
 

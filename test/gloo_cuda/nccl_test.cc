@@ -196,12 +196,34 @@ TEST_P(Promises, NameTheRankWhoseGpuIsLateForNccl) {
     if (r.rank != 1) r.rig.synchronize(r.stream);
     r.world.barrier();
 
-    // The others' kernels have been revoked, and may have left it rubbish that looks like data.
+    // The others' kernels have been aborted, and may have left it rubbish that looks like data.
     block.reset();
     EXPECT_NE(r.get<std::uint64_t>(std::span(r.gpu.failureFlag(), 1))[0], 0U);
     EXPECT_THAT(errorOf<TimeoutError>([&] { r.gpu.check(); }),
                 testing::ContainsRegex(
                     "allreduce #2 .* rank 1 \\(.*\\) is alive but has not made call #2"));
+  });
+}
+
+// The first message between two ranks waits inside NCCL until both have come.
+TEST_P(Promises, EndALaunchThatWaitsInsideNccl) {
+  runOnNccl(GetParam(), [](Rank& r) {
+    for (const bool isCaptured : {false, true}) {
+      CudaCommunicator gpu = r.join();
+      const Array data = r.put(patternOf<float>(r.rank, 100));
+      if (r.rank == 0) {
+        gpu.setTimeout(50ms);
+        const auto send = [&] { gpu.send(data, 1, r.stream); };
+        EXPECT_THAT(
+            errorOf<TimeoutError>([&] {
+              isCaptured ? void(r.rig.capture(r.stream, send)) : send();
+              gpu.check();
+            }),
+            testing::ContainsRegex("rank 1 \\(.*\\) is alive but has not come to the send"));
+      }
+      r.world.barrier();
+    }
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu));
   });
 }
 

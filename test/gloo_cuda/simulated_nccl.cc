@@ -44,12 +44,19 @@ class Network {
     return true;
   }
 
+  // Of the one split.
+  std::shared_ptr<Network> child() {
+    const std::lock_guard lock(mutex_);
+    return child_ ? child_ : child_ = std::make_shared<Network>();
+  }
+
   std::atomic<int> joined = 0;
   std::atomic<int> ended = 0;
 
  private:
   std::mutex mutex_;
   std::map<std::tuple<Lane, int, int>, std::deque<Bytes>> queues_;
+  std::shared_ptr<Network> child_;
 };
 
 // One call. It sends bytes to some ranks, and makes its output of what it gets from others.
@@ -72,7 +79,7 @@ struct Member {
   bool receive(Network::Lane lane, int from, Bytes& bytes) const {
     bool hasCome = false;
     waitUntil(
-        [&] { return (hasCome = network->tryReceive(lane, from, rank, bytes)) || isAborted; });
+        [&] { return (hasCome = network->tryReceive(lane, from, rank, bytes)) || *isAborted; });
     return hasCome;
   }
 
@@ -105,21 +112,30 @@ struct Member {
     }
   }
 
-  // As NCCL does for every call on a non-blocking communicator.
-  void startJob(std::function<Result()> work) {
+  Result join(Network& joined) const {
+    ++joined.joined;
+    waitUntil([&] { return joined.joined == size || *isAborted; });
+    return *isAborted ? Result::kRemoteError : Result::kSuccess;
+  }
+
+  // A non-blocking communicator does its work on a thread.
+  Result run(std::function<Result()> work) {
+    EXPECT_EQ(state.load(), Result::kSuccess) << "the call before is not over";
+    if (config.blocking != 0) return work();
     state = Result::kInProgress;
     job = std::jthread([this, work = std::move(work)] { state = work(); });
+    return Result::kInProgress;
   }
 
   std::shared_ptr<Network> network;
   int rank = 0;
   int size = 0;
   std::atomic<Result> state = Result::kSuccess;
-  std::atomic<bool> isAborted = false;
+  std::shared_ptr<std::atomic<bool>> isAborted = std::make_shared<std::atomic<bool>>();
   std::atomic<bool> isInUse = false;
   std::atomic<int> kernels = 0;  // that are pending, outside graphs
   std::atomic<int> graphs = 0;
-  bool isRevoked = false;
+  Config config;
   std::set<std::string> connected;
   std::map<Operation, double> factors;
   std::jthread job;
@@ -172,10 +188,8 @@ Result groupEnd() {
   const OpenGroup group = std::exchange(openGroup, {});
   if (group.transfers.empty()) return Result::kSuccess;
   const Use use(group.comm);
-  EXPECT_EQ(use->state.load(), Result::kSuccess) << "the call before is not over";
-  EXPECT_FALSE(use->isRevoked);
   ++control().groups;
-  use->startJob([group, weak = std::weak_ptr(use.member), self = use.member.get()] {
+  return use->run([group, weak = std::weak_ptr(use.member), self = use.member.get()] {
     std::vector<Transfer> unconnected;
     for (const Transfer& transfer : group.transfers) {
       if (self->connected.insert(transfer.kind).second) unconnected.push_back(transfer);
@@ -189,7 +203,6 @@ Result groupEnd() {
         group.stream, [hold, self, transfers = group.transfers] { self->runKernel(transfers); });
     return Result::kSuccess;
   });
-  return Result::kInProgress;
 }
 
 Result add(Comm* comm, Stream stream, const std::function<Transfer(Member&)>& describe) {
@@ -272,17 +285,31 @@ Result end(Comm* comm, bool aborts) {
   const Use use(comm);
   EXPECT_TRUE(aborts || (use->kernels == 0 && use->state == Result::kSuccess))
       << "it is still in use";
-  use->isAborted = aborts;
+  EXPECT_EQ(use->graphs, 0) << "this would wait until the graphs are gone";
+  if (aborts) *use->isAborted = true;
   use->job = {};
   ++use->network->ended;
   waitUntil([&] {
-    return use->graphs == 0 && use->kernels == 0 &&
+    return use->kernels == 0 &&
            (aborts || !control().destroysTogether || use->network->ended == use->size);
   });
   const std::lock_guard lock(registry().mutex);
   registry().members.erase(comm);
   --control().communicators;
   return Result::kSuccess;
+}
+
+std::shared_ptr<Member> addMember(std::shared_ptr<Network> network, int rank, int size,
+                                  const Config& config) {
+  const auto member = std::make_shared<Member>();
+  member->network = std::move(network);
+  member->rank = rank;
+  member->size = size;
+  member->config = config;
+  const std::lock_guard lock(registry().mutex);
+  registry().members[reinterpret_cast<Comm*>(member.get())] = member;
+  ++control().communicators;
+  return member;
 }
 
 const NcclApi kApi{
@@ -295,21 +322,15 @@ const NcclApi kApi{
         },
     .commInitRankConfig =
         [](Comm** comm, int size, UniqueId id, int rank, Config* config) {
-          EXPECT_EQ(config->blocking, 0) << "only a non-blocking communicator may be aborted";
-          const auto member = std::make_shared<Member>();
-          const std::lock_guard lock(registry().mutex);
-          member->network = registry().networks.at(id.bytes);
-          member->rank = rank;
-          member->size = size;
-          registry().members[*comm = reinterpret_cast<Comm*>(member.get())] = member;
-          ++control().communicators;
-          member->startJob([self = member.get()] {
-            if (self->rank == control().rankThatCannotSetUp) return Result::kInvalidUsage;
-            ++self->network->joined;
-            waitUntil([&] { return self->network->joined == self->size || self->isAborted; });
-            return self->isAborted ? Result::kRemoteError : Result::kSuccess;
+          std::unique_lock lock(registry().mutex);
+          const std::shared_ptr<Network> network = registry().networks.at(id.bytes);
+          lock.unlock();
+          Member* const self = addMember(network, rank, size, *config).get();
+          *comm = reinterpret_cast<Comm*>(self);
+          return self->run([self] {
+            return self->rank == control().rankThatCannotSetUp ? Result::kInvalidUsage
+                                                               : self->join(*self->network);
           });
-          return Result::kInProgress;
         },
     .commGetAsyncError =
         [](Comm* comm, Result* state) {
@@ -317,18 +338,15 @@ const NcclApi kApi{
           if (*state == Result::kSuccess && control().isNetworkDown) *state = Result::kRemoteError;
           return Result::kSuccess;
         },
-    .commRevoke =
-        [](Comm* comm, int /*flags*/) {
+    .commSplit =
+        [](Comm* comm, int /*colour*/, int key, Comm** part, Config* config) {
           const Use use(comm);
-          EXPECT_FALSE(std::exchange(use->isRevoked, true));
-          use->isAborted = true;
-          use->job = {};
-          use->startJob([self = use.member.get()] {
-            waitUntil([&] { return self->kernels == 0; });
-            self->isAborted = false;
-            return Result::kSuccess;
+          const auto child = addMember(use->network->child(), key, use->size, *config);
+          if (use->config.splitShare == 1) child->isAborted = use->isAborted;
+          return use->run([=, self = use.member.get()] {
+            *part = reinterpret_cast<Comm*>(child.get());
+            return self->join(*child->network);
           });
-          return Result::kInProgress;
         },
     .commAbort = [](Comm* comm) { return end(comm, /*aborts=*/true); },
     .commDestroy = [](Comm* comm) { return end(comm, /*aborts=*/false); },

@@ -1,8 +1,8 @@
 #pragma once
 
 // Stands for NCCL on the simulated device. A test fails if Wigwag breaks one of NCCL's rules for
-// threads, non-blocking calls, revoke, abort and destroy. It has NCCL's dangers too: the first call
-// of a kind waits for the peers, a mismatch goes unnoticed, and a revoked kernel sends rubbish.
+// threads, non-blocking calls, abort and destroy. It has NCCL's dangers too: the first call
+// of a kind waits for the peers, a mismatch goes unnoticed, and an aborted kernel sends rubbish.
 
 #include <atomic>
 #include <functional>

@@ -32,9 +32,10 @@ def test_it_serves_every_way_of_asking_for_nccl(tmp_path: Path, value: str) -> N
         torch.cuda.set_device(gpu)
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         for index, (name, more) in enumerate([
+            # First, since Gloo crashes in the split of a default group that is not its first.
+            ("cpu:gloo,cuda:nccl", {"device_id": gpu}),
             ("nccl", {}), (None, {}), (None, {"device_id": gpu}), ("cpu:gloo,cuda:nccl", {}),
             ("nccl", {"device_id": gpu, "pg_options": options}),
-            ("cpu:gloo,cuda:nccl", {"device_id": gpu}),
         ]):
             print("starting", name, more, flush=True)
             start(name, index, **more)
