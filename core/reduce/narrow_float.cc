@@ -16,7 +16,7 @@ struct FormatOf<DataType::kFloat8E4M3> : detail::kernels::Float8E4M3Format {};
 template <>
 struct FormatOf<DataType::kFloat8E5M2> : detail::kernels::Float8E5M2Format {};
 template <>
-struct FormatOf<DataType::kFloat16> : detail::kernels::Float16Format {};
+struct FormatOf<DataType::kFloat16> : detail::kernels::PortableFloat16Format {};
 template <>
 struct FormatOf<DataType::kBFloat16> : detail::kernels::BFloat16Format {};
 

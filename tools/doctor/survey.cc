@@ -25,6 +25,12 @@ namespace {
 using Lines = std::vector<std::string>;
 using detail::os::SocketAddress;
 
+#if defined(__aarch64__)
+constexpr const char* kPortableKernels = "NEON";
+#else
+constexpr const char* kPortableKernels = "portable code";
+#endif
+
 Lines describeProcessor() {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
@@ -33,7 +39,7 @@ Lines describeProcessor() {
                       sysconf(_SC_NPROCESSORS_ONLN),
                       best == detail::reduce::InstructionSet::kAvx512 ? "AVX-512"
                       : best == detail::reduce::InstructionSet::kAvx2 ? "AVX2"
-                                                                      : "portable code")};
+                                                                      : kPortableKernels)};
 }
 
 // 0 if the kernel does not say.

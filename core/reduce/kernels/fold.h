@@ -148,6 +148,16 @@ struct Converter {
   }
 };
 
+#if defined(__aarch64__)
+template <>
+struct Converter<Float16Format, std::uint16_t> {
+  using Codes = float16x4_t;
+
+  WIGWAG_INLINE static Floats widen(Codes codes) { return vcvt_f32_f16(codes); }
+  WIGWAG_INLINE static Codes narrow(Floats values) { return vcvt_f16_f32(withPlainNans(values)); }
+};
+#endif
+
 // A Conversion.
 template <class From, auto kConvert>
 void convert(void* output, const void* input, std::size_t count) {

@@ -85,6 +85,11 @@ struct BFloat16Format {
     // been taken off it.
     const Halves rounded =
         kept + (as<Halves>(_mm256_subs_epu16(dropped, as<__m256i>(~kept & 1))) >> 15);
+#elif defined(__aarch64__)
+    const Halves kept = vtrn2q_u16(as<Halves>(vectors[0]), as<Halves>(vectors[1]));
+    const Halves dropped = vtrn1q_u16(as<Halves>(vectors[0]), as<Halves>(vectors[1]));
+    const bool mayHoldNan = true;  // to ask would take as many instructions as it saves
+    const Halves rounded = (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
 #else
     const auto even = as<Words>(vectors[0]);
     const auto odd = as<Words>(vectors[1]);
@@ -157,6 +162,7 @@ struct SmallFloatFormat {
 
 using Float8E4M3Format = SmallFloatFormat<4, 3, false>;
 using Float8E5M2Format = SmallFloatFormat<5, 2, true>;
+using PortableFloat16Format = SmallFloatFormat<5, 10, true>;
 
 #if defined(__F16C__) && defined(__AVX2__)
 struct Float16Format {
@@ -182,8 +188,22 @@ struct Float16Format {
   }
 #endif
 };
+#elif defined(__aarch64__)
+// The first four elements make one vector, and the last four the other.
+struct Float16Format {
+  using Scalar = float;
+  using Stored = float16x8_t;
+  static constexpr int kVectors = 2;
+
+  WIGWAG_INLINE static Floats unpack(Stored stored, int index) {
+    return index == 0 ? vcvt_f32_f16(vget_low_f16(stored)) : vcvt_high_f32_f16(stored);
+  }
+  WIGWAG_INLINE static Stored pack(const Floats* vectors) {
+    return vcvt_high_f16_f32(vcvt_f16_f32(withPlainNans(vectors[0])), withPlainNans(vectors[1]));
+  }
+};
 #else
-using Float16Format = SmallFloatFormat<5, 10, true>;
+using Float16Format = PortableFloat16Format;
 #endif
 
 }  // namespace

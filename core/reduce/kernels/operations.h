@@ -97,6 +97,13 @@ struct Extreme : NothingToFinish {
   WIGWAG_INLINE static Vector<T> apply(Vector<T> a, Vector<T> b) {
     if constexpr (std::is_integral_v<T>) {
       return pick(a, b);
+#if defined(__aarch64__)
+      // NEON's own instructions give a NaN for a NaN, and put -0 below +0.
+    } else if constexpr (std::is_same_v<T, float>) {
+      return kMax ? vmaxq_f32(a, b) : vminq_f32(a, b);
+    } else if constexpr (std::is_same_v<T, double>) {
+      return kMax ? vmaxq_f64(a, b) : vminq_f64(a, b);
+#endif
     } else {
       using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
       const auto one = as<Vector<Word>>(pick(a, b));

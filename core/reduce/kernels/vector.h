@@ -2,10 +2,15 @@
 
 // The headers of this folder are compiled once for each instruction set. So all that they define
 // has internal linkage, and they call no inline function of a library: the linker would keep one
-// copy of it, perhaps the one that needs AVX-512.
+// copy of it, perhaps the one that needs AVX-512. Every aarch64 processor has NEON, so there the
+// portable kernels use it, and are the only ones.
 
 #include <cstddef>
 #include <cstdint>
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 namespace wigwag::detail::kernels {
 namespace {
