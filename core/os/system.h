@@ -21,7 +21,7 @@ inline void cpuRelax() noexcept {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // `yield` takes no time on a core with one thread, as Arm's servers have
 #endif
 }
 
