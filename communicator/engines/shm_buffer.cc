@@ -53,12 +53,13 @@ std::vector<int> ShmBuffer::awaited() const {
 // sleeps, so that the gap opens once in a step, just before the shortest of them.
 void ShmBuffer::arm(progress::SleepPlan& plan) noexcept {
   const Clock::time_point now = Clock::now();
-  if (!armedAt_) {
-    armedAt_ = now;
-    header_->sleepers.fetch_add(1);
-  }
   // Each time, since a late ring for the step before takes the address away.
-  doorbells_[rank_].store(doorbell_.address());
+  doorbells_[rank_].store(doorbell_.address(), std::memory_order_relaxed);
+  // Pairs with the read-modify-write in `ringSleepers`: either that rank sees the address, or
+  // `poll` sees its flag. On Arm a load that only acquires may pass even a sequentially consistent
+  // store.
+  header_->sleepers.fetch_add(armedAt_ ? 0 : 1);
+  if (!armedAt_) armedAt_ = now;
   if (poll() != Arrival::kPending) return plan.stayAwake();
   plan.wakeBy(now + std::clamp(now - *armedAt_, timing::kShmFirstRecheck, timing::kShmLastRecheck));
 }

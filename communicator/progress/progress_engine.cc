@@ -118,7 +118,9 @@ void ProgressEngine::sleep(Deadline deadline) {
       if (plan_.descriptors[0].revents != 0) eventfd_read(event_.get(), &count);
       if (plan_.descriptors[1].revents != 0) doorbell_.clear();
     }
-    isWoken_ = false;  // the pass that follows answers every wake-up so far
+    // The pass that follows answers every wake-up so far. It is sure to see their causes only
+    // because this reads the flag too, and so pairs with the exchange in `wake`.
+    isWoken_.exchange(false);
   }
   isAsleep_ = false;
 }

@@ -140,7 +140,8 @@ class Mesh::State final : public MeshServices {
     mutex_.assertHeld();
     eventfd_t count = 0;
     eventfd_read(wakeUp_.get(), &count);
-    isWoken_ = false;  // before the peers are looked at, so that no `wake` is lost
+    // Before the peers are looked at, so that no `wake` is lost. Pairs with the exchange there.
+    isWoken_.exchange(false);
     needsAdvance_ = true;
   }
 
