@@ -54,7 +54,7 @@ std::vector<std::string> allgatherStrings(Communicator& world, const std::string
   lengths[world.rank()] = own.size();
   world.allgather(std::span(lengths));
   std::string all(std::accumulate(lengths.begin(), lengths.end(), std::size_t{0}), '\0');
-  world.allgatherv(std::span(own), std::span(all), lengths);
+  world.allgatherv(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)), lengths);
 
   std::vector<std::string> strings;
   std::size_t start = 0;

@@ -128,8 +128,9 @@ class MemberExchange {
   void sendString(const std::string& text, int destination, std::chrono::milliseconds grace) {
     const Length length{text.size()};
     Request(tagMatcher_->send(std::span(length), destination, tagWith(grace))).wait();
-    if (!text.empty())
-      Request(tagMatcher_->send(std::span(text), destination, tagWith(grace))).wait();
+    // As bytes, since `char` is int8 on x86-64 and uint8 on Arm.
+    const auto bytes = std::as_bytes(std::span(text));
+    if (!text.empty()) Request(tagMatcher_->send(bytes, destination, tagWith(grace))).wait();
   }
 
   std::string receiveString(int source, std::chrono::milliseconds grace) {
@@ -140,8 +141,8 @@ class MemberExchange {
 
   std::string receiveText(int source, Length length) {
     std::string text(length[0], '\0');
-    if (!text.empty())
-      Request(tagMatcher_->receive(std::span(text), std::array{source}, tagWith({}))).wait();
+    const auto bytes = std::as_writable_bytes(std::span(text));
+    if (!text.empty()) Request(tagMatcher_->receive(bytes, std::array{source}, tagWith({}))).wait();
     return text;
   }
 

@@ -57,7 +57,7 @@ void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   std::array length{cause.size()};
   broadcast(std::span(length));
   cause.resize(length[0]);
-  broadcast(std::span(cause));
+  broadcast(std::as_writable_bytes(std::span(cause)));
 
   if (failed == roster_.rank) std::rethrow_exception(own);
   WireReader reader(cause);

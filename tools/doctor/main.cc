@@ -42,7 +42,7 @@ std::string broadcastText(Communicator& world, std::string text, int root) {
   std::size_t length = text.size();
   world.broadcast(std::span(&length, 1), root);
   text.resize(length);
-  world.broadcast(std::span(text), root);
+  world.broadcast(std::as_writable_bytes(std::span(text)), root);
   return text;
 }
 
