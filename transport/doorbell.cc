@@ -38,7 +38,14 @@ Doorbell::Doorbell()
 }
 
 void Doorbell::clear() noexcept {
+  // Linux needs no buffer to drop a datagram, but QEMU's user mode then leaves it where it is.
+  char dropped = 0;
+  iovec buffer{&dropped, 1};
   std::array<mmsghdr, 16> rings{};
+  for (mmsghdr& ring : rings) {
+    ring.msg_hdr.msg_iov = &buffer;
+    ring.msg_hdr.msg_iovlen = 1;
+  }
   // Bounded, so that another process that keeps ringing cannot hold the caller here.
   for (int turn = 0; turn < 64; ++turn) {
     const int count = recvmmsg(socket_.get(), rings.data(), rings.size(), MSG_DONTWAIT, nullptr);
