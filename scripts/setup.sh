@@ -51,7 +51,7 @@ apt_install() {
   say "Installing with apt-get: $*"
   if has_command apt-get && has_command "${apt[0]}"; then
     "${apt[@]}" update || true
-    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null && return
+    "${apt[@]}" install -y --no-remove --no-install-recommends "$@" >/dev/null && return
   fi
   echo "Could not install $*. Going on without." >&2
 }
@@ -173,6 +173,36 @@ set_up_cpp() {
     export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
     export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
   fi
+}
+
+# Unpacks Debian's arm64 libraries into the sysroot of the aarch64 preset. apt gets package lists of
+# its own for that, so the machine gains no architecture and its packages stay as they are.
+unpack_aarch64_libraries() (
+  sysroot=$PWD/build-aarch64/sysroot
+  [[ ! -d $sysroot ]] || exit 0
+  packages=(libcli11-dev libfmt-dev libgmock-dev libgtest-dev libibverbs-dev libisal-dev libssl-dev
+    nlohmann-json3-dev)
+  say "Unpacking for arm64 into $sysroot: ${packages[*]}"
+  scratch=$sysroot.partial
+  trap 'rm -rf "$scratch"' EXIT
+  apt=(-o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "APT::Sandbox::User=$(id -un)"
+    -o "Dir::Cache=$scratch" -o "Dir::State::Lists=$scratch" -o Dir::State::status=/dev/null)
+  mkdir -p "$scratch/partial" && cd "$scratch" && apt-get -qq "${apt[@]}" update || exit
+  # The shared libraries' packages have a version in their names.
+  mapfile -t shared < <(apt-cache "${apt[@]}" depends "${packages[@]}" |
+    awk '$1 == "Depends:" && $2 ~ /^lib(fmt|isal|ssl)[0-9]/ { print $2 }')
+  apt-get -qq "${apt[@]}" download "${packages[@]}" "${shared[@]}" || exit
+  for package in ./*.deb; do dpkg --extract "$package" root || exit; done
+  mv root "$sysroot"
+)
+
+set_up_aarch64() {
+  local missing=()
+  has_command aarch64-linux-gnu-g++ || missing+=(g++-aarch64-linux-gnu)
+  has_command qemu-aarch64 || missing+=(qemu-user)
+  has_command openssl || missing+=(openssl)
+  apt_install "${missing[@]}"
+  unpack_aarch64_libraries
 }
 
 # configure FOLDER [OPTION...]

@@ -1,5 +1,7 @@
 // What many pending calls, many peers on a host and many groups cost: in work and in memory.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <barrier>
@@ -191,7 +193,7 @@ Options withMemoryLimit(std::size_t bytes) {
 
 TEST(SharedMemoryLinks, BetweenAllPairsTouchNoMoreThanTheRanksAreCharged) {
   constexpr int kRanks = 12;
-  constexpr std::size_t kLimit = 1 << 20;
+  const std::size_t limit = std::max(1 << 20, 64 * getpagesize());  // a ring takes a page at least
   constexpr std::size_t kCount = 70'001;  // more than a lap of the largest ring
   std::atomic<std::size_t> charged = 0;
   runRanks(
@@ -213,11 +215,11 @@ TEST(SharedMemoryLinks, BetweenAllPairsTouchNoMoreThanTheRanksAreCharged) {
           for (const auto& [inode, bytes] : touchedSharedFiles()) touched += bytes;
           EXPECT_GT(touched, 0);
           EXPECT_LE(touched, charged);
-          EXPECT_LE(charged, kRanks * kLimit / 2);
+          EXPECT_LE(charged, kRanks * limit / 2);
         }
         world.barrier();
       },
-      withMemoryLimit(kLimit));
+      withMemoryLimit(limit));
 }
 
 TEST(SharedMemoryLinks, OfASmallJobHaveFullRings) {
