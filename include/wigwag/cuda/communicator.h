@@ -50,7 +50,7 @@ struct CudaReceive {
 ///
 /// An `ArgumentError` leaves the communicator usable. After any other failure the streams run on,
 /// floating-point outputs hold NaN and others zeros, and `check`, `waitAsync` and the next call
-/// throw the error.
+/// throw the error. Where NCCL moves the data, outputs are filled only in graphs.
 class WIGWAG_API CudaCommunicator {
  public:
   /// A collective over `world`, which need not outlive the result. Uses the current device.
