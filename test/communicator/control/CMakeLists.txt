@@ -3,4 +3,4 @@ add_library(wigwag_control_simulation STATIC network.cc simulated_store.cc simul
 target_link_libraries(wigwag_control_simulation PUBLIC wigwag_test_support)
 
 wigwag_add_test(control USES control_simulation SHARDS 2
-  SOURCES rank_set_test.cc simulated_setup_test.cc simulation_test.cc)
+  SOURCES acknowledgements_test.cc rank_set_test.cc simulated_setup_test.cc simulation_test.cc)
