@@ -195,9 +195,11 @@ void GroupHealth::acknowledgeFailure() {
   if (!hasLeft_) advanceAcknowledgements(Clock::now());
 }
 
-bool GroupHealth::isFailureAcknowledged() const {
+// A rank that has left gets no ticks and no answers. It gives the others the time to answer.
+bool GroupHealth::isFailureAcknowledged() {
   const MutexLock lock(mutex_);
-  return hasLeft_ || acknowledgements_.isOver();
+  if (hasLeft_) acknowledgements_.tick(Clock::now());
+  return acknowledgements_.isOver();
 }
 
 Deadline GroupHealth::advanceAcknowledgements(Clock::time_point now) {
@@ -244,8 +246,20 @@ void GroupHealth::leave(bool hasMovedOn) noexcept {
   }
 }
 
+void GroupHealth::setDeviceCheck(std::function<bool()> isBusy) {
+  const MutexLock lock(mutex_);
+  isDeviceBusy_ = std::move(isBusy);
+}
+
 void GroupHealth::onExit() {
   printUnreportedErrors();
+  MutexLock lock(mutex_);
+  if (isDeviceBusy_ && isDeviceBusy_()) {
+    record({Failure::Kind::kLeft,
+            {roster_.rank},
+            roster_.identify({roster_.rank}) + " exited before its GPU had finished its calls"});
+  }
+  lock.unlock();
   leave();
   abort("the process is exiting");
 }

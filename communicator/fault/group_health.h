@@ -163,9 +163,10 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   [[nodiscard]] Subscription onFailure(std::function<void(const Failure&)> callback);
 
   // For work that may begin only when all ranks have acted on the group's failure. Every rank calls
-  // the first once it has. The second waits for no rank that is gone or does not answer.
+  // the first once it has, and polls the second. That waits for no rank that is gone or does not
+  // answer.
   void acknowledgeFailure();
-  bool isFailureAcknowledged() const;
+  bool isFailureAcknowledged();
 
   // Errors that nobody has been given are printed when the group ends.
 
@@ -197,6 +198,9 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   // `hasMovedOn` is in another group of this job, so it still counts against those that shrink.
   void leave(bool hasMovedOn = false) noexcept;
   bool hasLeft() const;
+  // For a group whose GPUs run a call after the ranks have finished it here. If `isBusy` when the
+  // process exits, the group fails. It runs under this object's lock. Null takes it back.
+  void setDeviceCheck(std::function<bool()> isBusy);
 
   void onControlMessage(mesh::Peer& from, ControlMessage kind, WireReader& body) override;
   void onLoss(mesh::Peer& peer, const mesh::Loss& loss) override;
@@ -280,6 +284,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::map<std::string, ReportedFlag> callErrors_ WIGWAG_GUARDED_BY(mutex_);
   bool failsAllCalls_ WIGWAG_GUARDED_BY(mutex_) = false;
   bool hasLeft_ WIGWAG_GUARDED_BY(mutex_) = false;
+  std::function<bool()> isDeviceBusy_ WIGWAG_GUARDED_BY(mutex_);
   // The neighbours and the ranks that are watched. Connections to others close while unused.
   std::map<int, std::shared_ptr<const void>> holds_ WIGWAG_GUARDED_BY(mutex_);
   std::map<int, Departure> departures_ WIGWAG_GUARDED_BY(mutex_);

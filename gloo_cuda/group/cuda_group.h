@@ -49,6 +49,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
   int size() const noexcept { return host_.size(); }
   int ordinal() const noexcept { return ordinal_; }
   bool isInherited() const noexcept { return host_.isInherited(); }
+  fault::GroupHealth& health() const noexcept { return host_.health(); }
   const PathChoice& pathChoice() const noexcept { return choice_; }
   const Workspace& workspace() const noexcept { return *workspace_; }
   const launch::KernelLauncher& launcher() const noexcept { return *launcher_; }

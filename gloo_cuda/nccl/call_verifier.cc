@@ -33,6 +33,9 @@ CallVerifier::CallVerifier(Communicator& ranks, const group::Workspace& workspac
       progress_(workspace.control().nccl),
       domain_(domain),
       thread_(os::startThread("wigwag-verifier", [this] { serve(); })) {
+  health_.setDeviceCheck([this] {
+    return std::max(posted_.load(), loadWord(progress_.begun)) > loadWord(progress_.ended);
+  });
   if (domain_ == nullptr) return;
   domain_->addHolder(this, [this](Word epoch) {
     const MutexLock lock(mutex_);
@@ -43,6 +46,7 @@ CallVerifier::CallVerifier(Communicator& ranks, const group::Workspace& workspac
 }
 
 CallVerifier::~CallVerifier() {
+  health_.setDeviceCheck(nullptr);
   if (domain_ != nullptr) domain_->removeHolder(this);
   MutexLock lock(mutex_);
   isClosing_ = true;

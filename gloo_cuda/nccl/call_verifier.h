@@ -59,6 +59,7 @@ class CallVerifier {
   // Fails the group if one of its calls waits behind a failure elsewhere in the domain.
   void failIfHeld();
   // The group has failed. So has every call that has not ended, and none is verified from now on.
+  // Any thread may call it.
   void stop();
   // All ranks have stopped. Lets the held calls run, and gives false once none is left.
   bool releaseHeld();

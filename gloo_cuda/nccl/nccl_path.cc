@@ -27,6 +27,11 @@ void NcclPath::runCollectives(std::span<const PlannedCall> calls) {
     const call::Call& call = *planned.call;
     PostedCall::Collective& collective =
         posted->collectives.emplace_back(PostedCall::Collective{call.signature});
+    // NCCL chooses algorithms and channels for a group as a whole, so the ranks must group alike.
+    if (call::Signature& signature = collective.signature; calls.size() > 1) {
+      if (signature.form == call::Form::kPlain) signature.form = call::Form::kBatch;
+      signature.shape = mix(signature.shape, calls.size());
+    }
     if (!traitsOf(call.signature.collective).hasOwnCounts) continue;
     collective.counts.assign(call.counts.begin(), call.counts.end());
     collective.outputCounts.assign(call.outputCounts.begin(), call.outputCounts.end());

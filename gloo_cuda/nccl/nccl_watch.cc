@@ -7,15 +7,24 @@
 
 namespace wigwag::detail::gpu::nccl {
 
+// An aborted kernel goes on sending, whatever is in its buffers. So first every rank fails its
+// calls. The thread that learns of the failure does that, since the others do not wait long for a
+// rank that is silent.
 NcclWatch::NcclWatch(fault::GroupHealth& health, const group::Workspace& workspace,
                      CallVerifier& verifier, NcclCommunicator& nccl)
     : health_(health), progress_(workspace.control().nccl), verifier_(verifier), nccl_(nccl) {
+  onFailure_ = health_.onFailure([this](const fault::Failure&) {
+    verifier_.stop();
+    health_.acknowledgeFailure();
+  });
   health_.noteDevicePosition(health_.history().entered(), {}, /*hasEnded=*/true);
 }
 
 void NcclWatch::poll() {
   const Clock::time_point now = Clock::now();
   verifier_.failIfHeld();
+  const std::size_t deaths = health_.deadRanks().size();
+  if (std::exchange(deaths_, deaths) != deaths) lastDeath_ = now;
   for (const CallVerifier::Run& run : verifier_.takeProgress()) {
     const bool hasEnded = run.number <= loadWord(progress_.ended);
     if (run.number != running_) runningSince_ = now;
@@ -23,12 +32,12 @@ void NcclWatch::poll() {
     running_ = hasEnded ? 0 : run.number;
     // Until it is verified, the verifier's own wait has the deadline. After that, a rank that is
     // gone may have done its part, and then the call ends soon.
-    const Clock::duration waited = now - runningSince_;
     if (hasEnded || run.number > loadWord(progress_.verified) ||
-        waited < timing::kGpuDepartureGrace)
+        now - std::max(runningSince_, lastDeath_) < timing::kGpuDepartureGrace)
       continue;
     watchStalledCall(health_, *run.call,
-                     run.call->collectives.empty() ? fault::kNever : run.sequence, waited,
+                     run.call->collectives.empty() ? fault::kNever : run.sequence,
+                     now - runningSince_,
                      /*isVerified=*/true);
   }
   const auto before = std::exchange(capture_, verifier_.unlaunchedCapture());
@@ -59,12 +68,8 @@ void NcclWatch::watchError(Clock::time_point now) {
                             roster.identify({roster.rank}), error)});
 }
 
-// An aborted kernel goes on sending, whatever is in its buffers. So first every rank fails its
-// calls.
 void NcclWatch::stop(const std::function<bool()>& sleep) {
-  verifier_.stop();
   health_.abort("its GPU calls were stopped");  // which ends the verifier's wait
-  health_.acknowledgeFailure();
   while (!health_.isFailureAcknowledged() && sleep()) {
   }
   nccl_.abort();

@@ -32,7 +32,10 @@ class NcclWatch {
   Clock::time_point runningSince_;
   std::shared_ptr<const PostedCall> capture_;
   Clock::time_point captureSince_;
+  std::size_t deaths_ = 0;
+  Clock::time_point lastDeath_;
   Deadline errorDue_ = Deadline::max();
+  fault::GroupHealth::Subscription onFailure_;
 };
 
 }  // namespace wigwag::detail::gpu::nccl

@@ -10,11 +10,13 @@
 #include "test/gloo_cuda/rig.h"
 #include "test/gloo_cuda/simulated_nccl.h"
 #include "test/support/processes.h"
+#include "test/support/test_clock.h"
 
 namespace wigwag::test {
 namespace {
 
 using namespace std::chrono_literals;
+using detail::gpu::group::CudaGroup;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -36,6 +38,7 @@ class Nccl : public testing::Test {
       detail::gpu::runtime::Reclaimer::sweep();
       return nccl.communicators == 0;
     });
+    useRealClock();
   }
 
   SimulatedNccl& nccl = SimulatedNccl::get();
@@ -102,7 +105,12 @@ TEST_F(Nccl, IsDoneWithoutIfItsDataDoesNotGetThrough) {
   nccl.dropsAllData = true;
   const Setting setting = ranks(2);
   Options options = testOptions();
-  options.linkTimeout = 1s;
+  options.linkTimeout = 10s;
+  useTestClock();
+  const std::jthread clock([this, groups = nccl.groups.load()] {
+    waitUntil([&] { return nccl.groups == groups + 2; });  // both ranks try to send
+    advanceClock(10s);
+  });
   const auto machine = makeSimulatedMachine(setting);
   const auto body = [&](Communicator& world) {
     const std::unique_ptr<Rig> rig = makeSimulatedRig(machine, world.rank());
@@ -141,6 +149,52 @@ TEST_F(Nccl, LetsRanksEndTheirCommunicatorsInAnyOrder) {
     both[r.rank].reset();
     both[1 - r.rank].reset();
     EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+  });
+}
+
+// NCCL would cut the two sides' data differently.
+TEST_F(Nccl, FailsRanksThatGroupTheSameCollectivesDifferently) {
+  runOn(ranks(2), [](Rank& r) {
+    const Array data = r.put(patternOf<float>(r.rank, 200));
+    const std::array batch{data.view.slice(0, 100), data.view.slice(100, 100)};
+    const std::string error = errorOf<MismatchError>([&] {
+      if (r.rank == 0) r.gpu.run({.collective = Collective::kAllreduce, .batch = batch}, r.stream);
+      for (int i = 0; r.rank == 1 && i < 2; ++i) r.gpu.allreduce(batch[i], r.stream);
+      r.rig.synchronize(r.stream);
+      r.gpu.check();
+    });
+    EXPECT_THAT(error, HasSubstr("allreduce of 100 float32 with sum (batch"));
+    r.rig.synchronize(r.stream);
+  });
+}
+
+// Its exit aborts its kernel, which then sends rubbish into a call that the ranks have compared.
+TEST_F(Nccl, NamesARankThatExitsBeforeItsGpuHasFinished) {
+  runOn(ranks(3), [](Rank& r) {
+    const CudaGroup& group = CudaGroup::of(r.gpu);
+    const Array data = r.put(patternOf<float>(r.rank, 100));
+    std::shared_ptr<void> block = r.rank == 2 ? r.rig.block(r.stream) : nullptr;
+    r.gpu.allreduce(data, r.stream);
+    const auto& progress = group.workspace().control().nccl;
+    waitUntil([&] { return detail::gpu::loadWord(progress.verified) >= 1; });
+    r.world.barrier();
+    if (r.rank == 1) group.health().onExit();
+    waitUntil([&] { return group.workspace().error() != detail::gpu::protocol::kNoError; });
+    r.world.barrier();
+    block.reset();
+    r.rig.synchronize(r.stream);
+    EXPECT_THAT(errorOf<PeerError>([&] { r.gpu.check(); }),
+                testing::ContainsRegex("allreduce #1 .* rank 1 \\(.*\\) exited before its GPU"));
+  });
+}
+
+TEST_F(Nccl, LetsARankExitOnceItsGpuHasFinished) {
+  runOn(ranks(2), [](Rank& r) {
+    const CudaGroup& group = CudaGroup::of(r.gpu);
+    EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+    if (r.rank == 0) group.health().onExit();
+    if (r.rank == 1) waitUntil([&] { return group.health().departureOf(0).has_value(); });
+    EXPECT_TRUE(r.rank == 0 || !group.health().hasFailed());
   });
 }
 
@@ -185,12 +239,17 @@ TEST_P(Promises, KeepTheirOwnArithmeticOnNccl) {
 // Its host has made the call, and the ranks have compared it.
 TEST_P(Promises, NameTheRankWhoseGpuIsLateForNccl) {
   runOnNccl(GetParam(), [](Rank& r) {
+    // A rank's position is the one that its watchdog has seen.
+    const detail::status::Activity& seen = CudaGroup::of(r.gpu).health().activity();
+    const auto before = seen.latestBegin();
     EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+    waitUntil([&] { return seen.latestBegin() != before && !seen.running(); });
     const Array data = r.put(patternOf<float>(r.rank, 1001));
     std::shared_ptr<void> block = r.rank == 1 ? r.rig.block(r.stream) : nullptr;
     r.gpu.allreduce(data, r.stream);
-    const auto& progress = detail::gpu::group::CudaGroup::of(r.gpu).workspace().control().nccl;
+    const auto& progress = CudaGroup::of(r.gpu).workspace().control().nccl;
     waitUntil([&] { return detail::gpu::loadWord(progress.verified) >= 2; });
+    waitUntil([&] { return r.rank == 1 || seen.running(); });
     r.world.barrier();
     if (r.rank == 0) r.gpu.setTimeout(50ms);
     if (r.rank != 1) r.rig.synchronize(r.stream);
@@ -255,9 +314,10 @@ TEST_P(Promises, FailGraphsThatDifferOnNcclAndEveryLaterReplay) {
       const std::vector<float> after = r.get<float>(data);
       for (std::size_t i = 0; i < 200; ++i)
         ASSERT_TRUE(i < own ? std::isnan(after[i]) : after[i] == 1) << i;
+      // Another rank's replay may begin only after the failure, and is then not named.
       EXPECT_THAT(errorOf<MismatchError>([&] { r.gpu.check(); }),
-                  AllOf(HasSubstr("allreduce #1"), HasSubstr("of 100 float32"),
-                        HasSubstr("of 200 float32")));
+                  AllOf(HasSubstr(r.rank == 1 ? "allreduce #1" : "#1 differs"),
+                        HasSubstr("of 100 float32"), HasSubstr("of 200 float32")));
     }
   });
 }
