@@ -27,7 +27,11 @@ class HostRig final : public Rig {
   void follow(cudaStream_t /*stream*/, cudaStream_t /*earlier*/) override {}
 
   void copyNow(void* to, const void* from, std::size_t bytes, cudaStream_t /*stream*/) override {
-    if (bytes > 0) std::memcpy(to, from, bytes);
+    using detail::gpu::Word;
+    // It may be a failure flag, which the host can set at any time.
+    const bool isWord = bytes == sizeof(Word) && reinterpret_cast<Word>(from) % sizeof(Word) == 0;
+    const Word word = isWord ? detail::gpu::loadWord(*static_cast<const Word*>(from)) : 0;
+    if (bytes > 0) std::memcpy(to, isWord ? &word : from, bytes);
   }
 
   void copyLater(void* to, const void* from, std::size_t bytes, std::chrono::milliseconds delay,

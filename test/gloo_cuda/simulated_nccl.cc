@@ -95,6 +95,7 @@ struct Member {
   }
 
   void runKernel(const std::vector<Transfer>& transfers) const {
+    const std::lock_guard lock(kernelMutex);
     const bool isSound = meet(Network::Lane::kReady, transfers);
     for (const Transfer& transfer : transfers) {
       for (const auto& [peer, data, bytes] : transfer.sends) {
@@ -135,6 +136,7 @@ struct Member {
   std::atomic<bool> isInUse = false;
   std::atomic<int> kernels = 0;  // that are pending, outside graphs
   std::atomic<int> graphs = 0;
+  mutable std::mutex kernelMutex;  // NCCL runs one at a time, whatever their streams
   Config config;
   std::set<std::string> connected;
   std::map<Operation, double> factors;
