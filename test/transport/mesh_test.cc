@@ -1,6 +1,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <netinet/in.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <future>
 #include <memory>
 #include <thread>
 
@@ -105,6 +109,34 @@ TEST_P(Meshes, TellAtOnceThatAMeshOfThisHostIsGone) {
   const mesh::Loss loss = pair.a.awaitLoss(pair.aToB);
   EXPECT_EQ(loss.kind, mesh::Loss::Kind::kUnreachable);
   EXPECT_TRUE(loss.gone);
+}
+
+// Adds a byte to this process's connections to a mesh. It makes the system calls itself, since a
+// sanitizer would report the use of another thread's descriptor.
+int damageConnectionsTo(const connect::Endpoint& mesh) {
+  int damaged = 0;
+  for (int descriptor = STDERR_FILENO + 1; descriptor < 256; ++descriptor) {
+    sockaddr_in peer{};
+    socklen_t size = sizeof peer;
+    syscall(SYS_getpeername, descriptor, &peer, &size);
+    if (peer.sin_addr.s_addr == htonl(INADDR_LOOPBACK) &&
+        ntohs(peer.sin_port) == mesh.addresses.at(0).port()) {
+      damaged += static_cast<int>(syscall(SYS_write, descriptor, "x", 1));
+    }
+  }
+  return damaged;
+}
+
+TEST(Mesh, SaysGoodbyeAgainToASlowPeerThatFindsItDamaged) {
+  MeshPair pair(kTwoHosts);
+  pair.a.awaitControl(pair.aToB);
+  auto stalled = pair.b.stall();
+  pair.aToB.sendControl("this stops its thread");
+  ASSERT_EQ(damageConnectionsTo(pair.b->self()), 1);
+  const auto left = std::async([&] { pair.a->shutDown(deadlineAfter(kTestTimeout)); });
+  EXPECT_EQ(left.wait_for(100ms), std::future_status::timeout);
+  stalled.unlock();
+  EXPECT_EQ(pair.b.awaitLoss(pair.bToA).kind, mesh::Loss::Kind::kClosed);
 }
 
 TEST(Mesh, RefusesATransportThatCannotBeHad) {

@@ -175,10 +175,6 @@ bool FramedSocket::isConnected() const {
   return !isTcp_ || os::remoteAddress(socket()).family() != AF_UNSPEC;
 }
 
-bool FramedSocket::isDelivered() const noexcept {
-  return isFlushed() && (!isTcp_ || unacknowledgedBytes(socket()) == 0);
-}
-
 Clock::duration FramedSocket::unansweredFor(Clock::time_point now) const noexcept {
   const auto sinceLastAnswer = isTcp_ ? acknowledgementOwed(socket()) : std::nullopt;
   if (!sinceLastAnswer) return {};

@@ -95,8 +95,6 @@ class FramedSocket {
   bool isConnected() const;
   // Whether this kernel has taken everything that was sent.
   bool isFlushed() const noexcept { return output_.empty(); }
-  // Whether the other side's kernel has.
-  bool isDelivered() const noexcept;
   // For how long the other side's kernel has failed to answer.
   Clock::duration unansweredFor(Clock::time_point now) const noexcept;
 

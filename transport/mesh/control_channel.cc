@@ -183,7 +183,7 @@ void ControlChannel::handle(connect::Frame frame) {
     heartbeats_.isUnusedByPeer = reader.get<std::uint8_t>() != 0;
     clockOffset_.read(reader);
   } else if (frame.type == FrameType::kGoodbye) {
-    // Or the peer would take the reset that follows for a break, and dial to say it again.
+    // The peer waits for this answer.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
     end({Loss::Kind::kClosed, {}});
   } else if (frame.type == FrameType::kGiveUp) {
@@ -289,12 +289,14 @@ void ControlChannel::giveUp(std::string_view why) {
   socket_->send(FrameType::kGiveUp, why);
 }
 
+// Over TCP, only the peer's answer, which ends this channel, shows that the goodbye and the frames
+// before it were not damaged.
 bool ControlChannel::leave() {
   if (hasEnded_) return true;
   if (!isEstablished()) return unacknowledged_.empty();
   sendIfConnected(FrameType::kGoodbye);
   saidGoodbye_ = true;
-  return socket_ && socket_->isDelivered() && !connect::hasConnectionEnded(socket_->socket());
+  return !isTcp() && socket_ && socket_->isFlushed();
 }
 
 bool ControlChannel::isCutOff() const {
