@@ -52,7 +52,7 @@ struct Goodbye {
 // Sends what a gossiping machine has put out, and returns when it wants its next tick.
 template <class State>
 Deadline sendOutput(const setup::Roster& roster, ControlMessage kind,
-                    const control::Output<State>& output) {
+                    const control::Output<State>& output, bool (*isVote)(const State&) = nullptr) {
   for (const int other : output.newContacts)
     roster.peer(other).sendControl(startControlMessage(roster.id, ControlMessage::kHello).bytes());
   const State* written = nullptr;
@@ -60,7 +60,8 @@ Deadline sendOutput(const setup::Roster& roster, ControlMessage kind,
   for (const auto& [to, state] : output.messages) {
     if (std::exchange(written, state.get()) != state.get())
       state->write(message = startControlMessage(roster.id, kind));
-    roster.peer(to).sendControl(message.bytes());
+    mesh::Peer& peer = roster.peer(to);
+    isVote&& isVote(*state) ? peer.sendVote(message.bytes()) : peer.sendControl(message.bytes());
   }
   return output.nextTick;
 }

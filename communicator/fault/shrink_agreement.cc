@@ -11,6 +11,15 @@ namespace wigwag::detail::fault {
 
 using Outcome = control::Agreement::Outcome;
 
+namespace {
+
+// Rule 4 of the Agreement needs a witness of this rank's death to have had every such state.
+bool excludesLiveRank(const control::Agreement::State& state) {
+  return !state.ended.includes(state.excluded);
+}
+
+}  // namespace
+
 void ShrinkAgreement::onMessage(int sender, WireReader& body) {
   const auto state = control::Agreement::State::read(body, roster_.size());
   const MutexLock lock(mutex_);
@@ -51,7 +60,8 @@ Deadline ShrinkAgreement::onTick(Clock::time_point now) {
 }
 
 Deadline ShrinkAgreement::advance(Clock::time_point now) {
-  const Deadline next = sendOutput(roster_, ControlMessage::kAgreement, agreement_.tick(now));
+  const Deadline next =
+      sendOutput(roster_, ControlMessage::kAgreement, agreement_.tick(now), excludesLiveRank);
   if (agreement_.outcome() != Outcome::kOpen) ended_.notifyAll();
   return next;
 }

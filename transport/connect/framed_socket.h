@@ -44,6 +44,9 @@ enum class FrameType : std::uint8_t {
   kGoodbye,
   kGiveUp,  // the sender lives, but counts the receiver as lost; with the reason
 
+  // An idle connection.
+  kVoted,  // the count of numbered frames up to the sender's latest vote
+
   // With no handshake, from a program that wants the job's status. Each has an answer of
   // its own type.
   kStatusPing,

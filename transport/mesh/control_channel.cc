@@ -65,6 +65,11 @@ void ControlChannel::send(FrameType type, std::string_view payload) {
   want();
 }
 
+void ControlChannel::sendVote(std::string_view message) {
+  send(FrameType::kMessage, message);
+  idle_.noteVote(acknowledged_ + unacknowledged_.size());
+}
+
 void ControlChannel::sendIfConnected(FrameType type, std::string_view payload) {
   if (isConnected()) socket_->send(type, payload);
 }
@@ -277,7 +282,7 @@ void ControlChannel::stop() noexcept {
 void ControlChannel::end(Loss loss) {
   stop();
   socket_.reset();
-  loss.isWitnessed = true;
+  loss.isWitnessed = hasAllVotes();
   owner_.onControlEnded(std::move(loss));
 }
 

@@ -52,6 +52,7 @@ class ControlChannel {
     return heartbeats_.lastUnused && heartbeats_.heardByPeer <= *heartbeats_.lastUnused;
   }
   bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
+  bool hasAllVotes() const { return received_ >= idle_.framesUpToPeersVote(); }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;
@@ -65,6 +66,8 @@ class ControlChannel {
 
   // For a numbered frame. It connects first if need be.
   void send(connect::FrameType type, std::string_view payload = {});
+  // The same for a message that is a vote.
+  void sendVote(std::string_view message);
   // For the others.
   void sendIfConnected(connect::FrameType type, std::string_view payload = {});
 

@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/wire.h"
+
 namespace wigwag::detail::mesh {
 
 void IdleConnection::dial(const os::SocketAddress& address) {
@@ -25,15 +27,23 @@ void IdleConnection::hold(std::unique_ptr<connect::FramedSocket> connection) {
   connection_ = std::move(connection);
   connection_->setResetOnClose(true);
   connection_->onReadable([this] { read(); });
+  if (ownVote_ > 0) noteVote(ownVote_);
+}
+
+void IdleConnection::noteVote(std::uint64_t frames) {
+  ownVote_ = frames;
+  if (connection_) connection_->send(connect::FrameType::kVoted, WireWriter().put(frames).bytes());
 }
 
 void IdleConnection::read() {
   bool isEndOfFile = false;
   try {
-    if (!connection_->receive(0)) return;
+    while (const auto frame = connection_->receive(sizeof peersVote_))
+      peersVote_ = WireReader(frame->payload).get<std::uint64_t>();
+    return;
   } catch (const connect::StreamEnded& end) {
     isEndOfFile = end.error() == 0;
-  } catch (const Error&) {  // nothing should come here, so it is of no more use
+  } catch (const Error&) {  // nothing else should come here, so it is of no more use
   }
   connection_.reset();
   if (isEndOfFile) onEndOfFile_();

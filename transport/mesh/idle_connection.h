@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -8,10 +9,13 @@
 
 namespace wigwag::detail::mesh {
 
-// A connection to a rank of another host that carries nothing, and is held only to see how it ends.
+// A connection to a rank of another host that is held to see how it ends.
 //
 // When a process ends, its kernel resets each connection that has unread bytes, just as a firewall
 // might. This one has none, so it gets an end of file. A living rank only ever resets it.
+//
+// That end of file can overtake frames of the control connection. So the one thing that is sent
+// here is how many of those there were up to the latest vote, which the end cannot overtake.
 class IdleConnection {
  public:
   IdleConnection(MeshServices& mesh, const connect::Endpoint& peer,
@@ -26,6 +30,10 @@ class IdleConnection {
   void hold(std::unique_ptr<connect::FramedSocket> connection);
   void reset() noexcept;
 
+  // Tells the peer, now and on each later connection.
+  void noteVote(std::uint64_t frames);
+  std::uint64_t framesUpToPeersVote() const { return peersVote_; }
+
  private:
   void read();
 
@@ -34,6 +42,8 @@ class IdleConnection {
   const std::function<void()> onEndOfFile_;
   std::unique_ptr<connect::Dial> dial_;
   std::unique_ptr<connect::FramedSocket> connection_;
+  std::uint64_t ownVote_ = 0;
+  std::uint64_t peersVote_ = 0;
 };
 
 }  // namespace wigwag::detail::mesh

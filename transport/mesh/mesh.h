@@ -41,7 +41,7 @@ struct Loss {
   std::string detail{};
   // With kUnreachable: it was on this host and no longer listens, so it has either died or closed.
   bool gone = false;
-  // This rank has seen the control connection end, so all that the peer sent on it has arrived.
+  // This rank has seen the peer's connections end, and has all that it gave to Peer::sendVote.
   bool isWitnessed = false;
   // False if it could not be reached on first use, or after an unused time. It may have left.
   bool wasConnected = true;
@@ -87,6 +87,9 @@ class Peer {
   // Queues a message of at most 1 MiB, connecting first if need be. Messages arrive whole and in
   // order, and before the loss that follows them. Those to a lost peer are dropped.
   virtual void sendControl(std::string_view message) = 0;
+  // The same, and if this rank dies before the message arrives, the peer is no witness of that.
+  // Only for rare messages: a stopped peer that is then killed can no longer be proved dead.
+  virtual void sendVote(std::string_view message) = 0;
 
   // Has Mesh::shutDown wait out an outage for the messages that are queued now.
   virtual void deliverBeforeLeaving() = 0;

@@ -70,6 +70,12 @@ void MeshPeer::sendControl(std::string_view message) {
   control_.send(FrameType::kMessage, message);
 }
 
+void MeshPeer::sendVote(std::string_view message) {
+  const MutexLock lock(mutex_);
+  activate();
+  control_.sendVote(message);
+}
+
 void MeshPeer::deliverBeforeLeaving() {
   const MutexLock lock(mutex_);
   control_.deliverBeforeLeaving();
@@ -164,7 +170,7 @@ void MeshPeer::accept(const connect::ConnectRequest& request,
 void MeshPeer::advance(Clock::time_point now, bool isTick) {
   mutex_.assertHeld();
   if (isReportedDead_ && !control_.isConnected() && !deferredLoss_) {
-    const bool isWitnessed = control_.hasSeenEndOfFile();
+    const bool isWitnessed = control_.hasSeenEndOfFile() && control_.hasAllVotes();
     control_.disconnect();
     onControlEnded({.kind = Loss::Kind::kDied, .isWitnessed = isWitnessed});
   }

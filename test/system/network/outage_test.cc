@@ -246,6 +246,26 @@ TEST_P(Outages, APartitionLeavesOneJob) {
                                      AllOf(namesTheLink, HasSubstr("minority"))));
 }
 
+// The end of the idle connection gets through where the vote does not.
+TEST_P(Outages, ADeathIsWitnessedOnlyWithAllVotesOfTheDeadRank) {
+  for (const bool isVoteLost : {false, true}) {
+    job_.afterwards = [&](Communicator& world) {
+      if (world.rank() == 1) {
+        const auto loss = [&] { return peerOf(world).loss(); };
+        waitUntil([&] { return loss().has_value(); });
+        std::printf("died %d witnessed %d\n", provesGone(loss().value()),
+                    loss().value().isWitnessed);
+        std::fflush(stdout);
+        _exit(0);
+      }
+      if (isVoteLost) filter("ip length > 1000 drop");
+      peerOf(world).sendVote(std::string(1000, 'x'));
+      raise(SIGKILL);
+    };
+    EXPECT_THAT(run(job_)[1], HasSubstr(fmt::format("died 1 witnessed {:d}", !isVoteLost)));
+  }
+}
+
 // Its control connection has unread bytes, and so ends with a reset.
 TEST_P(Outages, AKilledRankIsProvedDeadSoThatTheHigherOneCanGoOn) {
   for (const bool isBehindFirewall : {false, true}) {
