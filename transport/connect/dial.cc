@@ -65,8 +65,10 @@ std::optional<Dial::Result> Dial::advance(bool isTick) {
 
 void Dial::dropIfSilent(Attempt& attempt) {
   const FramedSocket& connection = *attempt.connection;
-  const bool isSilent = connection.isConnected() ? isPathSilent(connection.socket())
-                                                 : ++attempt.ticksOpen >= kMostTicksBetweenTries;
+  const os::FileDescriptor& socket = connection.socket();
+  const bool isSilent = connection.isConnected()
+                            ? isPathSilent(socket) || isBackingOffUncounted(socket)
+                            : ++attempt.ticksOpen >= kMostTicksBetweenTries;
   if (!isSilent) return;
   fail(attempt, "timed out");
   attempt.ticksToWait = 0;

@@ -79,6 +79,12 @@ bool isPathSilent(const os::FileDescriptor& socket) noexcept {
   return isRetrying && acknowledgementOwed(socket) >= timing::kPathTimeout;
 }
 
+bool isBackingOffUncounted(const os::FileDescriptor& socket) noexcept {
+  const tcp_info info = infoOf(socket);
+  return info.tcpi_segs_out == 0 && info.tcpi_ca_state == TCP_CA_Loss &&
+         std::chrono::microseconds(info.tcpi_rto) >= timing::kPathTimeout;
+}
+
 bool hasConnectionEnded(const os::FileDescriptor& socket) noexcept {
   const int state = infoOf(socket).tcpi_state;
   return state == kClosedState || state == kCloseWaitState;

@@ -33,6 +33,10 @@ std::optional<std::chrono::milliseconds> acknowledgementOwed(
 // Whether the kernel has sent again and again, for timing::kPathTimeout, with no answer.
 bool isPathSilent(const os::FileDescriptor& socket) noexcept;
 
+// For a kernel that keeps none of the counts that isPathSilent needs, as gVisor's: whether it waits
+// that long between two tries. There, a closed window looks the same.
+bool isBackingOffUncounted(const os::FileDescriptor& socket) noexcept;
+
 // Whether the connection has been reset, closed by the other side, or given up by this kernel.
 bool hasConnectionEnded(const os::FileDescriptor& socket) noexcept;
 

@@ -250,7 +250,9 @@ void ControlChannel::onHeartbeat() {
     }
     return;
   }
-  if (connect::isPathSilent(socket_->socket())) return onBreak("nothing is acknowledged");
+  if (connect::isPathSilent(socket_->socket()) ||
+      (isPeerStopped() && connect::isBackingOffUncounted(socket_->socket())))
+    return onBreak("nothing is acknowledged");
   unheardFor_ += timing::kHeartbeatInterval;
   if (sinceEndOfFile_ &&
       (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)

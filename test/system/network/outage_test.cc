@@ -3,15 +3,37 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 #include <cstdio>
+#include <utility>
 
 #include "communicator/group.h"
 #include "core/wait.h"
 #include "test/support/ranks.h"
 #include "test/support/test_clock.h"
 #include "test/system/network/job.h"
+
+namespace {
+bool isLikeGvisor = false;
+}  // namespace
+
+// Takes the place of the C library's, in order to hide what gVisor does not report.
+extern "C" int getsockopt(int socket, int level, int name, void* value, socklen_t* size) noexcept {
+  const long result = syscall(SYS_getsockopt, socket, level, name, value, size);
+  if (isLikeGvisor && level == IPPROTO_TCP && name == TCP_INFO && *size == sizeof(tcp_info)) {
+    const tcp_info all = std::exchange(*static_cast<tcp_info*>(value), {});
+    tcp_info& shown = *static_cast<tcp_info*>(value);
+    shown.tcpi_state = all.tcpi_state;
+    shown.tcpi_ca_state = all.tcpi_ca_state;
+    shown.tcpi_rto = all.tcpi_rto;
+  }
+  return static_cast<int>(result);
+}
 
 namespace wigwag::test {
 namespace {
@@ -111,6 +133,15 @@ TEST_P(Outages, ResetConnectionsAreMadeAgain) {
 }
 
 TEST_P(Outages, ConnectionsThatDropEverythingAreMadeAgain) {
+  EXPECT_THAT(runThrough([&] { filterOpenConnections("drop"); }),
+              HasSubstr("nothing is acknowledged on eth"));
+}
+
+TEST_P(Outages, ConnectionsThatDropEverythingAreMadeAgainUnderGvisor) {
+  job_.wrapper = [](const auto& rest) {
+    isLikeGvisor = true;
+    rest();
+  };
   EXPECT_THAT(runThrough([&] { filterOpenConnections("drop"); }),
               HasSubstr("nothing is acknowledged on eth"));
 }
