@@ -3,10 +3,12 @@
 #include <gmock/gmock.h>
 
 #include <latch>
+#include <list>
 
 #include "communicator/group.h"
 #include "core/wait.h"
 #include "test/transport/healing_contract.h"
+#include "transport/resume/resend_buffer.h"
 
 namespace wigwag::test {
 namespace {
@@ -86,6 +88,22 @@ TEST(ResendMemory, CountsTowardsTheLimitAndIsGivenBack) {
         sent.count_down();
       },
       options);
+}
+
+TEST(ResendMemory, OfHundredsOfLinksIsAllCountedAndHoldsAMessageForEach) {
+  constexpr std::size_t kLimit = 64 << 20;
+  detail::MemoryBudget budget(kLimit);
+  detail::resume::ResendPool pool(budget, kLimit);
+  pool.reserve();
+  const std::vector<std::byte> message(20'000);
+  const std::array buffers{std::span(message)};
+  std::list<detail::resume::ResendBuffer> links;
+  for (std::size_t kept = message.size(); links.size() < 400; kept += message.size()) {
+    ASSERT_EQ(links.emplace_back(pool).append(detail::transport::GatherCursor(buffers), kLimit),
+              message.size());
+    ASSERT_GE(budget.granted(), kept);
+  }
+  EXPECT_LE(budget.granted(), kLimit / 3);
 }
 
 TEST(ResendMemory, IsDoneWithoutWhenTheLimitIsUsedUp) {

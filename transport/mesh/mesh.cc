@@ -306,6 +306,7 @@ void Mesh::admit(std::span<const connect::Endpoint> members) {
     if (member.hostKey != self.hostKey || providers()[state_->chooseProvider(member)]->needsTcp())
       (member.networkKey == self.networkKey ? needsLoopback : needsOutside) = true;
   }
+  if (needsOutside || needsLoopback) state_->resendPool_.reserve();
   if (needsOutside) acceptor.listenOutside();
   if (needsLoopback) acceptor.listenOnLoopback();
   self.addresses = acceptor.addresses();

@@ -9,12 +9,16 @@
 namespace wigwag::detail::resume {
 namespace {
 
-constexpr std::size_t kOwnBlockBytes = kMostCopiedBytes / 2;
+constexpr std::size_t kLargestOwnBlock = kMostCopiedBytes / 2;
+constexpr std::size_t kSmallestBlock = std::size_t{4} << 10;
+constexpr std::size_t kReserveDivisor = 32;
+// An own block takes at most this fraction of what is left of the reserve.
+constexpr std::size_t kOwnBlockDivisor = 8;
 constexpr std::size_t kPoolDivisor = 4;
 // More than any network holds in flight.
 constexpr std::size_t kLargestPool = std::size_t{1} << 30;
 
-Block allocate(std::size_t size, MemoryBudget::Grant grant = {}) {
+Block allocate(std::size_t size, MemoryBudget::Grant grant) {
   // NOLINTNEXTLINE(modernize-avoid-c-arrays)
   return {std::make_unique_for_overwrite<std::byte[]>(size), size, std::move(grant)};
 }
@@ -27,17 +31,41 @@ ResendPool::ResendPool(MemoryBudget& budget, std::size_t memoryLimit)
   free_.reserve(mostBlocks_);
 }
 
-std::optional<Block> ResendPool::take() noexcept try {
+void ResendPool::reserve() {
   const MutexLock lock(mutex_);
-  if (taken_ == mostBlocks_) return std::nullopt;
-  if (free_.empty()) {
-    free_.push_back(
-        allocate(kMostCopiedBytes, budget_.grant(kMostCopiedBytes, kMostCopiedBytes, 1)));
+  if (reserve_) return;
+  reserved_ = budget_.grant(budget_.limit() / kReserveDivisor, 0, kPoolDivisor);
+  reserve_.emplace(reserved_.bytes());
+}
+
+Block ResendPool::takeOwn() {
+  const MutexLock lock(mutex_);
+  MemoryBudget::Grant grant;
+  if (reserve_) grant = reserve_->grant(kLargestOwnBlock, 0, kOwnBlockDivisor);
+  if (grant.bytes() < kSmallestBlock) grant = budget_.grant(kSmallestBlock, 0, 1);
+  const std::size_t size = std::max(grant.bytes(), kSmallestBlock);
+  return allocate(size, std::move(grant));
+}
+
+// With half of the pool taken, blocks are no larger than needed, so that many links get one.
+std::optional<Block> ResendPool::take(std::size_t wanted) noexcept try {
+  const MutexLock lock(mutex_);
+  const std::size_t mostBytes = mostBlocks_ * kMostCopiedBytes;
+  const std::size_t size = takenBytes_ < mostBytes / 2
+                               ? kMostCopiedBytes
+                               : std::clamp(wanted, kSmallestBlock, kMostCopiedBytes);
+  if (takenBytes_ + size > mostBytes) return std::nullopt;
+  Block block;
+  if (!free_.empty()) {
+    block = std::move(free_.back());
+    free_.pop_back();
+    fewestFree_ = std::min(fewestFree_, free_.size());
   }
-  Block block = std::move(free_.back());
-  free_.pop_back();
-  ++taken_;
-  fewestFree_ = std::min(fewestFree_, free_.size());
+  if (block.size != size) {
+    block = {};
+    block = allocate(size, budget_.grant(size, size, 1));
+  }
+  takenBytes_ += size;
   return block;
 } catch (const std::exception&) {
   return std::nullopt;
@@ -45,8 +73,8 @@ std::optional<Block> ResendPool::take() noexcept try {
 
 void ResendPool::giveBack(Block block) noexcept {
   const MutexLock lock(mutex_);
-  --taken_;
-  free_.push_back(std::move(block));
+  takenBytes_ -= block.size;
+  if (block.size == kMostCopiedBytes) free_.push_back(std::move(block));
 }
 
 void ResendPool::trim() noexcept {
@@ -55,7 +83,7 @@ void ResendPool::trim() noexcept {
   fewestFree_ = free_.size();
 }
 
-ResendBuffer::ResendBuffer(ResendPool& pool) : pool_(pool), own_(allocate(kOwnBlockBytes)) {}
+ResendBuffer::ResendBuffer(ResendPool& pool) : pool_(pool), own_(pool.takeOwn()) {}
 
 std::size_t ResendBuffer::append(transport::GatherCursor bytes, std::size_t limit) {
   limit = std::min(limit, bytes.size());
@@ -77,9 +105,10 @@ std::size_t ResendBuffer::append(transport::GatherCursor bytes, std::size_t limi
 bool ResendBuffer::addBlock(std::size_t wanted) {
   Part& part = parts_.emplace_back();
   part.begin = end_;
-  const bool isOwnEnough = own_.data && wanted <= kOwnBlockBytes;
+  const bool isOwnEnough = own_.data && wanted <= own_.size;
   const bool mayTake = !isOwnEnough && parts_.size() <= pool_.mostBlocksOfOneLink();
-  std::optional<Block> block = mayTake ? pool_.take() : std::nullopt;
+  std::optional<Block> block = mayTake ? pool_.take(wanted) : std::nullopt;
+  part.isOwn = !block;
   part.block = std::move(block ? *block : own_);
   if (part.block.data) return true;
   parts_.pop_back();
@@ -95,7 +124,7 @@ void ResendBuffer::dropUpTo(std::uint64_t position) noexcept {
   end_ = std::max(end_, position);
   while (!parts_.empty() && parts_.front().begin + parts_.front().used <= position) {
     Block& block = parts_.front().block;
-    if (block.size == kOwnBlockBytes) {
+    if (parts_.front().isOwn) {
       own_ = std::move(block);
     } else {
       pool_.giveBack(std::move(block));

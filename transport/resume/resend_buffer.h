@@ -20,7 +20,8 @@ struct Block {
 };
 
 // The memory in which all links of a rank keep bytes for resending. It takes at most a quarter of
-// the memory limit, and only while it is in use. Thread-safe.
+// the memory limit, and only while it is in use, besides a thirty-second for the links' own blocks.
+// Thread-safe.
 class ResendPool {
  public:
   // `budget` must outlive the pool.
@@ -29,8 +30,14 @@ class ResendPool {
   // Half of the pool, so that a peer that does not read leaves some for the others.
   std::size_t mostBlocksOfOneLink() const noexcept { return mostBlocks_ / 2; }
 
+  // Sets the memory for the links' own blocks aside, unless that has been done.
+  void reserve();
+  // For a link to keep. Later links get smaller ones, and once the reserve is used up they draw on
+  // the rest of the limit. With nothing left of that, a link still gets the smallest.
+  Block takeOwn();
+
   // Nothing if the pool, the budget or the memory is used up.
-  std::optional<Block> take() noexcept;
+  std::optional<Block> take(std::size_t wanted) noexcept;
   void giveBack(Block block) noexcept;
 
   // Frees the blocks that nobody has needed since the last call.
@@ -40,8 +47,10 @@ class ResendPool {
   MemoryBudget& budget_;
   const std::size_t mostBlocks_;
   Mutex mutex_;
+  MemoryBudget::Grant reserved_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<MemoryBudget> reserve_ WIGWAG_GUARDED_BY(mutex_);  // divides `reserved_`
   std::vector<Block> free_ WIGWAG_GUARDED_BY(mutex_);  // the last is the warmest in the cache
-  std::size_t taken_ WIGWAG_GUARDED_BY(mutex_) = 0;
+  std::size_t takenBytes_ WIGWAG_GUARDED_BY(mutex_) = 0;
   std::size_t fewestFree_ WIGWAG_GUARDED_BY(mutex_) = 0;
 };
 
@@ -72,6 +81,7 @@ class ResendBuffer {
     Block block;
     std::uint64_t begin = 0;
     std::size_t used = 0;
+    bool isOwn = false;
   };
 
   bool addBlock(std::size_t wanted);
