@@ -13,7 +13,7 @@ constexpr std::size_t kLargestOwnBlock = kMostCopiedBytes / 2;
 constexpr std::size_t kSmallestBlock = std::size_t{4} << 10;
 constexpr std::size_t kReserveDivisor = 32;
 // An own block takes at most this fraction of what is left of the reserve.
-constexpr std::size_t kOwnBlockDivisor = 8;
+constexpr std::size_t kOwnBlockDivisor = 4;
 constexpr std::size_t kPoolDivisor = 4;
 // More than any network holds in flight.
 constexpr std::size_t kLargestPool = std::size_t{1} << 30;
@@ -34,7 +34,8 @@ ResendPool::ResendPool(MemoryBudget& budget, std::size_t memoryLimit)
 void ResendPool::reserve() {
   const MutexLock lock(mutex_);
   if (reserve_) return;
-  reserved_ = budget_.grant(budget_.limit() / kReserveDivisor, 0, kPoolDivisor);
+  const std::size_t wanted = std::max(budget_.limit() / kReserveDivisor, kLargestOwnBlock);
+  reserved_ = budget_.grant(wanted, 0, kPoolDivisor);
   reserve_.emplace(reserved_.bytes());
 }
 
