@@ -5,6 +5,7 @@
 #include <latch>
 #include <list>
 
+#include "communicator/context.h"
 #include "communicator/group.h"
 #include "core/wait.h"
 #include "test/transport/healing_contract.h"
