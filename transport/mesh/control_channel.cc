@@ -65,6 +65,11 @@ void ControlChannel::send(FrameType type, std::string_view payload) {
   want();
 }
 
+void ControlChannel::sendVote(std::string_view message) {
+  send(FrameType::kMessage, message);
+  idle_.noteVote(acknowledged_ + unacknowledged_.size());
+}
+
 void ControlChannel::sendIfConnected(FrameType type, std::string_view payload) {
   if (isConnected()) socket_->send(type, payload);
 }
@@ -183,7 +188,7 @@ void ControlChannel::handle(connect::Frame frame) {
     heartbeats_.isUnusedByPeer = reader.get<std::uint8_t>() != 0;
     clockOffset_.read(reader);
   } else if (frame.type == FrameType::kGoodbye) {
-    // Or the peer would take the reset that follows for a break, and dial to say it again.
+    // The peer waits for this answer.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
     end({Loss::Kind::kClosed, {}});
   } else if (frame.type == FrameType::kGiveUp) {
@@ -245,7 +250,9 @@ void ControlChannel::onHeartbeat() {
     }
     return;
   }
-  if (connect::isPathSilent(socket_->socket())) return onBreak("nothing is acknowledged");
+  if (connect::isPathSilent(socket_->socket()) ||
+      (isPeerStopped() && connect::isBackingOffUncounted(socket_->socket())))
+    return onBreak("nothing is acknowledged");
   unheardFor_ += timing::kHeartbeatInterval;
   if (sinceEndOfFile_ &&
       (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
@@ -277,7 +284,7 @@ void ControlChannel::stop() noexcept {
 void ControlChannel::end(Loss loss) {
   stop();
   socket_.reset();
-  loss.isWitnessed = true;
+  loss.isWitnessed = hasAllVotes();
   owner_.onControlEnded(std::move(loss));
 }
 
@@ -289,12 +296,14 @@ void ControlChannel::giveUp(std::string_view why) {
   socket_->send(FrameType::kGiveUp, why);
 }
 
+// Over TCP, only the peer's answer, which ends this channel, shows that the goodbye and the frames
+// before it were not damaged.
 bool ControlChannel::leave() {
   if (hasEnded_) return true;
   if (!isEstablished()) return unacknowledged_.empty();
   sendIfConnected(FrameType::kGoodbye);
   saidGoodbye_ = true;
-  return socket_ && socket_->isDelivered() && !connect::hasConnectionEnded(socket_->socket());
+  return !isTcp() && socket_ && socket_->isFlushed();
 }
 
 bool ControlChannel::isCutOff() const {
