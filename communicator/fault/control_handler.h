@@ -61,7 +61,8 @@ Deadline sendOutput(const setup::Roster& roster, ControlMessage kind,
     if (std::exchange(written, state.get()) != state.get())
       state->write(message = startControlMessage(roster.id, kind));
     mesh::Peer& peer = roster.peer(to);
-    isVote&& isVote(*state) ? peer.sendVote(message.bytes()) : peer.sendControl(message.bytes());
+    isVote != nullptr&& isVote(*state) ? peer.sendVote(message.bytes())
+                                       : peer.sendControl(message.bytes());
   }
   return output.nextTick;
 }
