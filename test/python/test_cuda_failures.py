@@ -213,6 +213,31 @@ def test_destroying_a_group_reports_it(me: Rank) -> None:
         dist.destroy_process_group(group)
 
 
+def test_destroying_a_group_does_not_report_the_ranks_own_abort(me: Rank) -> None:
+    group, data = connected_group(me), me.mine(9)
+    me.barrier()
+    if me.rank == 0:
+        dist.all_reduce(data, group=group)
+        group.abort()
+        dist.destroy_process_group(group)
+        with pytest.raises(wigwag.AbortError):
+            data.tolist()
+    me.barrier()
+
+
+def test_an_abort_that_fails_no_call_hides_no_later_failure(me: Rank) -> None:
+    aborted, failing = connected_group(me), connected_group(me)
+    data, graph = me.mine(9), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(data, group=aborted)
+    me.barrier()
+    aborted.abort()
+    del graph
+    fail(me, failing, data)
+    with pytest.raises(wigwag.MismatchError):
+        dist.destroy_process_group(failing)
+
+
 @pytest.mark.jobs("cuda3")
 @pytest.mark.parametrize("how", ["collective", "message", "graph"])
 def test_a_healthy_group_does_not_pass_it_on(me: Rank, how: str) -> None:

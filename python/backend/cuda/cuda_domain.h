@@ -23,8 +23,8 @@ void beginCudaCall(c10::Device device);
 // How many CUDA calls this process has captured in graphs.
 std::uint64_t capturedCalls() noexcept;
 
-// This process is aborting a group that has CUDA calls in flight, so it knows that they will fail.
-// Reading their outputs still raises, but the end of the group or of the program does not.
+// This process is aborting a group that has CUDA calls in flight or in a graph. If they fail for
+// that, reading their outputs still raises, but the end of the group or of the program does not.
 void noteOwnAbort();
 
 // For a receive that a stream waits for. The domain does not know of those.

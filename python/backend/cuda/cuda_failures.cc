@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <utility>
 
 #include "python/backend/c10d/torch_group.h"
@@ -30,9 +31,7 @@ struct CudaReports {
   std::atomic<std::uint64_t> capturedCalls = 0;
   std::atomic<std::uint64_t> toAnyCaller = 0;
   std::atomic<std::uint64_t> toAll = 0;
-  std::atomic<std::uint64_t> byOwnAbort = 0;
-
-  std::uint64_t known() const { return std::max(toAnyCaller.load(), byOwnAbort.load()); }
+  std::atomic<std::uint64_t> byOwnAbort = 0;  // if the epoch has then failed for that reason
 };
 
 // What the counts were before a thread was told of an error.
@@ -92,6 +91,27 @@ bool areCallsIdle(const CudaReports& reports) {
 
 bool hasCause(const std::exception_ptr& error, const std::string& cause) {
   return error && interpreter::causeOf(interpreter::messageOf(error)) == cause;
+}
+
+// An error begins "allreduce #3 on rank 2", and its cause then "rank 2 (node-b, pid 4711) aborted".
+bool isOwnAbort(const std::exception_ptr& error) {
+  constexpr std::string_view kOn = " on rank ";
+  const std::string message = interpreter::messageOf(error);
+  const std::size_t on = message.find(kOn);
+  if (on == std::string::npos) return false;
+  const std::size_t begin = on + kOn.size();
+  const std::string self = message.substr(begin, message.find_first_of(" :", begin) - begin);
+  const std::string cause = interpreter::causeOf(message);
+  return cause.starts_with("rank " + self + " (") && cause.find(") aborted: ") == cause.find(')');
+}
+
+// How many of the failed epochs the program knows of. An abort may have failed no call, as when a
+// graph only held the group, so it stands for no failure that has another cause.
+std::uint64_t knownFailures(const CudaReports& reports, std::uint64_t failures) {
+  const std::uint64_t told = reports.toAnyCaller;
+  const bool isKnown =
+      told >= failures || (reports.byOwnAbort >= failures && isOwnAbort(reports.domain.error()));
+  return isKnown ? failures : told;
 }
 
 void reportToCallers(CudaReports& reports, std::uint64_t failures, bool toAll) {
@@ -165,8 +185,9 @@ void awaitCudaCalls() {
 
 std::exception_ptr unseenCudaFailure() {
   const CudaReports* const reports = cudaReports;
-  if (reports == nullptr || reports->domain.failedEpochs() <= reports->known()) return nullptr;
-  return reports->domain.error();
+  if (reports == nullptr) return nullptr;
+  const std::uint64_t failures = reports->domain.failedEpochs();
+  return knownFailures(*reports, failures) < failures ? reports->domain.error() : nullptr;
 }
 
 // An exception on one of autograd's threads goes on to whichever thread began the backward pass.
@@ -214,7 +235,7 @@ void ignoreCudaFailures() {
 void forgetSeenCudaFailures() {
   CudaReports* const reports = cudaReports;
   if (reports == nullptr) return;
-  const std::uint64_t failures = std::min(reports->known(), reports->domain.failedEpochs());
+  const std::uint64_t failures = knownFailures(*reports, reports->domain.failedEpochs());
   reportToCallers(*reports, failures, /*toAll=*/true);
 }
 
