@@ -41,6 +41,12 @@ bool hasPassed(const CudaEvent& event) noexcept {
   return isDone;
 }
 
+// One element of the message's type, since the GPU compares only the numbers of bytes.
+Buffer markerOf(const Message& message, std::complex<double>& storage) {
+  const Buffer data = message.data;
+  return {&storage, 1, data.type(), std::min(data.elementSize(), sizeof(storage))};
+}
+
 // Only typed pointers can make a list for `CudaCommunicator`. False if none of `Types` fits.
 template <class... Types>
 bool allreduceList(CudaCommunicator& gpu, std::span<const Buffer> replicas, const Reduction& op,
@@ -112,8 +118,8 @@ class CudaArrayGroup final : public GpuGroup, public std::enable_shared_from_thi
   Communicator& world_;  // only until `close`
   const std::function<void()> interruptCheck_;
   const CudaStream stream_;
-  const std::array<std::byte, 1> markerOut_{};  // the label of an empty message is not compared
-  std::array<std::byte, 1> markerIn_{};
+  std::complex<double> markerOut_;  // the widest type
+  std::complex<double> markerIn_;
 
   Mutex starting_;  // keeps the markers in the order of the stream; may be held while waiting
   std::atomic<std::uint64_t> started_ = 0;
@@ -246,9 +252,9 @@ Markers CudaArrayGroup::startMarkers(std::span<const Message> sends,
   const ScopedCallLabel label(detail::kGpuCallLabel);
   Markers markers;
   for (const Message& message : receives)
-    markers.push_back(world_.receiveAsync(std::span(markerIn_), message.peer));
+    markers.push_back(world_.receiveAsync(markerOf(message, markerIn_), message.peer));
   for (const Message& message : sends)
-    markers.push_back(world_.sendAsync(std::span(markerOut_), message.peer));
+    markers.push_back(world_.sendAsync(markerOf(message, markerOut_), message.peer));
   if (markers.empty()) markers.push_back(world_.barrierAsync());
   return markers;
 }

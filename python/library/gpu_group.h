@@ -4,7 +4,7 @@
 // It is compiled into the package's copy of the library, so the binding needs no CUDA header.
 //
 // The first call connects the ranks' GPUs, which is a collective. Each call also starts *markers*:
-// a barrier, or messages of one byte, on the host communicator. They turn a peer's call on host
+// a barrier, or messages of one element, on the host communicator. They turn a peer's call on host
 // arrays into a mismatch, where both ranks would otherwise wait until the timeout.
 
 #include <wigwag/communicator.h>

@@ -249,6 +249,13 @@ def mismatches(world: Communicator) -> None:
                     group.allreduce(data)
                 group.send(data, 1) if RANK == 0 else group.receive(data, 0)
             meet(f"raised{is_connected}{is_message}")
+    check_sum(group := world.subgroup(list(RANKS)))
+    meet("ready for another type")
+    with pytest.raises(MismatchError):
+        group.send(own(4), 1) if RANK == 0 else group.receive(own(4).view(np.int32), 0)
+        assert RANK == 0, "a message of another type was received"
+        group.barrier()
+    meet("raised for another type")
     for call in both_forms(group := world.subgroup(list(RANKS))):
         with pytest.raises(MismatchError):
             call("allreduce", own(4 + RANK))
