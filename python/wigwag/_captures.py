@@ -117,11 +117,11 @@ def save(state: Iterable[object], makes_calls: bool = False) -> Callable[[], Non
     capture = _current()
     if capture is None:
         return lambda: None
-    tensors = plain_tensors(state) if makes_calls or capture.has_calls() else ()
-    saved = [(tensor, tensor.clone()) for tensor in tensors]
+    is_saved = makes_calls or capture.has_calls()
+    saved = [(tensor, tensor.clone()) for tensor in plain_tensors(state if is_saved else ())]
 
     def restore() -> None:
-        if capture.has_calls():
+        if is_saved and capture.has_calls():
             _restore_if_failed(saved)
         else:
             capture.is_gate = True

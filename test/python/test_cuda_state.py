@@ -252,6 +252,24 @@ def test_what_a_capture_adds_to_a_step_on_a_simulated_gpu(me: Rank) -> None:
 
 @needs_gates
 @pytest.mark.jobs("cpu2")
+def test_a_graph_whose_first_call_is_inside_a_step_is_a_gate(me: Rank) -> None:
+    from wigwag import _captures
+
+    optimizer, _ = stepped_once(me, "SGD")
+    graph = mock.Mock(_wigwag_capture=_captures._Capture(0))
+    with (
+        mock.patch.object(_captures, "_current", return_value=graph._wigwag_capture),
+        mock.patch("wigwag._C.captured_calls", return_value=0) as captured_calls,
+    ):
+        optimizer.register_step_pre_hook(lambda *_: captured_calls.configure_mock(return_value=1))
+        optimizer.step()
+    at_the_gate = mock.patch("wigwag._C.await_cuda_calls", side_effect=wigwag.PeerError("earlier"))
+    with at_the_gate, pytest.raises(wigwag.PeerError):
+        _captures.gating_replay(mock.Mock())(graph)
+
+
+@needs_gates
+@pytest.mark.jobs("cpu2")
 def test_only_compiled_code_that_writes_to_a_vector_is_a_gate(me: Rank) -> None:
     import torch._inductor.debug  # noqa: F401 (compiled code uses it)
     from torch._inductor.output_code import CompiledFxGraph
