@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <wigwag/error.h>
 
 #include <array>
 #include <string>
@@ -83,12 +84,22 @@ Request start(Communicator& c, const ReceiveOp& op) {
              : c.receiveArrayAsync(op.data.descriptor(), op.sources[0], op.tag);
 }
 
+// The caller gets no `Received`, and so could not tell that a message was short.
 void run(Communicator& c, const SendReceiveOp& op) {
   std::vector<Request> requests;
   requests.reserve(op.receives.size() + op.sends.size());
   for (const Message& one : op.receives) requests.push_back(c.receiveAsync(one.data, one.peer));
   for (const Message& one : op.sends) requests.push_back(c.sendAsync(one.data, one.peer));
   for (const Request& request : requests) request.wait();
+  for (std::size_t i = 0; i < op.receives.size(); ++i) {
+    const Received got = requests[i].received();
+    if (got.count == op.receives[i].data.count()) continue;
+    throw MismatchError("send_receive on rank " + std::to_string(c.globalRank()) + ": receives[" +
+                            std::to_string(i) + "] expects " +
+                            std::to_string(op.receives[i].data.count()) +
+                            " elements, but its peer sent " + std::to_string(got.count),
+                        {got.source});
+  }
 }
 
 // The same calls on the GPU.

@@ -299,6 +299,16 @@ def test_ranks_send_to_each_other_in_one_call() -> None:
     run_ranks(3, body)
 
 
+def test_a_short_message_is_an_error_where_its_count_is_not_returned() -> None:
+    def body(world: Communicator) -> None:
+        other = 1 - world.rank
+        with pytest.raises(wigwag.MismatchError, match=r"expects 5 elements, .* sent 4") as raised:
+            world.send_receive([(of(world.rank, 4), other)], [(blank(5), other)])
+        assert raised.value.ranks == (other,)
+
+    run_ranks(2, body)
+
+
 def read_only(data: np.ndarray) -> np.ndarray:
     data.flags.writeable = False
     return data
