@@ -47,6 +47,13 @@ class Torch:
         release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+\w+)?", self.version)
         return f"torch-{release[1]}" if release else f"torch-{self.version}-{self.commit[:12]}"
 
+    @property
+    def headers(self) -> Path:
+        """conda keeps them in its environment's own folder, as it does the libraries."""
+        if (self.folder / "include/torch").exists():
+            return self.folder / "include"
+        return (self.folder / "lib/libc10.so").resolve().parents[1] / "include"
+
 
 def compile_arguments(torch: Torch, source: Path, with_cuda: bool) -> list[str]:
     """All files are one translation unit, since reading torch's headers takes most of the time."""
@@ -57,8 +64,8 @@ def compile_arguments(torch: Torch, source: Path, with_cuda: bool) -> list[str]:
         if file.parent.name != "cuda" or (file.name != "no_cuda.cc") == with_cuda
     ]
     system_headers = [
-        torch.folder / "include",
-        torch.folder / "include/torch/csrc/api/include",
+        torch.headers,
+        torch.headers / "torch/csrc/api/include",
         sysconfig.get_path("include"),
     ]
     return [

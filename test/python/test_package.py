@@ -101,6 +101,16 @@ def test_the_installed_source_needs_no_header_but_torchs_and_pythons(tmp_path: P
     assert headers and [header for header in headers if not header.startswith(theirs)] == []
 
 
+def test_the_headers_are_found_where_conda_keeps_them(tmp_path: Path) -> None:
+    folder = another_torch(tmp_path / "lib/python3/site-packages/torch", "3.0.0")
+    for part in "include", "lib":
+        (folder / part).mkdir()
+    (folder / "lib/libc10.so").symlink_to("../../../../libc10.so")
+    arguments = _backend_compiler.compile_arguments(Torch.at(folder), tmp_path / "source", False)
+    for headers in "include", "include/torch/csrc/api/include":
+        assert str(tmp_path.resolve() / headers) in arguments
+
+
 def test_ranks_that_start_at_once_build_the_backend_once(
     compiler: Compiler, tmp_path: Path
 ) -> None:
