@@ -362,7 +362,10 @@ def test_a_group_of_both_names_keeps_two_backends_through_a_shrink(tmp_path: Pat
             check(group, ranks)
         start("cuda:nccl,cpu:gloo")
         check_both([0, 1, 2])
+        # One survivor's next call could otherwise fail the other's last.
+        (meeting := dist.FileStore(f"{folder}/meeting", size)).set(str(rank), "is done")
         if rank == 0:
+            meeting.wait(["1", "2"])
             os._exit(0)
         try:
             check()
