@@ -255,7 +255,7 @@ Deadline Monitor::onTick(Clock::time_point now) {
     nextCheck_ = now + timing::kStallWarningTick;
     checkStalls(now);
   }
-  return std::min(nextCheck_, collector_.onTick(now));
+  return collector_.onTick(now);
 }
 
 bool Monitor::isGoingOn(const Stall& stall) const {

@@ -42,6 +42,7 @@ class Monitor final : private Collector::Reporter {
 
   void onMessage(mesh::Peer& from, WireReader& body) { collector_.onMessage(from, body); }
   void onRequest(std::uint64_t client, std::string_view request);
+  // To be called at least with each tick of the groups. The checks for a stall need no other.
   Deadline onTick(Clock::time_point now);
   // Logs the end of the stall, if it is over. Also for when the mesh's thread has stopped.
   void endWarning() noexcept;
