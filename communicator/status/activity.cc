@@ -50,9 +50,16 @@ void Activity::end(Clock::time_point time) noexcept {
 void Activity::endLocked(Clock::time_point time) {
   latest_.end = time;
   if (latestIndex_ >= oldest()) recordAt(latestIndex_).end = time;
-  inCalls_.addTime(latest_.begin, time);
+  addTimeInCall(latest_.begin, time);
   isRunning_ = false;
   needsTick_.store(true, std::memory_order_relaxed);
+}
+
+void Activity::addTimeInCall(Clock::time_point begin, Clock::time_point end) {
+  inCalls_.addTime(begin, end);
+  if (end - begin < longest_ && longestEnd_ >= RecentSum::windowStart(end)) return;
+  longest_ = end - begin;
+  longestEnd_ = end;
 }
 
 // The device's times are placed on this clock only roughly, but keep their order and their lengths.
@@ -86,7 +93,7 @@ void Activity::addMessage(const CallRecord& message) noexcept {
 void Activity::addMessageWait(std::optional<int> peer, Clock::duration time) noexcept {
   const Clock::time_point now = Clock::now();
   const MutexLock lock(mutex_);
-  inCalls_.addTime(now - time, now);
+  addTimeInCall(now - time, now);
   if (!peer) return;
   if (*peer != mostAwaited_ && time > lead_) {
     mostAwaited_ = *peer;
@@ -189,6 +196,7 @@ void Activity::report(GroupReport& report, Clock::time_point now, std::size_t mo
     report.call = signature->describe();
   if (isRunning_ && latest_.sequence == numbers.entered)
     numbers.stalledFor = secondsOf(now - movedAt_.load(std::memory_order_relaxed));
+  if (longestEnd_ >= RecentSum::windowStart(now)) numbers.longestCall = secondsOf(longest_);
   numbers.delay = lateness_.summarise(now, numbers.entered, start_);
   for (std::uint64_t index =
            std::max(oldest(), written_ - std::min<std::uint64_t>(written_, mostCalls));

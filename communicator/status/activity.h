@@ -91,6 +91,7 @@ class Activity {
   void beginLocked(std::uint64_t sequence, const call::Signature& signature, Clock::time_point time)
       WIGWAG_REQUIRES(mutex_);
   void endLocked(Clock::time_point time) WIGWAG_REQUIRES(mutex_);
+  void addTimeInCall(Clock::time_point begin, Clock::time_point end) WIGWAG_REQUIRES(mutex_);
   void growIfBusy() WIGWAG_REQUIRES(mutex_);
 
   const call::CallHistory& history_;
@@ -117,6 +118,9 @@ class Activity {
   int mostAwaited_ WIGWAG_GUARDED_BY(mutex_) = -1;
   Clock::duration lead_ WIGWAG_GUARDED_BY(mutex_){};  // of that peer over all others
   RecentSum inCalls_ WIGWAG_GUARDED_BY(mutex_);
+  // The longest of those times, until it is no longer recent, and its end.
+  Clock::duration longest_ WIGWAG_GUARDED_BY(mutex_){};
+  Clock::time_point longestEnd_ WIGWAG_GUARDED_BY(mutex_);
   Lateness lateness_ WIGWAG_GUARDED_BY(mutex_);
 };
 

@@ -137,10 +137,31 @@ void addSlowLinks(const Job& job, std::vector<Finding>& findings) {
     findings.back().text += fmt::format("; {} more are slow too", slow.size() - kMostOfAKind);
 }
 
+// For each rank, how long it has lately stayed out of its calls in one stretch, which may be going
+// on, while others waited. What it has itself waited in one call does not count.
+std::map<const Job::Rank*, double> longestAbsences(const Job& job) {
+  std::map<const Job::Rank*, double> awaited;
+  std::map<const Job::Rank*, double> waited;
+  const auto raise = [](double& value, double least) { value = std::max(value, least); };
+  for (const Job::Wait& wait : job.waits(secondsOf(timing::kLongCall))) {
+    for (const Job::Rank* rank : wait.awaited) raise(awaited[rank], wait.seconds);
+    for (const Job::Rank* rank : wait.waiters) raise(waited[rank], wait.seconds);
+  }
+  for (const Job::Rank& rank : job.ranks) {
+    for (const GroupReport& group : rank.groups) {
+      raise(awaited[&rank], group.numbers.delay.longest);
+      raise(waited[&rank], group.numbers.longestCall);
+    }
+    awaited[&rank] = std::max(awaited[&rank] - waited[&rank], 0.0);
+  }
+  return awaited;
+}
+
 // A rank may be late for one call only because it was held up in another, by a rank or by a link.
 // Then it spends as long in calls as those that wait for it. A rank that is late by itself does
-// not.
+// not. One long absence also keeps a rank out of calls, but is no proof of a habit.
 void addLateRanks(const Job& job, std::vector<Finding>& findings) {
+  const std::map<const Job::Rank*, double> absences = longestAbsences(job);
   std::map<const Job::Rank*, std::pair<double, std::string>> late;
   for (const Job::Group& group : job.groups) {
     std::vector<double> shares;
@@ -159,13 +180,14 @@ void addLateRanks(const Job& job, std::vector<Finding>& findings) {
                       describeShare(static_cast<double>(delay.lateCalls) /
                                     static_cast<double>(std::max<std::uint64_t>(delay.calls, 1))),
                       group.name);
-      if (share < kLeastLateShare) {
+      const double spared = usual - member.rank->shareInCalls();
+      if (share < kLeastLateShare || spared - absences.at(member.rank) / window < share / 2) {
         if (delay.longest < kLeastSingleDelay) continue;
         share = delay.longest / window;
         text = fmt::format("has lately come {} late to a call of {}", describeTime(delay.longest),
                            group.name);
       }
-      if (usual - member.rank->shareInCalls() < share / 2) continue;
+      if (spared < share / 2) continue;
       late[member.rank] = std::max(late[member.rank], std::pair(share, std::move(text)));
     }
   }

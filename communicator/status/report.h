@@ -56,6 +56,7 @@ struct GroupReport {
     std::uint64_t finished = 0;
     std::uint64_t setUpCalls = 0;  // which those two include
     double stalledFor = 0;         // in collective `entered`, with nothing moving
+    double longestCall = 0;        // lately, or the longest wait for a message
     DelayCaused delay;
 
     // As the user counts. 0 for a call of the set-up.

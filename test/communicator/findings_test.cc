@@ -72,6 +72,47 @@ TEST(Findings, NameTheLateRankThatWaitsForNobodyItself) {
             "Rank 5 (node0, pid 105) arrives 30 ms late at 98% of the calls of the world.");
 }
 
+// Rank 5 has the habit, and holds rank 3 up. Rank 3 stays away once, and holds rank 5 up.
+TEST(Findings, TellOneLongAbsenceFromAHabitThatIsAnotherRanks) {
+  auto reports = healthyReports(16);
+  for (RankReport& report : reports) report.numbers.inCalls = 40;
+  reports[3].numbers.inCalls = 25;
+  reports[5].numbers.inCalls = 22;
+  reports[3].groups[0].numbers.delay = reports[5].groups[0].numbers.delay = kHabit;
+  const std::string habit =
+      "Rank 5 (node0, pid 105) arrives 30 ms late at 98% of the calls of the world.";
+
+  auto during = reports;
+  for (RankReport& report : during) {
+    if (&report == &during[3]) continue;
+    stallInNextCall(report);
+    report.groups[0].numbers.stalledFor = 15;
+  }
+  EXPECT_THAT(Snapshot(during, false).verdict(),
+              testing::EndsWith("pid 103) is busy: it runs, but has not made the call. " + habit));
+
+  for (const int rank : {3, 5}) reports[rank].groups[0].numbers.delay.longest = 15;
+  reports[5].groups[0].numbers.longestCall = 15;
+  EXPECT_EQ(Snapshot(reports, false).verdict(),
+            habit + " Rank 3 (node0, pid 103) has lately come 15 s late to a call of the world.");
+}
+
+TEST(ActivityOfARank, KeepsItsLongestCallWhileThatIsRecent) {
+  const detail::call::CallHistory history;
+  detail::status::Activity activity(history, 1);
+  const detail::Clock::time_point start(1h);
+  const auto longestAfter = [&](std::chrono::seconds begin, std::chrono::seconds end) {
+    activity.begin(1, {}, start + begin);
+    activity.end(start + end);
+    GroupReport report;
+    activity.report(report, start + end, 0);
+    return report.numbers.longestCall;
+  };
+  EXPECT_EQ(longestAfter(0s, 15s), 15);
+  EXPECT_EQ(longestAfter(20s, 22s), 15);
+  EXPECT_EQ(longestAfter(100s, 101s), 1);
+}
+
 TEST(Findings, NameTheSlowStageOfAPipelineButNotARankThatNobodyWaitsFor) {
   auto reports = healthyReports(4);
   for (RankReport& report : reports) report.numbers.inCalls = 54;
