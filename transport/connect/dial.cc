@@ -159,6 +159,7 @@ void Dial::fail(Attempt& attempt, std::string why, int error) {
 
 // A wrong certificate or secret stays wrong, but another address may yet lead to the right rank.
 void Dial::shortenTimeout() {
+  hasProofFailed_ = true;
   ticksLeft_ = std::min(ticksLeft_, kShortTimeoutTicks + std::ssize(attempts_));
 }
 

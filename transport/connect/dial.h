@@ -70,6 +70,8 @@ class Dial {
   bool isPortClosed() const { return isPortClosed_; }
   // The mesh itself has refused the request.
   bool isRefused() const { return isRefused_; }
+  // It is still trying, but nothing answers, or what does has the wrong secret or certificate.
+  bool isFailing() const { return hasProofFailed_ ? !hasSentRequest() : !isAnyConnected(); }
   bool hasFailed() const { return isRefused_ || ticksLeft_ <= 0; }
   // Each address, and why it failed.
   std::string describeAttempts() const;
@@ -112,6 +114,7 @@ class Dial {
   bool isPortClosed_ = false;
   bool isRefused_ = false;
   bool hasTlsFailed_ = false;
+  bool hasProofFailed_ = false;
 };
 
 }  // namespace wigwag::detail::connect

@@ -53,6 +53,10 @@ PeerLiveness ControlChannel::liveness() const {
                                                                                 : kFrozen;
 }
 
+std::optional<std::string> ControlChannel::whyDialFails() const {
+  return dial_ && dial_->isFailing() ? std::optional(dial_->report()) : std::nullopt;
+}
+
 bool ControlChannel::isPeerStopped() const {
   if (!socket_) return dial_ && dial_->isAnyConnected();
   return unheardFor_ > timing::kPathTimeout;

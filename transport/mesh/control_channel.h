@@ -55,6 +55,7 @@ class ControlChannel {
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;
+  std::optional<std::string> whyDialFails() const;
   // Its kernel answers, but its heartbeats have stopped.
   bool isPeerStopped() const;
   std::uint64_t breaks() const { return breaks_; }

@@ -103,6 +103,8 @@ class Peer {
 
   virtual std::optional<Loss> loss() const = 0;
   virtual PeerLiveness liveness() const = 0;
+  // Why the control connection is not made yet, unless the peer is merely slow to answer.
+  virtual std::optional<std::string> whyDialFails() const = 0;
   // What broke the data link, while it is being made again.
   virtual std::optional<std::string> whyLinkIsDown() const = 0;
   virtual FaultCounts faultCounts() const = 0;

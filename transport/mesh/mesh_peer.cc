@@ -109,6 +109,11 @@ PeerLiveness MeshPeer::liveness() const {
                                                            : control_.liveness();
 }
 
+std::optional<std::string> MeshPeer::whyDialFails() const {
+  const MutexLock lock(mutex_);
+  return control_.whyDialFails();
+}
+
 std::optional<std::string> MeshPeer::whyLinkIsDown() const {
   const MutexLock lock(mutex_);
   return data_.whyDown();

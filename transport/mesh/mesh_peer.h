@@ -34,6 +34,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
   void noteDeath() override;
   std::optional<Loss> loss() const override;
   PeerLiveness liveness() const override;
+  std::optional<std::string> whyDialFails() const override;
   std::optional<std::string> whyLinkIsDown() const override;
   FaultCounts faultCounts() const override;
   std::string_view transportName() const override;
