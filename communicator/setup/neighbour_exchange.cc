@@ -41,30 +41,36 @@ std::vector<std::string> NeighbourExchange::run(
     const std::function<void(int, const mesh::Peer&)>& onEnd) {
   // Others may be at the store already, where rank 0 names those that are missing at the timeout.
   Waiter waiter(deadlineAfter(waiting.timeout / 2), waiting.interruptCheck);
-  const auto giveUp = [&](std::string_view why, std::vector<int> ranks) {
-    throw IndirectError(fmt::format("set-up on rank {}: {}", ranks_.front(), why),
-                        std::move(ranks));
-  };
   return exchange_.run(part, [&](std::optional<int> ended) {
-    checkNeighbours();
+    const bool isLate = waiter.expired();
+    checkNeighbours(isLate);
     if (ended) {
       onEnd(*ended, peerOf(*ended));
-      giveUp(identify(*ended) + " died, or gave up", {*ended});
+      throw IndirectError(
+          fmt::format("set-up on rank {}: {} died, or gave up", ranks_.front(), identify(*ended)),
+          {*ended});
     }
-    if (waiter.expired()) giveUp("the ranks' addresses did not come within half the timeout", {});
     waiter.checkInterrupt();
     const MutexLock lock(mutex_);
+    // No neighbour is told. Each gets here by itself, and may then know a better reason.
+    if (isLate && !cancelled_) {
+      cancelled_ = Error(fmt::format(
+          "set-up on rank {}: the ranks' addresses did not come within half the timeout",
+          ranks_.front()));
+    }
     if (cancelled_) throw IndirectError(cancelled_->what(), cancelled_->ranks());
   });
 }
 
 // One that has ended may have sent all that it had to. Only a wait for its part can tell.
-void NeighbourExchange::checkNeighbours() const {
+void NeighbourExchange::checkNeighbours(bool isLate) const {
   for (const int other : std::span(ranks_).subspan(1)) {
-    const std::optional<mesh::Loss> loss = peerOf(other).loss();
-    if (!loss || provesGone(*loss)) continue;
+    std::optional<std::string> why = isLate ? peerOf(other).whyDialFails() : std::nullopt;
+    if (const std::optional<mesh::Loss> loss = peerOf(other).loss())
+      why = provesGone(*loss) ? std::nullopt : std::optional(loss->detail);
+    if (!why) continue;
     throw SetupError(fmt::format("connect on rank {}: cannot reach {}: {}", ranks_.front(),
-                                 identify(other), loss->detail),
+                                 identify(other), *why),
                      {other});
   }
 }

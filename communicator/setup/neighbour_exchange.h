@@ -45,7 +45,7 @@ class NeighbourExchange final : public fault::ControlHandler {
  private:
   mesh::Peer& peerOf(int rank) const;
   std::string identify(int rank) const;
-  void checkNeighbours() const;
+  void checkNeighbours(bool isLate) const;
 
   std::vector<int> ranks_;  // in the group, by the place in `roster_`
   const Roster roster_;

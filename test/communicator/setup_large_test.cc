@@ -1,6 +1,8 @@
 // The set-up of groups that are too large to exchange everything at the store.
 
+#include <array>
 #include <atomic>
+#include <latch>
 
 #include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "test/communicator/helpers.h"
@@ -160,6 +162,36 @@ TEST(LargeSetUp, TellsAllWhyARankCannotBeReached) {
     Options own = testOptions();
     own.secret = rank == kOddRank ? "wrong" : "right";
     EXPECT_THAT(errorOf<SetupError>([&] { formAsLargeGroup(store, rank, kLargeSize, own); }).what(),
+                HasSubstr("WIGWAG_SECRET"));
+  });
+}
+
+// A dial counts its time in ticks, so moving the clock ends only the wait for the neighbours.
+TEST(LargeSetUp, TellsAllOfAWrongSecretThoughItsTimeEndsBeforeTheDials) {
+  const ScopedTestClock clock;
+  const auto store = std::make_shared<MemoryStore>();
+  std::array<std::shared_ptr<detail::communicator::Context>, 3> contexts;
+  std::latch haveContexts(3);
+  const auto peerOf = [&](int rank, int other) {
+    return contexts[rank]->mesh().findPeer(contexts[other]->mesh().self().id);
+  };
+  const auto hasFoundOut = [&](int rank, int other) {
+    const auto* peer = peerOf(rank, other);
+    return peer && peer->whyDialFails().value_or("").find("WIGWAG_SECRET") != std::string::npos;
+  };
+  bool isLate = false;
+  runThreads(3, [&](int rank) {
+    Options own = testOptions();
+    own.secret = rank == 1 ? "wrong" : "right";
+    contexts[rank] = detail::communicator::Context::forThisThread(own);
+    haveContexts.arrive_and_wait();
+    own.interruptCheck = [&] {
+      if (rank != 0 || isLate || !hasFoundOut(0, 1) || !hasFoundOut(1, 0) || !hasFoundOut(2, 1))
+        return;
+      isLate = peerOf(2, 0) && peerOf(2, 0)->isControlConnected();
+      if (isLate) advanceClock(own.timeout * 3 / 5);
+    };
+    EXPECT_THAT(errorOf<SetupError>([&] { formAsLargeGroup(store, rank, 3, own); }).what(),
                 HasSubstr("WIGWAG_SECRET"));
   });
 }
