@@ -12,7 +12,7 @@ import torch.distributed as dist
 import wigwag
 from programs import launch, outcomes
 from prometheus_client.parser import text_string_to_metric_families
-from ranks import Rank
+from ranks import Rank, same, wait_until
 from stalled_job import NAME, TOOL, run_tool, stalled_job
 
 
@@ -123,3 +123,21 @@ def test_a_torch_rank_sees_all_groups_with_global_ranks(me: Rank) -> None:
     dist.barrier()
     if me.rank > 0:
         dist.destroy_process_group(pair)
+
+
+@pytest.mark.jobs("cpu2")
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_wait_for_the_future_of_a_message_is_shown(me: Rank, has_callback: bool) -> None:
+    def is_awaited() -> bool:
+        groups = json.loads(wigwag.status().json())["groups"]
+        waits = [wait for group in groups for wait in group["waits"]]
+        return any((wait["call"], wait["waiting_for"]) == ("a receive", [1]) for wait in waits)
+
+    data = me.mine(5)
+    if me.rank == 0:
+        future = dist.irecv(data, 1).get_future()
+        (future.then(lambda _: None) if has_callback else future).wait()
+    else:
+        wait_until(is_awaited)
+        dist.send(data, 0)
+    same(data, me.all(5)[1])

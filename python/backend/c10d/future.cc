@@ -103,6 +103,9 @@ void awaitFuture(const FutureSource& source, const TorchFuture& future) {
     interpreter::withoutGil([&] {
       const interpreter::WaitScope waiting;
       source.beginWait();
+      for (const auto& message : source.messages) {
+        if (!source.mayEndEarly) message->awaitEnd();
+      }
       future.fut->wait();
     });
   }

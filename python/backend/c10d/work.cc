@@ -70,6 +70,7 @@ class CombinedWork final : public OrderedWork {
       sources.push_back(ordered != nullptr ? ordered->futureSource() : std::nullopt);
     }
     std::optional<FutureSource> source = FutureSource::ofAll(sources);
+    if (source) source->mayEndEarly = false;
     if (source && sources.back()) source->state->callbacks = sources.back()->state->callbacks;
     return source;
   }
@@ -135,7 +136,8 @@ FuturePtr makeFuture(at::Device device) {
 
 std::optional<FutureSource> FutureSource::ofAll(
     const std::vector<std::optional<FutureSource>>& parts) {
-  FutureSource all{.isOrdered = true, .state = std::make_shared<FutureState>()};
+  FutureSource all{
+      .isOrdered = true, .state = std::make_shared<FutureState>(), .mayEndEarly = true};
   for (const std::optional<FutureSource>& part : parts) {
     if (part && !all.order) all.order = part->order;
     all.isOrdered = all.isOrdered && part && part->isOrdered && part->order == all.order;

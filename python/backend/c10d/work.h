@@ -39,6 +39,8 @@ class OrderedWork : public c10d::Work {
   // For a message: the program has begun to wait for it, or is learning that it has ended.
   virtual void startTimeout() {}
   virtual void noteEndSeen() {}
+  // Waits for a message so that the job's status shows the wait. It does not throw its error.
+  virtual void awaitEnd() {}
 };
 
 // What the future of CPU calls, or of a callback on such a future, waits for.
@@ -57,6 +59,7 @@ struct FutureSource {
   std::vector<std::weak_ptr<host::OrderEntry>> entries{};
   std::vector<c10::intrusive_ptr<OrderedWork>> messages{};
   std::shared_ptr<FutureState> state;
+  bool mayEndEarly = false;  // before all of `messages` have, as `collect_all` does at an error
 };
 
 // Throws if a callback is about to wait for what can only start once it has returned.

@@ -157,6 +157,13 @@ class WorkRegistry::HostWork final : public OrderedWork {
     if (operation_.isMessage() && !isAwaited_.exchange(true)) restartTimeout(timing::kForever);
   }
 
+  void awaitEnd() override {
+    try {
+      waitForCalls();
+    } catch (const Error&) {  // the future gets it
+    }
+  }
+
   // The program may now use the tensor of a receive that has failed.
   void noteEndSeen() override {
     if (!isReceive()) return;
