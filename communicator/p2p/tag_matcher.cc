@@ -18,7 +18,7 @@ namespace {
 
 // "100 int32", or "8 opaque (type label 3)".
 std::string describeElements(std::size_t count, DataType type, std::uint32_t typeLabel) {
-  if (typeLabel == kGpuCallLabel.type) return "a GPU array";
+  if (typeLabel == kGpuCallLabel.type) return fmt::format("a GPU array of {}", nameOf(type));
   const std::string text = fmt::format("{} {}", count, nameOf(type));
   return typeLabel == 0 ? text : fmt::format("{} (type label {})", text, typeLabel);
 }

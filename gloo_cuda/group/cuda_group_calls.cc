@@ -173,11 +173,11 @@ void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const Cud
                                 : receives.empty() ? "send"
                                                    : "sendReceive";
   std::vector<int> peers;
-  for (const auto& [data, peer] : sends) {
+  for (const auto& [data, peer, typeLabel] : sends) {
     call::checkBuffer(what, globalRank(), "message", data);
     peers.push_back(peer);
   }
-  for (const auto& [data, peer] : receives) {
+  for (const auto& [data, peer, typeLabel] : receives) {
     call::checkBuffer(what, globalRank(), "buffer", data);
     peers.push_back(peer);
   }

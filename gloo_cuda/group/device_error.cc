@@ -34,11 +34,11 @@ std::optional<fault::Failure> diagnoseMessage(const setup::Roster& roster,
     const KernelPlan& here = own.plan;
     const KernelPlan& there = theirs->plan;
     if (here.source == peer && there.destination == roster.rank &&
-        there.sendBytes != here.receiveBytes) {
-      return lengthsDiffer(roster, peer, there.sendBytes, roster.rank, here.receiveBytes);
+        there.sent() != here.expected()) {
+      return messagesDiffer(roster, peer, there.sent(), roster.rank, here.expected());
     }
     if (here.destination == peer && there.source == roster.rank) {
-      return lengthsDiffer(roster, roster.rank, here.sendBytes, peer, there.receiveBytes);
+      return messagesDiffer(roster, roster.rank, here.sent(), peer, there.expected());
     }
   }
   return {};
@@ -108,12 +108,14 @@ std::string nameOfCall(const DeviceReport& report) {
                                                  : "sendReceive";
 }
 
-fault::Failure lengthsDiffer(const setup::Roster& roster, int sender, std::size_t sent,
-                             int receiver, std::size_t expected) {
+fault::Failure messagesDiffer(const setup::Roster& roster, int sender,
+                              protocol::MessageSignature sent, int receiver,
+                              protocol::MessageSignature expected) {
   return {fault::Failure::Kind::kMismatch,
           {std::min(sender, receiver), std::max(sender, receiver)},
-          fmt::format("{} sends {} bytes to {}, which expects {}", roster.identify({sender}), sent,
-                      roster.identify({receiver}), expected)};
+          fmt::format("{} sends {} bytes to {}, which expects {}{}", roster.identify({sender}),
+                      sent.bytes, roster.identify({receiver}), expected.bytes,
+                      sent.typeLabel == expected.typeLabel ? "" : " of another type")};
 }
 
 fault::Failure leftWithout(const setup::Roster& roster, std::vector<int> ranks,

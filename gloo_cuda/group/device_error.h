@@ -13,8 +13,9 @@ namespace wigwag::detail::gpu::group {
 // "allreduce #12", or "send".
 std::string nameOfCall(const protocol::DeviceReport& report);
 
-fault::Failure lengthsDiffer(const setup::Roster& roster, int sender, std::size_t sent,
-                             int receiver, std::size_t expected);
+fault::Failure messagesDiffer(const setup::Roster& roster, int sender,
+                              protocol::MessageSignature sent, int receiver,
+                              protocol::MessageSignature expected);
 
 // Fails the group for the error in this rank's report, or starts a diagnosis that will. It does
 // nothing while the peers' reports are needed and may yet come, so call it until the group has

@@ -128,6 +128,8 @@ KernelPlan Planner::message(Outgoing out, Incoming in) const {
                   .output = in.data,
                   .sendBytes = out.bytes,
                   .receiveBytes = in.bytes,
+                  .sendTypeLabel = out.typeLabel,
+                  .receiveTypeLabel = in.typeLabel,
                   .destination = out.peer,
                   .source = in.peer,
                   .isCounted = false};

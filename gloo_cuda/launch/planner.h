@@ -17,6 +17,7 @@ struct MessageSide {
   Byte* data = nullptr;
   std::size_t bytes = 0;
   int peer = protocol::kNoPeer;
+  std::uint32_t typeLabel = 0;
 };
 using Outgoing = MessageSide<const std::byte>;
 using Incoming = MessageSide<std::byte>;

@@ -16,7 +16,9 @@
 namespace wigwag::detail::gpu::nccl {
 namespace {
 
-// The tags of a message's two lengths.
+using protocol::MessageSignature;
+
+// The tags of a message's two signatures.
 constexpr int kExpected = 0;
 constexpr int kSent = 1;
 
@@ -92,27 +94,30 @@ class CollectiveComparison {
 // Each receiver says what it expects, and the sender answers with what it has sent.
 void compareMessages(Communicator& ranks, const PostedCall& call) {
   fault::GroupHealth& health = communicator::Group::of(ranks).health();
-  const auto requireEqual = [&](int sender, std::size_t sent, int receiver, std::size_t expected) {
+  const auto requireEqual = [&](int sender, MessageSignature sent, int receiver,
+                                MessageSignature expected) {
     if (sent != expected)
-      health.fail(group::lengthsDiffer(health.roster(), sender, sent, receiver, expected));
+      health.fail(group::messagesDiffer(health.roster(), sender, sent, receiver, expected));
     health.check(call.name);
   };
+  const auto tell = [&](const MessageSignature& own, int peer, int tag) {
+    return ranks.sendAsync(std::as_bytes(std::span(&own, 1)), peer, tag);
+  };
   const auto hear = [&](int peer, int tag) {
-    std::array<std::size_t, 1> bytes{};
-    ranks.receive(std::span(bytes), peer, tag);
-    return bytes[0];
+    MessageSignature theirs;
+    ranks.receive(std::as_writable_bytes(std::span(&theirs, 1)), peer, tag);
+    return theirs;
   };
   awaitLaunch(health, call, fault::kNever);
   std::vector<Request> told;
   try {
-    for (const auto& [peer, bytes] : call.receives)
-      told.push_back(ranks.sendAsync(std::span(&bytes, 1), peer, kExpected));
-    for (const auto& [peer, bytes] : call.sends) {
-      requireEqual(ranks.rank(), bytes, peer, hear(peer, kExpected));
-      told.push_back(ranks.sendAsync(std::span(&bytes, 1), peer, kSent));
+    for (const auto& [peer, own] : call.receives) told.push_back(tell(own, peer, kExpected));
+    for (const auto& [peer, own] : call.sends) {
+      requireEqual(ranks.rank(), own, peer, hear(peer, kExpected));
+      told.push_back(tell(own, peer, kSent));
     }
-    for (const auto& [peer, bytes] : call.receives)
-      requireEqual(peer, hear(peer, kSent), ranks.rank(), bytes);
+    for (const auto& [peer, own] : call.receives)
+      requireEqual(peer, hear(peer, kSent), ranks.rank(), own);
     for (const Request& request : told) request.wait();
   } catch (const PeerError& error) {
     // A message to a rank that has left does not fail a host's group, but a stream cannot retry.

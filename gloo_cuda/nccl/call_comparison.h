@@ -9,6 +9,7 @@
 #include "communicator/call/signature.h"
 #include "communicator/fault/group_health.h"
 #include "gloo_cuda/gpu.h"
+#include "gloo_cuda/protocol/plan.h"
 
 namespace wigwag::detail::gpu::nccl {
 
@@ -22,7 +23,7 @@ struct PostedCall {
 
   struct Message {
     int peer;
-    std::size_t bytes;
+    protocol::MessageSignature signature;
   };
 
   // Those whose part the call needs.

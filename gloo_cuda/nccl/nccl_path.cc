@@ -49,9 +49,9 @@ void NcclPath::runMessages(std::string_view name, std::span<const KernelPlan> pl
   posted->name = name;
   for (const KernelPlan& plan : plans) {
     if (plan.destination != protocol::kNoPeer)
-      posted->sends.push_back({plan.destination, plan.sendBytes});
+      posted->sends.push_back({plan.destination, plan.sent()});
     if (plan.source != protocol::kNoPeer)
-      posted->receives.push_back({plan.source, plan.receiveBytes});
+      posted->receives.push_back({plan.source, plan.expected()});
   }
   if (posted->sends.empty() && posted->receives.empty()) {
     for (const KernelPlan& plan : plans) launcher_.run(plan);

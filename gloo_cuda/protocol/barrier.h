@@ -34,9 +34,10 @@ class Barrier {
         end_(end),
         peer_(end == kSending ? plan.destination : plan.source),
         parity_(static_cast<int>(round & 1)),
-        flag_(flagFor(round, !kIsPair          ? plan.stamp
-                             : end == kSending ? mix(0, plan.sendBytes)
-                                               : mix(0, plan.receiveBytes))) {}
+        flag_(flagFor(round, !kIsPair ? plan.stamp
+                             : end == kSending
+                                 ? mix(mix(0, plan.sendTypeLabel), plan.sendBytes)
+                                 : mix(mix(0, plan.receiveTypeLabel), plan.receiveBytes))) {}
 
   WIGWAG_PROTOCOL int end() const { return end_; }
   WIGWAG_PROTOCOL int members() const { return kIsPair ? 2 : at_.peers; }

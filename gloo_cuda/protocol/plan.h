@@ -48,6 +48,14 @@ inline constexpr int kNoPeer = -1;
 
 inline constexpr std::size_t kPackBytes = schedule::DeviceSlicing::kPackBytes;
 
+// What the two sides of a message must agree on.
+struct MessageSignature {
+  Word bytes = 0;
+  Word typeLabel = 0;
+
+  friend constexpr bool operator==(MessageSignature, MessageSignature) = default;
+};
+
 // Everything about one call, by value, so that a graph can replay it with no help from the host.
 struct KernelPlan {
   call::Signature signature;  // set through setSignature
@@ -73,6 +81,8 @@ struct KernelPlan {
   // Only for messages.
   std::size_t sendBytes = 0;
   std::size_t receiveBytes = 0;
+  std::uint32_t sendTypeLabel = 0;
+  std::uint32_t receiveTypeLabel = 0;
   int destination = kNoPeer;
   int source = kNoPeer;
 
@@ -111,6 +121,8 @@ struct KernelPlan {
     onlyRootHasOutput = traits.output == BufferShape::kWholeAtRoot;
   }
 
+  constexpr MessageSignature sent() const { return {sendBytes, sendTypeLabel}; }
+  constexpr MessageSignature expected() const { return {receiveBytes, receiveTypeLabel}; }
   constexpr bool hasParts() const { return inputHasParts || outputHasParts; }
   constexpr bool hasInput(int rank) const { return !onlyRootHasInput || rank == signature.root; }
   constexpr bool hasOutput(int rank) const { return !onlyRootHasOutput || rank == signature.root; }

@@ -50,7 +50,7 @@ bool Proxy::serveCall() {
   for (int part = 0; plan_.isUneven && part < at_.size; ++part) {
     partBytes_[part] = at_.proxyTable[part + 1] - at_.proxyTable[part];
   }
-  if (plan_.isMessage()) compareLengths();
+  if (plan_.isMessage()) compareMessages();
 
   const bool runsAhead = plan_.barriers > plan_.slices;
   for (std::uint32_t slice = 0; slice < plan_.slices; ++slice) {
@@ -85,17 +85,18 @@ void Proxy::signalKernel(Word round) {
 }
 
 // A host's receive would take a shorter message without complaint.
-void Proxy::compareLengths() {
-  const std::array sent{plan_.sendBytes};
-  std::array told{plan_.receiveBytes};
+void Proxy::compareMessages() {
+  const std::array sent{plan_.sent()};
+  std::array told{plan_.expected()};
   Request sending;
   if (plan_.destination != protocol::kNoPeer)
-    sending = ranks_.sendAsync(std::span(sent), plan_.destination);
-  if (plan_.source != protocol::kNoPeer) ranks_.receive(std::span(told), plan_.source);
+    sending = ranks_.sendAsync(std::as_bytes(std::span(sent)), plan_.destination);
+  if (plan_.source != protocol::kNoPeer)
+    ranks_.receive(std::as_writable_bytes(std::span(told)), plan_.source);
   sending.wait();
-  if (told[0] == plan_.receiveBytes) return;
+  if (told[0] == plan_.expected()) return;
   health_.fail(
-      group::lengthsDiffer(health_.roster(), plan_.source, told[0], at_.rank, plan_.receiveBytes));
+      group::messagesDiffer(health_.roster(), plan_.source, told[0], at_.rank, plan_.expected()));
   health_.check("receive");
 }
 

@@ -33,7 +33,7 @@ class Proxy {
   void signalKernel(Word round);
 
   void exchange(std::uint32_t slice, const std::byte* input, std::byte* output);
-  void compareLengths();
+  void compareMessages();
   CollectiveOp gatherContributions(ConstBuffer input, std::byte* output);
   void collect(std::uint32_t slice, const std::byte* input, std::byte* output);
 

@@ -207,6 +207,24 @@ TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
   });
 }
 
+TEST_P(Promises, RefuseAMessageOfAnotherType) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const Array data = r.put(std::vector<float>(count));
+    EXPECT_THAT(errorOf<MismatchError>([&] {
+                  {
+                    const ScopedCallLabel label({.type = r.rank == 0 ? 7U : 8U});
+                    if (r.rank == 0) gpu.send(data, 1, r.stream);
+                    if (r.rank == 1) gpu.receive(data, 0, r.stream);
+                  }
+                  gpu.barrier(r.stream);
+                  r.rig.synchronize(r.stream);
+                  gpu.check();
+                }),
+                HasSubstr("of another type"));
+    r.rig.synchronize(r.stream);
+  });
+}
+
 TEST_P(Promises, LeaveTheRootsDataAloneWhenABroadcastFails) {
   runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const Array data = r.put(patternOf<float>(r.rank, count));

@@ -276,6 +276,17 @@ def test_each_replay_that_fails_raises(me: Rank) -> None:
         data.tolist()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_message_of_another_dtype_in_a_graph(me: Rank, stride: int) -> None:
+    group, graph = connected_group(me), torch.cuda.CUDAGraph()
+    data = me.mine(8).view(torch.float32 if me.rank == 0 else torch.int32)
+    with torch.cuda.graph(graph):
+        (dist.send if me.rank == 0 else dist.recv)(data[::stride], me.next, group)
+    graph.replay()
+    with pytest.raises(wigwag.MismatchError, match="of another type"):
+        data.tolist()
+
+
 @pytest.mark.parametrize("when", ["before", "meanwhile"])
 @pytest.mark.parametrize("how", ["wait", "future"])
 def test_a_receive_from_a_rank_that_has_left(me: Rank, when: str, how: str) -> None:

@@ -2,6 +2,7 @@
 
 #include <wigwag/array.h>
 #include <wigwag/buffer.h>
+#include <wigwag/call_label.h>
 #include <wigwag/communicator.h>
 #include <wigwag/cuda/device_pointer.h>
 #include <wigwag/cuda/failure_domain.h>
@@ -30,15 +31,17 @@ concept CudaPointerList =
     std::is_base_of_v<CudaPointerBase, typename std::remove_reference_t<List>::value_type>;
 }  // namespace detail
 
-/// One message of `CudaCommunicator::sendReceive`.
+/// One message of `CudaCommunicator::sendReceive`. Its two sides must have the same `typeLabel`.
 struct CudaSend {
   ConstBuffer data;
   int destination = 0;
+  std::uint32_t typeLabel = CallLabel::current().type;
 };
 
 struct CudaReceive {
   Buffer data;
   int source = 0;
+  std::uint32_t typeLabel = CallLabel::current().type;
 };
 
 /// One rank's handle on a group of ranks, for collectives and messages on GPU buffers.

@@ -150,7 +150,8 @@ void addReduceScatter(TorchOp& operation, const at::Tensor& output, at::TensorLi
 TorchOp messageOp(OpType type, const at::Tensor& tensor, int peer, int tag) {
   const bool isSend = type == OpType::SEND;
   TorchOp operation(isSend ? "wigwag:send" : "wigwag:recv", type);
-  P2pOp& op = operation.messages.emplace_back(P2pOp{isSend, peer, tag, {typeLabelOf(tensor)}});
+  P2pOp& op = operation.messages.emplace_back(
+      P2pOp{isSend, peer, tag, {typeLabelOf(tensor)}, tensor.scalar_type()});
   if (Staging::canDescribe(tensor)) {
     op.array = operation.staging.describe(tensor);
   } else {

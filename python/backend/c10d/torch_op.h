@@ -54,6 +54,7 @@ struct P2pOp {
   int peer = 0;  // may be kAnySource
   std::int64_t tag = 0;
   CallLabel label{};
+  at::ScalarType dtype = at::ScalarType::Undefined;
   Buffer buffer{};
   std::optional<ArrayDescriptor> array{};  // if set, it stands for the buffer
 

@@ -27,6 +27,8 @@ void enqueueMessages(CudaCommunicator& group, const std::vector<P2pOp>& messages
   for (const P2pOp& op : messages) {
     WIGWAG_REQUIRE(op.tag == 0 && op.peer != kAnySource,
                    "a message in a CUDA graph must have tag 0 and name its peer");
+    // A GPU message compares only bytes and labels.
+    const ScopedCallLabel label({.type = static_cast<std::uint32_t>(op.dtype)});
     if (op.array) {  // and so the only one
       return op.isSend ? group.sendArray(*op.array, op.peer, stream)
                        : group.receiveArray(*op.array, op.peer, stream);
