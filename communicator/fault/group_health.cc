@@ -148,18 +148,19 @@ ReportedFlag GroupHealth::trackError(std::string text) {
 
 void GroupHealth::printUnreportedErrors() noexcept try {
   if (areErrorsReported_.exchange(true)) return;
-  const auto print = [this](std::string_view text) {
+  const auto print = [this](std::string_view text, bool hasEndedCall) {
+    if (hasEndedCall) hasLostCallError_ = true;
     writeLog(LogLevel::kWarn, fmt::format("a communicator ends on {} with an unreported error: {}",
                                           roster_.describeSelf(), text));
   };
   const MutexLock lock(mutex_);
   bool isFailureReported = *failureReported_;
   for (const auto& [text, isReported] : callErrors_) {
-    if (!*isReported) print(text);
+    if (!*isReported) print(text, true);
     // A receive from a dead rank may end before it fails the group.
     isFailureReported = isFailureReported || (failure_ && text.ends_with(failure_->cause));
   }
-  if (failure_ && !isFailureReported) print(failure_->cause);
+  if (failure_ && !isFailureReported) print(failure_->cause, hasFailedCall_);
 } catch (const std::bad_alloc&) {
   writeLog(LogLevel::kWarn,
            "a communicator ends with an unreported error, and no memory to print it");

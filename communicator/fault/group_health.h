@@ -172,6 +172,11 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
 
   // Of the group's failure. `check` sets it.
   const ReportedFlag& failureReported() const noexcept { return failureReported_; }
+  // The same flag, for an asynchronous call that ends with that failure.
+  const ReportedFlag& trackFailure() noexcept {
+    hasFailedCall_ = true;
+    return failureReported_;
+  }
   // For an error that ends one call and does not fail the group. Those with one text count as one.
   ReportedFlag trackError(std::string text);
   // Nothing is printed for this group, or for the groups made from it later: whoever calls this
@@ -180,6 +185,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   bool areErrorsReported() const noexcept { return areErrorsReported_; }
   // Only the first call prints.
   void printUnreportedErrors() noexcept;
+  // Whether one that it printed had ended a call of this rank.
+  bool hasLostCallError() const noexcept { return hasLostCallError_; }
 
   ShrinkAgreement& shrinkAgreement() noexcept { return shrinkAgreement_; }
 
@@ -278,6 +285,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   std::atomic<bool> failed_{false};
   const ReportedFlag failureReported_ = std::make_shared<std::atomic<bool>>();
   std::atomic<bool> areErrorsReported_{false};
+  std::atomic<bool> hasFailedCall_{false};
+  std::atomic<bool> hasLostCallError_{false};
 
   mutable Mutex mutex_;
   std::optional<Failure> failure_ WIGWAG_GUARDED_BY(mutex_);

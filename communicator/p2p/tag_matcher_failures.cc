@@ -98,7 +98,7 @@ void TagMatcher::endForLackOf(const std::vector<int>& gone, const P2pRequestPtr&
 }
 
 void TagMatcher::endInGroupsError(const P2pRequestPtr& request) {
-  end(request, health().error(request->name()), health().failureReported());
+  end(request, health().error(request->name()), health().trackFailure());
 }
 
 // The call that forms a group throws one error for all of its messages.

@@ -131,7 +131,7 @@ Progress CallQueue::advance() {
   const std::exception_ptr error = runner_->takeError();
   frontHasBegun_ = false;
   const MutexLock lock(mutex_);
-  endCall(std::move(queue_.front()), {error, error ? health().failureReported() : nullptr});
+  endCall(std::move(queue_.front()), {error, error ? health().trackFailure() : nullptr});
   queue_.pop_front();
   --load_;
   return Progress::kMoved;

@@ -7,6 +7,7 @@
 #include "python/backend/interpreter/ctrl_c.h"
 #include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/exit.h"
+#include "python/library/exit_status.h"
 
 namespace wigwag::python {
 namespace {
@@ -56,7 +57,7 @@ void bindBackend(py::module_& module) {
   module.def("prepare_for_exit", &interpreter::prepareForExit, releasingGil);
   module.def("note_escaped", &interpreter::noteEscaped);
   module.def("raising_quoted_errors", &interpreter::raisingQuotedErrors);
-  module.def("fail_at_exit", &interpreter::failAtExit);
+  module.def("fail_at_exit", &failAtExit);
   module.def("begin_job", [] {
     host::Callback::restartCounts();
     cuda::forgetSeenCudaFailures();

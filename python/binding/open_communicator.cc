@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "python/library/exit_status.h"
 #include "python/library/text.h"
 
 namespace wigwag::binding {
@@ -30,7 +31,7 @@ OpenCommunicator::~OpenCommunicator() {
 
 void OpenCommunicator::close() noexcept {
   if (gpu_) gpu_->close();
-  communicator_.reset();
+  python::closeCommunicator(communicator_);
 }
 
 python::GpuGroup& OpenCommunicator::gpuFor(int device, const Argument& argument) {
@@ -91,6 +92,7 @@ void OpenCommunicator::finish() noexcept {
       if (!hasEnded(call)) call->wait();
     } catch (const std::exception& error) {
       python::logWarning(std::string("a call failed as the program ended: ") + error.what());
+      python::failAtExit();
     }
   }
 }

@@ -16,6 +16,7 @@
 #include "core/gpu_call_label.h"
 #include "core/mutex.h"
 #include "core/wait.h"
+#include "python/library/exit_status.h"
 #include "python/library/stream_capture.h"
 #include "python/library/text.h"
 
@@ -303,6 +304,7 @@ void CudaArrayGroup::close() noexcept {
     if (error) std::rethrow_exception(error);
   } catch (const std::exception& unseen) {
     logWarning(fmt::format("a GPU call failed, and its error was never raised: {}", unseen.what()));
+    failAtExit();
   }
 }
 

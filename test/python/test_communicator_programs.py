@@ -186,6 +186,22 @@ def test_an_uncaught_exception_does_not_wait_for_calls_in_flight(tmp_path: Path)
     assert "wigwag.AbortError" in output and "exiting on KeyError('oops')" in output, output
 
 
+@pytest.mark.parametrize("ending", ["world.close()", "pass"])
+def test_an_error_that_was_never_raised_fails_the_program(tmp_path: Path, ending: str) -> None:
+    body = f"""
+    request = world.allreduce_async(data[rank:])
+    if rank == 1:
+        try:
+            request.wait()
+        except wigwag.MismatchError:
+            pass
+    {ending}
+    """
+    (first, output), (second, _) = run_ranks(2, body, tmp_path)
+    assert (first, second) == (1, 0)
+    assert "unreported error" in output, output
+
+
 def test_a_daemon_thread_whose_call_ends_during_shutdown_does_no_harm(tmp_path: Path) -> None:
     body = """
     class Last:

@@ -15,11 +15,11 @@ pytestmark = [
 RANK = Path(__file__).with_name("gpu_array_ranks.py")
 
 
-def run(scenario: str, size: int, folder: Path, **variables: str) -> list[str]:
+def run(scenario: str, size: int, folder: Path, status: int = 0, **variables: str) -> list[str]:
     arguments = [(RANK, folder, rank, size, scenario) for rank in range(size)]
     results = outcomes(*[launch(*own, WIGWAG_INTERFACE="lo", **variables) for own in arguments])
-    report = "".join(f"\n--- status {status}\n{output}" for status, output in results)
-    assert [status for status, _ in results] == [0] * size, report
+    report = "".join(f"\n--- status {got}\n{output}" for got, output in results)
+    assert [got for got, _ in results] == [status] * size, report
     return [output for _, output in results]
 
 
@@ -45,8 +45,8 @@ def test_scenario(tmp_path: Path, scenario: str, size: int, transport: str) -> N
     assert not re.search("never (raised|thrown)", "".join(outputs)), outputs
 
 
-def test_an_error_that_nobody_waited_for_is_printed(tmp_path: Path) -> None:
-    for output in run("unseen_error", 2, tmp_path):
+def test_an_error_that_nobody_waited_for_fails_the_program(tmp_path: Path) -> None:
+    for output in run("unseen_error", 2, tmp_path, status=1):
         assert re.search("a GPU call failed, and its error was never raised: .*float32", output)
 
 

@@ -1,8 +1,6 @@
 #include "python/backend/interpreter/exit.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <vector>
 
 #include "python/backend/c10d/torch_group.h"
@@ -56,16 +54,6 @@ std::optional<std::string> prepareForExit(const std::optional<std::string>& fail
   ErrorLog::ignoreAll();
   cuda::ignoreCudaFailures();
   return messageOf(unseen);
-}
-
-// Python does not tell its exit handlers the status, and the C library does.
-void failAtExit() {
-  const auto handler = [](int status, void*) {
-    if (status != 0) return;
-    std::fflush(nullptr);
-    std::_Exit(1);
-  };
-  on_exit(handler, nullptr);
 }
 
 }  // namespace wigwag::python::interpreter

@@ -13,7 +13,4 @@ namespace wigwag::python::interpreter {
 std::optional<std::string> prepareForExit(const std::optional<std::string>& failure,
                                           bool endsInterpreter);
 
-// Turns an exit status of 0 into 1.
-void failAtExit();
-
 }  // namespace wigwag::python::interpreter
