@@ -223,7 +223,8 @@ inline __device__ __noinline__ void combinePacks(const Operands& buffers, Arithm
   const bool areListed = how.sources <= protocol::kMaxSources;
   unsigned misalignment = 0;
 #pragma unroll 1
-  for (int i = 0; areListed && i < how.sources; ++i) misalignment |= misalignmentOf(buffers.sources[i]);
+  for (int i = 0; areListed && i < how.sources; ++i)
+    misalignment |= misalignmentOf(buffers.sources[i]);
 #pragma unroll 1
   for (int i = 0; i < how.targets; ++i) misalignment |= misalignmentOf(buffers.targets[i]);
 
