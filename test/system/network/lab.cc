@@ -3,16 +3,19 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
+#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <stdexcept>
+#include <system_error>
 #include <utility>
 
 namespace wigwag::test {
@@ -75,6 +78,25 @@ Process::Process(const std::function<void()>& body) {
   _exit(0);
 }
 
+// A forked child of a process with threads must not allocate: GCC's AddressSanitizer may have left
+// its heap locked.
+Process::Process(std::vector<std::string> command) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throwSystemError("pipe");
+  output_ = FileDescriptor::tryOpen([&] { return ends[0]; });
+  command.insert(command.begin(), {"timeout", "-sKILL", std::to_string(kSecondsToLive)});
+  std::vector<char*> arguments(command.size() + 1);
+  std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+    posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+  const int error = posix_spawnp(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (error != 0) throw std::system_error(error, std::generic_category(), "posix_spawn");
+}
+
 Process::~Process() {
   if (pid_ <= 0) return;
   kill(pid_, SIGKILL);
@@ -112,10 +134,8 @@ void Host::enter() const {
 
 std::string Host::run(const std::string& script) const {
   const std::string full = "PATH=$PATH:/usr/sbin:/sbin\n" + script + "\necho -n done";
-  std::string output = Process([&] {
-                         enter();
-                         execl("/bin/sh", "sh", "-ec", full.c_str(), nullptr);
-                       }).finish();
+  std::string output =
+      Process(std::vector<std::string>{"nsenter", "--net=" + path(), "sh", "-ec", full}).finish();
   if (!output.ends_with("done")) throw std::runtime_error(script + "\n" + output);
   output.resize(output.size() - 4);
   return output;

@@ -16,6 +16,8 @@ namespace wigwag::test {
 class Process {
  public:
   explicit Process(const std::function<void()>& body);
+  // Runs a program instead, which may outlive the test by some minutes.
+  explicit Process(std::vector<std::string> command);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
