@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/log.h"
+#include "core/lost_errors.h"
 #include "core/names.h"
 
 namespace wigwag::detail::fault {
@@ -149,7 +150,7 @@ ReportedFlag GroupHealth::trackError(std::string text) {
 void GroupHealth::printUnreportedErrors() noexcept try {
   if (areErrorsReported_.exchange(true)) return;
   const auto print = [this](std::string_view text, bool hasEndedCall) {
-    if (hasEndedCall) hasLostCallError_ = true;
+    if (hasEndedCall) ++lostCallErrors;
     writeLog(LogLevel::kWarn, fmt::format("a communicator ends on {} with an unreported error: {}",
                                           roster_.describeSelf(), text));
   };

@@ -185,8 +185,6 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   bool areErrorsReported() const noexcept { return areErrorsReported_; }
   // Only the first call prints.
   void printUnreportedErrors() noexcept;
-  // Whether one that it printed had ended a call of this rank.
-  bool hasLostCallError() const noexcept { return hasLostCallError_; }
 
   ShrinkAgreement& shrinkAgreement() noexcept { return shrinkAgreement_; }
 
@@ -286,7 +284,6 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   const ReportedFlag failureReported_ = std::make_shared<std::atomic<bool>>();
   std::atomic<bool> areErrorsReported_{false};
   std::atomic<bool> hasFailedCall_{false};
-  std::atomic<bool> hasLostCallError_{false};
 
   mutable Mutex mutex_;
   std::optional<Failure> failure_ WIGWAG_GUARDED_BY(mutex_);

@@ -2,9 +2,8 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 
-#include "communicator/group.h"
+#include "core/lost_errors.h"
 
 namespace wigwag::python {
 
@@ -19,14 +18,9 @@ void failAtExit() noexcept {
 }
 
 void closeCommunicator(std::optional<Communicator>& communicator) noexcept {
-  std::shared_ptr<const detail::fault::GroupHealth> health;
-  try {
-    if (communicator)
-      health = detail::communicator::Group::of(*communicator).health().shared_from_this();
-  } catch (const std::exception&) {  // in a forked child, whose parent has the calls
-  }
+  const auto before = detail::lostCallErrors;
   communicator.reset();
-  if (health && health->hasLostCallError()) failAtExit();
+  if (detail::lostCallErrors != before) failAtExit();
 }
 
 }  // namespace wigwag::python
