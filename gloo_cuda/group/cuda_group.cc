@@ -166,10 +166,10 @@ void CudaGroup::checkDevice() {
   host_.health().check(name.empty() ? "a call" : name);
 }
 
-// The host fails a call on the NCCL path, and cannot write to the GPU's memory.
+// On the NCCL path in a failure domain the host fails a call, and it cannot write to GPU memory.
 const std::uint64_t* CudaGroup::failureFlag() const {
   const protocol::Addresses& at = workspace_->onDevice();
-  return nccl_ ? &at.control().report.error : &at.counters->failed;
+  return nccl_ && domain_ ? &at.control().report.error : &at.counters->failed;
 }
 
 void CudaGroup::checkForInterrupt() {

@@ -71,12 +71,14 @@ Workspace::~Workspace() {
     users.push_back(peer);
   }
   held_.clear();
-  storeWord(control().hasReleased, 1);
   runtime::Reclaimer::adopt(
       std::move(ownArea_), [users, block = hostBlock_, controls = onHost_.controls] {
         return std::ranges::all_of(users,
                                    [&](int user) { return loadWord(controls[user].hasReleased); });
       });
+  // After `adopt`, whose lock a peer's thread holds when it reads this word. Each rank maps the
+  // word at an address of its own, so that lock is the only order that ThreadSanitizer can see.
+  storeWord(control().hasReleased, 1);
 }
 
 // Where processes take turns on a GPU, each slice costs a turn, so the slots are large. Later

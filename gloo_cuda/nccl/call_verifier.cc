@@ -168,13 +168,14 @@ void CallVerifier::failIfHeld() {
   health_.abort(group::cameAfterFailure(name));
 }
 
-// What a failing kernel does, for a call that has none.
+// What a failing kernel does. A call that the host posts in a failure domain has none.
 void CallVerifier::failOnHost(const Run& run) {
+  if (domain_ == nullptr || !run.isPostedByHost) return;
   if (failedCall_.empty()) failedCall_ = describe(run, health_.history());
   Word none = protocol::kNoError;
   std::atomic_ref(workspace_.control().report.error)
       .compare_exchange_strong(none, protocol::kStopped);
-  if (domain_ != nullptr) domain_->failAs(workspace_.onDevice().numberInDomain, run.call->epoch);
+  domain_->failAs(workspace_.onDevice().numberInDomain, run.call->epoch);
 }
 
 // A call that had ended by now is sound: no rank aborts NCCL until this one has acknowledged.
@@ -184,9 +185,7 @@ void CallVerifier::stop() {
   workspace_.stop(protocol::kStopped);
   const Word ended = loadWord(progress_.ended);
   std::erase_if(runs_, [&](const Run& run) { return run.number <= ended; });
-  for (const Run& run : runs_) {
-    if (run.isPostedByHost) failOnHost(run);
-  }
+  for (const Run& run : runs_) failOnHost(run);
   storeWord(progress_.verified, kAllCalls);
 }
 

@@ -16,13 +16,11 @@ namespace wigwag::detail::gpu::nccl {
 // communicator, but that starts a thread for every call, which takes five times the call's own
 // time. So there are two, split with `splitShare`, which gives them one abort flag:
 //
-// - The *control* communicator is non-blocking and runs no calls. It is the one that is aborted,
-// and that
-//   ends the kernels and the waits of both.
-// - The *data* communicator is blocking and runs all calls. It is freed only with this object.
+// The *control* communicator is non-blocking and runs no calls. It is the one that is aborted, and
+// that ends the kernels and the waits of both. The *data* communicator is blocking and runs all
+// calls. It is freed only with this object.
 //
-// Freeing one may wait for the stream or for the other ranks of the host, so it is done on a
-// thread.
+// Freeing either may wait for the stream or for the host's other ranks, so a thread does it.
 class NcclCommunicator {
  public:
   // What `launch` lends its caller. It keeps the first error.

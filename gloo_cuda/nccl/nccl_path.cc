@@ -67,36 +67,44 @@ void NcclPath::runMessages(std::string_view name, std::span<const KernelPlan> pl
 template <class Work, class ForEachOutput>
 void NcclPath::run(const std::shared_ptr<PostedCall>& call, const Work& work,
                    const ForEachOutput& forEachOutput) {
+  using enum devices::WordOperation::Kind;
   call->epoch = launcher_.epoch();
+  const protocol::Addresses& at = workspace_.onDevice();
+  const protocol::NcclProgress& progress = at.control().nccl;
   std::exception_ptr error;
   if (launcher_.capture() != 0 || verifier_.expectsDoorbell()) {
-    KernelPlan boundary{.stamp = verifier_.prepareDoorbell(call, launcher_.capture()),
-                        .algorithm = protocol::KernelAlgorithm::kNcclBegin};
-    launcher_.run(boundary);
+    launcher_.run({.stamp = verifier_.prepareDoorbell(call, launcher_.capture()),
+                   .algorithm = protocol::KernelAlgorithm::kNcclBegin});
     error = launch(*call, work);
-    // The first of these waits. After a failure, each poisons an output.
-    boundary.algorithm = protocol::KernelAlgorithm::kNcclEnd;
-    forEachOutput([&](const KernelPlan& plan, std::span<const Word> layout) {
-      KernelPlan closing = plan;
-      closing.algorithm = std::exchange(boundary.algorithm, protocol::KernelAlgorithm::kLocal);
-      closing.partBytes = closing.slices = closing.barriers = 0;
-      closing.custom = nullptr;
-      launcher_.setTable(layout);
-      launcher_.run(closing);
-    });
-  } else if (const Word number = verifier_.post(call); number != 0) {
-    using enum devices::WordOperation::Kind;
-    const protocol::Addresses& at = workspace_.onDevice();
-    const protocol::NcclProgress& progress = at.control().nccl;
-    const devices::WordOperation begin{kWrite, &progress.begun, number};
-    at.domain != nullptr
-        ? launcher_.runOnWords({{kAwaitEqual, &at.domain->holdOf(call->epoch), 0}, begin})
-        : launcher_.runOnWords({begin});
+    endWithKernels(forEachOutput);
+  } else if (const Word number = verifier_.post(call); number == 0) {
+    endWithKernels(forEachOutput);
+  } else if (at.domain == nullptr) {
+    launcher_.runOnWords({{kWrite, &progress.begun, number}});
+    error = launch(*call, work);
+    endWithKernels(forEachOutput);
+  } else {
+    launcher_.runOnWords(
+        {{kAwaitEqual, &at.domain->holdOf(call->epoch), 0}, {kWrite, &progress.begun, number}});
     error = launch(*call, work);
     launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
                                {kWrite, &progress.ended, number});
   }
   if (error) std::rethrow_exception(error);
+}
+
+// The first kernel waits until the call is verified. After a failure, each poisons an output.
+template <class ForEachOutput>
+void NcclPath::endWithKernels(const ForEachOutput& forEachOutput) {
+  auto algorithm = protocol::KernelAlgorithm::kNcclEnd;
+  forEachOutput([&](const KernelPlan& plan, std::span<const Word> layout) {
+    KernelPlan closing = plan;
+    closing.algorithm = std::exchange(algorithm, protocol::KernelAlgorithm::kLocal);
+    closing.partBytes = closing.slices = closing.barriers = 0;
+    closing.custom = nullptr;
+    launcher_.setTable(layout);
+    launcher_.run(closing);
+  });
 }
 
 // It gives an error and does not throw it, since the stream must get the end of the call all the

@@ -1,23 +1,24 @@
 #pragma once
 
-// The NCCL path: NCCL spans the whole group, and a call is one group of NCCL's
-// calls.
+// The NCCL path: NCCL spans the whole group, and a call is one group of NCCL's calls.
 //
 // NCCL compares no calls, has no deadline, and ends as if all were well when it is aborted. Wigwag
-// adds those things off the stream:
+// adds those things off the stream.
 //
-// 1. The caller *posts* the call to the CallVerifier, whose thread compares it with the other
-// ranks'.
-//    Hosts run ahead of their GPUs, so as a rule that is over before the GPU comes to the call.
-// 2. Behind NCCL's kernel, the stream waits for the pinned word that says how many calls are
-// verified.
-//    It also writes which call has begun, and which has ended. None of that takes a kernel.
-// 3. On a failure, each rank marks its unfinished calls as failed before it lets their streams go.
-// NCCL
-//    is aborted only once all ranks have done so (NcclWatch).
+// The caller *posts* the call to the CallVerifier, whose thread compares it with the other ranks'.
+// Hosts run ahead of their GPUs, so as a rule that is over before the GPU comes to the call. Behind
+// NCCL's kernel, the stream waits for the pinned word that says how many calls are verified. It
+// also writes which call has begun, and which has ended.
 //
-// The host does not see a graph's replays. So while a graph holds calls, two kernels do the posting
-// and the waiting, for the rank's other calls too (protocol/nccl_boundary.h).
+// A kernel does that wait (protocol/nccl_boundary.h), and poisons the output if the call fails. In
+// a failure domain the stream itself waits, with no kernel. There the host fails the call and its
+// epoch before it lets the stream go, so the program knows of the failure before it sees the
+// output.
+//
+// NCCL is aborted only once all ranks have failed their unfinished calls (NcclWatch).
+//
+// The host does not see a graph's replays. So while a graph holds calls, kernels both post and end
+// them, and the rank's other calls too.
 
 #include <functional>
 #include <memory>
@@ -48,6 +49,8 @@ class NcclPath {
   template <class Work, class ForEachOutput>
   void run(const std::shared_ptr<PostedCall>& call, const Work& work,
            const ForEachOutput& forEachOutput);
+  template <class ForEachOutput>
+  void endWithKernels(const ForEachOutput& forEachOutput);
   std::exception_ptr launch(PostedCall& call, const std::function<void(NcclCalls&)>& work) noexcept;
 
   fault::GroupHealth& health_;

@@ -4,9 +4,9 @@
 
 namespace wigwag::detail::gpu::protocol {
 
-// The two kernels between which NCCL runs, where a graph may replay calls unseen by the host. The
-// first tells the host which call has begun, by the plan's stamp. The second waits until the host
-// has verified it. nccl/nccl_path.h has the whole protocol.
+// The kernels before and after NCCL's. The first is for calls that a graph may replay unseen by the
+// host: it tells the host which call has begun, by the plan's stamp. The second waits until the
+// host has verified the call. nccl/nccl_path.h has the whole protocol.
 struct NcclBoundary : AlgorithmDefaults {
   static constexpr BarrierScope kScope = BarrierScope::kNone;
 

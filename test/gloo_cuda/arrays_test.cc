@@ -129,9 +129,8 @@ TEST_P(Promises, FillOnlyAnArraysElementsWithNanOnFailure) {
     const Array data = r.put(std::vector<float>(8, 1));
     const auto array =
         ArrayDescriptor::of(static_cast<float*>(data.view.data()), {{r.rank == 0 ? 4U : 3U, 8}});
-    const auto call = [&] { r.gpu.allreduceArray(array, r.stream); };
     try {
-      r.usesNccl() ? r.rig.capture(r.stream, call)(r.stream) : call();
+      r.gpu.allreduceArray(array, r.stream);
     } catch (const Error&) {
       return;  // the group failed before the call was enqueued
     }

@@ -57,8 +57,7 @@ class Trial {
     if (!isEnqueued_) return false;
     const std::vector<float> result = r_.get<float>(output_);
     const bool hasFailed = r_.get<std::uint64_t>(flag_)[0] != 0;
-    EXPECT_TRUE(hasFailed ? r_.usesNccl() ||
-                                std::ranges::all_of(result, [](float x) { return std::isnan(x); })
+    EXPECT_TRUE(hasFailed ? std::ranges::all_of(result, [](float x) { return std::isnan(x); })
                           : areEqual(result, expected()))
         << detail::nameOf(collective_) << " of " << part_ << (hasFailed ? " failed" : " succeeded");
     return hasFailed;

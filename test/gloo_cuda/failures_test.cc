@@ -107,8 +107,7 @@ std::string failedAllreduce(Rank& r, CudaCommunicator& gpu, std::size_t count,
     r.rig.synchronize(r.stream);
     expectPromptRelease(r, due);
     const std::vector<float> result = r.get<float>(data);
-    EXPECT_TRUE(r.usesNccl() ||
-                std::ranges::all_of(result, [](float value) { return std::isnan(value); }));
+    EXPECT_TRUE(std::ranges::all_of(result, [](float value) { return std::isnan(value); }));
     EXPECT_NE(r.get<std::uint64_t>(std::span(gpu.failureFlag(), 1))[0], 0U);
     gpu.check();
   });
@@ -245,9 +244,7 @@ TEST_P(Promises, LeaveARanksOwnPartAloneWhenAGatherInPlaceFails) {
     gpu.allgather(data, r.stream);
     std::vector<int> want(before.size());
     std::copy_n(before.begin(), count, want.begin());
-    std::vector<int> after = r.get<int>(data);
-    if (r.usesNccl()) std::fill(after.begin() + static_cast<std::ptrdiff_t>(count), after.end(), 0);
-    EXPECT_TRUE(after == want);
+    EXPECT_TRUE(r.get<int>(data) == want);
     EXPECT_THROW(gpu.check(), TimeoutError);
   });
 }
@@ -409,8 +406,7 @@ TEST_P(CudaKills, LetTheOthersGoOn) {
       while (std::chrono::steady_clock::now() < due + 5s) {
         r.gpu.allreduce(input, output, r.stream);
         if (const std::vector<float> result = r.get<float>(output); result != sums) {
-          EXPECT_TRUE(r.usesNccl() ||
-                      std::ranges::all_of(result, [](float value) { return std::isnan(value); }));
+          EXPECT_TRUE(std::ranges::all_of(result, [](float value) { return std::isnan(value); }));
           r.gpu.check();
           FAIL() << "wrong sums, and no error";
         }

@@ -18,8 +18,10 @@ namespace {
 using namespace std::chrono_literals;
 using detail::gpu::group::CudaGroup;
 using testing::AllOf;
+using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::IsNan;
 
 class Nccl : public testing::Test {
  protected:
@@ -44,7 +46,7 @@ class Nccl : public testing::Test {
   SimulatedNccl& nccl = SimulatedNccl::get();
 };
 
-TEST_F(Nccl, TakesOneGroupForACallAndNoKernelOfWigwags) {
+TEST_F(Nccl, TakesOneGroupForACallAndInAFailureDomainNoKernelOfWigwags) {
   runOn(ranks(3), [&](Rank& r) {
     const Array in = r.put(patternOf<float>(r.rank, 300'000));
     const Array out = r.put(vectorOf<float>(300'000));
@@ -66,7 +68,8 @@ TEST_F(Nccl, TakesOneGroupForACallAndNoKernelOfWigwags) {
       r.world.barrier();
       EXPECT_THAT(before, ElementsAre(nccl.groups - 3, nccl.calls - 3 * calls, simulatedKernels));
     };
-    CudaCommunicator& gpu = r.gpu;
+    const CudaFailureDomain domain;
+    CudaCommunicator gpu = r.rig.join(r.world, &domain);
     expectCalls(1, [&] { gpu.allreduce(in, out, r.stream, ReduceOp::kAverage); });
     expectCalls(1, [&] { gpu.allreduce(in, out, r.stream, Reduction::premultipliedSum(0.3)); });
     expectCalls(1, [&] { gpu.reduce(in, out, 1, r.stream); });
@@ -179,10 +182,10 @@ TEST_F(Nccl, NamesARankThatExitsBeforeItsGpuHasFinished) {
     waitUntil([&] { return detail::gpu::loadWord(progress.verified) >= 1; });
     r.world.barrier();
     if (r.rank == 1) group.health().onExit();
-    waitUntil([&] { return group.workspace().error() != detail::gpu::protocol::kNoError; });
+    waitUntil([&] { return detail::gpu::loadWord(group.workspace().control().stop) != 0; });
     r.world.barrier();
     block.reset();
-    r.rig.synchronize(r.stream);
+    EXPECT_THAT(r.get<float>(data), Each(IsNan()));
     EXPECT_THAT(errorOf<PeerError>([&] { r.gpu.check(); }),
                 testing::ContainsRegex("allreduce #1 .* rank 1 \\(.*\\) exited before its GPU"));
   });
@@ -257,6 +260,7 @@ TEST_P(Promises, NameTheRankWhoseGpuIsLateForNccl) {
 
     // The others' kernels have been aborted, and may have left it rubbish that looks like data.
     block.reset();
+    EXPECT_THAT(r.get<float>(data), Each(IsNan()));
     EXPECT_NE(r.get<std::uint64_t>(std::span(r.gpu.failureFlag(), 1))[0], 0U);
     EXPECT_THAT(errorOf<TimeoutError>([&] { r.gpu.check(); }),
                 testing::ContainsRegex(

@@ -105,7 +105,6 @@ struct Rank {
 
   bool isHost() const { return setting.hasHostRank && rank == size - 1; }
 
-  // Then no kernel follows a call outside a graph, and so none poisons its output if it fails.
   bool usesNccl() const;
 
   // `skew` bytes past an aligned address.
