@@ -7,28 +7,31 @@ namespace wigwag::detail::fault {
 
 BlockedCallers::Entry::Entry(BlockedCallers& list, const Wait& wait) : list_(list), wait_(wait) {
   const MutexLock lock(list_.mutex_);
-  next_ = std::exchange(list_.first_, this);
+  link_ = &list_.first_;
+  next_ = std::exchange(*link_, this);
+  if (next_ != nullptr) next_->link_ = &next_;
 }
 
 BlockedCallers::Entry::~Entry() {
   const MutexLock lock(list_.mutex_);
-  const Entry** link = &list_.first_;
-  while (*link != this) link = &(*link)->next_;
-  *link = next_;
+  *link_ = next_;
+  if (next_ != nullptr) next_->link_ = link_;
+  if (list_.first_ == nullptr) list_.movedAt_.clear();
 }
 
 void BlockedCallers::notePayloadMoved(int peer, Clock::time_point time) {
   const MutexLock lock(mutex_);
-  for (const Entry* entry = first_; entry != nullptr; entry = entry->next_) {
-    if (entry->wait_.peer == peer) entry->wait_.movedAt = std::max(entry->wait_.movedAt, time);
-  }
+  if (first_ != nullptr) movedAt_[peer] = time;
 }
 
 std::vector<BlockedCallers::Wait> BlockedCallers::all() const {
   std::vector<Wait> waits;
   const MutexLock lock(mutex_);
-  for (const Entry* entry = first_; entry != nullptr; entry = entry->next_)
-    waits.push_back(entry->wait_);
+  for (const Entry* entry = first_; entry != nullptr; entry = entry->next_) {
+    Wait& wait = waits.emplace_back(entry->wait_);
+    const auto moved = wait.peer ? movedAt_.find(*wait.peer) : movedAt_.end();
+    if (moved != movedAt_.end()) wait.movedAt = std::max(wait.movedAt, moved->second);
+  }
   return waits;
 }
 

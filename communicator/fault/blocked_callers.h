@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -10,7 +11,8 @@
 
 namespace wigwag::detail::fault {
 
-// The threads that are asleep in a wait for one of a group's calls. Thread-safe.
+// The threads that are asleep in a wait for one of a group's calls, and the receives that a program
+// waits for in some other way. Thread-safe.
 class BlockedCallers {
  public:
   struct Wait {
@@ -33,8 +35,9 @@ class BlockedCallers {
     friend class BlockedCallers;
 
     BlockedCallers& list_;
-    mutable Wait wait_;
+    const Wait wait_;
     mutable const Entry* next_ = nullptr;
+    mutable const Entry** link_ = nullptr;  // what points to this one
   };
 
   void notePayloadMoved(int peer, Clock::time_point time);
@@ -45,6 +48,7 @@ class BlockedCallers {
  private:
   mutable Mutex mutex_;  // no other lock is taken under it
   const Entry* first_ WIGWAG_GUARDED_BY(mutex_) = nullptr;
+  std::map<int, Clock::time_point> movedAt_ WIGWAG_GUARDED_BY(mutex_);  // by peer, while any waits
 };
 
 }  // namespace wigwag::detail::fault

@@ -44,6 +44,7 @@ void Completion::finish() noexcept {
     callbacks.clear();
     lock.lock();
   }
+  asAwaited_.reset();
   // Release: pairs with the acquire in isDone, after which the caller reads its buffers.
   isDone_.store(true, std::memory_order_release);
   for (const Wait* wait = waits_; wait != nullptr; wait = wait->next) {
@@ -113,6 +114,7 @@ void Completion::setTimeout(std::chrono::milliseconds timeout) {
   {
     const MutexLock lock(mutex_);
     ownLimit_ = limit;
+    if (owner && !isDone() && !asAwaited_) asAwaited_ = owner->listIfReceive(*this);
   }
   markNeeded();
   if (!owner) return;

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "communicator/fault/blocked_callers.h"
 #include "communicator/fault/failure.h"
 #include "communicator/progress/progress.h"
 #include "core/mutex.h"
@@ -95,6 +96,8 @@ class Completion {
   ConditionVariable done_;
   std::vector<Callback> callbacks_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<StallLimit> ownLimit_ WIGWAG_GUARDED_BY(mutex_);
+  // For a receive with a timeout of its own, until it is done.
+  std::unique_ptr<fault::BlockedCallers::Entry> asAwaited_ WIGWAG_GUARDED_BY(mutex_);
   std::function<void()> whenNeeded_ WIGWAG_GUARDED_BY(mutex_);
   Wait* waits_ WIGWAG_GUARDED_BY(mutex_) = nullptr;  // oldest first
 };

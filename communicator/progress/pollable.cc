@@ -77,6 +77,13 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
     health_->activity().addMessageWait(described.peer, Clock::now() - wait.since);
 }
 
+std::unique_ptr<fault::BlockedCallers::Entry> Pollable::listIfReceive(
+    const Completion& call) const {
+  const fault::BlockedCallers::Wait wait = describeWait(call);
+  if (wait.message != status::MessageWait::Kind::kReceive) return nullptr;
+  return std::make_unique<fault::BlockedCallers::Entry>(health_->blockedCallers(), wait);
+}
+
 void Pollable::driveUntil(const Completion& call, Deadline deadline) {
   ++drivingCallers_;
   Backoff backoff(engine_->oversubscription());

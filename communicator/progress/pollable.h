@@ -39,6 +39,10 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   // once the call is done.
   void await(Completion& call, Deadline deadline, bool drivesFirst = true);
 
+  // A program that gives a receive a timeout waits for it, though perhaps only with a GPU's stream.
+  // The result lists that wait. It is null for other calls: nothing need wait for a send.
+  std::unique_ptr<fault::BlockedCallers::Entry> listIfReceive(const Completion& call) const;
+
   // Ends `call` with an error if that does no harm to other ranks.
   virtual void withdraw(const Completion& /*call*/) {}
   // Withdraws what it can, and waits for the other calls and for their callbacks.

@@ -89,12 +89,14 @@ void addGroup(RankReport& rank, fault::GroupHealth& group, Clock::time_point lat
   }
   report.numbers.isBlocked =
       report.numbers.isForGpu || group.blockedCallers().longerThan({}).isInCollective;
+  Clock::time_point oldest = now;
   for (const fault::BlockedCallers::Wait& wait : messageWaitsIn(group, latestBegin)) {
-    rank.numbers.inCalls += secondsOf(now - std::max(wait.begin, RecentSum::windowStart(now)));
+    oldest = std::min(oldest, wait.begin);
     if (report.messageWaits.size() < kMostWaits)
       report.messageWaits.push_back(
           {*wait.message, wait.peer.value_or(-1), secondsOf(now - wait.movedAt)});
   }
+  rank.numbers.inCalls += secondsOf(now - std::max(oldest, RecentSum::windowStart(now)));
 }
 
 // It counts as stalled in a call of its set-up.

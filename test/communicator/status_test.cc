@@ -100,6 +100,24 @@ TEST_P(Status, NamesMessagesThatWaitForEachOtherAsADeadlock) {
   });
 }
 
+TEST_P(Status, ShowsAReceiveThatHasATimeoutThoughNoThreadWaitsForIt) {
+  runRanks(2, GetParam(), [](Communicator& world) {
+    std::array value{world.rank()};
+    const auto waits = [&] { return healthOf(world).blockedCallers().all().size(); };
+    if (world.rank() == 1) {
+      EXPECT_THAT(statusWith(world, "in a receive").culprits(), ElementsAre(1));
+      return world.send(std::span(value), 0);
+    }
+    const Request request = world.receiveAsync(std::span(value), 1);
+    EXPECT_EQ(waits(), 0U);
+    request.setTimeout(60s);
+    request.setTimeout(60s);
+    EXPECT_LE(waits(), 1U);
+    waitUntil([&] { return request.isDone(); });
+    EXPECT_EQ(waits(), 0U);
+  });
+}
+
 TEST(StatusOfAJob, ReachesRanksThatShareNoGroupWithTheAskerAndNamesTheDead) {
   const Shared<std::atomic<int>> stage;
   RankProcesses ranks(4, Placement::kTcp, [&](Communicator& world) {

@@ -104,6 +104,15 @@ def wait_until(is_met: Callable[[], object]) -> None:
         time.sleep(0.001)
 
 
+def wait_in_way(how: str, work: Any) -> None:
+    {
+        "work": work.wait,
+        "future": lambda: work.get_future().wait(),
+        "chain": lambda: work.get_future().then(lambda done: done.value()).wait(),
+        "all": lambda: torch.futures.wait_all([work.get_future()]),
+    }[how]()
+
+
 def count_held() -> tuple[int, int]:
     """This process's descriptors and threads."""
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))

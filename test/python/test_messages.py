@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, same, wait_until
+from ranks import Rank, same, wait_in_way, wait_until
 
 
 @pytest.mark.parametrize("count", [0, 5, 3_000_001])
@@ -128,14 +128,8 @@ def test_any_wait_for_a_receive_times_out(me: Rank, how: str) -> None:
     group.set_timeout(timedelta(seconds=0.2))
     if me.rank == 0:
         work = dist.irecv(data, 1, group)
-        waits = {
-            "work": work.wait,
-            "future": lambda: work.get_future().wait(),
-            "chain": lambda: work.get_future().then(lambda done: done.value()).wait(),
-            "all": lambda: torch.futures.wait_all([work.get_future()]),
-        }
         with pytest.raises(RuntimeError, match=r"rank 1 .* has not sent"):
-            waits[how]()
+            wait_in_way(how, work)
             data.tolist()
     me.barrier()
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import wigwag
 from programs import launch, outcomes
 from prometheus_client.parser import text_string_to_metric_families
-from ranks import Rank, same, wait_until
+from ranks import Rank, same, wait_in_way, wait_until
 from stalled_job import NAME, TOOL, run_tool, stalled_job
 
 
@@ -125,9 +125,9 @@ def test_a_torch_rank_sees_all_groups_with_global_ranks(me: Rank) -> None:
         dist.destroy_process_group(pair)
 
 
-@pytest.mark.jobs("cpu2")
-@pytest.mark.parametrize("has_callback", [False, True])
-def test_a_wait_for_the_future_of_a_message_is_shown(me: Rank, has_callback: bool) -> None:
+@pytest.mark.jobs("cpu2", "cuda2")
+@pytest.mark.parametrize("how", ["work", "future", "chain", "all"])
+def test_any_wait_for_a_receive_is_shown(me: Rank, how: str) -> None:
     def is_awaited() -> bool:
         groups = json.loads(wigwag.status().json())["groups"]
         waits = [wait for group in groups for wait in group["waits"]]
@@ -135,8 +135,7 @@ def test_a_wait_for_the_future_of_a_message_is_shown(me: Rank, has_callback: boo
 
     data = me.mine(5)
     if me.rank == 0:
-        future = dist.irecv(data, 1).get_future()
-        (future.then(lambda _: None) if has_callback else future).wait()
+        wait_in_way(how, dist.irecv(data, 1))
     else:
         wait_until(is_awaited)
         dist.send(data, 0)
