@@ -1,9 +1,11 @@
 #include <fmt/core.h>
 #include <wigwag/cuda/flags.h>
+#include <wigwag/cuda/runtime.h>
 #include <wigwag/error.h>
 
 #include "core/clock.h"
 #include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/runtime/driver.h"
 #include "gloo_cuda/runtime/launch.h"
 #include "gloo_cuda/runtime/platform.h"
 
@@ -58,6 +60,21 @@ void waitFlag(const std::uint64_t* flag, CudaSequence value, cudaStream_t stream
               const CudaWaitLimits& limits) {
   enqueueWait({.flag = onDevice(flag, "flag"), .sequence = onDevice(value.address, "sequence")},
               stream, limits);
+}
+
+void streamWriteFlag(std::uint64_t* flag, std::uint64_t value, cudaStream_t stream) {
+  const CudaDeviceGuard withContext(runtime::currentDevice());
+  const auto address = reinterpret_cast<CUdeviceptr>(onDevice(flag, "flag"));
+  runtime::require(WIGWAG_DRIVER(cuStreamWriteValue64)(stream, address, value, 0),
+                   "make a stream write a flag");
+}
+
+void streamWaitFlag(const std::uint64_t* flag, std::uint64_t value, cudaStream_t stream) {
+  const CudaDeviceGuard withContext(runtime::currentDevice());
+  const auto address = reinterpret_cast<CUdeviceptr>(onDevice(flag, "flag"));
+  runtime::require(
+      WIGWAG_DRIVER(cuStreamWaitValue64)(stream, address, value, CU_STREAM_WAIT_VALUE_GEQ),
+      "make a stream wait for a flag");
 }
 
 void advanceSequence(CudaSequence sequence, cudaStream_t stream) {

@@ -127,6 +127,24 @@ TEST_F(GpuRuntime, AWaitEndsOnAbortAndAtItsDeadline) {
   EXPECT_THAT(std::span(flags, 5), testing::ElementsAre(0, 1, 0, 1, 1));
 }
 
+TEST_F(GpuRuntime, AStreamWritesAndAwaitsFlagsItselfAlsoForAThreadThatIsNewToCuda) {
+  const CudaPinnedBuffer pinned(3 * sizeof(std::uint64_t));
+  auto* const flags = static_cast<std::uint64_t*>(pinned.data());
+  std::jthread([&] {
+    streamWriteFlag(&flags[0], 7, nullptr);
+    streamWaitFlag(&flags[1], 2, nullptr);
+    streamWriteFlag(&flags[2], 9, nullptr);
+  }).join();
+  waitUntil([&] { return std::atomic_ref(flags[0]).load() == 7; });
+  std::atomic_ref(flags[1]).store(1);
+  EXPECT_EQ(cudaStreamQuery(nullptr), cudaErrorNotReady);
+  std::atomic_ref(flags[1]).store(3);
+  EXPECT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
+  EXPECT_EQ(flags[2], 9U);
+  std::uint64_t unpinned = 0;
+  EXPECT_THROW(streamWaitFlag(&unpinned, 0, nullptr), ArgumentError);
+}
+
 // Had the thread been given back a device, that would be GPU 0, with a new context.
 TEST_F(GpuRuntime, AThreadThatHadNoDeviceIsLeftWithNone) {
   const auto context = [] {

@@ -10,8 +10,8 @@ namespace wigwag {
 
 // A stream and a host thread signal each other through 64-bit flags that only grow, each with one
 // writer. A flag lies in pinned memory, or in device memory if only streams use it; the host reads
-// and writes it through `std::atomic_ref`. These calls enqueue a kernel on the current device and
-// return at once, and all can be captured in a graph.
+// and writes it through `std::atomic_ref`. These calls only enqueue, on the current device, and
+// all can be captured in a graph.
 //
 // The thread that is to release a wait must not call CUDA first: the call may block behind the
 // wait.
@@ -41,6 +41,11 @@ WIGWAG_API void waitFlag(const std::uint64_t* flag, std::uint64_t value, cudaStr
                          const CudaWaitLimits& limits = {});
 WIGWAG_API void waitFlag(const std::uint64_t* flag, CudaSequence value, cudaStream_t stream,
                          const CudaWaitLimits& limits = {});
+
+/// Like those two, but the stream itself writes or waits, with no kernel. So a process needs no
+/// turn on a GPU that it shares. The wait has no limit, and holds up the stream's hardware queue.
+WIGWAG_API void streamWriteFlag(std::uint64_t* flag, std::uint64_t value, cudaStream_t stream);
+WIGWAG_API void streamWaitFlag(const std::uint64_t* flag, std::uint64_t value, cudaStream_t stream);
 
 /// Adds one to `sequence`.
 WIGWAG_API void advanceSequence(CudaSequence sequence, cudaStream_t stream);

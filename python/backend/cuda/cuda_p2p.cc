@@ -61,7 +61,7 @@ struct CudaP2p::PinnedMessage {
 
   at::Tensor bytes() const { return block.slice(0, kFlagBytes); }
 
-  // Release and acquire: these pair with the stream's waitFlag and writeFlag.
+  // Release and acquire: these pair with the stream's wait and write.
   void raiseFlag() const { std::atomic_ref(*flag).store(1, std::memory_order_release); }
   bool isRaised() const { return std::atomic_ref(*flag).load(std::memory_order_acquire) != 0; }
 
@@ -200,6 +200,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   CudaWork& copy(const std::function<c10::Stream()>& chooseStream) {
     const MutexLock lock(copyMutex_);
     if (copy_) return *copy_;
+    const c10::Stream callers = currentStream(device_);
     const c10::Stream stream = chooseStream();
     const c10::StreamGuard onStream(stream);
     WIGWAG_REQUIRE(!isCapturing(stream), "a receive from before a capture cannot end inside it");
@@ -207,9 +208,12 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
     keepFor(stream, operation_.staging);
     const at::AutoDispatchBelowADInplaceOrView noAutograd;
     payload_.copyFrom(pinned_->bytes(), [&] {
-      if (!pinned_->isRaised())
-        waitFlag(deviceView(pinned_->flag), 1, handleOf(stream),
-                 {.timeout = timing::kTorchStreamReceiveTimeout});
+      if (pinned_->isRaised()) return;
+      // A kernel that waits uses up this process's turn on a shared GPU. But beside the program's
+      // stream it must be one, since a stream's own wait could hold up what the peer waits for.
+      const std::uint64_t* const flag = deviceView(pinned_->flag);
+      if (stream == callers) return streamWaitFlag(flag, 1, handleOf(stream));
+      waitFlag(flag, 1, handleOf(stream), {.timeout = timing::kTorchStreamReceiveTimeout});
     });
     operation_.staging.writeBack();
     copy_ = c10::make_intrusive<CudaWork>(rank_, operation_, stream);
@@ -259,7 +263,7 @@ WorkPtr CudaP2p::send(const TorchOp& operation) {
   const auto pinned = std::make_shared<PinnedMessage>(op, payload.shape(), operation.recorded);
   pinned->joinEpoch({inFlight_.take()});
   payload.copyTo(pinned->bytes());
-  writeFlag(deviceView(pinned->flag), 1, handleOf(stream));
+  streamWriteFlag(deviceView(pinned->flag), 1, handleOf(stream));
   {
     const MutexLock lock(mutex_);
     unposted_.push_back(pinned);
