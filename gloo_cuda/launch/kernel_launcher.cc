@@ -149,6 +149,11 @@ void KernelLauncher::runRegardless(const KernelPlan& plan) {
   submit(launch);
 }
 
+void KernelLauncher::runEarly(const KernelPlan& plan) {
+  KernelLaunch launch{.plan = plan, .mayStartEarly = true, .at = workspace_.onDevice()};
+  submit(launch);
+}
+
 void KernelLauncher::submit(KernelLaunch& launch) {
   launch.plan.serial = ++serials_;
   if (state_.capture == 0) launch.plan.ticket = tickets_ + 1;
@@ -168,7 +173,7 @@ void KernelLauncher::submit(KernelLaunch& launch) {
 // edge that CUDA's older functions cannot list.
 void KernelLauncher::runSpinning(KernelLaunch& launch) {
   const KernelPlan& plan = launch.plan;
-  launch.mayStartEarly = plan.barriers > 0 && state_.capture == 0;
+  launch.mayStartEarly = (launch.mayStartEarly || plan.barriers > 0) && state_.capture == 0;
   const protocol::PhaseShape first = shapeOf(launch);
   const bool isWide = first.isLight && first.bytes >= kLeastWideCall;
   if (!isWide && !plan.hasReduceTasks()) {

@@ -44,6 +44,9 @@ class KernelLauncher {
   // For a step of a call that peers may have been told has begun. No failure elsewhere in the
   // domain makes it leave its work undone.
   void runRegardless(const KernelPlan& plan);
+  // For a plan of one block behind another library's kernel. Where the GPU can start it early, it
+  // does not hold up the stream's hardware queue until that kernel has ended.
+  void runEarly(const KernelPlan& plan);
   // Not in a capture. The second also gives the call a ticket.
   void runOnWords(std::initializer_list<devices::WordOperation> operations);
   void runOnWordsAndEnd(devices::WordOperation first, devices::WordOperation second);

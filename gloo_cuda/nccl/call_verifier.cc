@@ -168,7 +168,7 @@ void CallVerifier::failIfHeld() {
   health_.abort(group::cameAfterFailure(name));
 }
 
-// What a failing kernel does. A call that the host posts in a failure domain has none.
+// What a failing kernel does. A call that the host posts in a failure domain may have none.
 void CallVerifier::failOnHost(const Run& run) {
   if (domain_ == nullptr || !run.isPostedByHost) return;
   if (failedCall_.empty()) failedCall_ = describe(run, health_.history());

@@ -79,16 +79,17 @@ void NcclPath::run(const std::shared_ptr<PostedCall>& call, const Work& work,
     endWithKernels(forEachOutput);
   } else if (const Word number = verifier_.post(call); number == 0) {
     endWithKernels(forEachOutput);
-  } else if (at.domain == nullptr) {
-    launcher_.runOnWords({{kWrite, &progress.begun, number}});
-    error = launch(*call, work);
-    endWithKernels(forEachOutput);
   } else {
-    launcher_.runOnWords(
-        {{kAwaitEqual, &at.domain->holdOf(call->epoch), 0}, {kWrite, &progress.begun, number}});
+    const devices::WordOperation begin{kWrite, &progress.begun, number};
+    at.domain != nullptr
+        ? launcher_.runOnWords({{kAwaitEqual, &at.domain->holdOf(call->epoch), 0}, begin})
+        : launcher_.runOnWords({begin});
     error = launch(*call, work);
-    launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
-                               {kWrite, &progress.ended, number});
+    // A stream's own wait holds up its hardware queue until NCCL's kernel has ended.
+    at.domain != nullptr&& device_.info().queues > 1
+        ? launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
+                                     {kWrite, &progress.ended, number})
+        : endWithKernels(forEachOutput);
   }
   if (error) std::rethrow_exception(error);
 }
@@ -103,7 +104,7 @@ void NcclPath::endWithKernels(const ForEachOutput& forEachOutput) {
     closing.partBytes = closing.slices = closing.barriers = 0;
     closing.custom = nullptr;
     launcher_.setTable(layout);
-    launcher_.run(closing);
+    launcher_.runEarly(closing);
   });
 }
 

@@ -11,9 +11,9 @@
 // also writes which call has begun, and which has ended.
 //
 // A kernel does that wait (protocol/nccl_boundary.h), and poisons the output if the call fails. In
-// a failure domain the stream itself waits, with no kernel. There the host fails the call and its
-// epoch before it lets the stream go, so the program knows of the failure before it sees the
-// output.
+// a failure domain the stream itself waits, unless the process has one hardware queue. There the
+// host fails the call and its epoch before it lets the stream go, so the program knows of the
+// failure before it sees the output.
 //
 // NCCL is aborted only once all ranks have failed their unfinished calls (NcclWatch).
 //

@@ -43,7 +43,7 @@ struct TwoGroups {
 };
 
 bool onlyEnqueues(const Setting& setting) {
-  return setting.size > 1 && !setting.isSerialised && !setting.hasHostRank;
+  return setting.size > 1 && (!setting.isSerialised || setting.hasOwnGpus) && !setting.hasHostRank;
 }
 
 TEST(FailureDomains, KeepOnlyTheErrorsThatCanStillBeAskedFor) {

@@ -290,17 +290,29 @@ TEST_P(Promises, EndALaunchThatWaitsInsideNccl) {
   });
 }
 
-TEST_P(Promises, ShowBothCountsOfAnAlltoallvOnNccl) {
+// Rank 1 comes only once rank 0's kernel on another stream has run.
+TEST_P(CudaPromises, LetOtherStreamsRunWhileNcclWaitsForAPeer) {
   runOnNccl(GetParam(), [](Rank& r) {
-    const std::vector<std::size_t> sent(r.size, 2);
-    std::vector<std::size_t> expected = sent;
-    if (r.rank == 1) expected[0] = 3;
-    const Array input = r.put(std::vector<float>(2 * r.size));
-    const Array output = r.put(std::vector<float>(2 * r.size + (r.rank == 1 ? 1 : 0)));
-    r.gpu.alltoallv(input, sent, output, expected, r.stream);
-    r.rig.synchronize(r.stream);
-    EXPECT_THAT(errorOf<MismatchError>([&] { r.gpu.check(); }),
-                AllOf(HasSubstr("sends 2 elements"), HasSubstr("expects 3")));
+    const CudaFailureDomain domain;
+    if (CudaPlatform::get().attribute(0, cudaDevAttrComputeCapabilityMajor) < 9)
+      GTEST_SKIP() << "needs kernels that start early";
+    const cudaStream_t other = r.rig.newStream();
+    const Array one = r.put(std::vector{1});
+    for (const bool isInDomain : {true, false}) {
+      CudaCommunicator gpu = r.rig.join(r.world, isInDomain ? &domain : nullptr);
+      gpu.setTimeout(5s);
+      EXPECT_TRUE(r.sumsCorrectly(gpu));
+      const Array data = r.put(patternOf<float>(r.rank, 1001));
+      const Array copy = r.put(std::vector{0});
+      if (r.rank == 0) {
+        gpu.allreduce(data, r.stream);
+        r.rig.copyLater(copy.view.data(), one.view.data(), sizeof(int), 0ms, other);
+        r.rig.synchronize(other);
+      }
+      r.world.barrier();
+      EXPECT_NO_THROW(if (r.rank != 0) gpu.allreduce(data, r.stream));
+      EXPECT_TRUE(areEqual(r.get<float>(data), sumOfPatterns<float>(r.size, 1001)));
+    }
   });
 }
 

@@ -118,7 +118,7 @@ class SimulatedMachine {
   }
 
   std::shared_ptr<Queue> queueForStream() {
-    return setting.isSerialised ? onlyQueue_ : std::make_shared<Queue>();
+    return setting.isSerialised && !setting.isProcesses ? onlyQueue_ : std::make_shared<Queue>();
   }
 
   const Setting& setting;
