@@ -105,7 +105,7 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
                      const api::DeviceArray* array = nullptr);
   void attachToGraph(devices::Stream stream, std::uint64_t capture);
   void runCollectives(std::span<const nccl::PlannedCall> calls);
-  void runAsMessages(const call::Call& call);
+  void runAlltoallv(const call::Call& call, const KernelPlan& plan);
   void publishSignature(const call::Call& call);
 
   // A group of their own gives the GPU's calls an order apart from the host's.

@@ -107,7 +107,8 @@ void CudaGroup::runCollectives(std::span<const nccl::PlannedCall> calls) {
     publishSignature(*call);
     launcher_->setTable(layout);
     if (plan.isUneven) launcher_->setBounds(call->counts, call->elementSize);
-    traitsOf(call->signature.collective).hasOwnCounts ? runAsMessages(*call) : launcher_->run(plan);
+    traitsOf(call->signature.collective).hasOwnCounts ? runAlltoallv(*call, plan)
+                                                      : launcher_->run(plan);
   }
 }
 
@@ -145,26 +146,35 @@ void CudaGroup::run(std::span<const CollectiveOp> ops, devices::Stream stream) {
   });
 }
 
-// No rank knows the others' counts, so each pair settles its own, as messages. The barrier after
-// them keeps any rank from succeeding if one pair disagrees.
-void CudaGroup::runAsMessages(const call::Call& call) {
+// What `plan` does not move goes as messages. On the proxy path that is everything, and `plan` is a
+// barrier. The one after the messages keeps any rank from succeeding if one pair disagrees.
+void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan) {
+  std::vector<Word> from;
+  std::vector<Word> to;
+  launch::boundsOf(call.counts, call.elementSize, from);
+  launch::boundsOf(call.outputCounts, call.elementSize, to);
+  const bool usesProxy = choice_.usesProxy();
+  const std::size_t moved = usesProxy ? 0 : plan.sliceBytes;
   std::vector<CudaSend> sends;
   std::vector<CudaReceive> receives;
-  const std::byte* input = call.input;
-  std::byte* output = call.output;
   for (int peer = 0; peer < size(); ++peer) {
-    sends.push_back({std::span(input, call.counts[peer] * call.elementSize), peer});
-    receives.push_back({std::span(output, call.outputCounts[peer] * call.elementSize), peer});
-    input += sends.back().data.bytes();
-    output += receives.back().data.bytes();
+    if (usesProxy || from[peer] + moved < from[peer + 1])
+      sends.push_back(
+          {std::span(call.input + from[peer] + moved, call.input + from[peer + 1]), peer});
+    if (usesProxy || to[peer] + moved < to[peer + 1])
+      receives.push_back(
+          {std::span(call.output + to[peer] + moved, call.output + to[peer + 1]), peer});
   }
-  const KernelPlan barrier = planner_->barrierFor(call);
-  KernelPlan opening = barrier;
-  opening.isCounted = false;
+  from.insert(from.end(), to.begin(), to.end());
+  if (!usesProxy) launcher_->setTable(from);
+  KernelPlan opening = plan;
+  opening.isCounted = !usesProxy;
   launcher_->run(opening);
-  for (const KernelPlan& plan : planMessages(*planner_, rank(), size(), sends, receives))
-    launcher_->run(plan);
-  launcher_->run(barrier);
+  if (sends.empty() && receives.empty()) return;
+  for (const KernelPlan& message : planMessages(*planner_, rank(), size(), sends, receives))
+    launcher_->run(message);
+  // After a failure, either of these poisons the whole output.
+  launcher_->run(usesProxy ? plan : launch::Planner::local(plan, nullptr, plan.output, 0));
 }
 
 void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,

@@ -52,6 +52,8 @@ std::optional<fault::Failure> diagnoseMismatch(const fault::GroupHealth& health,
                                                Clock::time_point reportedAt) {
   const setup::Roster& roster = health.roster();
   const DeviceReport& own = workspace.control().report;
+  if (const auto [sender, receiver, sent, expected] = own.counts; sent != expected)
+    return messagesDiffer(roster, sender, {sent}, receiver, {expected});
   if (own.plan.isMessage() && !workspace.usesProxy()) {
     if (auto failure = diagnoseMessage(roster, workspace)) return failure;
   }

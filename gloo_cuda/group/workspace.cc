@@ -6,6 +6,7 @@
 #include "communicator/group.h"
 #include "core/wire.h"
 #include "gloo_cuda/group/exchange.h"
+#include "gloo_cuda/protocol/alltoallv.h"
 #include "gloo_cuda/runtime/reclaimer.h"
 
 namespace wigwag::detail::gpu::group {
@@ -23,8 +24,9 @@ devices::Memory ownerOf(os::SharedMemory pages) {
 }
 
 std::size_t tableBytes(int size) {
-  return std::max((std::max(size, protocol::kMaxSources) + 1) * sizeof(Word),
-                  sizeof(protocol::StridedLayout));
+  return std::max({(size + 1) * sizeof(Word),
+                   protocol::AlltoallvAlgorithm::tableBytes(protocol::kMaxPeers),
+                   sizeof(protocol::StridedLayout)});
 }
 
 std::size_t controlBytes(int peers) {

@@ -50,8 +50,13 @@ KernelPlan Planner::describe(const call::Call& call) const {
 
   const std::size_t whole = call.signature.count;
   const std::size_t even = plan.hasParts() ? whole / limits_.ranks : whole;
-  plan.isUneven = call.signature.form == call::Form::kUneven;
+  const bool hasOwnCounts = traitsOf(call.signature.collective).hasOwnCounts;
+  plan.isUneven = call.signature.form == call::Form::kUneven && !hasOwnCounts;
   plan.partBytes = (plan.isUneven ? std::ranges::max(call.counts) : even) * call.elementSize;
+  if (hasOwnCounts && !choice_.usesProxy()) {
+    plan.partBytes = std::max(std::ranges::max(call.counts), std::ranges::max(call.outputCounts)) *
+                     call.elementSize;
+  }
 
   const std::size_t own = plan.isUneven ? call.counts[rank_] : even;
   const std::size_t before = plan.isUneven ? sumOf(call.counts.first(rank_)) : rank_ * even;
@@ -64,7 +69,6 @@ KernelPlan Planner::describe(const call::Call& call) const {
       (plan.inputHasParts ? isOwnPart(call.output, call.input) : call.input == call.output);
   if (call.output == nullptr || isRootsData) return plan;
 
-  const bool hasOwnCounts = traitsOf(call.signature.collective).hasOwnCounts;
   const std::size_t outputs = hasOwnCounts          ? sumOf(call.outputCounts)
                               : plan.outputHasParts ? whole
                                                     : own;
@@ -83,17 +87,11 @@ KernelPlan Planner::collective(const call::Call& call, double contributions) con
   return plan;
 }
 
-KernelPlan Planner::barrierFor(const call::Call& call) const {
-  KernelPlan plan = describe(call);
-  plan.partBytes = 0;
-  plan.isUneven = false;
-  chooseAlgorithm(plan);
-  return plan;
-}
-
 void Planner::chooseAlgorithm(KernelPlan& plan) const {
   if (choice_.usesNccl()) return;
   if (choice_.usesProxy()) return cutFor(KernelAlgorithm::kProxyCollective, plan, limits_);
+  if (traitsOf(plan.signature.collective).hasOwnCounts)
+    return cutFor(KernelAlgorithm::kAlltoallv, plan, limits_);
   if (prefersZeroCopy(plan)) return cutFor(KernelAlgorithm::kZeroCopy, plan, limits_);
   if (prefersTwoShot(plan)) return cutFor(KernelAlgorithm::kTwoShot, plan, limits_);
   cutFor(KernelAlgorithm::kOneShot, plan, limits_);

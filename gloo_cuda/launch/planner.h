@@ -27,12 +27,9 @@ class Planner {
  public:
   Planner(const group::PathChoice& choice, const protocol::Addresses& at);
 
-  // An average divides by `contributions`. On the NCCL path the plan only describes the call, and
-  // elsewhere it cannot be an alltoallv.
+  // An average divides by `contributions`. On the NCCL path the plan only describes the call. For
+  // an alltoallv it moves the first `sliceBytes` of each part, and on the proxy path nothing.
   KernelPlan collective(const call::Call& call, double contributions) const;
-
-  // A barrier at which the ranks compare `call`, for one whose data moves in other plans.
-  KernelPlan barrierFor(const call::Call& call) const;
 
   KernelPlan message(Outgoing out, Incoming in) const;
 

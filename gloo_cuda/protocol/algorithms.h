@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gloo_cuda/protocol/alltoallv.h"
 #include "gloo_cuda/protocol/local.h"
 #include "gloo_cuda/protocol/message.h"
 #include "gloo_cuda/protocol/nccl_boundary.h"
@@ -23,6 +24,8 @@ WIGWAG_PROTOCOL void withAlgorithm(KernelAlgorithm algorithm, Visit visit) {
       return visit(TwoShotAlgorithm{});
     case KernelAlgorithm::kZeroCopy:
       return visit(ZeroCopyAlgorithm{});
+    case KernelAlgorithm::kAlltoallv:
+      return visit(AlltoallvAlgorithm{});
     case KernelAlgorithm::kMessage:
       return visit(MessageAlgorithm{});
     case KernelAlgorithm::kProxyCollective:

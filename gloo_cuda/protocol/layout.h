@@ -67,11 +67,20 @@ enum DeviceError : Word {
   kEpochFailed,  // another call of the failure domain had failed before this one started
 };
 
+// The bytes that two ranks of an alltoallv have for one part.
+struct PairCounts {
+  int sender = 0;
+  int receiver = 0;
+  Word sent = 0;
+  Word expected = 0;
+};
+
 // Why a rank's first failed call did so.
 struct DeviceReport {
-  Word error;   // a DeviceError; written last
-  Word number;  // of the collective, from 1
-  Word peers;   // one bit for each that was missing, or that disagreed
+  Word error;         // a DeviceError; written last
+  Word number;        // of the collective, from 1
+  Word peers;         // one bit for each that was missing, or that disagreed
+  PairCounts counts;  // they differ if that is why
   KernelPlan plan;
 };
 

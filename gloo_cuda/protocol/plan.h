@@ -36,6 +36,7 @@ enum class KernelAlgorithm : std::uint8_t {
   kSwap,
   kTwoShot,
   kZeroCopy,
+  kAlltoallv,
   kMessage,
   kProxyCollective,
   kProxyMessage,

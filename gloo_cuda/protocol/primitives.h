@@ -141,11 +141,12 @@ class Primitives {
 
   // For any one thread. It ends the rank's other waits, and all of its later calls. Only the first
   // error is reported.
-  WIGWAG_PROTOCOL void fail(DeviceError error, Word peers) {
+  WIGWAG_PROTOCOL void fail(DeviceError error, Word peers, const PairCounts& counts = {}) {
     if (block.add(counters.failed, 1) != 0) return;
     DeviceReport& report = at.control().report;
     report.number = block.load(counters.collectives) + 1;
     report.peers = peers;
+    report.counts = counts;
     report.plan = plan;
     // Pairs with the acquire in Workspace::errorOfPeer.
     block.fenceForHost();

@@ -190,6 +190,26 @@ TEST_P(Promises, ShowBothCallsWhenRanksDisagree) {
   });
 }
 
+// The counts are in bytes, or with NCCL in elements.
+TEST_P(Promises, FailAnAlltoallvOnEveryRankIfOnePairDisagrees) {
+  runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
+    const std::vector<std::size_t> sent(r.size, count);
+    std::vector<std::size_t> expected = sent;
+    if (r.rank == 1) ++expected[0];
+    const Array input = r.put(std::vector<float>(count * r.size));
+    const Array output = r.put(std::vector<float>(count * r.size + (r.rank == 1 ? 1 : 0)));
+    const std::size_t unit = r.usesNccl() ? 1 : sizeof(float);
+    EXPECT_THAT(errorOf<MismatchError>([&] {
+                  gpu.alltoallv(input, sent, output, expected, r.stream);
+                  EXPECT_TRUE(std::ranges::all_of(r.get<float>(output),
+                                                  [](float value) { return std::isnan(value); }));
+                  gpu.check();
+                }),
+                AllOf(HasSubstr(fmt::format("sends {} ", count * unit)),
+                      HasSubstr(fmt::format("expects {}", (count + 1) * unit))));
+  });
+}
+
 TEST_P(Promises, ShowBothLengthsWhenAMessageDoesNotFit) {
   runWithFailure(GetParam(), [](Rank& r, CudaCommunicator& gpu, std::size_t count) {
     const Array data = r.put(std::vector<float>(r.rank == 0 ? 99 : count));
