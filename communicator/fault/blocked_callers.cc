@@ -38,7 +38,7 @@ std::vector<BlockedCallers::Wait> BlockedCallers::all() const {
 control::Diagnosis::Waits BlockedCallers::longerThan(Clock::duration time) const {
   control::Diagnosis::Waits waits;
   for (const Wait& wait : all()) {
-    if (Clock::now() - wait.movedAt < time) continue;
+    if (!wait.isBlocked || Clock::now() - wait.movedAt < time) continue;
     waits.isInCollective = waits.isInCollective || !wait.message;
     if (wait.peer) waits.peers.insert(*wait.peer);
   }

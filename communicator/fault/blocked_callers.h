@@ -21,6 +21,7 @@ class BlockedCallers {
     std::optional<int> peer{};
     Clock::time_point begin = Clock::now();
     Clock::time_point movedAt = begin;  // a payload to or from `peer`
+    bool isBlocked = true;              // or else its rank may be doing other work
   };
 
   // Lists one wait for as long as it exists. It allocates nothing, since a wait must not fail.
@@ -43,6 +44,7 @@ class BlockedCallers {
   void notePayloadMoved(int peer, Clock::time_point time);
 
   std::vector<Wait> all() const;
+  // Of those that block a thread.
   control::Diagnosis::Waits longerThan(Clock::duration time) const;
 
  private:

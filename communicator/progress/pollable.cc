@@ -79,8 +79,9 @@ void Pollable::await(Completion& call, Deadline deadline, bool drivesFirst) {
 
 std::unique_ptr<fault::BlockedCallers::Entry> Pollable::listIfReceive(
     const Completion& call) const {
-  const fault::BlockedCallers::Wait wait = describeWait(call);
+  fault::BlockedCallers::Wait wait = describeWait(call);
   if (wait.message != status::MessageWait::Kind::kReceive) return nullptr;
+  wait.isBlocked = false;
   return std::make_unique<fault::BlockedCallers::Entry>(health_->blockedCallers(), wait);
 }
 

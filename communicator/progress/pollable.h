@@ -39,7 +39,7 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   // once the call is done.
   void await(Completion& call, Deadline deadline, bool drivesFirst = true);
 
-  // A program that gives a receive a timeout waits for it, though perhaps only with a GPU's stream.
+  // A program that gives a receive a timeout depends on it, and may wait with a GPU's stream.
   // The result lists that wait. It is null for other calls: nothing need wait for a send.
   std::unique_ptr<fault::BlockedCallers::Entry> listIfReceive(const Completion& call) const;
 

@@ -146,6 +146,7 @@ std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
       wait.call = kMessageCalls.at(static_cast<std::size_t>(message.kind));
       wait.seconds = message.seconds;
       wait.waiters = {member.rank};
+      if (!message.isBlocked) wait.unblocked = wait.waiters;
       wait.takesAnySource = message.peer < 0;
       if (const auto peer = group.members.find(message.peer); peer != group.members.end()) {
         wait.awaited = {peer->second.rank};

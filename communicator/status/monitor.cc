@@ -61,6 +61,12 @@ std::vector<fault::BlockedCallers::Wait> messageWaitsIn(fault::GroupHealth& grou
     return !wait.message ||
            (!group.roster().label.isForGpu() && latestBegin - wait.begin > timing::kShortestStall);
   });
+  // One stands for all that are alike: the oldest of those that block a thread, if any does.
+  const auto kindOf = [](const auto& wait) { return std::pair(wait.message, wait.peer); };
+  std::ranges::sort(waits, {}, [&](const auto& wait) {
+    return std::tuple(kindOf(wait), !wait.isBlocked, wait.begin);
+  });
+  waits.erase(std::ranges::unique(waits, {}, kindOf).begin(), waits.end());
   return waits;
 }
 
@@ -91,10 +97,10 @@ void addGroup(RankReport& rank, fault::GroupHealth& group, Clock::time_point lat
       report.numbers.isForGpu || group.blockedCallers().longerThan({}).isInCollective;
   Clock::time_point oldest = now;
   for (const fault::BlockedCallers::Wait& wait : messageWaitsIn(group, latestBegin)) {
-    oldest = std::min(oldest, wait.begin);
+    if (wait.isBlocked) oldest = std::min(oldest, wait.begin);
     if (report.messageWaits.size() < kMostWaits)
       report.messageWaits.push_back(
-          {*wait.message, wait.peer.value_or(-1), secondsOf(now - wait.movedAt)});
+          {*wait.message, wait.peer.value_or(-1), secondsOf(now - wait.movedAt), wait.isBlocked});
   }
   rank.numbers.inCalls += secondsOf(now - std::max(oldest, RecentSum::windowStart(now)));
 }

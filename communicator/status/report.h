@@ -38,6 +38,7 @@ struct MessageWait {
   Kind kind = Kind::kSend;
   int peer = -1;  // -1 if any of several will do
   double seconds = 0;
+  std::uint64_t isBlocked = 1;  // 0 if no thread is asleep in it
 };
 
 // One rank's side of one group.

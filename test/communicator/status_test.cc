@@ -100,21 +100,25 @@ TEST_P(Status, NamesMessagesThatWaitForEachOtherAsADeadlock) {
   });
 }
 
-TEST_P(Status, ShowsAReceiveThatHasATimeoutThoughNoThreadWaitsForIt) {
+TEST_P(Status, ShowsReceivesThatHaveATimeoutThoughNoThreadWaitsForThem) {
   runRanks(2, GetParam(), [](Communicator& world) {
-    std::array value{world.rank()};
-    const auto waits = [&] { return healthOf(world).blockedCallers().all().size(); };
-    if (world.rank() == 1) {
-      EXPECT_THAT(statusWith(world, "in a receive").culprits(), ElementsAre(1));
-      return world.send(std::span(value), 0);
+    const std::array sent{world.rank()};
+    std::array received{-1};
+    const detail::fault::BlockedCallers& waits = healthOf(world).blockedCallers();
+    const Request request = world.receiveAsync(std::span(received), 1 - world.rank());
+    EXPECT_THAT(waits.all(), IsEmpty());
+    request.setTimeout(60s);
+    request.setTimeout(60s);
+    EXPECT_LE(waits.all().size(), 1U);
+    EXPECT_TRUE(waits.longerThan({}).peers.empty()) << "a timeout's blame stays with this rank";
+    if (world.rank() == 1) waitUntil([&] { return request.isDone(); });
+    if (world.rank() == 0) {
+      EXPECT_THAT(statusWith(world, "may yet end").verdict(),
+                  HasSubstr("waits in a receive of the world for rank 1"));
     }
-    const Request request = world.receiveAsync(std::span(value), 1);
-    EXPECT_EQ(waits(), 0U);
-    request.setTimeout(60s);
-    request.setTimeout(60s);
-    EXPECT_LE(waits(), 1U);
+    world.send(std::span(sent), 1 - world.rank());
     waitUntil([&] { return request.isDone(); });
-    EXPECT_EQ(waits(), 0U);
+    EXPECT_THAT(waits.all(), IsEmpty());
   });
 }
 
