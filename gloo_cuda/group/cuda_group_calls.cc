@@ -174,7 +174,8 @@ void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan) {
   for (const KernelPlan& message : planMessages(*planner_, rank(), size(), sends, receives))
     launcher_->run(message);
   // After a failure, either of these poisons the whole output.
-  launcher_->run(usesProxy ? plan : launch::Planner::local(plan, nullptr, plan.output, 0));
+  usesProxy ? launcher_->run(plan)
+            : launcher_->runRegardless(launch::Planner::local(plan, nullptr, plan.output, 0));
 }
 
 void CudaGroup::sendReceive(std::span<const CudaSend> sends, std::span<const CudaReceive> receives,

@@ -72,9 +72,10 @@ void FailureDomain::fail(Word epoch, std::exception_ptr error) {
 }
 
 void FailureDomain::failAs(Word number, Word epoch) {
+  if (loadWord(page().causeOf(epoch)) != 0) return;
+  storeWord(page().holdOf(epoch), 1);
   Word none = 0;
   std::atomic_ref(page().causeOf(epoch)).compare_exchange_strong(none, number);
-  storeWord(page().holdOf(epoch), 1);
 }
 
 void FailureDomain::addHolder(const void* holder, NeedsHold needsHold) {

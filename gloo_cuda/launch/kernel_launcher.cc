@@ -143,12 +143,6 @@ void KernelLauncher::run(const KernelPlan& plan) {
   submit(launch);
 }
 
-void KernelLauncher::runRegardless(const KernelPlan& plan) {
-  KernelLaunch launch{.plan = plan, .at = workspace_.onDevice()};
-  launch.at.domain = nullptr;
-  submit(launch);
-}
-
 void KernelLauncher::runEarly(const KernelPlan& plan) {
   KernelLaunch launch{.plan = plan, .mayStartEarly = true, .at = workspace_.onDevice()};
   submit(launch);

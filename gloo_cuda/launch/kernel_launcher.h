@@ -43,7 +43,10 @@ class KernelLauncher {
   void run(const KernelPlan& plan);
   // For a step of a call that peers may have been told has begun. No failure elsewhere in the
   // domain makes it leave its work undone.
-  void runRegardless(const KernelPlan& plan);
+  void runRegardless(KernelPlan plan) {
+    plan.checksEpoch = false;
+    run(plan);
+  }
   // For a plan of one block behind another library's kernel. Where the GPU can start it early, it
   // does not hold up the stream's hardware queue until that kernel has ended.
   void runEarly(const KernelPlan& plan);

@@ -86,10 +86,12 @@ void NcclPath::run(const std::shared_ptr<PostedCall>& call, const Work& work,
         : launcher_.runOnWords({begin});
     error = launch(*call, work);
     // A stream's own wait holds up its hardware queue until NCCL's kernel has ended.
-    at.domain != nullptr&& device_.info().queues > 1
-        ? launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
-                                     {kWrite, &progress.ended, number})
-        : endWithKernels(forEachOutput);
+    if (at.domain == nullptr || device_.info().queues == 1) {
+      endWithKernels(forEachOutput);
+    } else {
+      launcher_.runOnWordsAndEnd({kAwaitAtLeast, &progress.verified, number},
+                                 {kWrite, &progress.ended, number});
+    }
   }
   if (error) std::rethrow_exception(error);
 }
@@ -103,6 +105,7 @@ void NcclPath::endWithKernels(const ForEachOutput& forEachOutput) {
     closing.algorithm = std::exchange(algorithm, protocol::KernelAlgorithm::kLocal);
     closing.partBytes = closing.slices = closing.barriers = 0;
     closing.custom = nullptr;
+    closing.checksEpoch = false;
     launcher_.setTable(layout);
     launcher_.runEarly(closing);
   });

@@ -92,8 +92,8 @@ class KernelLoop {
     if (kIsTimed && opensCall) io_.noteStart();
     // The input may be a failed call's output. This block then never signals, so the rank's flag
     // stays down and no peer can succeed.
-    const bool followsFailure =
-        opensCall && at_.domain != nullptr && block_.peek(at_.domain->causeOf(plan_.epoch)) != 0;
+    const bool followsFailure = opensCall && plan_.checksEpoch && at_.domain != nullptr &&
+                                block_.peek(at_.domain->causeOf(plan_.epoch)) != 0;
     const DeviceError error = overlaps                     ? kOverlapped
                               : followsFailure             ? kEpochFailed
                               : opensCall && failures == 0 ? Algorithm::admit(io_)
@@ -172,8 +172,10 @@ class KernelLoop {
     const Word epoch = plan_.ticket != 0 ? plan_.epoch : block_.load(domain.epoch);
     Word& cause = domain.causeOf(epoch);
     block_.fenceForHost();
-    if (block_.load(cause) == 0) block_.store(cause, at_.numberInDomain);
+    if (block_.load(cause) != 0) return;  // its hold may have been cleared by now
     block_.store(domain.holdOf(epoch), 1);
+    block_.fenceForHost();
+    block_.store(cause, at_.numberInDomain);
     block_.fenceForHost();
   }
 

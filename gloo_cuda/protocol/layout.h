@@ -144,7 +144,7 @@ struct DomainPage {
   // write one at once, and any of their numbers will do. The host clears one just before its epoch.
   constexpr Word& causeOf(Word ofEpoch) { return causes[ofEpoch % kEpochs]; }
 
-  // Not 0 while the epoch's calls on the NCCL path must not begin. Whoever writes a cause sets it.
+  // Not 0 while the epoch's calls on the NCCL path must not begin. It is set before the cause.
   constexpr Word& holdOf(Word ofEpoch) { return holds[ofEpoch % kEpochs]; }
 
   Word epoch;  // only the host writes it

@@ -101,7 +101,8 @@ struct KernelPlan {
   KernelAlgorithm algorithm = KernelAlgorithm::kLocal;
   bool poisonsWithNan = false;  // or else with zeros, which are safe to use as indices
   bool isUneven = false;        // the table holds the bounds of the parts
-  bool isCounted = true;        // it ends a collective, and so advances their count
+  bool isCounted = true;        // it advances the count of collectives
+  bool checksEpoch = true;      // false for a later step of a call that has begun
 
   // The collective's traits, copied so that a kernel need not look them up.
   bool reduces = false;
@@ -112,7 +113,7 @@ struct KernelPlan {
 
   void setSignature(const call::Signature& ofCall) {
     const CollectiveTraits traits = traitsOf(ofCall.collective);
-    // Parts whose counts the other ranks do not know travel as messages, in other plans.
+    // Parts whose counts the other ranks do not know have an algorithm of their own.
     const bool exchangesParts = traits.exchanges() && !traits.hasOwnCounts;
     signature = ofCall;
     reduces = traits.reduces;

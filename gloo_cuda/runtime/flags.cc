@@ -40,6 +40,15 @@ void enqueueWait(FlagStep step, cudaStream_t stream, const CudaWaitLimits& limit
   enqueue(step, stream);
 }
 
+// With no options, a write follows a fence, and a wait is for at least the value.
+void enqueueOnStream(decltype(&cuStreamWaitValue64) operation, const std::uint64_t* flag,
+                     std::uint64_t value, cudaStream_t stream) {
+  if (stream == kStreamNotSet) throw ArgumentError("kStreamNotSet is not a stream");
+  const CudaDeviceGuard withContext(runtime::currentDevice());
+  const auto address = reinterpret_cast<CUdeviceptr>(onDevice(flag, "flag"));
+  runtime::require(operation(stream, address, value, 0), "make a stream write or await a flag");
+}
+
 }  // namespace
 
 void writeFlag(std::uint64_t* flag, std::uint64_t value, cudaStream_t stream) {
@@ -63,18 +72,11 @@ void waitFlag(const std::uint64_t* flag, CudaSequence value, cudaStream_t stream
 }
 
 void streamWriteFlag(std::uint64_t* flag, std::uint64_t value, cudaStream_t stream) {
-  const CudaDeviceGuard withContext(runtime::currentDevice());
-  const auto address = reinterpret_cast<CUdeviceptr>(onDevice(flag, "flag"));
-  runtime::require(WIGWAG_DRIVER(cuStreamWriteValue64)(stream, address, value, 0),
-                   "make a stream write a flag");
+  enqueueOnStream(WIGWAG_DRIVER(cuStreamWriteValue64), flag, value, stream);
 }
 
 void streamWaitFlag(const std::uint64_t* flag, std::uint64_t value, cudaStream_t stream) {
-  const CudaDeviceGuard withContext(runtime::currentDevice());
-  const auto address = reinterpret_cast<CUdeviceptr>(onDevice(flag, "flag"));
-  runtime::require(
-      WIGWAG_DRIVER(cuStreamWaitValue64)(stream, address, value, CU_STREAM_WAIT_VALUE_GEQ),
-      "make a stream wait for a flag");
+  enqueueOnStream(WIGWAG_DRIVER(cuStreamWaitValue64), flag, value, stream);
 }
 
 void advanceSequence(CudaSequence sequence, cudaStream_t stream) {

@@ -143,6 +143,7 @@ TEST_F(GpuRuntime, AStreamWritesAndAwaitsFlagsItselfAlsoForAThreadThatIsNewToCud
   EXPECT_EQ(flags[2], 9U);
   std::uint64_t unpinned = 0;
   EXPECT_THROW(streamWaitFlag(&unpinned, 0, nullptr), ArgumentError);
+  EXPECT_THROW(streamWriteFlag(flags, 8, kStreamNotSet), ArgumentError);
 }
 
 // Had the thread been given back a device, that would be GPU 0, with a new context.

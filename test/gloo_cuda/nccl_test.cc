@@ -16,6 +16,7 @@ namespace wigwag::test {
 namespace {
 
 using namespace std::chrono_literals;
+using detail::gpu::Word;
 using detail::gpu::group::CudaGroup;
 using testing::AllOf;
 using testing::Each;
@@ -287,6 +288,45 @@ TEST_P(Promises, EndALaunchThatWaitsInsideNccl) {
       r.world.barrier();
     }
     EXPECT_TRUE(r.sumsCorrectly(r.gpu));
+  });
+}
+
+TEST_P(Promises, FinishAnNcclCallThatHadBegunBeforeItsEpochFailed) {
+  runOnNccl(GetParam(), [](Rank& r) {
+    const CudaFailureDomain domain;
+    CudaCommunicator gpu = r.rig.join(r.world, &domain);
+    EXPECT_TRUE(r.sumsCorrectly(gpu));
+    const Array data = r.put(patternOf<float>(r.rank, 1001));
+    if (r.rank == 0) {
+      gpu.allreduce(data, r.stream);
+      const auto& progress = CudaGroup::of(gpu).workspace().control().nccl;
+      waitUntil([&] { return detail::gpu::loadWord(progress.begun) >= 2; });
+      domain.fail(0, std::make_exception_ptr(PeerError("rank 9 died")));
+    }
+    r.world.barrier();
+    if (r.rank != 0) gpu.allreduce(data, r.stream);
+    EXPECT_TRUE(areEqual(r.get<float>(data), sumOfPatterns<float>(r.size, 1001)));
+    EXPECT_NO_THROW(gpu.check());
+    r.world.barrier();
+  });
+}
+
+// A hold that each failing call set again would cost each a turn of the watchdog.
+TEST_P(Promises, SetTheHoldOfAnEpochOnlyAtItsFirstFailure) {
+  runOnNccl(GetParam(), [](Rank& r) {
+    const CudaFailureDomain domain;
+    CudaCommunicator gpu = r.rig.join(r.world, &domain);
+    EXPECT_TRUE(r.sumsCorrectly(gpu));
+    const Array data = r.put(patternOf<float>(r.rank, 1001));
+    for (int call = 0; r.rank == 0 && call < 5; ++call) gpu.allreduce(data, r.stream);
+    r.world.barrier();
+    if (r.rank == 1) gpu.abort("out of coffee");
+    if (r.rank == 0) {
+      const Word* const hold = &CudaGroup::of(gpu).workspace().onDevice().domain->holdOf(0);
+      EXPECT_THAT(r.get<Word>(std::span(hold, 1)), ElementsAre(0));
+      EXPECT_THROW(gpu.check(), AbortError);
+    }
+    r.world.barrier();
   });
 }
 
