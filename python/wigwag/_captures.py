@@ -73,6 +73,8 @@ def gating_replay(replay: Callable[[Any], None]) -> Callable[[Any], None]:
         if capture is None or capture.is_gate:
             _C.await_cuda_calls()
         replay(graph)
+        if capture is not None and capture.has_calls():
+            _C.note_replay(_device())
 
     return gated
 

@@ -276,6 +276,18 @@ def test_each_replay_that_fails_raises(me: Rank) -> None:
         data.tolist()
 
 
+def test_one_exception_stands_for_the_replays_that_are_still_queued(me: Rank) -> None:
+    group, data, graph = connected_group(me), me.mine(9), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(data[me.rank :], group=group)
+    for _ in range(5):
+        graph.replay()
+        delay_stream()
+    with pytest.raises(wigwag.MismatchError):
+        poll(torch.cuda.current_stream().query)
+    data.tolist()
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_message_of_another_dtype_in_a_graph(me: Rank, stride: int) -> None:
     group, graph = connected_group(me), torch.cuda.CUDAGraph()

@@ -23,6 +23,9 @@ void beginCudaCall(c10::Device device);
 // How many CUDA calls this process has captured in graphs.
 std::uint64_t capturedCalls() noexcept;
 
+// A graph that may hold such calls has just been launched on the current stream.
+void noteReplay(c10::Device device);
+
 // This process is aborting a group that has CUDA calls in flight or in a graph. If they fail for
 // that, reading their outputs still raises, but the end of the group or of the program does not.
 void noteOwnAbort();

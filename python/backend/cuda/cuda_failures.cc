@@ -6,11 +6,14 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 
 #include "python/backend/c10d/torch_group.h"
+#include "python/backend/cuda/cuda_backend.h"
 #include "python/backend/cuda/cuda_domain.h"
 #include "python/backend/cuda/cuda_work.h"
 #include "python/backend/interpreter/error_log.h"
@@ -32,6 +35,10 @@ struct CudaReports {
   std::atomic<std::uint64_t> toAnyCaller = 0;
   std::atomic<std::uint64_t> toAll = 0;
   std::atomic<std::uint64_t> byOwnAbort = 0;  // if the epoch has then failed for that reason
+  Mutex replaysMutex;
+  // The end of the latest graph with calls that was launched on each stream.
+  std::unordered_map<c10::Stream, std::shared_ptr<c10::Event>> replays
+      WIGWAG_GUARDED_BY(replaysMutex);
 };
 
 // What the counts were before a thread was told of an error.
@@ -114,8 +121,25 @@ std::uint64_t knownFailures(const CudaReports& reports, std::uint64_t failures) 
   return isKnown ? failures : told;
 }
 
+// A graph fails the epoch in which it runs. So those that were launched in a failed one must end
+// before the next begins, or the program would get a second exception. Their calls fail at once.
+void awaitReplays(CudaReports& reports) {
+  MutexLock lock(reports.replaysMutex);
+  const auto replays = reports.replays;
+  lock.unlock();
+  if (replays.empty() || isCapturingGraph()) return;
+  interpreter::withoutGil([&] {
+    const interpreter::WaitScope waiting;
+    try {
+      for (const auto& [stream, end] : replays) end->synchronize();
+    } catch (const c10::Error&) {  // the context is lost, as the next use of it says
+    }
+  });
+}
+
 void reportToCallers(CudaReports& reports, std::uint64_t failures, bool toAll) {
   if (failures == 0) return;
+  if (reports.domain.epoch() < failures) awaitReplays(reports);
   if (toAll) raiseTo(reports.toAll, failures);
   raiseTo(reports.toAnyCaller, failures);
   reports.domain.advanceFrom(failures - 1);
@@ -130,6 +154,15 @@ bool hasUsedCuda() noexcept { return cudaReports != nullptr; }
 std::uint64_t capturedCalls() noexcept {
   const CudaReports* const reports = cudaReports;
   return reports != nullptr ? reports->capturedCalls.load() : 0;
+}
+
+void noteReplay(c10::Device device) {
+  CudaReports& reports = requireCudaReports();
+  const c10::Stream stream = currentStream(device);
+  if (isCapturing(stream)) return;
+  auto end = std::make_shared<c10::Event>(mark(stream));  // the one before it outlives the lock
+  const MutexLock lock(reports.replaysMutex);
+  reports.replays[stream].swap(end);
 }
 
 void noteOwnAbort() {

@@ -125,6 +125,7 @@ void bindCaptures() {
   pybind11::module_::import("wigwag._C")
       .def("prepare_for_capture", prepare, releasingGil)
       .def("captured_calls", &capturedCalls)
+      .def("note_replay", &noteReplay, releasingGil)
       .def("enqueue_failure_test", &enqueueFailureTest, releasingGil);
 }
 
