@@ -54,21 +54,27 @@ void bringUp(const Host& one, const Host& other, const std::string& name,
 
 }  // namespace
 
-Process::Process(const std::function<void()>& body) {
+// The end for writing is no FileDescriptor, since a forked child loses those.
+int Process::openPipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throwSystemError("pipe");
   output_ = FileDescriptor::tryOpen([&] { return ends[0]; });
+  return ends[1];
+}
+
+Process::Process(const std::function<void()>& body) {
+  const int writeEnd = openPipe();
   std::fflush(nullptr);
   pid_ = fork();
   if (pid_ != 0) {
-    close(ends[1]);
+    close(writeEnd);
     if (pid_ < 0) throwSystemError("fork");
     return;
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(kSecondsToLive);
-  dup2(ends[1], STDOUT_FILENO);
-  dup2(ends[1], STDERR_FILENO);
+  dup2(writeEnd, STDOUT_FILENO);
+  dup2(writeEnd, STDERR_FILENO);
   try {
     body();
   } catch (const std::exception& error) {
@@ -81,19 +87,17 @@ Process::Process(const std::function<void()>& body) {
 // A forked child of a process with threads must not allocate: GCC's AddressSanitizer may have left
 // its heap locked.
 Process::Process(std::vector<std::string> command) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throwSystemError("pipe");
-  output_ = FileDescriptor::tryOpen([&] { return ends[0]; });
+  const int writeEnd = openPipe();
   command.insert(command.begin(), {"timeout", "-sKILL", std::to_string(kSecondsToLive)});
   std::vector<char*> arguments(command.size() + 1);
   std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
-    posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+    posix_spawn_file_actions_adddup2(&actions, writeEnd, stream);
   const int error = posix_spawnp(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
-  close(ends[1]);
+  close(writeEnd);
   if (error != 0) throw std::system_error(error, std::generic_category(), "posix_spawn");
 }
 

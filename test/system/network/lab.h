@@ -26,6 +26,9 @@ class Process {
   std::string finish();
 
  private:
+  // Sets `output_`, and returns the other end.
+  int openPipe();
+
   pid_t pid_ = -1;
   detail::os::FileDescriptor output_;
 };
