@@ -1,5 +1,5 @@
 wigwag_add_test(transport USES transport
-  SOURCES fault_test.cc link_contract.cc link_test.cc mesh_test.cc)
+  SOURCES fault_test.cc link_contract.cc link_test.cc mesh_test.cc witness_test.cc)
 wigwag_add_test(provider USES test_support SHARDS 2
   SOURCES faulty_provider.cc healing_contract.cc healing_test.cc provider_test.cc)
 

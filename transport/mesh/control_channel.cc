@@ -28,8 +28,8 @@ constexpr bool isNumbered(FrameType type) {
 
 ControlChannel::ControlChannel(MeshServices& mesh, const connect::Endpoint& peer,
                                ChannelOwner& owner)
-    : mesh_(mesh), peer_(peer), owner_(owner), idle_(mesh, peer, [this] {
-        sinceEndOfFile_.emplace();
+    : mesh_(mesh), peer_(peer), owner_(owner), idle_(mesh, peer, [this](auto framesUpToVote) {
+        endOfFile_ = EndOfFile{framesUpToVote};
         mesh_.wake();
       }) {}
 
@@ -60,6 +60,13 @@ std::optional<std::string> ControlChannel::whyDialFails() const {
 bool ControlChannel::isPeerStopped() const {
   if (!socket_) return dial_ && dial_->isAnyConnected();
   return unheardFor_ > timing::kPathTimeout;
+}
+
+// The end of the control connection does not show it: the peer may have had frames that its kernel
+// had not taken, or no socket for them yet.
+bool ControlChannel::hasAllVotes() const {
+  if (!isRemote()) return true;
+  return endOfFile_ && endOfFile_->framesUpToVote && received_ >= *endOfFile_->framesUpToVote;
 }
 
 void ControlChannel::send(FrameType type, std::string_view payload) {
@@ -136,7 +143,7 @@ void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, st
   noteUse();
   dial_.reset();
   outage_.reset();
-  sinceEndOfFile_.reset();
+  endOfFile_.reset();
   isWanted_ = true;
   socket_ = std::move(connection);
   socket_->setResetOnClose(true);
@@ -167,7 +174,7 @@ void ControlChannel::read() {
   } catch (const connect::StreamEnded& ended) {
     if (!isTcp()) return end({Loss::Kind::kDied, {}});
     if (closeIfUnused()) return;
-    if (ended.error() == 0) sinceEndOfFile_.emplace();
+    if (ended.error() == 0 && !endOfFile_) endOfFile_ = EndOfFile{};
     onBreak(ended.what());
   }
 }
@@ -229,7 +236,7 @@ bool ControlChannel::closeIfUnused() {
   heartbeats_ = {};
   socket_.reset();
   idle_.reset();
-  sinceEndOfFile_.reset();
+  endOfFile_.reset();
   return true;
 }
 
@@ -241,7 +248,8 @@ bool ControlChannel::isProvedDead(bool isTick) {
   const bool isLate = brokenFor_ > timing::kDeathConfirmation;
   if (isLate) idle_.reset();
   if (dial_ && dial_->isGone()) return true;
-  if (!sinceEndOfFile_) return false;
+  // The end of the idle connection says more than that of this one, so it gets its time to come.
+  if (!endOfFile_ || idle_.carriesVotes()) return false;
   return dial_ ? !dial_->isAnyConnected() && (isLate || dial_->isPortClosed()) : isLate;
 }
 
@@ -258,9 +266,8 @@ void ControlChannel::onHeartbeat() {
       (isPeerStopped() && connect::isBackingOffUncounted(socket_->socket())))
     return onBreak("nothing is acknowledged");
   unheardFor_ += timing::kHeartbeatInterval;
-  if (sinceEndOfFile_ &&
-      (*sinceEndOfFile_ += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
-    sinceEndOfFile_.reset();
+  if (endOfFile_ && (endOfFile_->age += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
+    endOfFile_.reset();
   if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
   if (heartbeats_.heardByPeer >= heartbeats_.unusedFrom && closeIfUnused()) return;
   if (!socket_->isFlushed()) return;
@@ -288,7 +295,7 @@ void ControlChannel::stop() noexcept {
 void ControlChannel::end(Loss loss) {
   stop();
   socket_.reset();
-  loss.isWitnessed = hasAllVotes();
+  loss.isWitnessed = loss.kind == Loss::Kind::kClosed || hasAllVotes();
   owner_.onControlEnded(std::move(loss));
 }
 

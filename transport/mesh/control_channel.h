@@ -28,7 +28,8 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 // - The peer is on this host, and its Unix socket ends or its listener is gone.
 // - This connection or the `IdleConnection` gets an end of file, and no dial contradicts it. A
 //   living rank never sends one: it resets the sockets that it gives up.
-// A reset, a refused dial or silence only starts an `Outage`.
+// A reset, a refused dial or silence only starts an `Outage`. Between hosts, only the end of the
+// idle connection can also show that none of the peer's votes was lost.
 //
 // Each side says with its heartbeats whether the connections are unused, and how many heartbeats it
 // has heard. A side closes them once the peer has heard that from it and said the same afterwards,
@@ -51,8 +52,10 @@ class ControlChannel {
   bool isCloseExpected() const {
     return heartbeats_.lastUnused && heartbeats_.heardByPeer <= *heartbeats_.lastUnused;
   }
-  bool hasSeenEndOfFile() const { return sinceEndOfFile_.has_value(); }
-  bool hasAllVotes() const { return received_ >= idle_.framesUpToPeersVote(); }
+  bool hasSeenEndOfFile() const { return endOfFile_.has_value(); }
+  // For a peer that has died.
+  bool hasAllVotes() const;
+  bool hasIdleConnection() const { return idle_.carriesVotes(); }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;
@@ -99,6 +102,11 @@ class ControlChannel {
     std::optional<std::uint64_t> unusedFrom;  // this one and all since have said "unused"
     std::optional<std::uint64_t> lastUnused;
     bool isUnusedByPeer = false;
+  };
+
+  struct EndOfFile {
+    std::optional<std::uint64_t> framesUpToVote{};  // if the idle connection has told
+    Clock::duration age{};  // for how long the control connection has outlasted it, in heartbeats
   };
 
   bool isTcp() const { return peer_.hostKey != mesh_.dialContext().self.hostKey; }
@@ -149,8 +157,7 @@ class ControlChannel {
   bool isFault_ = false;         // the latest break was no expected close
   std::uint64_t breaks_ = 0;
   IdleConnection idle_;
-  // Set by an end of file: for how long the control connection has outlasted it, in heartbeats.
-  std::optional<Clock::duration> sinceEndOfFile_;
+  std::optional<EndOfFile> endOfFile_;
 };
 
 }  // namespace wigwag::detail::mesh

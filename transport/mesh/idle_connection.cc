@@ -27,7 +27,8 @@ void IdleConnection::hold(std::unique_ptr<connect::FramedSocket> connection) {
   connection_ = std::move(connection);
   connection_->setResetOnClose(true);
   connection_->onReadable([this] { read(); });
-  if (ownVote_ > 0) noteVote(ownVote_);
+  peersVote_.reset();
+  noteVote(ownVote_);
 }
 
 void IdleConnection::noteVote(std::uint64_t frames) {
@@ -38,7 +39,7 @@ void IdleConnection::noteVote(std::uint64_t frames) {
 void IdleConnection::read() {
   bool isEndOfFile = false;
   try {
-    while (const auto frame = connection_->receive(sizeof peersVote_))
+    while (const auto frame = connection_->receive(sizeof ownVote_))
       peersVote_ = WireReader(frame->payload).get<std::uint64_t>();
     return;
   } catch (const connect::StreamEnded& end) {
@@ -46,7 +47,7 @@ void IdleConnection::read() {
   } catch (const Error&) {  // nothing else should come here, so it is of no more use
   }
   connection_.reset();
-  if (isEndOfFile) onEndOfFile_();
+  if (isEndOfFile) onEndOfFile_(peersVote_);
 }
 
 void IdleConnection::reset() noexcept {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "transport/connect/dial.h"
 #include "transport/mesh/mesh_services.h"
@@ -15,11 +16,15 @@ namespace wigwag::detail::mesh {
 // might. This one has none, so it gets an end of file. A living rank only ever resets it.
 //
 // That end of file can overtake frames of the control connection. So the one thing that is sent
-// here is how many of those there were up to the latest vote, which the end cannot overtake.
+// here is how many of those there were up to the latest vote, which the end cannot overtake. Each
+// side sends that count as soon as it holds the connection, even if it is 0. Until it has arrived,
+// the peer may be voting with no way to say so.
 class IdleConnection {
  public:
-  IdleConnection(MeshServices& mesh, const connect::Endpoint& peer,
-                 std::function<void()> onEndOfFile)
+  // Gets the peer's last count, if it has sent any on the connection that has ended.
+  using OnEndOfFile = std::function<void(std::optional<std::uint64_t> framesUpToVote)>;
+
+  IdleConnection(MeshServices& mesh, const connect::Endpoint& peer, OnEndOfFile onEndOfFile)
       : mesh_(mesh), peer_(peer), onEndOfFile_(std::move(onEndOfFile)) {}
 
   // Unless it is there or is being dialled. A failure is ignored: the job can do without.
@@ -32,18 +37,19 @@ class IdleConnection {
 
   // Tells the peer, now and on each later connection.
   void noteVote(std::uint64_t frames);
-  std::uint64_t framesUpToPeersVote() const { return peersVote_; }
+  // Both sides hold it, and the peer notes its votes on it.
+  bool carriesVotes() const { return connection_ && peersVote_; }
 
  private:
   void read();
 
   MeshServices& mesh_;
   const connect::Endpoint& peer_;
-  const std::function<void()> onEndOfFile_;
+  const OnEndOfFile onEndOfFile_;
   std::unique_ptr<connect::Dial> dial_;
   std::unique_ptr<connect::FramedSocket> connection_;
   std::uint64_t ownVote_ = 0;
-  std::uint64_t peersVote_ = 0;
+  std::optional<std::uint64_t> peersVote_;
 };
 
 }  // namespace wigwag::detail::mesh

@@ -83,6 +83,8 @@ class Peer {
   virtual std::shared_ptr<const void> hold() = 0;
   // Also while it is being made again after a break.
   virtual bool isControlConnected() const = 0;
+  // Its idle connection is up on both sides, so that its death would be proved and witnessed.
+  virtual bool hasIdleConnection() const = 0;
 
   // Queues a message of at most 1 MiB, connecting first if need be. Messages arrive whole and in
   // order, and before the loss that follows them. Those to a lost peer are dropped.

@@ -60,6 +60,11 @@ void MeshPeer::wantControl() {
   control_.want();
 }
 
+bool MeshPeer::hasIdleConnection() const {
+  const MutexLock lock(mutex_);
+  return control_.hasIdleConnection();
+}
+
 void MeshPeer::sendControl(std::string_view message) {
   if (message.size() > kMaxControlMessageBytes) {
     throw Error(fmt::format("a control message of {} bytes is over the limit of {}", message.size(),

@@ -53,6 +53,12 @@ detail::mesh::Peer& peerOf(const Communicator& world) {
   return detail::communicator::Group::of(world).roster().peer(1 - world.rank());
 }
 
+// Afterwards neither rank has anything unread on it.
+void awaitIdleConnection(Communicator& world) {
+  waitUntil([&] { return peerOf(world).hasIdleConnection(); });
+  world.barrier();
+}
+
 // Two hosts with two networks between them. The parameter says whether the ranks use TLS.
 class Outages : public Lab, public testing::WithParamInterface<bool> {
  protected:
@@ -281,6 +287,7 @@ TEST_P(Outages, APartitionLeavesOneJob) {
 TEST_P(Outages, ADeathIsWitnessedOnlyWithAllVotesOfTheDeadRank) {
   for (const bool isVoteLost : {false, true}) {
     job_.afterwards = [&](Communicator& world) {
+      awaitIdleConnection(world);
       if (world.rank() == 1) {
         const auto loss = [&] { return peerOf(world).loss(); };
         waitUntil([&] { return loss().has_value(); });
@@ -301,13 +308,10 @@ TEST_P(Outages, ADeathIsWitnessedOnlyWithAllVotesOfTheDeadRank) {
 TEST_P(Outages, AKilledRankIsProvedDeadSoThatTheHigherOneCanGoOn) {
   for (const bool isBehindFirewall : {false, true}) {
     job_.afterwards = [&](Communicator& world) {
+      awaitIdleConnection(world);
       std::array pid{getpid()};
       world.broadcast(std::span(pid), 0);
-      if (world.rank() == 0) {
-        while (hosts_[0].run("ss -Htn state established '( sport != 29500 )' | wc -l") < "3") {
-        }
-        raise(SIGSTOP);
-      }
+      if (world.rank() == 0) raise(SIGSTOP);
       while (hosts_[0].run(fmt::format("grep -c stopped /proc/{}/status || :", pid[0])) != "1\n" ||
              hosts_[0].run("ss -Htn state established | awk '$1 > 0'").empty()) {
       }
