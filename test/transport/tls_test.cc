@@ -2,8 +2,10 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/ioctl.h>
 
 #include <array>
+#include <filesystem>
 #include <future>
 #include <string>
 
@@ -60,6 +62,33 @@ TEST(Tls, RefusesARankThatKnowsTheSecretButHasNoGoodCertificate) {
   EXPECT_THAT(results[4].get(), HasSubstr("TLS"));
 }
 
+TEST(Tls, TakesUpFilesThatWereRenewedWhileTheJobRan) {
+  namespace fs = std::filesystem;
+  const fs::path folder = fs::temp_directory_path() / ("wigwag-tls-" + std::to_string(getpid()));
+  fs::create_directories(folder);
+  const auto install = [&](const char* file, const std::string& path) {
+    fs::copy_file(pathOf(file), path, fs::copy_options::overwrite_existing);
+  };
+  for (const auto& [field, outdated, renewed] :
+       {std::tuple(&Options::tlsCertificate, "expired.pem", "rank.pem"),
+        std::tuple(&Options::tlsAuthority, "other-authority.crt", "authority.crt")}) {
+    for (const std::array isOutdated : {std::array{true, false}, {false, true}, {true, true}}) {
+      const std::string path = folder / "renewed";
+      install(outdated, path);
+      std::array options{kTls.optionsOf(0), kTls.optionsOf(1)};
+      for (const int side : {0, 1}) {
+        if (isOutdated[side]) options[side].*field = path;
+      }
+      TestMesh caller(options[0]);
+      TestMesh acceptor(options[1]);
+      introduce(caller, acceptor);
+      install(renewed, path);
+      EXPECT_NO_THROW(caller.awaitLink(caller->peer(acceptor->self()))) << outdated;
+    }
+  }
+  fs::remove_all(folder);
+}
+
 TEST(Tls, NamesTheSettingThatIsWrong) {
   const auto expectError = [](std::string Options::* field, const std::string& value,
                               const char* text) {
@@ -81,11 +110,11 @@ TEST(Tls, NamesTheSettingThatIsWrong) {
 
 // Two ends that have shaken hands.
 struct Session {
-  Session() {
+  explicit Session(std::uint64_t recordsPerKey = connect::Tls::kRecordsPerKey) {
     const auto tls = connect::Tls::load(kTls.optionsOf(0));
     auto [near, far] = connectedSockets();
-    caller = tls->secure(std::move(near), connect::Tls::Side::kCaller);
-    acceptor = tls->secure(std::move(far), connect::Tls::Side::kAcceptor);
+    caller = tls->secure(std::move(near), connect::Tls::Side::kCaller, recordsPerKey);
+    acceptor = tls->secure(std::move(far), connect::Tls::Side::kAcceptor, recordsPerKey);
     std::array<std::byte, 1> byte{};
     const Bytes greeting = byte;
     for (bool isSent = false; acceptor->read(byte) == 0; poll(nullptr, 0, 1)) {
@@ -115,6 +144,74 @@ TEST(Tls, HidesBytesAndNoticesAChangedOne) {
   std::array<std::byte, 100> target{};
   EXPECT_THAT([&] { session.acceptor->read(target); },
               ThrowsMessage<connect::StreamEnded>(HasSubstr("TLS")));
+}
+
+TEST(Tls, ChangesItsKeyAfterSoManyRecords) {
+  // A header, a type and a tag, around one byte or the five of a KeyUpdate.
+  constexpr int kRecordBytes = 23;
+  constexpr int kKeyUpdateBytes = 27;
+  const Session session(/*recordsPerKey=*/3);
+  for (int record = 0; record < 10; ++record) {
+    const Data sent = patternOf(record, 1);
+    const Bytes buffer = sent;
+    ASSERT_EQ(session.acceptor->write({&buffer, 1}), 1);
+    const int expected = kRecordBytes + (record > 0 && record % 3 == 0 ? kKeyUpdateBytes : 0);
+    int arrived = 0;
+    pollUntilTrue([&] {
+      return ioctl(session.caller->socket().get(), FIONREAD, &arrived) != 0 || arrived >= expected;
+    });
+    EXPECT_EQ(arrived, expected);
+    Data got(1);
+    ASSERT_EQ(session.caller->read(got), 1);
+    EXPECT_EQ(got, sent);
+  }
+}
+
+// Otherwise two ends that change their keys at once would wait for each other.
+TEST(Tls, ReadsWhileAChangeOfKeyWaitsForRoom) {
+  const Session session(/*recordsPerKey=*/1);
+  const Data sent = patternOf(3, 1);
+  const Bytes buffer = sent;
+  const os::FileDescriptor& socket = session.caller->socket();
+  ASSERT_EQ(session.acceptor->write({&buffer, 1}), 1);
+  os::pollUntil(socket, POLLIN, deadlineAfter(kTestTimeout));
+  const Data filler(1 << 20);  // which the acceptor never reads
+  do {
+    while (os::sendSome(socket, filler.data(), filler.size()) > 0) {
+    }
+  } while (session.caller->write({&buffer, 1}) > 0);
+  Data got(1);
+  EXPECT_EQ(session.caller->read(got), 1);
+  EXPECT_EQ(got, sent);
+}
+
+// Small records, so that a socket is often full just when a key is changed.
+TEST(Tls, ChangesKeysWhileBothSocketsAreFull) {
+  const Session session(/*recordsPerKey=*/1);
+  const std::array ends{session.caller.get(), session.acceptor.get()};
+  for (const connect::SocketStream* end : ends) {
+    const int least = 1;
+    setsockopt(end->socket().get(), SOL_SOCKET, SO_SNDBUF, &least, sizeof least);
+  }
+  const std::array sent{patternOf(1, 200'000), patternOf(2, 200'000)};
+  std::array got{Data(sent[1].size()), Data(sent[0].size())};
+  std::array<Bytes, 2> unsent{sent[0], sent[1]};
+  std::array<std::span<std::byte>, 2> unfilled{got[0], got[1]};
+  pollUntilTrue([&] {
+    for (const int side : {0, 1}) {
+      for (std::size_t taken = 1; taken > 0; unsent[side] = unsent[side].subspan(taken)) {
+        const Bytes record = unsent[side].first(std::min<std::size_t>(unsent[side].size(), 100));
+        taken = ends[side]->write({&record, 1});
+      }
+    }
+    for (const int side : {0, 1}) {
+      for (std::size_t bytes = 1; bytes > 0 && !unfilled[side].empty();
+           unfilled[side] = unfilled[side].subspan(bytes))
+        bytes = ends[side]->read(unfilled[side]);
+    }
+    return unfilled[0].empty() && unfilled[1].empty();
+  });
+  EXPECT_TRUE(same(got[0], sent[1]) && same(got[1], sent[0]));
 }
 
 TEST(Tls, AProofHoldsOnlyInTheSessionThatItWasMadeIn) {

@@ -200,7 +200,7 @@ std::string Dial::report() const {
   std::string text = describeAttempts();
   if (hasTlsFailed_) {
     return text +
-           ". Each rank's WIGWAG_TLS_CERTIFICATE must descend from the other's "
+           ". Each rank's WIGWAG_TLS_CERTIFICATE must be in date, and descend from the other's "
            "WIGWAG_TLS_AUTHORITY";
   }
   if (isRefused_ || target_.networkKey == context_.self.networkKey) return text;

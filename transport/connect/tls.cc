@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <filesystem>
 #include <new>
 #include <optional>
 #include <string_view>
@@ -17,6 +18,9 @@
 
 namespace wigwag::detail::connect {
 namespace {
+
+// Room for it is made beforehand, so that no exception has to pass through OpenSSL.
+constexpr std::size_t kLongestKeyUpdate = 256;
 
 // Empties this thread's queue of errors, whose first says the most.
 std::string takeReason() {
@@ -37,8 +41,12 @@ T* allocated(T* object) {
 
 class TlsStream final : public SocketStream {
  public:
-  TlsStream(os::FileDescriptor socket, SSL_CTX* context, Tls::Side side)
-      : SocketStream(std::move(socket)), session_(allocated(SSL_new(context)), SSL_free) {
+  TlsStream(os::FileDescriptor socket, SSL_CTX* context, Tls::Side side,
+            std::uint64_t recordsPerKey, std::shared_ptr<std::atomic<bool>> hasHandshakeFailed)
+      : SocketStream(std::move(socket)),
+        session_(allocated(SSL_new(context)), SSL_free),
+        recordsPerKey_(recordsPerKey),
+        hasHandshakeFailed_(std::move(hasHandshakeFailed)) {
     BIO* bio = allocated(BIO_new(socketMethod()));
     BIO_set_data(bio, this);
     SSL_set_bio(session_.get(), bio, bio);
@@ -52,6 +60,7 @@ class TlsStream final : public SocketStream {
     const std::size_t offered = rest.size();
     while (rest.size() > 0) {
       if (written_ == 0) {
+        if (records_ == recordsPerKey_) updateKey();
         if (recordBytes_ == 0) recordBytes_ = rest.copyFront(record_);
         ERR_clear_error();
         if (SSL_write_ex(session_.get(), record_.data(), recordBytes_, &written_) != 1) {
@@ -59,6 +68,7 @@ class TlsStream final : public SocketStream {
           break;
         }
         recordBytes_ = 0;
+        ++records_;
       }
       const std::size_t passed = std::min(written_, rest.size());
       rest.skip(passed);
@@ -70,7 +80,10 @@ class TlsStream final : public SocketStream {
   std::size_t read(std::span<std::byte> target) override {
     std::size_t got = 0;
     ERR_clear_error();
-    if (SSL_read_ex(session_.get(), target.data(), target.size(), &got) == 1) return got;
+    if (SSL_read_ex(session_.get(), target.data(), target.size(), &got) == 1) {
+      hasReceived_ = true;
+      return got;
+    }
     throwUnlessBlocked(SSL_want_write(session_.get()) ? writeError_ : readError_);
     return 0;
   }
@@ -92,6 +105,36 @@ class TlsStream final : public SocketStream {
   }
 
  private:
+  // OpenSSL reads nothing while a KeyUpdate waits for room, so two ends with full sockets would
+  // wait for each other. Instead the message is kept here, and goes out in front of the next
+  // record.
+  void updateKey() {
+    records_ = 0;
+    keyUpdate_.reserve(kLongestKeyUpdate);
+    ERR_clear_error();
+    isUpdatingKey_ = true;
+    if (SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1 ||
+        SSL_do_handshake(session_.get()) != 1) {
+      if (failure_.empty()) failure_ = "TLS: cannot update the key: " + takeReason();
+    }
+    isUpdatingKey_ = false;
+    if (!failure_.empty()) throw StreamEnded(EPROTO, failure_);
+  }
+
+  // As os::sendSome.
+  std::optional<std::size_t> sendSome(const char* data, std::size_t size) {
+    if (isUpdatingKey_) {
+      keyUpdate_.append(data, size);
+      return size;
+    }
+    if (!keyUpdate_.empty()) {
+      const auto sent = os::sendSome(socket(), keyUpdate_.data(), keyUpdate_.size());
+      if (!sent) return sent;
+      if (!keyUpdate_.erase(0, *sent).empty()) return 0;
+    }
+    return os::sendSome(socket(), data, size);
+  }
+
   // OpenSSL's own socket method raises SIGPIPE. This one also passes off the socket's errors as
   // "try again", since after a fatal one OpenSSL might not hand out what had arrived before it.
   static const BIO_METHOD* socketMethod() {
@@ -99,7 +142,7 @@ class TlsStream final : public SocketStream {
       BIO_METHOD* made = allocated(BIO_meth_new(BIO_TYPE_SOURCE_SINK, "wigwag socket"));
       BIO_meth_set_write(made, [](BIO* bio, const char* data, int size) {
         auto& self = *static_cast<TlsStream*>(BIO_get_data(bio));
-        const auto sent = os::sendSome(self.socket(), data, static_cast<std::size_t>(size));
+        const auto sent = self.sendSome(data, static_cast<std::size_t>(size));
         return outcome(bio, sent, BIO_FLAGS_WRITE, self.writeError_);
       });
       BIO_meth_set_read(made, [](BIO* bio, char* data, int size) {
@@ -131,12 +174,20 @@ class TlsStream final : public SocketStream {
       failure_ = "TLS: " + takeReason();
       if (verification != X509_V_OK)
         failure_ += fmt::format(": {}", X509_verify_cert_error_string(verification));
+      // A caller hears only after its own part of the handshake that its certificate was refused.
+      if (!hasReceived_) *hasHandshakeFailed_ = true;
     }
     if (!failure_.empty()) throw StreamEnded(EPROTO, failure_);
     if (socketError) throw StreamEnded(*socketError);
   }
 
   std::unique_ptr<SSL, void (*)(SSL*)> session_;
+  const std::uint64_t recordsPerKey_;
+  const std::shared_ptr<std::atomic<bool>> hasHandshakeFailed_;
+  bool hasReceived_ = false;
+  std::uint64_t records_ = 0;  // sent with the present key
+  bool isUpdatingKey_ = false;
+  std::string keyUpdate_;  // what the socket has not taken of it
   std::array<std::byte, SSL3_RT_MAX_PLAIN_LENGTH> record_{};
   std::size_t recordBytes_ = 0;  // while it is on its way into the socket
   std::size_t written_ = 0;      // bytes in the socket that have not been reported as taken
@@ -150,30 +201,51 @@ void checkRead(int result, std::string_view wanted, const std::string& path) {
   throw SetupError(fmt::format("TLS: cannot read {} from '{}': {}", wanted, path, takeReason()));
 }
 
+std::string absolutePath(const std::string& path) {
+  std::error_code error;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, error);
+  return error ? path : absolute.string();
+}
+
 }  // namespace
 
-Tls::Tls(const Options& options) : context_(allocated(SSL_CTX_new(TLS_method())), SSL_CTX_free) {
-  SSL_CTX* context = context_.get();
+Tls::Tls(const Options& options)
+    : chainPath_(absolutePath(options.tlsCertificate)),
+      keyPath_(options.tlsKey.empty() ? chainPath_ : absolutePath(options.tlsKey)),
+      authorityPath_(absolutePath(options.tlsAuthority)),
+      hasHandshakeFailed_(std::make_shared<std::atomic<bool>>(false)),
+      context_(readFiles()) {}
+
+Tls::Context Tls::readFiles() const {
+  Context owner(allocated(SSL_CTX_new(TLS_method())), SSL_CTX_free);
+  SSL_CTX* context = owner.get();
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   SSL_CTX_set_num_tickets(context, 0);
   // Or a key with a passphrase would have OpenSSL ask for it on the terminal.
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return -1; });
 
-  const std::string& chain = options.tlsCertificate;
-  const std::string& key = options.tlsKey.empty() ? chain : options.tlsKey;
   ERR_clear_error();
-  checkRead(SSL_CTX_use_certificate_chain_file(context, chain.c_str()),
-            "a certificate (WIGWAG_TLS_CERTIFICATE)", chain);
+  checkRead(SSL_CTX_use_certificate_chain_file(context, chainPath_.c_str()),
+            "a certificate (WIGWAG_TLS_CERTIFICATE)", chainPath_);
   const char* whichKey = "the certificate's private key, with no passphrase (WIGWAG_TLS_KEY)";
-  checkRead(SSL_CTX_use_PrivateKey_file(context, key.c_str(), SSL_FILETYPE_PEM), whichKey, key);
-  checkRead(SSL_CTX_check_private_key(context), whichKey, key);
-  checkRead(SSL_CTX_load_verify_locations(context, options.tlsAuthority.c_str(), nullptr),
-            "an authority's certificate (WIGWAG_TLS_AUTHORITY)", options.tlsAuthority);
+  checkRead(SSL_CTX_use_PrivateKey_file(context, keyPath_.c_str(), SSL_FILETYPE_PEM), whichKey,
+            keyPath_);
+  checkRead(SSL_CTX_check_private_key(context), whichKey, keyPath_);
+  checkRead(SSL_CTX_load_verify_locations(context, authorityPath_.c_str(), nullptr),
+            "an authority's certificate (WIGWAG_TLS_AUTHORITY)", authorityPath_);
+  return owner;
 }
 
-std::unique_ptr<SocketStream> Tls::secure(os::FileDescriptor socket, Side side) const {
-  return std::make_unique<TlsStream>(std::move(socket), context_.get(), side);
+std::unique_ptr<SocketStream> Tls::secure(os::FileDescriptor socket, Side side,
+                                          std::uint64_t recordsPerKey) const {
+  const MutexLock lock(mutex_);
+  try {
+    if (hasHandshakeFailed_->exchange(false)) context_ = readFiles();
+  } catch (const SetupError&) {  // they may be half written, and the next failure tries again
+  }
+  return std::make_unique<TlsStream>(std::move(socket), context_.get(), side, recordsPerKey,
+                                     hasHandshakeFailed_);
 }
 
 std::unique_ptr<Tls> Tls::load(const Options& options) {

@@ -2,18 +2,29 @@
 
 #include <wigwag/options.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 
+#include "core/mutex.h"
 #include "transport/connect/socket_stream.h"
 
 struct ssl_ctx_st;
 
 namespace wigwag::detail::connect {
 
-// A rank's certificate and key, and the authority that it trusts.
+// A rank's certificate and key, and the authority that it trusts. Thread-safe.
+//
+// The files are read again once a handshake has failed, so that the next try has a certificate that
+// was renewed. They are not looked at otherwise: they may be on a file server, which an outage that
+// is being mended has cut off too.
 class Tls {
  public:
+  // A key of AES-GCM may encrypt 2^24.5 records (RFC 8446, section 5.5), and OpenSSL does not
+  // count.
+  static constexpr std::uint64_t kRecordsPerKey = std::uint64_t{1} << 23;
+
   enum class Side : std::uint8_t { kCaller, kAcceptor };
 
   // Null if `options` name no TLS file. Throws SetupError, naming the variable at fault.
@@ -21,12 +32,23 @@ class Tls {
 
   // Speaks TLS 1.3 on `socket`. No byte passes until both ends have verified each other's
   // certificate. The result may outlive this object.
-  std::unique_ptr<SocketStream> secure(os::FileDescriptor socket, Side side) const;
+  std::unique_ptr<SocketStream> secure(os::FileDescriptor socket, Side side,
+                                       std::uint64_t recordsPerKey = kRecordsPerKey) const;
 
  private:
-  explicit Tls(const Options& options);
+  using Context = std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)>;
 
-  std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
+  explicit Tls(const Options& options);
+  // Throws SetupError.
+  Context readFiles() const;
+
+  // Absolute, since the process may change its folder.
+  const std::string chainPath_;
+  const std::string keyPath_;
+  const std::string authorityPath_;
+  const std::shared_ptr<std::atomic<bool>> hasHandshakeFailed_;
+  mutable Mutex mutex_;  // taken after any other
+  mutable Context context_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 // With no `tls`, the stream is plain.
