@@ -179,6 +179,30 @@ bool isInStepOfSrun() {
   return number >= 0 && number <= kMaxSlurmStep;
 }
 
+// "r1n08" for "r[1-2]n[08-11,15],login". Slurm gives task 0 to the first node of a step, unless the
+// tasks are placed by hand or the step has several parts.
+std::string firstHostOfSlurmStep() {
+  if (environmentValue("SLURM_DISTRIBUTION").starts_with("arbitrary") ||
+      isSet("SLURM_JOB_ID_HET_GROUP_0"))
+    return {};
+  std::string host;
+  bool isInBrackets = false;
+  bool isPastFirst = false;
+  for (const char c : environmentValue("SLURM_STEP_NODELIST")) {
+    if (c == '[' || c == ']') {
+      isInBrackets = c == '[';
+      isPastFirst = false;
+    } else if (isInBrackets && (c == '-' || c == ',')) {
+      isPastFirst = true;
+    } else if (c == ',') {
+      break;
+    } else if (!isPastFirst) {
+      host += c;
+    }
+  }
+  return isHostName(host) ? host : "";
+}
+
 // Nothing if this process only descends from the lone task of a step.
 std::optional<Job> fromSlurmStep() {
   Job job =
@@ -197,6 +221,7 @@ std::optional<Job> fromSlurmStep() {
   job.identity.add("SLURM_STEP_ID", environmentValue(slurmStepName()));
   findHosts(job, firstSet({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"}), 1,
             "SLURM_PROCID", {"SLURM_JOB_ID", "SLURM_JOBID", slurmStepName()});
+  job.firstHost = firstHostOfSlurmStep();
   return job;
 }
 
@@ -268,14 +293,14 @@ Job fromAnyLauncher() {
   return job;
 }
 
-std::string masterHost(int size) {
-  std::string host(environmentValue("MASTER_ADDR"));
+std::string masterHost(const Job& job) {
+  std::string host(isSet("MASTER_ADDR") ? environmentValue("MASTER_ADDR") : job.firstHost);
   if (host.empty()) {
     throw SetupError(fmt::format(
         "MASTER_ADDR is not set, and the {} ranks may be on several hosts. On every rank, set it "
         "to the name or address of the host of rank 0 (127.0.0.1 if all share one), or pass an "
         "MPI_Comm to wigwag::fromMpi.",
-        size));
+        job.size));
   }
   if (!isHostName(host) && !os::SocketAddress::parse(host, 0)) {
     throw SetupError(fmt::format(
@@ -315,7 +340,7 @@ GroupOrigin originOfGroup(int rank, int size) try {
 Job jobFromEnvironment() {
   Job job = identifiedJob();
   if (job.size > 1 && job.localName.empty()) {
-    job.host = masterHost(job.size);
+    job.host = masterHost(job);
     job.port = masterPort();
   }
   return job;

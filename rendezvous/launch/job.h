@@ -21,6 +21,8 @@ struct Job {
   // Otherwise, and if there is more than one rank: where rank 0 serves the store.
   std::string host;
   std::uint16_t port = 0;
+  // Where the launcher has put rank 0, if it says. MASTER_ADDR comes before it.
+  std::string firstHost;
   // What a launcher says of where the ranks are. Containers with networks of their own are hosts.
   enum class Spread : std::uint8_t { kUnknown, kOneHost, kSeveralHosts };
   Spread spread = Spread::kUnknown;

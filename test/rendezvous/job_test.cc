@@ -86,6 +86,21 @@ TEST(Job, AsksForAnAddressOnSeveralHosts) {
   }
 }
 
+TEST(Job, FindsRankZeroOnTheFirstNodeOfASlurmStep) {
+  const std::string step = kSrun + "SLURM_NNODES=3 SLURM_STEP_NODELIST=";
+  for (const auto& [nodes, first] : {std::pair{"node-a,node-b,c", "node-a"},
+                                     {"gpu-[007-009]", "gpu-007"},
+                                     {"n[3,5],login", "n3"},
+                                     {"r[1-2]n[08-11,15]", "r1n08"}}) {
+    EXPECT_EQ(jobWith(step + nodes).host, first);
+  }
+  EXPECT_EQ(jobWith(step + "a,b,c MASTER_ADDR=other").host, "other");
+  for (const char* elsewhere : {"SLURM_DISTRIBUTION=arbitrary", "SLURM_JOB_ID_HET_GROUP_0=7",
+                                "RANK=2 WORLD_SIZE=6", "PMI_RANK=2 PMI_SIZE=5"}) {
+    EXPECT_THAT(errorOf(step + "a,b,c " + elsewhere), HasSubstr("MASTER_ADDR is not set"));
+  }
+}
+
 TEST(Job, KnowsWhatItsLauncherSaysOfTheHosts) {
   using enum launch::Job::Spread;
   const auto spreadOf = [](const std::string& variables) {
