@@ -126,6 +126,27 @@ def test_a_wait_that_runs_out_can_be_repeated(me: Rank) -> None:
 
 
 @pytest.mark.jobs("cpu2")
+def test_the_parts_of_a_coalesced_work_share_the_limit_of_a_wait(me: Rank) -> None:
+    """The first part ends during the wait, so the second times out after less than all of it."""
+    first, second = me.mine(5), me.mine(7)
+    if me.rank == 0:
+        me.group._start_coalescing(me.device)
+        for data in first, second:
+            dist.all_reduce(data, async_op=True)
+        work = me.group._end_coalescing(me.device)
+        threading.Timer(0.1, me.barrier).start()
+        with pytest.raises(wigwag.TimeoutError, match=r"timed out after (?!2000)\d+ ms"):
+            work.wait(timedelta(seconds=2))
+        me.barrier()
+        work.wait()
+    else:
+        for data in first, second:
+            me.barrier()
+            dist.all_reduce(data)
+    same([first, second], [me.all(5).sum(0), me.all(7).sum(0)])
+
+
+@pytest.mark.jobs("cpu2")
 @pytest.mark.parametrize("async_op", [False, True])
 def test_other_threads_run_during_a_wait(me: Rank, async_op: bool) -> None:
     if me.rank == 0:

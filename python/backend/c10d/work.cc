@@ -36,7 +36,8 @@ class CombinedWork final : public OrderedWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    for (const WorkPtr& part : parts_) part->wait(timeout);
+    const WaitLimit limit(timeout);
+    for (const WorkPtr& part : parts_) part->wait(limit.left());
     return true;
   }
 
@@ -176,6 +177,13 @@ FuturePtr OrderedWork::getFutureResult() {
 int workResultOf(const std::exception_ptr& error) {
   using enum c10d::WorkResult;
   return static_cast<int>(!error ? SUCCESS : interpreter::isTimeout(error) ? TIMEOUT : COMM_ERROR);
+}
+
+std::chrono::milliseconds WaitLimit::left() const {
+  using std::chrono::milliseconds;
+  if (isEndless()) return limit_;
+  return std::max(std::chrono::ceil<milliseconds>(deadline_ - detail::Clock::now()),
+                  milliseconds(1));
 }
 
 void WaitLimit::wait(const Request& request) const {

@@ -76,6 +76,8 @@ class WaitLimit {
       : limit_(limit), deadline_(isEndless() ? Deadline::max() : detail::deadlineAfter(limit)) {}
 
   bool isEndless() const noexcept { return limit_.count() <= 0; }
+  // As the limit of a further wait, so never 0.
+  std::chrono::milliseconds left() const;
   void wait(const Request& request) const;
   void waitUntil(const std::function<bool()>& isMet) const;
 
