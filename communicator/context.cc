@@ -112,7 +112,8 @@ bool Context::serves(const Options& options) const {
   const auto shared = [](const Options& all) {
     return std::tie(all.transport, all.memoryLimit, all.networkInterface, all.ports, all.advertise,
                     all.hostId, all.secret, all.tlsCertificate, all.tlsKey, all.tlsAuthority,
-                    all.rdmaDevices, all.linkTimeout);
+                    all.rdmaDevices, all.rdmaTrafficClass, all.rdmaServiceLevel, all.rdmaPkeyIndex,
+                    all.linkTimeout);
   };
   return generation_ == os::forkGeneration() && shared(options) == shared(options_);
 }

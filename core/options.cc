@@ -39,6 +39,22 @@ constexpr std::string_view kAdvertiseRule =
     "a host name or an IP address, with a port if need be, such as node-a, 10.0.0.2:50000 or "
     "[fd00::2]:50000";
 
+// A setting that is a whole number from 0 to `most`.
+struct NumberSetting {
+  int Options::* field;
+  const char* name;
+  const char* variable;
+  int most;
+
+  bool allows(int value) const { return value >= 0 && value <= most; }
+  std::string rule() const { return fmt::format("a whole number from 0 to {}", most); }
+};
+
+constexpr NumberSetting kNumberSettings[] = {
+    {&Options::rdmaTrafficClass, "rdmaTrafficClass", "WIGWAG_RDMA_TRAFFIC_CLASS", 255},
+    {&Options::rdmaServiceLevel, "rdmaServiceLevel", "WIGWAG_RDMA_SERVICE_LEVEL", 15},
+    {&Options::rdmaPkeyIndex, "rdmaPkeyIndex", "WIGWAG_RDMA_PKEY_INDEX", 65535}};
+
 template <class Enum>
 std::string ruleFor() {
   std::string text;
@@ -154,9 +170,8 @@ std::optional<std::string> parseAdvertised(std::string_view text) {
   return std::nullopt;
 }
 
-template <class Field>
-void read(Field& field, const char* variable, std::optional<Field> (*parse)(std::string_view),
-          std::string_view rule) {
+template <class Field, class Parse>
+void read(Field& field, const char* variable, const Parse& parse, std::string_view rule) {
   const std::string_view value = environmentValue(variable);
   if (value.empty()) return;
   const std::optional<Field> parsed = parse(value);
@@ -212,6 +227,13 @@ Options Options::fromEnvironment() {
   read(options.networkInterface, "WIGWAG_INTERFACE", parseNames, kInterfaceRule);
   if (options.networkInterface.empty()) options.networkInterface = defaultInterfaces();
   read(options.rdmaDevices, "WIGWAG_RDMA_DEVICES", parseNames, kRdmaRule);
+  for (const NumberSetting& setting : kNumberSettings) {
+    const auto parse = [&](std::string_view text) {
+      const auto number = parseNumber<int>(text);
+      return number && setting.allows(*number) ? number : std::nullopt;
+    };
+    read(options.*setting.field, setting.variable, parse, setting.rule());
+  }
   read(options.ports, "WIGWAG_PORTS", parsePorts, kPortsRule);
   read(options.advertise, "WIGWAG_ADVERTISE", parseAdvertised, kAdvertiseRule);
   options.hostId = lowerCase(environmentValue("WIGWAG_HOST_ID"));
@@ -248,6 +270,10 @@ void detail::checkOptions(const Options& options) {
   checkText("networkInterface", "WIGWAG_INTERFACE", options.networkInterface, parseNames,
             kInterfaceRule);
   checkText("rdmaDevices", "WIGWAG_RDMA_DEVICES", options.rdmaDevices, parseNames, kRdmaRule);
+  for (const NumberSetting& setting : kNumberSettings) {
+    if (const int value = options.*setting.field; !setting.allows(value))
+      throwInvalid(setting.name, setting.variable, std::to_string(value), setting.rule());
+  }
   checkText("advertise", "WIGWAG_ADVERTISE", options.advertise, parseAdvertised, kAdvertiseRule);
 }
 

@@ -152,6 +152,9 @@ class Provider {
   virtual std::unique_ptr<Connector> makeConnector(ConnectorHooks hooks) = 0;
   // Undoes a connector's decision to leave `peer` to the next provider, so that it is tried again.
   virtual void reconsider(const connect::Endpoint& /*peer*/) {}
+  // Called with every heartbeat, before the links check their paths. Takes in what its devices have
+  // reported, and returns whether a path has come back since the last call.
+  virtual bool pollPaths() { return false; }
 
   // The mesh no longer knows `peer`, so what was kept for it can go.
   virtual void forget(const connect::Endpoint& /*peer*/) {}

@@ -98,6 +98,11 @@ struct WIGWAG_API Options {
   /// WIGWAG_STALL_WARNING, in seconds: after this long a wait, the job logs for whom. 0 for never.
   std::chrono::milliseconds stallWarning = std::chrono::minutes(1);
 
+  // What RDMA packets carry, for a fabric that tells traffic apart by it.
+  int rdmaTrafficClass = 0;  ///< WIGWAG_RDMA_TRAFFIC_CLASS: up to 255
+  int rdmaServiceLevel = 0;  ///< WIGWAG_RDMA_SERVICE_LEVEL: up to 15
+  int rdmaPkeyIndex = 0;     ///< WIGWAG_RDMA_PKEY_INDEX: the partition key's place in its table
+
   // For a framework that makes its groups itself. Neither has a variable.
 
   /// For a group that is only part of a job: each member's rank in the whole job. Messages then

@@ -40,6 +40,10 @@ void assign(bool& field, nb::handle value, const char* name) {
   if (!nb::try_cast(value, field)) refuseValue(name, "True or False", value);
 }
 
+void assign(int& field, nb::handle value, const char* name) {
+  if (!nb::try_cast(value, field)) refuseValue(name, "a whole number", value);
+}
+
 void assign(std::size_t& field, nb::handle value, const char* name) {
   if (!nb::try_cast(value, field)) refuseValue(name, "a number of bytes", value);
 }
@@ -93,6 +97,9 @@ Options optionsOf(nb::handle given) {
   read(options.log, "log");
   read(options.networkInterface, "network_interface");
   read(options.rdmaDevices, "rdma_devices");
+  read(options.rdmaTrafficClass, "rdma_traffic_class");
+  read(options.rdmaServiceLevel, "rdma_service_level");
+  read(options.rdmaPkeyIndex, "rdma_pkey_index");
   read(options.ports, "ports");
   read(options.advertise, "advertise");
   read(options.hostId, "host_id");

@@ -19,6 +19,9 @@ class Options:
     log: Literal["off", "warn", "error", "info", "debug"] | None = None
     network_interface: str | None = None
     rdma_devices: str | None = None
+    rdma_traffic_class: int | None = None
+    rdma_service_level: int | None = None
+    rdma_pkey_index: int | None = None
     ports: tuple[int, int] | None = None
     advertise: str | None = None
     host_id: str | None = None

@@ -52,6 +52,9 @@ TEST(Options, IgnoreCaseAndSurroundingSpaces) {
   EXPECT_EQ(optionsWith("WIGWAG_HOST_ID", " Rack-1 ").hostId, "rack-1");
   EXPECT_EQ(optionsWith("WIGWAG_INTERFACE", " enP1s0 , ib0").networkInterface, "enP1s0,ib0");
   EXPECT_EQ(optionsWith("WIGWAG_RDMA_DEVICES", "mlx5_0:1, rxe0 ").rdmaDevices, "mlx5_0:1,rxe0");
+  EXPECT_EQ(optionsWith("WIGWAG_RDMA_TRAFFIC_CLASS", " 255").rdmaTrafficClass, 255);
+  EXPECT_EQ(optionsWith("WIGWAG_RDMA_SERVICE_LEVEL", "15 ").rdmaServiceLevel, 15);
+  EXPECT_EQ(optionsWith("WIGWAG_RDMA_PKEY_INDEX", "1").rdmaPkeyIndex, 1);
   EXPECT_EQ(optionsWith("WIGWAG_SECRET", " Open Sesame\n").secret, "Open Sesame");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_CERTIFICATE", " Rank.pem ").tlsCertificate, "Rank.pem");
   EXPECT_EQ(optionsWith("WIGWAG_TLS_KEY", "Rank.key").tlsKey, "Rank.key");
@@ -133,6 +136,9 @@ TEST(Options, RefuseNonsenseAndSayWhatTheVariableTakes) {
       {"WIGWAG_MEMORY_LIMIT", "64M", {"64", "-1M", "M", "1X", "1..5G", "99999999999T"}},
       {"WIGWAG_PORTS", "50000-50007", {"0", "9-8", "65536", "1-", "-5", "1-2-3", "http"}},
       {"WIGWAG_INTERFACE", "eth0,eth1", {",", "eth0,", "eth0 eth1"}},
+      {"WIGWAG_RDMA_TRAFFIC_CLASS", "from 0 to 255", {"256", "-1", "1.5", "af41"}},
+      {"WIGWAG_RDMA_SERVICE_LEVEL", "from 0 to 15", {"16"}},
+      {"WIGWAG_RDMA_PKEY_INDEX", "from 0 to 65535", {"65536"}},
       {"WIGWAG_ADVERTISE",
        "host name",
        {":5", "a:", "a:0", "a:70000", "a b", "[a]", "[::1", "a:1:2", "tcp://a"}},
@@ -160,6 +166,7 @@ TEST(Options, RefuseFieldsThatMakeNoSense) {
       {"ports (WIGWAG_PORTS)", [](Options& o) { o.ports = {9, 8}; }},
       {"ports (WIGWAG_PORTS)", [](Options& o) { o.ports = {0, 8}; }},
       {"networkInterface (WIGWAG_INTERFACE)", [](Options& o) { o.networkInterface = ","; }},
+      {"rdmaServiceLevel (WIGWAG_RDMA_SERVICE_LEVEL)", [](Options& o) { o.rdmaServiceLevel = 16; }},
       {"advertise (WIGWAG_ADVERTISE)", [](Options& o) { o.advertise = "a:b"; }},
   };
   for (const auto& [field, invalidate] : cases) {

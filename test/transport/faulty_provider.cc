@@ -156,6 +156,7 @@ class FaultyProvider final : public transport::Provider {
   }
 
   void reconsider(const connect::Endpoint& peer) override { real_->reconsider(peer); }
+  bool pollPaths() override { return real_->pollPaths(); }
 
   std::unique_ptr<transport::MemoryHandle> registerMemory(Bytes bytes) override {
     return std::make_unique<CountedHandle>(real_->registerMemory(bytes), faults_.registrations);

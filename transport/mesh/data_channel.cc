@@ -121,6 +121,7 @@ void DataChannel::enterEpoch(std::uint64_t epoch) {
   leaveEpoch();
   epoch_ = epoch;
   isClosedAsUnused_ = false;
+  if (!isFallback()) isPathBack_ = false;
   for (const auto& provider : mesh_.providers()) {
     if (!isFallback()) provider->reconsider(peer_);
   }
@@ -315,7 +316,7 @@ void DataChannel::onHeartbeat(Clock::time_point now) {
   const bool staysDown = std::exchange(wasDown_, isDown()) && isDown();
   // The peer would take the end of a dial that it has accepted for a break.
   if (hasFailed_ || (staysDown && !isFallback() && !awaitsAnswer())) relink(isDown());
-  if (linkedBy_ && now >= nextFailBack_) failBack();
+  if (linkedBy_ && (isPathBack_ || now >= nextFailBack_)) failBack();
   if (outage_ && !hasEnded_) checkOutage();
   // A peer that is in no call leaves the last credit unread, which would keep the link open.
   if (!status_.isAllAcknowledged && now - lastUse_ >= timing::kUnusedTimeout)
@@ -361,6 +362,7 @@ std::optional<std::string> DataChannel::whyDown() const {
 
 void DataChannel::failBack() {
   nextFailBack_ = Deadline::max();
+  isPathBack_ = false;
   const std::vector<std::string> paths = resumable_->paths();
   const auto isInUse = [&](const std::string& path) {
     return std::ranges::find(paths, path) != paths.end();

@@ -47,6 +47,8 @@ class DataChannel {
   Deadline nextPoll() const { return nextPoll_; }
   void onHeartbeat(Clock::time_point now);
   bool needsHeartbeats() const { return resumable_ != nullptr && !hasEnded_ && !isClosedAsUnused_; }
+  // A link that has lost a path tries to get it back with the next heartbeat.
+  void notePathIsBack() { isPathBack_ = true; }
 
   // There is no link, or one that has carried nothing for timing::kUnusedTimeout.
   bool isUnused() const;
@@ -147,6 +149,7 @@ class DataChannel {
   // The paths in use before the link was first replaced, until they are all in use again.
   std::vector<std::string> bestPaths_;
   Deadline nextFailBack_ = Deadline::max();
+  bool isPathBack_ = false;  // since the last try began
 };
 
 }  // namespace wigwag::detail::mesh

@@ -190,7 +190,10 @@ class Mesh::State final : public MeshServices {
     if (isTick) statusClients_.tick();
     const std::optional<std::string>& shortage = acceptor_.shortage();
 
-    if (isHeartbeat) resendPool_.trim();
+    if (isHeartbeat) {
+      resendPool_.trim();
+      pollPaths();
+    }
 
     if (std::exchange(needsAdvance_, false) || needsTicks_ || isHeartbeat || shortage ||
         now >= nextPoll_) {
@@ -211,6 +214,13 @@ class Mesh::State final : public MeshServices {
                      needsTicks_ || acceptor_.needsTicks() || statusClients_.needsTicks()
                          ? nextTick_
                          : Deadline::max()});
+  }
+
+  void pollPaths() WIGWAG_REQUIRES(mutex_) {
+    for (const auto& provider : providers_) {
+      if (!provider->pollPaths()) continue;
+      for (MeshPeer* peer : active_) peer->notePathIsBack();
+    }
   }
 
   // A peer whose connection could not be accepted is among them.

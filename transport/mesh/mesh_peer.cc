@@ -214,6 +214,11 @@ bool MeshPeer::needsHeartbeats() const {
   return control_.needsHeartbeats() || data_.needsHeartbeats();
 }
 
+void MeshPeer::notePathIsBack() {
+  mutex_.assertHeld();
+  data_.notePathIsBack();
+}
+
 void MeshPeer::notifyConnected() {
   mutex_.assertHeld();
   isConnected_ = control_.isEstablished();

@@ -62,6 +62,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
 
   void onHeartbeat(Clock::time_point now);
   bool needsHeartbeats() const;
+  void notePathIsBack();
 
   void lose(Loss loss) override;
   // It is lost, or has never been used.

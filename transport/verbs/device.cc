@@ -1,5 +1,6 @@
 #include "transport/verbs/device.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -7,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <cstddef>
@@ -14,6 +16,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/mutex.h"
 #include "transport/verbs/library.h"
 #include "transport/verbs/locality.h"
 
@@ -103,9 +106,7 @@ Gid gidOf(const ibv_gid_entry& entry, const ifaddrs* interfaces) {
   return gid;
 }
 
-std::vector<Port> portsOf(ibv_device* device) {
-  if (device->transport_type != IBV_TRANSPORT_IB) throw Error("it is neither InfiniBand nor RoCE");
-  const Handle<ibv_context> context = open(device);
+std::vector<Port> portsOf(const Handle<ibv_context>& context) {
   ibv_device_attr features{};
   if ((errno = library().ibv_query_device(context.get(), &features)) != 0) {
     throwVerbsError("cannot query the device");
@@ -114,7 +115,7 @@ std::vector<Port> portsOf(ibv_device* device) {
   std::vector<Port> ports(features.phys_port_cnt);
   std::size_t tableSize = 0;
   for (std::uint8_t number = 0; Port & port : ports) {
-    port.device = device->name;
+    port.device = context->device->name;
     port.number = ++number;
     const PortAttributes attributes = queryPort(context.get(), port.number);
     if (attributes.state != IBV_PORT_ACTIVE) port.problem = "it is not active";
@@ -157,13 +158,42 @@ class IbvRegion final : public MemoryRegion {
 
 class IbvDevice final : public RdmaDevice, public std::enable_shared_from_this<IbvDevice> {
  public:
-  IbvDevice(ibv_device* device, Port port)
+  IbvDevice(ibv_device* device, Port port, QueueSettings settings)
       : port_(std::move(port)),
+        settings_(settings),
         context_(open(device)),
         domain_(own(library().ibv_alloc_pd(context_.get()), library().ibv_dealloc_pd,
-                    "cannot make a protection domain")) {}
+                    "cannot make a protection domain")) {
+    if (fcntl(context_->async_fd, F_SETFL, O_NONBLOCK) != 0)
+      throwVerbsError("cannot set up the device's events");
+  }
 
   const Port& port() const noexcept override { return port_; }
+
+  // It does not count on an event for a port that has come back.
+  Port currentPort() override {
+    const MutexLock lock(mutex_);
+    isStale_ = isStale_ || current_.gids.empty();
+    update();
+    return current_;
+  }
+
+  void readEvents() noexcept override {
+    const MutexLock lock(mutex_);
+    update();
+  }
+
+  const char* faultOf(const PortPair& ports) const noexcept override {
+    const MutexLock lock(mutex_);
+    if (hasFailed_) return kDeviceFailed;
+    if (current_.gids.empty()) return "the port is down";
+    const bool hasAddress = std::ranges::count(current_.gids, ports.source) > 0;
+    return hasAddress && current_.lid == ports.sourceLid ? nullptr
+                                                         : "the port's address has changed";
+  }
+
+  bool hasFailed() const noexcept override { return hasFailed_; }
+  bool takeRecovery() noexcept override { return hasRecovered_.exchange(false); }
 
   // libibverbs drops the relaxed ordering where the kernel does not know it.
   std::unique_ptr<MemoryRegion> pin(transport::Bytes bytes, Access access) override {
@@ -186,16 +216,52 @@ class IbvDevice final : public RdmaDevice, public std::enable_shared_from_this<I
   }
 
   std::shared_ptr<CompletionQueue> makeCompletionQueue(std::size_t entries) override {
-    return verbs::makeCompletionQueue(sharedDomain(), port_.number, entries);
+    if (hasFailed_) throw Error(kDeviceFailed);
+    return verbs::makeCompletionQueue(sharedDomain(), port_.number, settings_, entries);
   }
 
  private:
+  static constexpr const char* kDeviceFailed = "the device has failed";
+
   std::shared_ptr<ibv_pd> sharedDomain() { return {shared_from_this(), domain_.get()}; }
 
-  Port port_;
+  // An event says only that the port is to be queried again, so a flap that is over breaks nothing.
+  void update() noexcept WIGWAG_REQUIRES(mutex_) {
+    for (ibv_async_event event{}; library().ibv_get_async_event(context_.get(), &event) == 0;) {
+      const ibv_event_type type = event.event_type;
+      if (type == IBV_EVENT_DEVICE_FATAL) hasFailed_ = true;
+      isStale_ = isStale_ || type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE ||
+                 type == IBV_EVENT_LID_CHANGE || type == IBV_EVENT_GID_CHANGE;
+      noteQueueEvent(event);
+      library().ibv_ack_async_event(&event);
+    }
+    if (hasFailed_) return current_.gids.clear();
+    try {
+      if (isStale_) queryAgain();
+      isStale_ = false;
+    } catch (const std::exception&) {  // it is tried again with the next call
+    }
+  }
+
+  void queryAgain() WIGWAG_REQUIRES(mutex_) {
+    Port found = selectPorts({portsOf(context_).at(port_.number - 1)}, {}).front();
+    if (!found.problem.empty()) return current_.gids.clear();
+    if (found.gids != current_.gids || found.lid != current_.lid) hasRecovered_ = true;
+    found.isFar = port_.isFar;
+    current_ = std::move(found);
+  }
+
+  const Port port_;
+  const QueueSettings settings_;
   ForkProtection forkProtection_ = forkProtection();
   Handle<ibv_context> context_;
   Handle<ibv_pd> domain_;
+
+  mutable Mutex mutex_;  // taken after any other
+  Port current_ WIGWAG_GUARDED_BY(mutex_) = port_;
+  bool isStale_ WIGWAG_GUARDED_BY(mutex_) = true;  // no event tells of a change before the opening
+  std::atomic<bool> hasFailed_{false};
+  std::atomic<bool> hasRecovered_{false};
 };
 
 }  // namespace
@@ -204,7 +270,9 @@ std::vector<Port> listPorts() {
   std::vector<Port> ports;
   for (const DeviceList list; ibv_device * device : list.all()) {
     try {
-      std::ranges::move(portsOf(device), std::back_inserter(ports));
+      if (device->transport_type != IBV_TRANSPORT_IB)
+        throw Error("it is neither InfiniBand nor RoCE");
+      std::ranges::move(portsOf(open(device)), std::back_inserter(ports));
     } catch (const Error& error) {
       ports.emplace_back().device = device->name;
       ports.back().problem = error.what();
@@ -214,9 +282,9 @@ std::vector<Port> listPorts() {
   return ports;
 }
 
-std::shared_ptr<RdmaDevice> openDevice(const Port& port) {
+std::shared_ptr<RdmaDevice> openDevice(const Port& port, QueueSettings settings) {
   for (const DeviceList list; ibv_device * device : list.all()) {
-    if (port.device == device->name) return std::make_shared<IbvDevice>(device, port);
+    if (port.device == device->name) return std::make_shared<IbvDevice>(device, port, settings);
   }
   throw SetupError(fmt::format("the RDMA device {} has gone", port.device));
 }

@@ -82,18 +82,34 @@ class CompletionQueue {
   // Up to kBatch completions. The view holds until the next call.
   virtual std::span<const WorkCompletion> poll() noexcept = 0;
 
+  // The fatal error that RdmaDevice::readEvents has found for it or one of its queue pairs, or
+  // null.
+  virtual const char* fault() const noexcept = 0;
+
   // Turns readable with the first completion after `arm`, and stays so until `clearEvents`.
   virtual int descriptor() const noexcept = 0;
   virtual void arm() noexcept = 0;
   virtual void clearEvents() noexcept = 0;
 };
 
-// One open port. What it makes keeps it open.
+// One open port. What it makes keeps it open. Thread-safe.
 class RdmaDevice {
  public:
   virtual ~RdmaDevice() = default;
 
+  // As it was when it was opened.
   virtual const Port& port() const noexcept = 0;
+  // As it is now. It has no addresses while it cannot be used.
+  virtual Port currentPort() = 0;
+
+  // Takes in the device's asynchronous events. The three calls below tell what those have shown.
+  virtual void readEvents() noexcept = 0;
+  // Why a queue pair that was connected from this port as `ports` says cannot work now, or null.
+  virtual const char* faultOf(const PortPair& ports) const noexcept = 0;
+  // For good. It then makes no completion queue.
+  virtual bool hasFailed() const noexcept = 0;
+  // Whether the port has come up, or has got another address, since the last call.
+  virtual bool takeRecovery() noexcept = 0;
 
   // Null, with the reason in errno, if the memory cannot be pinned.
   virtual std::unique_ptr<MemoryRegion> pin(transport::Bytes bytes, Access access) = 0;
@@ -110,7 +126,14 @@ using Devices = std::vector<std::shared_ptr<RdmaDevice>>;
 // Every port of this host. Throws SetupError if libibverbs is missing.
 std::vector<Port> listPorts();
 
+// What all the queue pairs of a rank put in their packets, from Options.
+struct QueueSettings {
+  std::uint8_t trafficClass = 0;
+  std::uint8_t serviceLevel = 0;
+  std::uint16_t pkeyIndex = 0;
+};
+
 // Throws Error.
-std::shared_ptr<RdmaDevice> openDevice(const Port& port);
+std::shared_ptr<RdmaDevice> openDevice(const Port& port, QueueSettings settings);
 
 }  // namespace wigwag::detail::verbs

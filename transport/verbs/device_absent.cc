@@ -13,6 +13,8 @@ namespace {
 
 std::vector<Port> listPorts() { throwAbsent(); }
 
-std::shared_ptr<RdmaDevice> openDevice(const Port& /*port*/) { throwAbsent(); }
+std::shared_ptr<RdmaDevice> openDevice(const Port& /*port*/, QueueSettings /*settings*/) {
+  throwAbsent();
+}
 
 }  // namespace wigwag::detail::verbs

@@ -21,6 +21,9 @@ struct Library {
   WIGWAG_DYNAMIC_FUNCTION(file, ibv_close_device);
   WIGWAG_DYNAMIC_FUNCTION(file, ibv_query_device);
   WIGWAG_DYNAMIC_FUNCTION(file, _ibv_query_gid_table);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_get_async_event);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_ack_async_event);
+  WIGWAG_DYNAMIC_FUNCTION(file, ibv_event_type_str);
   WIGWAG_DYNAMIC_FUNCTION(file, ibv_alloc_pd);
   WIGWAG_DYNAMIC_FUNCTION(file, ibv_dealloc_pd);
   WIGWAG_DYNAMIC_FUNCTION(file, ibv_reg_mr_iova2);
@@ -64,6 +67,11 @@ Handle<T> own(T* made, int (*destroy)(T*), std::string_view what) {
 
 // `domain` keeps its device open.
 std::shared_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
-                                                     std::uint8_t port, std::size_t entries);
+                                                     std::uint8_t port, QueueSettings settings,
+                                                     std::size_t entries);
+
+// Passes an event that is fatal to a queue pair or a completion queue on to CompletionQueue::fault.
+// The event must not have been acknowledged, since that is what keeps its queue alive.
+void noteQueueEvent(const ibv_async_event& event) noexcept;
 
 }  // namespace wigwag::detail::verbs

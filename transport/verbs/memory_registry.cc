@@ -65,7 +65,7 @@ std::shared_ptr<const Pin> pinForAnyUse(const Devices& devices, DeviceSet chosen
 
 std::shared_ptr<const Pin> pinUserBuffer(const Devices& devices, transport::Bytes bytes) {
   bytes = devices.front()->pinnablePart(bytes);
-  return bytes.empty() ? nullptr : pinForAnyUse(devices, kAllDevices, bytes);
+  return bytes.empty() ? nullptr : pinForAnyUse(devices, workingDevices(devices), bytes);
 }
 
 }  // namespace
@@ -74,6 +74,15 @@ std::size_t lockedMemoryLimit() noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
   return limit.rlim_cur;
+}
+
+DeviceSet workingDevices(const Devices& devices) noexcept {
+  DeviceSet working;
+  for (std::size_t at = 0; at < devices.size(); ++at) {
+    devices[at]->readEvents();
+    working[at] = !devices[at]->hasFailed();
+  }
+  return working;
 }
 
 Pin::Pin(const Devices& devices, DeviceSet chosen, transport::Bytes bytes, Access access)

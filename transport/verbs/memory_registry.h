@@ -18,7 +18,9 @@ std::size_t lockedMemoryLimit() noexcept;
 
 // Places in a rank's `Devices`.
 using DeviceSet = std::bitset<kMaxRails>;
-inline constexpr DeviceSet kAllDevices{~0ULL};
+
+// Those that have not failed.
+DeviceSet workingDevices(const Devices& devices) noexcept;
 
 // Bytes that some of a rank's devices may reach.
 class Pin {

@@ -52,6 +52,23 @@ std::size_t nearness(const Gid& one, const Gid& other) {
   return shared == one.bytes.size() ? shared : std::min(shared, networkBytesOf(one));
 }
 
+// Where InfiniBand subnets are joined by routers, a port has a GID that begins with 10 fixed bits,
+// 22 zeros, the floating LID (FLID) by which other subnets reach it, and 16 bits that name its
+// subnet. 0 for any other address.
+std::uint16_t flidOf(const Gid& gid) {
+  const auto& bytes = gid.bytes;
+  if (gid.kind != Gid::Kind::kInfiniBand || ((bytes[1] & 0x3f) | bytes[2] | bytes[3]) != 0)
+    return 0;
+  return static_cast<std::uint16_t>(bytes[4] << 8 | bytes[5]);
+}
+
+bool haveFlids(const Gid& one, const Gid& other) { return flidOf(one) != 0 && flidOf(other) != 0; }
+
+bool areInOneSubnet(const Gid& one, const Gid& other) {
+  if (!haveFlids(one, other)) return nearness(one, other) >= networkBytesOf(one);
+  return one.bytes[6] == other.bytes[6] && one.bytes[7] == other.bytes[7];
+}
+
 // The best first, but one of each family ahead of any second, since a peer may have only that one.
 void keepBestAddresses(std::vector<Gid>& gids) {
   std::erase_if(gids, [](const Gid& gid) { return gid.bytes == decltype(gid.bytes){}; });
@@ -99,9 +116,11 @@ PortPair pairOf(const Port& own, const Gid& source, const Port& other, const Gid
   PortPair ports;
   ports.source = source;
   ports.destination = destination;
-  ports.lid = other.lid;
+  const bool isRouted = !areInOneSubnet(source, destination);
+  ports.sourceLid = own.lid;
+  ports.lid = isRouted && haveFlids(source, destination) ? flidOf(destination) : other.lid;
   ports.isGlobal = source.kind != Gid::Kind::kInfiniBand || own.needsGlobalRoute ||
-                   other.needsGlobalRoute || nearness(source, destination) < networkBytesOf(source);
+                   other.needsGlobalRoute || isRouted;
   ports.mtu = std::min(own.mtu, other.mtu);
   ports.largestMessage = std::min(own.largestMessage, other.largestMessage);
   ports.megabits = std::min(own.megabits, other.megabits);
@@ -174,9 +193,9 @@ std::vector<PortPair> pairPorts(std::span<const Port> own, std::span<const Port>
   std::ranges::sort(candidates, {}, [&](const PortPair& ports) {
     const std::pair here(ports.local, ports.source.index);
     const std::pair there(ports.remote, ports.destination.index);
-    return std::tuple(-static_cast<int>(familyOf(ports.source)),
-                      ~nearness(ports.source, ports.destination), isFirst ? here : there,
-                      isFirst ? there : here);
+    return std::tuple(
+        -static_cast<int>(familyOf(ports.source)), !haveFlids(ports.source, ports.destination),
+        ~nearness(ports.source, ports.destination), isFirst ? here : there, isFirst ? there : here);
   });
 
   std::vector<PortPair> pairs;

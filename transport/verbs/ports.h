@@ -24,6 +24,8 @@ struct Gid {
   Kind kind = Kind::kInfiniBand;
   std::uint8_t index = 0;              // in its own port's table
   std::uint8_t isInThisNamespace = 0;  // a network interface of its rank has this address
+
+  friend bool operator==(const Gid&, const Gid&) = default;
 };
 
 struct Port {
@@ -52,7 +54,8 @@ struct PortPair {
   std::size_t remote = 0;
   Gid source;
   Gid destination;
-  std::uint16_t lid = 0;
+  std::uint16_t sourceLid = 0;
+  std::uint16_t lid = 0;  // the destination's, or its FLID if it is behind a router
   bool isGlobal = false;
   std::uint32_t mtu = 0;
   std::uint32_t largestMessage = 0;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <utility>
@@ -23,11 +24,14 @@ constexpr std::uint8_t kNotReadyDelay = 12;  // 0.64 ms
 constexpr std::uint32_t kPacketNumberMask = 0xffffff;
 constexpr std::uint8_t kHopLimit = 255;
 
+// The `cq_context` of a completion queue points to one.
+using Fault = std::atomic<const char*>;
+
 class IbvQueuePair final : public QueuePair {
  public:
   IbvQueuePair(ibv_pd* domain, std::shared_ptr<ibv_cq> completions, std::uint8_t port,
-               std::size_t writes, std::size_t receives)
-      : completions_(std::move(completions)), port_(port) {
+               QueueSettings settings, std::size_t writes, std::size_t receives)
+      : completions_(std::move(completions)), port_(port), settings_(settings) {
     // Nothing tells how much a device takes inline, but trying.
     for (const std::uint32_t inlineBytes : {208, 64, 0}) {
       ibv_qp_init_attr wanted{};
@@ -43,6 +47,7 @@ class IbvQueuePair final : public QueuePair {
 
     ibv_qp_attr attributes{};
     attributes.port_num = port_;
+    attributes.pkey_index = settings_.pkeyIndex;
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
     errno = moveTo(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (errno != 0) throwVerbsError("cannot set up a queue pair");
@@ -60,11 +65,13 @@ class IbvQueuePair final : public QueuePair {
     ibv_ah_attr& path = attributes.ah_attr;
     path.port_num = port_;
     path.dlid = ports.lid;
+    path.sl = settings_.serviceLevel;
     if (ports.isGlobal) {
       path.is_global = 1;
       std::ranges::copy(ports.destination.bytes, path.grh.dgid.raw);
       path.grh.sgid_index = ports.source.index;
       path.grh.hop_limit = kHopLimit;
+      path.grh.traffic_class = settings_.trafficClass;
     }
     const int error = moveTo(IBV_QPS_RTR, attributes,
                              IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
@@ -120,6 +127,7 @@ class IbvQueuePair final : public QueuePair {
 
   std::shared_ptr<ibv_cq> completions_;
   std::uint8_t port_;
+  QueueSettings settings_;
   // Random, so that late packets for an earlier queue pair with this number are not taken.
   std::uint32_t firstPacket_ = static_cast<std::uint32_t>(os::randomId()) & kPacketNumberMask;
   std::uint32_t inlineBytes_ = 0;
@@ -129,12 +137,14 @@ class IbvQueuePair final : public QueuePair {
 class IbvCompletionQueue final : public CompletionQueue,
                                  public std::enable_shared_from_this<IbvCompletionQueue> {
  public:
-  IbvCompletionQueue(std::shared_ptr<ibv_pd> domain, std::uint8_t port, std::size_t entries)
+  IbvCompletionQueue(std::shared_ptr<ibv_pd> domain, std::uint8_t port, QueueSettings settings,
+                     std::size_t entries)
       : domain_(std::move(domain)),
         port_(port),
+        settings_(settings),
         channel_(own(library().ibv_create_comp_channel(domain_->context),
                      library().ibv_destroy_comp_channel, "cannot make a completion channel")),
-        queue_(own(library().ibv_create_cq(domain_->context, static_cast<int>(entries), nullptr,
+        queue_(own(library().ibv_create_cq(domain_->context, static_cast<int>(entries), &fault_,
                                            channel_.get(), 0),
                    library().ibv_destroy_cq, "cannot make a completion queue")) {
     if (fcntl(channel_->fd, F_SETFL, O_NONBLOCK) != 0) {
@@ -145,7 +155,7 @@ class IbvCompletionQueue final : public CompletionQueue,
   std::unique_ptr<QueuePair> makeQueuePair(std::size_t writes, std::size_t receives) override {
     return std::make_unique<IbvQueuePair>(domain_.get(),
                                           std::shared_ptr<ibv_cq>(shared_from_this(), queue_.get()),
-                                          port_, writes, receives);
+                                          port_, settings_, writes, receives);
   }
 
   std::span<const WorkCompletion> poll() noexcept override {
@@ -165,6 +175,8 @@ class IbvCompletionQueue final : public CompletionQueue,
     return {done_.data(), count};
   }
 
+  const char* fault() const noexcept override { return fault_; }
+
   int descriptor() const noexcept override { return channel_->fd; }
 
   void arm() noexcept override { ibv_req_notify_cq(queue_.get(), /*solicited_only=*/0); }
@@ -180,6 +192,8 @@ class IbvCompletionQueue final : public CompletionQueue,
  private:
   std::shared_ptr<ibv_pd> domain_;
   std::uint8_t port_;
+  QueueSettings settings_;
+  Fault fault_{nullptr};
   Handle<ibv_comp_channel> channel_;
   Handle<ibv_cq> queue_;
   std::array<WorkCompletion, kBatch> done_;
@@ -188,8 +202,18 @@ class IbvCompletionQueue final : public CompletionQueue,
 }  // namespace
 
 std::shared_ptr<CompletionQueue> makeCompletionQueue(std::shared_ptr<ibv_pd> domain,
-                                                     std::uint8_t port, std::size_t entries) {
-  return std::make_shared<IbvCompletionQueue>(std::move(domain), port, entries);
+                                                     std::uint8_t port, QueueSettings settings,
+                                                     std::size_t entries) {
+  return std::make_shared<IbvCompletionQueue>(std::move(domain), port, settings, entries);
+}
+
+void noteQueueEvent(const ibv_async_event& event) noexcept {
+  const ibv_event_type type = event.event_type;
+  const bool isOfPair =
+      type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
+  if (!isOfPair && type != IBV_EVENT_CQ_ERR) return;
+  const ibv_cq* const queue = isOfPair ? event.element.qp->send_cq : event.element.cq;
+  *static_cast<Fault*>(queue->cq_context) = library().ibv_event_type_str(type);
 }
 
 }  // namespace wigwag::detail::verbs

@@ -42,10 +42,16 @@ constexpr std::size_t inWholeCells(std::size_t bytes) {
 }  // namespace
 
 Rail::Rail(RdmaDevice& device, const PortPair& ports)
-    : ports(ports),
+    : device(&device),
+      ports(ports),
       completions(device.makeCompletionQueue(kCompletionDepth)),
       queue(completions->makeQueuePair(kWriteDepth, kReceiveDepth)) {
   if (!queue->postReceives(kReceiveDepth, kArrivalTag)) throw Error("cannot post receives");
+}
+
+const char* Rail::fault() const noexcept {
+  const char* const ofPort = device->faultOf(ports);
+  return ofPort != nullptr ? ofPort : completions->fault();
 }
 
 LinkEvent::LinkEvent()
@@ -96,7 +102,16 @@ void RdmaRing::poll() noexcept {
     for (Rail& rail : rails_) pollRail(rail);
   }
   putInOrder();
-  if (pendingFailure_ != nullptr) fail(pendingFailure_);
+  if (pendingFailure_ != nullptr) fail(causeOfFailure());
+}
+
+// A completion may say only that its request was flushed, where an event says why.
+const char* RdmaRing::causeOfFailure() noexcept {
+  for (const Rail& rail : rails_) {
+    rail.device->readEvents();
+    if (const char* fault = rail.fault()) return fault;
+  }
+  return pendingFailure_;
 }
 
 void RdmaRing::pollRail(Rail& rail) noexcept {

@@ -23,6 +23,10 @@ struct Rail {
   // Throws Error.
   Rail(RdmaDevice& device, const PortPair& ports);
 
+  // What the device's events have shown to be wrong with it, or null.
+  const char* fault() const noexcept;
+
+  RdmaDevice* device;  // kept alive by `completions`
   PortPair ports;
   std::shared_ptr<CompletionQueue> completions;
   std::shared_ptr<QueuePair> queue;
@@ -31,7 +35,7 @@ struct Rail {
   std::size_t writesToFlush = 0;  // the oldest of those in flight
   std::uint64_t arrivals = 0;
   Clock::duration silentFor{};  // counted in heartbeats
-  std::string name;
+  std::string name;             // of its ports, and not of their addresses, which may change
 };
 
 // How other threads wake a link: the mesh's when the peer is lost, and one that has connected its
@@ -170,6 +174,7 @@ class RdmaRing {
   void takeArrival(Rail& rail, std::uint32_t immediate) noexcept;
   void putInOrder() noexcept;
   void noteFailure(const char* why) noexcept;
+  const char* causeOfFailure() noexcept;
 
   std::unique_ptr<RingBlock> block_;
   std::vector<Rail> rails_;  // after the memory that they write to

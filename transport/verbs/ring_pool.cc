@@ -39,7 +39,7 @@ std::unique_ptr<RingBlock> RingPool::takeBlock() {
 // Its order is strict, since an answer's details may be overwritten by the next answer's.
 RingBlock::RingBlock(const Devices& devices, std::size_t bytes)
     : memory_(os::SharedMemory::createFile(bytes)),
-      pin_(devices, kAllDevices, this->bytes(), Access::kOrderedWrite) {}
+      pin_(devices, workingDevices(devices), this->bytes(), Access::kOrderedWrite) {}
 
 RingBlock::~RingBlock() {
   if (!pool_) return;

@@ -49,6 +49,7 @@ class RingPool : public std::enable_shared_from_this<RingPool> {
 };
 
 // Pinned memory for one link. It has keys of its own, so no write for an earlier link can reach it.
+// It is not pinned on devices that have failed, on which no later rail can be made.
 class RingBlock {
  public:
   RingBlock(const Devices& devices, std::size_t bytes);

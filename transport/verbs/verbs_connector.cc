@@ -95,7 +95,7 @@ class VerbsConnector final : public transport::Connector {
     devices_ = provider_.openDevices();
     WireWriter message;
     message.put(Stage::kPorts).put(nonce_).put(static_cast<std::uint8_t>(devices_.size()));
-    for (const auto& device : devices_) device->port().write(message);
+    for (const auto& device : devices_) ports_.emplace_back(device->currentPort()).write(message);
     hooks_.sendMessage(message.bytes());
   }
 
@@ -145,10 +145,9 @@ class VerbsConnector final : public transport::Connector {
     const auto peersNonce = reader.get<std::uint64_t>();
     peersPorts_.resize(reader.get<std::uint8_t>());
     for (Port& port : peersPorts_) port = Port::read(reader);
-    std::vector<Port> ports;
-    for (const auto& device : devices_) ports.push_back(device->port());
-    candidates_ = pairPorts(ports, peersPorts_, nonce_ < peersNonce);
-    if (candidates_.empty()) return refuse("the two ranks have no kind of RDMA address in common");
+    candidates_ = pairPorts(ports_, peersPorts_, nonce_ < peersNonce);
+    if (candidates_.empty())
+      return refuse("the two ranks have no active ports with a kind of RDMA address in common");
     beginRound();
   }
 
@@ -264,8 +263,8 @@ class VerbsConnector final : public transport::Connector {
   void makeLink(std::vector<Rail> rails) {
     std::string names;
     for (Rail& rail : rails) {
-      rail.name = nameOf(rail.ports);
-      names += (names.empty() ? "" : "; ") + rail.name;
+      rail.name = ports_[rail.ports.local].name() + " to " + peersPorts_[rail.ports.remote].name();
+      names += (names.empty() ? "" : "; ") + nameOf(rail.ports);
     }
     if (!failures_.empty()) {
       log(hooks_.context.log, LogLevel::kInfo, "RDMA to {}, pid {}, does without {}",
@@ -279,9 +278,8 @@ class VerbsConnector final : public transport::Connector {
   }
 
   std::string nameOf(const PortPair& ports) const {
-    return fmt::format("{} {} to {} {}, MTU {}", devices_[ports.local]->port().name(),
-                       describe(ports.source), peersPorts_[ports.remote].name(),
-                       describe(ports.destination), ports.mtu);
+    return fmt::format("{} {} to {} {}, MTU {}", ports_[ports.local].name(), describe(ports.source),
+                       peersPorts_[ports.remote].name(), describe(ports.destination), ports.mtu);
   }
 
   void refuse(const std::string& why) {
@@ -323,6 +321,7 @@ class VerbsConnector final : public transport::Connector {
   bool hasStarted_ = false;
   bool isOver_ = false;
 
+  std::vector<Port> ports_;
   std::vector<Port> peersPorts_;
   std::vector<PortPair> candidates_;  // for later rounds
   std::string failures_;

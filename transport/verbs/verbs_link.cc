@@ -122,6 +122,10 @@ class VerbsLink final : public transport::Link {
   }
 
   void checkPaths() override {
+    for (const Rail& rail : ring_->rails()) {
+      if (const char* fault = rail.fault())
+        throw transport::LinkClosed(fault + (" on " + rail.name));
+    }
     if (const Rail* silent = ring_->findSilentRail(sender_.isBusy()))
       throw transport::LinkClosed("nothing is acknowledged on " + silent->name);
     if (ring_->isBroken()) throwClosed();

@@ -71,6 +71,16 @@ void VerbsProvider::reconsider(const connect::Endpoint& peer) {
     found->second.isUsed = found->second.rings != nullptr;
 }
 
+bool VerbsProvider::pollPaths() {
+  const MutexLock lock(mutex_);
+  bool isAnyBack = false;
+  for (const auto& device : devices_) {
+    device->readEvents();
+    isAnyBack = device->takeRecovery() || isAnyBack;
+  }
+  return isAnyBack;
+}
+
 // The group uses RDMA only if all ranks can.
 transport::GroupOffer VerbsProvider::prepareGroup(const connect::Endpoint& self, Endpoints members,
                                                   MemoryBudget& budget) {
@@ -143,10 +153,13 @@ Devices VerbsProvider::openDevices() {
     throw SetupError("TLS is on, and RDMA would not be encrypted");
   const MutexLock lock(mutex_);
   if (!devices_.empty()) return devices_;
+  const QueueSettings settings{static_cast<std::uint8_t>(options_.rdmaTrafficClass),
+                               static_cast<std::uint8_t>(options_.rdmaServiceLevel),
+                               static_cast<std::uint16_t>(options_.rdmaPkeyIndex)};
   Devices devices;
   std::string problems;
   for (const Port& port : findPorts(options_.rdmaDevices)) {
-    if (port.problem.empty()) devices.push_back(openDevice(port));
+    if (port.problem.empty()) devices.push_back(openDevice(port, settings));
     problems += fmt::format("{}{}: {}", problems.empty() ? "" : "; ", port.name(), port.problem);
   }
   if (devices.empty()) throw SetupError(fmt::format("no RDMA port can be used ({})", problems));

@@ -36,6 +36,7 @@ class VerbsProvider final : public transport::Provider {
                                      MemoryBudget& budget) override;
   std::unique_ptr<transport::Connector> makeConnector(transport::ConnectorHooks hooks) override;
   void reconsider(const connect::Endpoint& peer) override;
+  bool pollPaths() override;
   void forget(const connect::Endpoint& peer) override;
   std::unique_ptr<transport::MemoryHandle> registerMemory(transport::Bytes bytes) override;
   std::unique_ptr<transport::MemoryHandle> registerForCall(const transport::CallMemory& memory,

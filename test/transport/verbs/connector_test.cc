@@ -30,9 +30,8 @@ class ModelConnectors : public test::ModelTest {
     std::unique_ptr<transport::Link> link;
   };
 
-  void formGroup(const std::string& devices) {
+  void formGroup(const std::string& devices, Options options = {}) {
     for (int at = 0; at < 2; ++at) {
-      Options options;
       options.hostId = std::to_string(at);
       options.rdmaDevices = devices;
       options.log = LogLevel::kOff;
@@ -187,6 +186,27 @@ TEST_F(ModelConnectors, MakeLinksThatOutlastAnOutageOf25Seconds) {
   makeLink();
   model_.cutCablesFor(25s);
   finishLink();
+}
+
+TEST_F(ModelConnectors, GiveEveryQueuePairTheSettings) {
+  Options options;
+  options.rdmaTrafficClass = 106;
+  options.rdmaServiceLevel = 3;
+  options.rdmaPkeyIndex = 1;
+  formGroup("roce0,roce1", options);
+  makeLink();
+  EXPECT_THAT(model_.queueSettings(),
+              testing::AllOf(testing::SizeIs(8), testing::Each(std::tuple(106, 3, 1))));
+}
+
+TEST_F(ModelConnectors, LeaveOutPortsWhileTheyAreDown) {
+  formGroup("roce0,roce1");
+  model_.setPortDown("roce0", true);
+  EXPECT_THAT(makeLink(), Not(HasSubstr("roce0")));
+  model_.setPortDown("roce1", true);
+  EXPECT_THAT(failToLink(), HasSubstr("no active ports"));
+  for (const char* device : {"roce0", "roce1"}) model_.setPortDown(device, false);
+  EXPECT_THAT(makeLink(), testing::ContainsRegex("roce0.*roce1"));
 }
 
 TEST_F(ModelConnectors, UseTheAddressOfTheirOwnNetworkNamespace) {

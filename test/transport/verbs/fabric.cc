@@ -69,7 +69,12 @@ void ModelTest::TearDown() {
   model_.cutCables(false);
   model_.cutCableOf({});
   model_.limitPackets(4096);
-  for (const char* device : {"roce0", "roce0b", "roce1"}) model_.failConnects(device, 0);
+  for (const char* device : {"roce0", "roce0b", "roce1"}) {
+    model_.failConnects(device, 0);
+    model_.setPortDown(device, false);
+    model_.moveAddress(device, false);
+    model_.failDevice(device, false);
+  }
   model_.copyOnFork(true);
   model_.hideDevices(false);
   model_.showRareDevices(false);

@@ -1,15 +1,22 @@
 // Jobs whose RDMA links break.
 
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <cstdlib>
 #include <latch>
 
+#include "core/text.h"
+#include "test/support/log_lines.h"
 #include "test/support/test_clock.h"
 #include "test/transport/healing_contract.h"
 #include "test/transport/verbs/fabric.h"
 
 namespace wigwag::test {
 namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
 
 HealingKind over(const char* name, Transport transport) {
   return {name, [transport](Options& options, int rank) {
@@ -23,31 +30,103 @@ INSTANTIATE_TEST_SUITE_P(, Healing,
                                          over("RdmaOrTcp", Transport::kAuto)),
                          nameOfHealingKind);
 
+// Makes checked calls until rank 0 finds `isSo`. With `hurries`, each takes a second of the clock.
+void callUntil(Communicator& world, const std::function<bool()>& isSo, bool hurries = false) {
+  for (std::array isDone{false}; !isDone[0]; world.broadcast(std::span(isDone), 0)) {
+    auto values = patternOf<int>(world.rank(), 300'001);
+    world.allreduce(std::span(values));
+    ASSERT_TRUE(values == sumOfPatterns<int>(2, values.size()));
+    if (world.rank() != 0) continue;
+    isDone[0] = isSo();
+    if (hurries) advanceClock(std::chrono::seconds(1));
+  }
+}
+
+void callUntilUsed(Communicator& world, const std::string& device, bool hurries = false) {
+  const std::size_t before = fabric().trafficOf(device);
+  // The model counts bytes, and a device packets.
+  const std::size_t enough = fabric().model != nullptr ? 1'000'000 : 250;
+  callUntil(world, [&] { return fabric().trafficOf(device) > before + enough; }, hurries);
+}
+
+// Two ranks on two rails, whose device events are logged. Rank 0 runs `fault`, and then `repair`
+// if there is one. Returns the warnings.
+std::vector<std::string> runThroughEvents(
+    const std::function<void()>& fault, const std::function<void()>& repair,
+    const std::function<void(Communicator&)>& afterwards = [](Communicator&) {}) {
+  Options options = testOptions();
+  options.rdmaDevices = fabric().rails[0];
+  options.log = LogLevel::kWarn;
+  const std::size_t comma = options.rdmaDevices.find(',');
+  const std::string first = options.rdmaDevices.substr(0, comma);
+  const std::string second = options.rdmaDevices.substr(comma + 1);
+  const LogLines lines;
+  runRanks(
+      2, Placement::kTcp,
+      [&](Communicator& world) {
+        callUntilUsed(world, second);
+        if (world.rank() == 0) fault();
+        callUntil(world, [&] { return !lines.get().empty(); });
+        callUntilUsed(world, first);
+        if (repair) {
+          const auto start = detail::Clock::now();
+          if (world.rank() == 0) repair();
+          callUntilUsed(world, second);
+          EXPECT_LT(detail::Clock::now() - start, detail::timing::kFailBackInterval / 2)
+              << "it took the periodic try";
+        }
+        afterwards(world);
+      },
+      options);
+  return lines.get();
+}
+
+using ModelEvents = ModelTest;
+
+TEST_F(ModelEvents, TakeTrafficOffAPortThatIsDownAndBringItBack) {
+  EXPECT_THAT(runThroughEvents([&] { model_.setPortDown("roce1", true); },
+                               [&] { model_.setPortDown("roce1", false); }),
+              ElementsAre(HasSubstr("the port is down on roce1:2 to roce1:2")));
+}
+
+TEST_F(ModelEvents, MoveARailToItsNewAddress) {
+  EXPECT_THAT(runThroughEvents([&] { model_.moveAddress("roce1", true); }, [] {}),
+              ElementsAre(HasSubstr("the port's address has changed on roce1:2")));
+}
+
+TEST_F(ModelEvents, SayWhyAQueuePairHasFailed) {
+  EXPECT_THAT(runThroughEvents([&] { model_.failQueuePairs("roce1"); }, [] {}),
+              ElementsAre(HasSubstr("local work queue catastrophic error on roce")));
+}
+
+TEST_F(ModelEvents, LeaveTheOtherDevicesInUseWhenOneHasFailed) {
+  const auto registerAndCall = [&](Communicator& world) {
+    std::vector<int> values(300'000);
+    const Registration registration = world.registerBuffer(std::span(values));
+    callUntilUsed(world, "roce0");
+  };
+  EXPECT_THAT(runThroughEvents([&] { model_.failDevice("roce1", true); }, {}, registerAndCall),
+              ElementsAre(HasSubstr("the device has failed on roce1:2")));
+}
+
+TEST(DeviceEvents, TakeTrafficOffAPortThatIsDownAndBringItBack) {
+  const std::string_view interface = detail::environmentValue("WIGWAG_TEST_RDMA_INTERFACE");
+  if (interface.empty()) GTEST_SKIP() << "no interface may be taken down";
+  const auto set = [&](const char* state) {
+    return [=] {
+      EXPECT_EQ(std::system(fmt::format("ip link set {} {}", interface, state).c_str()), 0);
+    };
+  };
+  EXPECT_THAT(runThroughEvents(set("down"), set("up")),
+              ElementsAre(HasSubstr("the port is down on")));
+}
+
 class ModelFailover : public ModelTest {
  protected:
   ModelFailover() {
     useTestClock();
     options_.rdmaDevices = fabric().rails[0];
     options_.log = LogLevel::kOff;
-  }
-
-  // Makes checked calls until rank 0 finds `isSo`. With `hurries`, each takes a second of the
-  // clock.
-  static void callUntil(Communicator& world, const std::function<bool()>& isSo,
-                        bool hurries = false) {
-    for (std::array isDone{false}; !isDone[0]; world.broadcast(std::span(isDone), 0)) {
-      auto values = patternOf<int>(world.rank(), 300'001);
-      world.allreduce(std::span(values));
-      ASSERT_TRUE(values == sumOfPatterns<int>(2, values.size()));
-      if (world.rank() != 0) continue;
-      isDone[0] = isSo();
-      if (hurries) advanceClock(std::chrono::seconds(1));
-    }
-  }
-
-  void callUntilUsed(Communicator& world, const char* device, bool hurries = false) {
-    const std::size_t before = model_.bytesSentBy(device);
-    callUntil(world, [&] { return model_.bytesSentBy(device) > before + 1'000'000; }, hurries);
   }
 
   // Rank 0 runs `cut` while a call is in flight, and `mend` after `whileCut`.

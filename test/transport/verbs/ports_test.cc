@@ -102,6 +102,23 @@ TEST(Ports, AgreeOnTheLesserLimitsAndRouteInfiniBandOnlyWhereTheyMust) {
                   .isGlobal);
 }
 
+TEST(Ports, ReachAnotherInfiniBandSubnetByTheFloatingLid) {
+  const auto pathTo = [](const std::string& prefix) {
+    const auto routable = [](const std::string& prefix, const char* host) {
+      Port made = port("a", {gid(0, std::string("fe80::") + host, Gid::Kind::kInfiniBand),
+                             gid(1, prefix + "::" + host, Gid::Kind::kInfiniBand)});
+      made.lid = 17;
+      return made;
+    };
+    const PortPair route =
+        routesBetween({routable("fec0:0:a01:1", "1")}, {routable(prefix, "2")}).at(0);
+    return std::tuple<int, bool, int>(route.lid, route.isGlobal, route.source.index);
+  };
+  EXPECT_EQ(pathTo("fec0:0:b02:2"), std::tuple(0xb02, true, 1));
+  EXPECT_EQ(pathTo("fec0:0:b02:1"), std::tuple(17, false, 1));
+  EXPECT_EQ(pathTo("fd12:3456:b02:2"), std::tuple(17, false, 0));
+}
+
 TEST(Ports, AreLeftOutWithAReason) {
   std::vector<Port> ports = {port("slow", {gid(0, "10.0.0.1")}, 1000),
                              port("bare", {gid(0, "::")})};

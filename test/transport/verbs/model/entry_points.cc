@@ -1,5 +1,6 @@
 // The functions of libibverbs that Wigwag calls, over the model's network.
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -87,8 +88,10 @@ int armQueue(ibv_cq* handle, int /*solicitedOnly*/) {
 // With active_speed_ex, which this header may lack.
 int queryPort(ibv_context* context, std::uint8_t number, ibv_port_attr* port, std::size_t bytes) {
   constexpr std::size_t kExtendedSpeedOffset = 52;
+  const Locked network;
   const Adapter& adapter = adapterOf(context);
-  port->state = number == adapter.activePort ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  if (adapter.hasFailed) return EIO;
+  port->state = number == adapter.activePort && !adapter.isDown ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
   port->lid = adapter.isInfiniBand ? adapter.host : 0;
   port->max_mtu = IBV_MTU_4096;
   port->active_mtu = adapter.mtu;
@@ -136,11 +139,14 @@ ibv_device** ibv_get_device_list(int* count) {
 void ibv_free_device_list(ibv_device** list) { delete[] list; }
 
 ibv_context* ibv_open_device(ibv_device* device) {
-  auto* extended = Locked().make<verbs_context>();
+  Locked network;
+  auto* extended = network.make<verbs_context>();
   extended->query_port = queryPort;
   ibv_context* context = &extended->context;
   context->abi_compat = __VERBS_ABI_IS_EXTENDED;
   context->device = device;
+  context->async_fd = eventfd(0, EFD_CLOEXEC);
+  network->events[context];
   context->ops.post_send = postSend;
   context->ops.post_recv = postReceive;
   context->ops.poll_cq = pollQueue;
@@ -148,7 +154,33 @@ ibv_context* ibv_open_device(ibv_device* device) {
   return context;
 }
 
-int ibv_close_device(ibv_context* context) { return Locked().destroy(verbs_get_ctx(context)); }
+int ibv_close_device(ibv_context* context) {
+  Locked network;
+  close(context->async_fd);
+  network->events.erase(context);
+  return network.destroy(verbs_get_ctx(context));
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  require((fcntl(context->async_fd, F_GETFL) & O_NONBLOCK) != 0, "reading an event would block");
+  Locked network;
+  auto& unread = network->events.at(context);
+  if (unread.empty()) return -1;
+  *event = unread.front();
+  unread.pop_front();
+  ++network->unacknowledgedEvents;
+  return 0;
+}
+
+void ibv_ack_async_event(ibv_async_event* /*event*/) {
+  Locked network;
+  --network->unacknowledgedEvents;
+  network->changed.notify_all();
+}
+
+const char* ibv_event_type_str(ibv_event_type type) {
+  return type == IBV_EVENT_QP_FATAL ? "local work queue catastrophic error" : "unknown";
+}
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* features) {
   features->phys_port_cnt = adapterOf(context).activePort;
@@ -157,6 +189,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* features) {
 
 ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* table, std::size_t room,
                              std::uint32_t /*flags*/, std::size_t /*entryBytes*/) {
+  const Locked network;
   const std::vector<ibv_gid_entry> gids = adapterOf(context).gids();
   return gids.size() > room ? -EINVAL : std::ranges::copy(gids, table).out - table;
 }
@@ -179,6 +212,10 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* data, std::size_t bytes, std::uin
     return nullptr;
   }
   Locked network;
+  if (adapterOf(domain->context).hasFailed) {
+    errno = EIO;
+    return nullptr;
+  }
   auto* memory = network.make<Memory>();
   memory->pd = domain;
   memory->addr = data;
@@ -209,10 +246,11 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   return Locked().destroy(static_cast<CompletionChannel*>(channel));
 }
 
-ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* /*user*/, ibv_comp_channel* channel,
+ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user, ibv_comp_channel* channel,
                       int /*vector*/) {
   auto* queue = Locked().make<Completions>();
   queue->context = context;
+  queue->cq_context = user;
   queue->cqe = entries;
   queue->channel = channel;
   return static_cast<CompletionChannel*>(channel)->queue = queue;
@@ -266,6 +304,7 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* attributes, int fields) {
     }
   }
   queue.state = attributes->qp_state;
+  if ((fields & IBV_QP_PKEY_INDEX) != 0) queue.pkeyIndex = attributes->pkey_index;
   if ((fields & IBV_QP_AV) != 0) queue.link = *attributes;
   if ((fields & IBV_QP_SQ_PSN) != 0) queue.link.sq_psn = attributes->sq_psn;
   if ((fields & IBV_QP_TIMEOUT) != 0) queue.link.timeout = attributes->timeout;
@@ -273,8 +312,13 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* attributes, int fields) {
   return 0;
 }
 
+// It drops the events that are unread, and waits until the others are acknowledged.
 int ibv_destroy_qp(ibv_qp* queue) {
   Locked network;
+  while (network->unacknowledgedEvents > 0) network.awaitChange();
+  std::erase_if(network->events.at(queue->context), [&](const ibv_async_event& event) {
+    return event.event_type == IBV_EVENT_QP_FATAL && event.element.qp == queue;
+  });
   network->queues.erase(queue->qp_num);
   --static_cast<Completions*>(queue->send_cq)->queuePairs;
   return network.destroy(static_cast<Queue*>(queue));

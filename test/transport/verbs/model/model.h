@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <string>
+#include <tuple>
 #include <vector>
 
 // A stand-in for libibverbs, whose devices join the threads of one process. It needs no kernel
@@ -40,6 +41,14 @@ class Model {
   virtual std::size_t heldConnects() = 0;
   // The next `count` tries to connect a queue pair of that device time out.
   virtual void failConnects(const std::string& device, int count) = 0;
+  // These four come with an asynchronous event.
+  virtual void setPortDown(const std::string& device, bool isDown) = 0;
+  // To another index in the table, and back, as when an interface is restarted.
+  virtual void moveAddress(const std::string& device, bool isMoved) = 0;
+  // It then carries and pins nothing.
+  virtual void failDevice(const std::string& device, bool hasFailed) = 0;
+  // Those that it has now go into the error state.
+  virtual void failQueuePairs(const std::string& device) = 0;
   // Kernels before 5.12 do not. Then ibv_fork_init is needed, and returns `forkInitError`.
   virtual void copyOnFork(bool copies, int forkInitError = 0) = 0;
   virtual void hideDevices(bool hides) = 0;
@@ -48,6 +57,8 @@ class Model {
   virtual void holdThisThreadToTheLimit() = 0;
 
   virtual std::size_t bytesSentBy(const std::string& device) = 0;
+  // The traffic class, service level and P_Key index of each connected queue pair.
+  virtual std::vector<std::tuple<int, int, int>> queueSettings() = 0;
   // Whether every write has landed or failed.
   virtual bool isIdle() = 0;
   virtual std::size_t completionPolls() = 0;

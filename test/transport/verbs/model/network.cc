@@ -55,8 +55,8 @@ std::vector<ibv_gid_entry> Adapter::gids() const {
   return {{linkLocal, 0, 1, IBV_GID_TYPE_ROCE_V2, 0},
           {linkLocal, 0, activePort, IBV_GID_TYPE_ROCE_V1, 0},
           {linkLocal, 1, activePort, IBV_GID_TYPE_ROCE_V2, 0},
-          {ipv4, routableIndex - 1U, activePort, IBV_GID_TYPE_ROCE_V1, 0},
-          {ipv4, routableIndex, activePort, IBV_GID_TYPE_ROCE_V2, 0}};
+          {ipv4, addressIndex() - 1, activePort, IBV_GID_TYPE_ROCE_V1, 0},
+          {ipv4, addressIndex(), activePort, IBV_GID_TYPE_ROCE_V2, 0}};
 }
 
 void Completions::add(const ibv_wc& entry) {
@@ -71,6 +71,11 @@ void Queue::complete(std::uint64_t tag, ibv_wc_status status, std::uint32_t imme
   entry.status = status;
   entry.imm_data = immediate;
   static_cast<Completions*>(send_cq)->add(entry);
+}
+
+void Queue::enterErrorState() {
+  state = IBV_QPS_ERR;
+  for (const auto tag : std::exchange(receives, {})) complete(tag, IBV_WC_WR_FLUSH_ERR);
 }
 
 Network& Network::instance() {
@@ -112,6 +117,36 @@ Network::~Network() {
 Adapter& Network::adapterNamed(const std::string& device) {
   return *std::ranges::find_if(adapters,
                                [&](const Adapter& adapter) { return device == adapter.name; });
+}
+
+void Network::change(const std::string& device, bool Adapter::* state, bool value,
+                     ibv_event_type type) {
+  const std::lock_guard lock(mutex);
+  Adapter& adapter = adapterNamed(device);
+  if (std::exchange(adapter.*state, value) == value) return;
+  for (auto& [context, unread] : events) {
+    if (&adapterOf(context) == &adapter) unread.push_back({{.port_num = adapter.activePort}, type});
+  }
+}
+
+void Network::failQueuePairs(const std::string& device) {
+  const std::lock_guard lock(mutex);
+  for (const auto& [number, queue] : queues) {
+    if (adapterOf(queue->context).name != device || queue->state != IBV_QPS_RTS) continue;
+    events.at(queue->context).push_back({{.qp = queue}, IBV_EVENT_QP_FATAL});
+    queue->enterErrorState();
+  }
+}
+
+std::vector<std::tuple<int, int, int>> Network::queueSettings() {
+  const std::lock_guard lock(mutex);
+  std::vector<std::tuple<int, int, int>> settings;
+  for (const auto& [number, queue] : queues) {
+    const ibv_ah_attr& path = queue->link.ah_attr;
+    if (queue->state == IBV_QPS_RTS)
+      settings.emplace_back(path.grh.traffic_class, path.sl, queue->pkeyIndex);
+  }
+  return settings;
 }
 
 void Network::notePinned(const Memory& memory) {
@@ -169,11 +204,8 @@ bool Network::serve(Queue& queue) {
     if (queue.tries * kRound >= outage_) outage_ = {};
     return false;
   } else {
-    queue.state = IBV_QPS_ERR;
     queue.complete(write.request.wr_id, IBV_WC_RETRY_EXC_ERR);
-    for (const auto tag : std::exchange(queue.receives, {})) {
-      queue.complete(tag, IBV_WC_WR_FLUSH_ERR);
-    }
+    queue.enterErrorState();
   }
   queue.writes.pop_front();
   return true;
@@ -188,14 +220,14 @@ Queue* Network::reach(const Queue& queue) const {
   Queue& peer = *found->second;
   const Adapter& from = adapterOf(queue.context);
   const Adapter& to = adapterOf(peer.context);
-  if (from.name == cutDevice_) return nullptr;
+  if (from.name == cutDevice_ || from.isDown || from.hasFailed) return nullptr;
   const ibv_ah_attr& path = queue.link.ah_attr;
   const ibv_gid address = to.gids().back().gid;
-  const bool isAddressed = from.isInfiniBand
-                               ? path.dlid == to.host
-                               : path.is_global != 0 && path.grh.sgid_index == from.routableIndex &&
-                                     path.grh.hop_limit > 1 &&
-                                     std::ranges::equal(path.grh.dgid.raw, address.raw);
+  const bool isAddressed =
+      from.isInfiniBand
+          ? path.dlid == to.host
+          : path.is_global != 0 && path.grh.sgid_index == from.addressIndex() &&
+                path.grh.hop_limit > 1 && std::ranges::equal(path.grh.dgid.raw, address.raw);
   if (from.network != to.network || path.port_num != from.activePort || !isAddressed)
     return nullptr;
   require(peer.link.dest_qp_num == queue.qp_num && peer.link.rq_psn == queue.link.sq_psn,

@@ -30,10 +30,14 @@ struct Adapter : ibv_device {
   std::uint32_t extendedSpeed = 0;
   bool isInPod = false;
   bool isRare = false;
+  bool isDown = false;
+  bool isAddressMoved = false;
+  bool hasFailed = false;
   int failingConnects = 0;
   std::size_t bytesSent = 0;
 
   std::vector<ibv_gid_entry> gids() const;
+  std::uint32_t addressIndex() const { return routableIndex + (isAddressMoved ? 2U : 0U); }
 };
 
 inline Adapter& adapterOf(ibv_context* context) { return *static_cast<Adapter*>(context->device); }
@@ -63,9 +67,11 @@ struct Queue : ibv_qp {
   std::deque<Posted> writes;
   std::deque<std::uint64_t> unacknowledged;
   std::deque<std::uint64_t> receives;
+  int pkeyIndex = 0;
   int tries = 0;
 
   void complete(std::uint64_t tag, ibv_wc_status status, std::uint32_t immediate = 0);
+  void enterErrorState();
 };
 
 // All that the model's devices share, and the thread that carries their writes.
@@ -84,6 +90,17 @@ class Network final : public Model {
   void failConnects(const std::string& device, int count) override {
     set(adapterNamed(device).failingConnects, count);
   }
+  void setPortDown(const std::string& device, bool isDown) override {
+    change(device, &Adapter::isDown, isDown, isDown ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+  }
+  void moveAddress(const std::string& device, bool isMoved) override {
+    change(device, &Adapter::isAddressMoved, isMoved, IBV_EVENT_GID_CHANGE);
+  }
+  void failDevice(const std::string& device, bool hasFailed) override {
+    change(device, &Adapter::hasFailed, hasFailed, IBV_EVENT_DEVICE_FATAL);
+  }
+  void failQueuePairs(const std::string& device) override;
+  std::vector<std::tuple<int, int, int>> queueSettings() override;
   void copyOnFork(bool copies, int error) override {
     set(copiesOnFork, copies);
     set(forkInitError, error);
@@ -114,6 +131,8 @@ class Network final : public Model {
   std::map<std::uint32_t, Memory*> byLocalKey;
   std::map<std::uint32_t, Memory*> byRemoteKey;
   std::map<std::uint32_t, Queue*> queues;
+  std::map<ibv_context*, std::deque<ibv_async_event>> events;  // unread, for each that is open
+  std::size_t unacknowledgedEvents = 0;
   std::uint32_t lastNumber = 0;  // of any key or queue pair, so that no two are alike
   std::size_t handles = 0;
   std::size_t polls = 0;
@@ -144,6 +163,7 @@ class Network final : public Model {
   }
 
   Adapter& adapterNamed(const std::string& device);
+  void change(const std::string& device, bool Adapter::* state, bool value, ibv_event_type type);
   void run();
   bool serve(Queue& queue);
   Queue* reach(const Queue& queue) const;
