@@ -16,35 +16,60 @@ __device__ __forceinline__ const protocol::Addresses*& addressesOfBlock() {
   return at;
 }
 
-// Calls `visit` with each unit, and its place in the pack in bits.
-template <class Visit>
-__device__ __forceinline__ void forEachUnit(const std::byte* address, unsigned bytes, Visit visit) {
-  const protocol::Operand array = addressesOfBlock()->operandAt(address);
-  const unsigned all = static_cast<unsigned>(array.address) | bytes | array.layout->grain;
-  const unsigned unit = all & -all;
-#pragma unroll 1
-  for (unsigned done = 0; done < bytes; done += unit) {
-    char* const place = array.layout->locate(array.address + done);
-    if (unit == 8) visit(*reinterpret_cast<volatile std::uint64_t*>(place), 8 * done);
-    if (unit == 4) visit(*reinterpret_cast<volatile std::uint32_t*>(place), 8 * done);
-    if (unit == 2) visit(*reinterpret_cast<volatile std::uint16_t*>(place), 8 * done);
-    if (unit == 1) visit(*reinterpret_cast<volatile std::uint8_t*>(place), 8 * done);
+inline __device__ __noinline__ char* locateIn(const protocol::StridedLayout& layout,
+                                              protocol::Address offset) {
+  return layout.locate(offset);
+}
+
+// Calls `visit` with each unit and its index in the pack. The loop is unrolled, so that all loads
+// are in flight at once, and it divides again only if the pack goes past the fastest axis.
+template <class Unit, class Visit>
+__device__ __forceinline__ void forEachUnit(const protocol::Operand& array, unsigned bytes,
+                                            Visit visit) {
+  const protocol::StridedLayout& layout = *array.layout;
+  const protocol::Address runBytes = layout.runBytes;
+  const protocol::Address rowBytes = layout.axes[0].extent * runBytes;
+  const long long gap = layout.axes[0].stride - static_cast<long long>(runBytes);
+  const bool staysInRow = array.address % rowBytes + bytes <= rowBytes;
+  protocol::Address leftInRun = runBytes - array.address % runBytes;
+  char* place = layout.locate(array.address);
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(uint4) / sizeof(Unit); ++i) {
+    if (i * sizeof(Unit) >= bytes) break;
+    if (i > 0 && !staysInRow) place = locateIn(layout, array.address + i * sizeof(Unit));
+    visit(*reinterpret_cast<volatile Unit*>(place), i);
+    leftInRun -= sizeof(Unit);
+    place += sizeof(Unit) + (leftInRun == 0 ? gap : 0);
+    if (leftInRun == 0) leftInRun = runBytes;
   }
 }
 
+// Calls `visit` with the array at `address`, and a value of the widest unit that fits.
+template <class Visit>
+__device__ __forceinline__ void withUnit(const std::byte* address, unsigned bytes, Visit visit) {
+  const protocol::Operand array = addressesOfBlock()->operandAt(address);
+  const unsigned all = static_cast<unsigned>(array.address) | bytes | array.layout->grain;
+  if (all % 8 == 0) return visit(array, std::uint64_t{});
+  if (all % 4 == 0) return visit(array, std::uint32_t{});
+  all % 2 == 0 ? visit(array, std::uint16_t{}) : visit(array, std::uint8_t{});
+}
+
 inline __device__ __noinline__ uint4 gatherPack(const std::byte* from, unsigned bytes) {
-  __uint128_t bits = 0;
-  forEachUnit(from, bytes, [&](auto& unit, unsigned at) { bits |= __uint128_t{unit} << at; });
   uint4 pack;
-  memcpy(&pack, &bits, sizeof pack);
+  withUnit(from, bytes, [&]<class Unit>(const protocol::Operand& array, Unit) {
+    Unit units[sizeof pack / sizeof(Unit)] = {};
+    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { units[i] = unit; });
+    memcpy(&pack, units, sizeof pack);
+  });
   return pack;
 }
 
 inline __device__ __noinline__ void scatterPack(std::byte* to, uint4 pack, unsigned bytes) {
-  __uint128_t bits;
-  memcpy(&bits, &pack, sizeof pack);
-  forEachUnit(to, bytes,
-              [&]<class Unit>(volatile Unit& unit, unsigned at) { unit = Unit(bits >> at); });
+  withUnit(to, bytes, [&]<class Unit>(const protocol::Operand& array, Unit) {
+    Unit units[sizeof pack / sizeof(Unit)];
+    memcpy(units, &pack, sizeof pack);
+    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { units[i] = unit; });
+  });
 }
 
 }  // namespace wigwag::detail::gpu::kernels
