@@ -1,15 +1,14 @@
 #include "rendezvous/stores/store_server.h"
 
 #include <fmt/core.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <exception>
 #include <functional>
+#include <list>
 #include <map>
 #include <set>
 #include <system_error>
@@ -25,6 +24,7 @@
 #include "rendezvous/stores/store_connection.h"
 #include "rendezvous/stores/store_limits.h"
 #include "rendezvous/stores/store_protocol.h"
+#include "transport/connect/poller.h"
 
 namespace wigwag::detail::stores {
 namespace {
@@ -44,6 +44,12 @@ StoreOwner thisProcessAsOwner() {
                                           std::generic_category().message(error));
   if (error == EADDRINUSE) throw AddressInUse(message, address);
   throw SetupError(message);
+}
+
+std::vector<os::FileDescriptor> listOf(os::FileDescriptor listener) {
+  std::vector<os::FileDescriptor> listeners;
+  listeners.push_back(std::move(listener));
+  return listeners;
 }
 
 // Listens at `addressOf(family, port)` in each family that this host has, on one port.
@@ -69,9 +75,7 @@ std::vector<os::FileDescriptor> listenInBothFamilies(os::SocketAddress (*address
 std::vector<os::FileDescriptor> listenAt(const os::SocketAddress& address) {
   os::FileDescriptor listener = os::tryListen(address);
   if (!listener) throwCannotListen(address, errno);
-  std::vector<os::FileDescriptor> listeners;
-  listeners.push_back(std::move(listener));
-  return listeners;
+  return listOf(std::move(listener));
 }
 
 std::vector<os::FileDescriptor> listenEverywhere(std::uint16_t port) {
@@ -82,11 +86,7 @@ std::vector<os::FileDescriptor> listenAs(const std::string& host, std::uint16_t 
   if (host.empty()) throw ArgumentError("a store's server needs a host");
   if (os::isLocalhost(host)) return listenInBothFamilies(os::SocketAddress::loopback, port);
   if (const auto number = os::SocketAddress::parse(host, port)) {
-    if (os::FileDescriptor listener = os::tryListen(*number)) {
-      std::vector<os::FileDescriptor> listeners;
-      listeners.push_back(std::move(listener));
-      return listeners;
-    }
+    if (os::FileDescriptor listener = os::tryListen(*number)) return listOf(std::move(listener));
     // An address that is not this host's may be forwarded to it.
     if (errno != EADDRNOTAVAIL || number->isLoopback()) throwCannotListen(*number, errno);
   }
@@ -101,14 +101,11 @@ class StoreServer::Loop {
         timeout_(options.timeout),
         log_(options.log),
         job_(job),
-        listeners_(std::move(listeners)),
         late_(std::move(late)),
-        epoll_(os::FileDescriptor::open("the store's epoll",
-                                        [] { return epoll_create1(EPOLL_CLOEXEC); })),
         stop_(os::FileDescriptor::open("the store's eventfd",
                                        [] { return eventfd(0, EFD_CLOEXEC); })) {
-    watch(EPOLL_CTL_ADD, stop_, EPOLLIN | EPOLLONESHOT, kStop);
-    for (const auto& listener : listeners_) watch(EPOLL_CTL_ADD, listener, EPOLLIN, kListener);
+    stopWatch_.emplace(poller_, stop_.get(), [this] { beginClosing(); });
+    addListeners(std::move(listeners));
     thread_ = os::startThread("wigwag-store", [this] { run(); });
   }
   Loop(const Loop&) = delete;
@@ -139,16 +136,30 @@ class StoreServer::Loop {
   }
 
  private:
-  // The keys of epoll's events. Those of the clients follow, in order of arrival.
-  static constexpr std::uint64_t kStop = 0;
-  static constexpr std::uint64_t kLate = 1;  // not from epoll: the late listeners are due
-  static constexpr std::uint64_t kListener = 2;
+  struct Listener {
+    Listener(Loop& loop, os::FileDescriptor opened)
+        : socket(std::move(opened)), watch(loop.poller_, socket.get(), [this, &loop] {
+            loop.attempt([&] { loop.acceptSome(socket); });
+          }) {}
+
+    os::FileDescriptor socket;
+    connect::Poller::Watch watch;
+  };
 
   struct Client {
+    Client(Loop& loop, std::uint64_t key, os::FileDescriptor accepted, StoreSession begun)
+        : socket(std::move(accepted)),
+          session(std::move(begun)),
+          watch(loop.poller_, socket.get(), [&loop, key] {
+            if (!loop.attempt([&] { loop.serve(key); })) loop.drop(key);
+          }) {}
+
+    bool isWriting() const { return !session.output().empty(); }
+
     os::FileDescriptor socket;
     StoreSession session;
+    connect::Poller::Watch watch;
     Clock::time_point lastActive = Clock::now();  // until it has authenticated: when it connected
-    bool writing = false;
   };
 
   // Throws an error of the server's thread, once.
@@ -158,48 +169,30 @@ class StoreServer::Loop {
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
-  void watch(int operation, const os::FileDescriptor& descriptor, std::uint32_t events,
-             std::uint64_t key) {
-    epoll_event event{events, {.u64 = key}};
-    if (epoll_ctl(epoll_.get(), operation, descriptor.get(), &event) != 0) {
-      os::throwSystemError("the store's epoll");
-    }
-  }
-
   void run() {
-    while (!closeBy_ || (!clients_.empty() && Clock::now() < *closeBy_)) {
-      std::array<epoll_event, 64> events;
+    for (Deadline tick; !closeBy_ || (!clients_.empty() && Clock::now() < *closeBy_);) {
       const bool hasTimers = closeBy_ || late_ || !unauthenticated_.empty();
-      const int wait = hasTimers ? timing::kStoreServerTick.count() : -1;
-      const int count = epoll_wait(epoll_.get(), events.data(), events.size(), wait);
-      for (int i = 0; i < count; ++i) handle(events[i].data.u64);
+      const bool hasFoundAll = poller_.wait(hasTimers ? tick : Deadline::max());
+      tick = Clock::now() + timing::kStoreServerTick;
+      poller_.dispatch();
       // While requests may still be unread, no client can be called idle.
-      if (count >= 0 && count < std::ssize(events)) dropIdleClients();
-      if (late_ && Clock::now() > lastArrival_ + timing::kStoreLateListenDelay) {
-        handle(kLate);
-      }
+      if (hasFoundAll) dropIdleClients();
+      if (late_ && Clock::now() > lastArrival_ + timing::kStoreLateListenDelay)
+        attempt([this] { openLateListeners(); });
     }
   }
 
-  void handle(std::uint64_t key) {
-    try {
-      if (key == kStop) {
-        beginClosing();
-      } else if (key == kLate) {
-        openLateListeners();
-      } else if (key == kListener) {
-        for (const os::FileDescriptor& listener : listeners_) acceptSome(listener);
-      } else {
-        serve(key);
-      }
-    } catch (const std::exception&) {
-      drop(key);
-      {
-        const MutexLock lock(mutex_);
-        error_ = std::current_exception();
-      }
-      std::this_thread::sleep_for(timing::kStoreErrorBackoff);
+  // Whether `step` has succeeded.
+  bool attempt(const std::function<void()>& step) try {
+    step();
+    return true;
+  } catch (const std::exception&) {
+    {
+      const MutexLock lock(mutex_);
+      error_ = std::current_exception();
     }
+    std::this_thread::sleep_for(timing::kStoreErrorBackoff);
+    return false;
   }
 
   void openLateListeners() {
@@ -209,10 +202,11 @@ class StoreServer::Loop {
       late_ = std::move(late);
       lastArrival_ = Clock::now();
     }
-    for (os::FileDescriptor& listener : opened) {
-      watch(EPOLL_CTL_ADD, listener, EPOLLIN, kListener);
-      listeners_.push_back(std::move(listener));
-    }
+    addListeners(std::move(opened));
+  }
+
+  void addListeners(std::vector<os::FileDescriptor> sockets) {
+    for (os::FileDescriptor& socket : sockets) listeners_.emplace_back(*this, std::move(socket));
   }
 
   // Several, since a listener gets one turn for each pass over thousands of polling clients. But
@@ -236,12 +230,12 @@ class StoreServer::Loop {
     if (unauthenticated_.size() == kMaxUnauthenticated) drop(*unauthenticated_.begin());
 
     const std::uint64_t key = ++lastKey_;
-    watch(EPOLL_CTL_ADD, socket, EPOLLIN, key);
     StoreSession session(table_, std::bind_front(&Loop::secretFor, this), isBetweenHosts(socket),
                          owner_, job_);
-    clients_.emplace(key, Client{std::move(socket), std::move(session)});
+    Client& client =
+        clients_.try_emplace(key, *this, key, std::move(socket), std::move(session)).first->second;
     unauthenticated_.insert(key);
-    if (!flush(key, clients_.at(key))) drop(key);
+    if (!flush(client)) drop(key);
     return true;
   }
 
@@ -264,12 +258,9 @@ class StoreServer::Loop {
   }
 
   void serve(std::uint64_t key) {
-    const auto found = clients_.find(key);
-    if (found == clients_.end()) return;
-    Client& client = found->second;
-
+    Client& client = clients_.at(key);
     bool keep = true;
-    if (!client.writing) {
+    if (!client.isWriting()) {
       char block[65536];
       const std::optional<std::size_t> got = os::receiveSome(client.socket, block, sizeof block);
       if (!got) client.session.applyOnDisconnectKeys();
@@ -284,10 +275,10 @@ class StoreServer::Loop {
       if (unauthenticated_.erase(key) > 0) lastArrival_ = client.lastActive;
       if (late_ && clients_.size() - unauthenticated_.size() >= late_->clients) late_.reset();
     }
-    if (!flush(key, client) || !keep) drop(key);
+    if (!flush(client) || !keep) drop(key);
   }
 
-  bool flush(std::uint64_t key, Client& client) {
+  static bool flush(Client& client) {
     if (const std::string_view output = client.session.output(); !output.empty()) {
       const std::optional<std::size_t> sent =
           os::sendSome(client.socket, output.data(), output.size());
@@ -297,19 +288,12 @@ class StoreServer::Loop {
       }
       client.session.markSent(*sent);
     }
-    if (const bool writing = !client.session.output().empty(); writing != client.writing) {
-      client.writing = writing;
-      watch(EPOLL_CTL_MOD, client.socket, writing ? EPOLLOUT : EPOLLIN, key);
-    }
+    client.watch.wantOnlyRoom(client.isWriting());
     return true;
   }
 
-  // Closing alone would leave a socket watched while a child that is about to exec has a copy.
   void drop(std::uint64_t key) {
-    const auto found = clients_.find(key);
-    if (found == clients_.end()) return;
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, found->second.socket.get(), nullptr);
-    clients_.erase(found);
+    clients_.erase(key);
     unauthenticated_.erase(key);
   }
 
@@ -322,7 +306,7 @@ class StoreServer::Loop {
     if (!closeBy_) return;
     for (auto next = clients_.begin(); next != clients_.end();) {
       const auto& [key, client] = *next++;
-      if (client.session.clientNumber() > lastAwaitedClient_ && !client.writing) {
+      if (client.session.clientNumber() > lastAwaitedClient_ && !client.isWriting()) {
         const std::string reply = encodeStoreMessage(StoreMessageType::kClosing);
         os::sendSome(client.socket, reply.data(), reply.size());
         drop(key);
@@ -336,6 +320,7 @@ class StoreServer::Loop {
     const auto extra = std::ssize(clients_) * timing::kStorePatiencePerClient;
     closeBy_ = Clock::now() + std::min(timeout_, timing::kStoreLinger + extra);
     idleTimeout_ = std::min(timeout_, timing::kStoreIdleTimeout + extra);
+    stopWatch_.reset();
     listeners_.clear();
     late_.reset();
     while (!unauthenticated_.empty()) drop(*unauthenticated_.begin());
@@ -358,20 +343,21 @@ class StoreServer::Loop {
   std::uint64_t clientsAtLastRead_ WIGWAG_GUARDED_BY(mutex_) = 0;
 
   // Only the server's thread uses these, once it runs.
-  std::vector<os::FileDescriptor> listeners_;
+  connect::Poller poller_;
+  std::list<Listener> listeners_;
   std::optional<LateListeners> late_;
   std::optional<std::string> fileSecret_;
   bool hasWarned_ = false;
   Clock::time_point lastArrival_ = Clock::now();
-  std::map<std::uint64_t, Client> clients_;
+  std::map<std::uint64_t, Client> clients_;  // by keys from 1, in order of arrival
   std::set<std::uint64_t> unauthenticated_;
-  std::uint64_t lastKey_ = kListener;
+  std::uint64_t lastKey_ = 0;
   std::uint64_t lastAwaitedClient_ = 0;
   std::optional<Deadline> closeBy_;
   std::chrono::milliseconds idleTimeout_{};  // set with it
 
-  const os::FileDescriptor epoll_;
   const os::FileDescriptor stop_;
+  std::optional<connect::Poller::Watch> stopWatch_;
   std::thread thread_;
 };
 

@@ -26,9 +26,9 @@ Poller::Watch::~Watch() {
   poller_.callbacks_.erase(token_);
 }
 
-void Poller::Watch::wantRoom(bool wanted) noexcept {
-  if (std::exchange(wantsRoom_, wanted) == wanted) return;
-  epoll_event event{wanted ? EPOLLIN | EPOLLOUT : std::uint32_t{EPOLLIN}, {.u64 = token_}};
+void Poller::Watch::want(std::uint32_t events) noexcept {
+  if (std::exchange(events_, events) == events) return;
+  epoll_event event{events, {.u64 = token_}};
   epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_MOD, descriptor_, &event);
 }
 
@@ -37,13 +37,14 @@ Poller::Poller()
                                       [] { return epoll_create1(EPOLL_CLOEXEC); })),
       events_(64) {}
 
-void Poller::wait(Deadline deadline) noexcept {
+bool Poller::wait(Deadline deadline) noexcept {
   do {
     const auto sleep =
         std::chrono::ceil<std::chrono::milliseconds>(Clock::sleepTimeUntil(deadline));
     ready_ = epoll_wait(epoll_.get(), events_.data(), static_cast<int>(events_.size()),
                         static_cast<int>(sleep.count()));
   } while (ready_ <= 0 && Clock::now() < deadline);
+  return ready_ >= 0 && ready_ < std::ssize(events_);
 }
 
 void Poller::dispatch() {

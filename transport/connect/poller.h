@@ -26,18 +26,25 @@ class Poller {
     ~Watch();
 
     // Whether room to write counts as ready, as well as something to read.
-    void wantRoom(bool wanted) noexcept;
+    void wantRoom(bool wanted) noexcept {
+      want(wanted ? EPOLLIN | EPOLLOUT : std::uint32_t{EPOLLIN});
+    }
+    // Whether it counts in place of that.
+    void wantOnlyRoom(bool wanted) noexcept { want(wanted ? EPOLLOUT : EPOLLIN); }
 
    private:
+    void want(std::uint32_t events) noexcept;
+
     Poller& poller_;
     int descriptor_;
     std::uint64_t token_;
-    bool wantsRoom_ = false;
+    std::uint32_t events_ = EPOLLIN;
   };
 
   Poller();
 
-  void wait(Deadline deadline) noexcept;
+  // Whether it has found all that are ready.
+  bool wait(Deadline deadline) noexcept;
   // Makes the calls for what `wait` found.
   void dispatch();
 
