@@ -28,7 +28,9 @@ void ControlRouter::add(const std::function<Handler()>& make) {
   const Handler handler = make();
   {
     const MutexLock lock(mutex_);
-    handlers_[handler->roster().id] = handler;
+    Handler& entry = handlers_[handler->roster().id];
+    if (entry) std::erase(polled_, entry.get());
+    polled_.push_back((entry = handler).get());
   }
   deliverHeld();
   for (const auto& [peer, loss] : losses_) {
@@ -41,7 +43,7 @@ void ControlRouter::add(const std::function<Handler()>& make) {
 
 void ControlRouter::remove(std::uint64_t id) {
   const MutexLock lock(mutex_);
-  handlers_.erase(id);
+  if (const auto entry = handlers_.extract(id)) std::erase(polled_, entry.mapped().get());
   mayHaveUnusedPeers_ = true;
 }
 
@@ -109,8 +111,8 @@ Deadline ControlRouter::onTick(Clock::time_point now) {
   if (now >= nextTick_) {
     nextTick_ = now + timing::kGroupTick;
     const MutexLock table(mutex_);
-    for (const auto& [id, handler] : handlers_) {
-      if (!handler->isIdle()) due_[id] = {};
+    for (const ControlHandler* handler : polled_) {
+      if (!handler->isIdle()) due_[handler->roster().id] = {};
     }
   }
   for (auto entry = due_.begin(); entry != due_.end();) {

@@ -68,6 +68,9 @@ class ControlRouter {
 
   mutable Mutex mutex_;  // no other lock is taken under it
   std::map<std::uint64_t, Handler> handlers_ WIGWAG_GUARDED_BY(mutex_);
+  // The same, for the pass of every tick. Reads from an array overlap, and those from a tree do
+  // not.
+  std::vector<const ControlHandler*> polled_ WIGWAG_GUARDED_BY(mutex_);
   bool mayHaveUnusedPeers_ WIGWAG_GUARDED_BY(mutex_) = false;
 };
 

@@ -142,11 +142,12 @@ Monitor::Monitor(mesh::Mesh& mesh, const fault::ControlRouter& router, const Pen
       nextCheck_(Clock::now() +
                  Clock::duration(os::randomId() % timing::kStallWarningTick.count())) {}
 
-Monitor::Groups Monitor::groups() const {
+Monitor::Groups Monitor::groups(const std::function<bool(fault::GroupHealth&)>& isWanted) const {
   Groups groups;
   for (const auto& handler : router_.handlers()) {
     auto group = std::dynamic_pointer_cast<fault::GroupHealth>(handler);
-    if (group && !group->hasLeft() && !group->shrinkAgreement().hasDecision())
+    if (!group || (isWanted && !isWanted(*group))) continue;
+    if (!group->hasLeft() && !group->shrinkAgreement().hasDecision())
       groups.push_back(std::move(group));
   }
   return groups;
@@ -272,9 +273,13 @@ std::optional<Monitor::Stall> Monitor::overdueStall(Clock::time_point now) const
     const bool isOverdue = stall.limit > Clock::duration() && now - stall.movedAt >= stall.limit;
     if (isOverdue && (!oldest || stall.movedAt < oldest->movedAt)) oldest = stall;
   };
-  const Groups all = groups();
-  const Clock::time_point latestBegin = latestBeginIn(all);
-  for (const auto& group : all) {
+  const Groups stalled = groups([&](fault::GroupHealth& group) {
+    return std::ranges::any_of(waitsIn(group, {}), [&](const Activity::Running& wait) {
+      return now - wait.movedAt >= group.stallWarning();
+    });
+  });
+  const Clock::time_point latestBegin = latestBeginIn(stalled.empty() ? Groups() : groups());
+  for (const auto& group : stalled) {
     for (const auto [begin, movedAt] : waitsIn(*group, latestBegin))
       consider({group, begin, movedAt, group->stallWarning()});
   }

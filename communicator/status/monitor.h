@@ -63,7 +63,7 @@ class Monitor final : private Collector::Reporter {
   RankReport reportSilent(const mesh::Peer& contact) const override;
   void onWarningQuery() override { lastWarningQuery_ = Clock::now(); }
 
-  Groups groups() const;
+  Groups groups(const std::function<bool(fault::GroupHealth&)>& isWanted = {}) const;
   std::vector<LinkReport> reportLinks(std::size_t most) const;
   bool isGoingOn(const Stall& stall) const;
   std::optional<Stall> overdueStall(Clock::time_point now) const;
