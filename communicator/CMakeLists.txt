@@ -31,6 +31,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   fault/shrink_agreement.cc
   group.cc
   grow.cc
+  grow_protocol.cc
   mux/multiplexer.cc
   mux/stream.cc
   p2p/arrays.cc

@@ -7,7 +7,6 @@
 #include <span>
 #include <string>
 
-#include "communicator/fault/failure.h"
 #include "core/wire.h"
 
 namespace wigwag::detail::setup {
@@ -34,23 +33,23 @@ void StepVotes::throwIfAnyFailed() {
 }
 
 bool StepVotes::vote(bool isDone, bool hasFailed) {
-  std::array least{hasFailed ? roster_.rank : roster_.size(), isDone ? 1 : 0};
-  runCollective_({.collective = Collective::kAllreduce,
-                  .input = std::span(least),
-                  .output = std::span(least),
-                  .reduction = ReduceOp::kMin});
-  if (least[0] < roster_.size()) failed_ = least[0];
+  std::array least{hasFailed ? voter_.rank : voter_.size, isDone ? 1 : 0};
+  voter_.runCollective({.collective = Collective::kAllreduce,
+                        .input = std::span(least),
+                        .output = std::span(least),
+                        .reduction = ReduceOp::kMin});
+  if (least[0] < voter_.size) failed_ = least[0];
   return least[1] != 0;
 }
 
 void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   const auto broadcast = [&](Buffer buffer) {
-    runCollective_(
+    voter_.runCollective(
         {.collective = Collective::kBroadcast, .input = buffer, .output = buffer, .root = failed});
   };
   std::string cause;
   try {
-    if (failed == roster_.rank) std::rethrow_exception(own);
+    if (failed == voter_.rank) std::rethrow_exception(own);
   } catch (const Error& error) {
     cause = WireWriter().putString(error.what()).putList(error.ranks()).bytes();
   }
@@ -59,12 +58,12 @@ void StepVotes::throwCauseOf(int failed, const std::exception_ptr& own) {
   cause.resize(length[0]);
   broadcast(std::as_writable_bytes(std::span(cause)));
 
-  if (failed == roster_.rank) std::rethrow_exception(own);
+  if (failed == voter_.rank) std::rethrow_exception(own);
   WireReader reader(cause);
   const std::string text = reader.getString();
-  throw SetupError(fmt::format("grow on {}: it failed on {}: {}", roster_.describeSelf(),
-                               roster_.identify({failed}), text),
-                   reader.getList<int>());
+  throw SetupError(
+      fmt::format("grow on {}: it failed on {}: {}", voter_.name, voter_.identify(failed), text),
+      reader.getList<int>());
 }
 
 }  // namespace wigwag::detail::setup

@@ -5,9 +5,9 @@
 #include <exception>
 #include <functional>
 #include <optional>
+#include <string>
 #include <utility>
 
-#include "communicator/setup/roster.h"
 #include "core/clock.h"
 
 namespace wigwag::detail::setup {
@@ -17,8 +17,16 @@ namespace wigwag::detail::setup {
 // in a collective for as long as the step may take.
 class StepVotes {
  public:
-  StepVotes(const Roster& roster, std::function<void(const CollectiveOp&)> runCollective)
-      : roster_(roster), runCollective_(std::move(runCollective)) {}
+  // This member, and how it reaches the others.
+  struct Voter {
+    int rank = 0;
+    int size = 1;
+    std::string name;                          // for messages
+    std::function<std::string(int)> identify;  // likewise, of another member
+    std::function<void(const CollectiveOp&)> runCollective;
+  };
+
+  explicit StepVotes(Voter voter) : voter_(std::move(voter)) {}
 
   // If `step` throws an Error on one member, the others throw a SetupError with the same cause.
   void run(const std::function<void()>& step);
@@ -31,8 +39,7 @@ class StepVotes {
   bool vote(bool isDone, bool hasFailed);
   [[noreturn]] void throwCauseOf(int failed, const std::exception_ptr& own);
 
-  const Roster& roster_;
-  const std::function<void(const CollectiveOp&)> runCollective_;
+  const Voter voter_;
   Deadline nextVote_;
   std::optional<int> failed_;  // the lowest rank of the first to fail
 };

@@ -25,6 +25,7 @@ using control::RankSet;
 
 // What a rank can be told. Each message is about the group with the id `Event::group`.
 struct Tick {};
+struct Connected {};
 struct Hello {};
 struct Goodbye {
   bool isWitnessed;
@@ -49,7 +50,7 @@ struct Event {
   int from = 0;
   int to = 0;
   std::uint64_t group = 0;
-  std::variant<Tick, Action, Lost, Hello, Goodbye, Failed, Died, Probe, DiagnosisState,
+  std::variant<Tick, Action, Lost, Connected, Hello, Goodbye, Failed, Died, Probe, DiagnosisState,
                AgreementState, Parts>
       body;
 };

@@ -9,6 +9,7 @@
 
 #include "communicator/control/gossip.h"
 #include "rendezvous/bootstrap/store_allgather.h"
+#include "test/communicator/control/programs.h"
 #include "test/communicator/control/simulated_store.h"
 #include "test/support/chaos.h"
 
@@ -17,9 +18,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// 200,000 requests a second, and 25 Gbit/s.
-constexpr SimulatedStore::Costs kStoreCosts{50us, 5us, 330ns};
 constexpr auto kSetUpTimeout = 10s;
+
+// Runs `body(0)` to `body(count - 1)` to their ends, and returns how long that took.
+Duration runPrograms(Network& network, int count, const std::function<void(int)>& body) {
+  const Duration start = network.now();
+  Programs programs(network);
+  for (int index = 0; index < count; ++index) programs.start(-1, std::bind_front(body, index));
+  network.run(Duration::max(), [] { return false; });
+  return network.now() - start;
+}
 
 // With parts as long as the real ones.
 void runStoreRounds(const std::shared_ptr<Store>& store, int rank, int size) {
@@ -55,21 +63,21 @@ TEST_F(SimulatedSetUp, NamesOnlyRanksThatHaveDiedAndAlwaysEnds) {
   struct Killed {};
   runChaosRounds(40, [](unsigned seed) {
     Random random(seed);
-    SimulatedStore store(kStoreCosts);
+    Network network(0, {}, random, {});
+    SimulatedStore store;
     const int size = 2 + draw(random, 1 + draw(random, 63));
     for (int job = 0; job < 3; ++job) {
       const int victim = draw(random, 2) == 0 ? draw(random, size) : -1;
       const bool isServedByRoot = draw(random, 2) == 0;
       bool hasDied = false;
       std::set<std::vector<int>> blamed;
-      store.run(size, [&](int rank) {
-        SimulatedStore::sleep(draw(random, 1000) * 1ms);
+      const Duration time = runPrograms(network, size, [&](int rank) {
+        Programs::sleep(draw(random, 1000) * 1ms);
         int requestsLeft = rank == victim ? draw(random, 40) : -1;
         int pausesLeft = 3;
-        const auto beforeRequest = [&] {
+        const auto beforeRequest = [&](bool /*isWrite*/) {
           if (requestsLeft-- == 0) throw Killed{};
-          if (draw(random, 50) == 0 && pausesLeft-- > 0)
-            SimulatedStore::sleep(draw(random, 200) * 1ms);
+          if (draw(random, 50) == 0 && pausesLeft-- > 0) Programs::sleep(draw(random, 200) * 1ms);
         };
         try {
           runStoreRounds(store.connect(isServedByRoot && rank == 0, beforeRequest), rank, size);
@@ -81,20 +89,22 @@ TEST_F(SimulatedSetUp, NamesOnlyRanksThatHaveDiedAndAlwaysEnds) {
         }
       });
       EXPECT_TRUE(hasDied || blamed.empty());
-      EXPECT_LT(SimulatedStore::now(), kSetUpTimeout + 10s);
+      EXPECT_LT(time, kSetUpTimeout + 10s);
     }
   });
 }
 
 // Returns the bytes that the store serves for each rank.
 std::uint64_t setUpHealthyJob(int size) {
-  SimulatedStore store(kStoreCosts);
-  store.run(size, [&](int rank) {
+  Random random;
+  Network network(0, {}, random, {});
+  SimulatedStore store;
+  const Duration time = runPrograms(network, size, [&](int rank) {
     EXPECT_NO_THROW(runStoreRounds(store.connect(/*isLocal=*/rank == 0), rank, size));
   });
-  EXPECT_LT(SimulatedStore::now(), 5s);
+  EXPECT_LT(time, 5s);
   fmt::print("{} simulated ranks: {} ms at the store, which serves {} bytes for each\n", size,
-             SimulatedStore::now() / 1ms, store.bytesServed() / size);
+             time / 1ms, store.bytesServed() / size);
   return store.bytesServed() / size;
 }
 

@@ -1,51 +1,38 @@
 #include "test/communicator/control/simulated_store.h"
 
-#include <ucontext.h>
-
 #include <algorithm>
-#include <array>
-#include <queue>
-#include <tuple>
 #include <utility>
-#include <vector>
 
 namespace wigwag::test {
 namespace {
 
-struct Scheduler {
-  struct Coroutine {
-    ucontext_t context;
-    std::array<std::byte, 64 << 10> stack;
-  };
-  using Wake = std::pair<SimulatedStore::Duration, int>;
+using namespace std::chrono_literals;
+using detail::Clock;
 
-  SimulatedStore::Duration now{};
-  const std::function<void(int)>* body = nullptr;
-  int running = 0;
-  ucontext_t caller{};
-  std::vector<std::unique_ptr<Coroutine>> coroutines{};
-  std::priority_queue<Wake, std::vector<Wake>, std::greater<>> wakes{};
-} scheduler;
+// It serves one request at a time: 200,000 a second, and 25 Gbit/s.
+constexpr Clock::duration kHop = 50us;
+constexpr Clock::duration kPerRequest = 5us;
+constexpr Clock::duration kPerKibibyte = 330ns;
 
 }  // namespace
 
 class SimulatedStore::Handle final : public Store {
  public:
-  Handle(SimulatedStore& store, bool isLocal, std::function<void()> beforeRequest)
+  Handle(SimulatedStore& store, bool isLocal, std::function<void(bool)> beforeRequest)
       : store_(store), isLocal_(isLocal), beforeRequest_(std::move(beforeRequest)) {}
 
   void set(const std::string& key, const std::string& value) override {
-    if (beforeRequest_) beforeRequest_();
+    if (beforeRequest_) beforeRequest_(/*isWrite=*/true);
     if (!isLocal_) store_.serve(value.size());
     store_.values_[key] = value;
-    if (!isLocal_) sleep(store_.costs_.hop);
+    if (!isLocal_) Clock::sleepFor(kHop);
   }
 
   std::optional<std::string> get(const std::string& key) override {
-    if (beforeRequest_) beforeRequest_();
+    if (beforeRequest_) beforeRequest_(/*isWrite=*/false);
     if (!isLocal_) store_.serve(find(key).value_or("").size());
     std::optional<std::string> value = find(key);
-    if (!isLocal_) sleep(store_.costs_.hop);
+    if (!isLocal_) Clock::sleepFor(kHop);
     return value;
   }
 
@@ -57,47 +44,19 @@ class SimulatedStore::Handle final : public Store {
 
   SimulatedStore& store_;
   const bool isLocal_;
-  const std::function<void()> beforeRequest_;
+  const std::function<void(bool)> beforeRequest_;
 };
 
-std::shared_ptr<Store> SimulatedStore::connect(bool isLocal, std::function<void()> beforeRequest) {
+std::shared_ptr<Store> SimulatedStore::connect(bool isLocal,
+                                               std::function<void(bool)> beforeRequest) {
   return std::make_shared<Handle>(*this, isLocal, std::move(beforeRequest));
 }
 
 void SimulatedStore::serve(std::size_t bytes) {
   bytesServed_ += bytes;
-  busyUntil_ = std::max(busyUntil_, now() + costs_.hop) + costs_.perRequest +
-               costs_.perKibibyte * static_cast<std::int64_t>(bytes) / 1024;
-  sleep(busyUntil_ - now());
-}
-
-SimulatedStore::Duration SimulatedStore::now() { return scheduler.now; }
-
-void SimulatedStore::sleep(Duration time) {
-  scheduler.wakes.emplace(scheduler.now + time, scheduler.running);
-  swapcontext(&scheduler.coroutines[scheduler.running]->context, &scheduler.caller);
-}
-
-void SimulatedStore::run(int count, const std::function<void(int)>& body) {
-  scheduler = {.body = &body};
-  busyUntil_ = {};
-  for (int index = 0; index < count; ++index) {
-    auto& coroutine =
-        *scheduler.coroutines.emplace_back(std::make_unique_for_overwrite<Scheduler::Coroutine>());
-    getcontext(&coroutine.context);
-    coroutine.context.uc_stack = {coroutine.stack.data(), 0, coroutine.stack.size()};
-    coroutine.context.uc_link = &scheduler.caller;
-    makecontext(&coroutine.context, [] { (*scheduler.body)(scheduler.running); }, 0);
-    scheduler.wakes.emplace(Duration{}, index);
-  }
-  detail::Clock::replace([]() noexcept { return scheduler.now; }, sleep);
-  while (!scheduler.wakes.empty()) {
-    std::tie(scheduler.now, scheduler.running) = scheduler.wakes.top();
-    scheduler.wakes.pop();
-    swapcontext(&scheduler.caller, &scheduler.coroutines[scheduler.running]->context);
-  }
-  detail::Clock::replace(nullptr);
-  scheduler.coroutines.clear();
+  busyUntil_ = std::max(busyUntil_, Clock::now() + kHop) + kPerRequest +
+               kPerKibibyte * static_cast<std::int64_t>(bytes) / 1024;
+  Clock::sleepFor(busyUntil_ - Clock::now());
 }
 
 }  // namespace wigwag::test

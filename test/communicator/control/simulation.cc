@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "core/hash.h"
+#include "rendezvous/bootstrap/setup_diagnosis.h"
+#include "test/communicator/control/programs.h"
 
 namespace wigwag::test {
 namespace {
@@ -22,7 +24,7 @@ constexpr Duration kBatch = 20us;
 
 }  // namespace
 
-class Simulation::Rank {
+class Simulation::Rank final : public Process {
  public:
   Rank(Simulation& job, int self)
       : job_(job),
@@ -31,7 +33,7 @@ class Simulation::Rank {
         probes_(history_, linkTimeout()),
         diagnosis_(self, job.settings_.size, linkTimeout(), history_, probes_,
                    {[](int) { return false; }, [this](Duration) { return waits; }}) {
-    if (!isNewcomer()) enter(kFirstGroup).agreement.noteFormed();
+    isNewcomer() ? enterCall() : enter(kFirstGroup).agreement.noteFormed();
     tickBy(timing::kGroupTick * draw(job.random_, 100) / 100);
   }
 
@@ -55,7 +57,7 @@ class Simulation::Rank {
   void abort() { fail(memberships_.back(), {}); }
 
   void beginGrow() {
-    status = Status::kGrowing;
+    enterCall();
     hasShrunk_ = !isNewcomer();
     enter(kGrownGroup).agreement.noteFormed();
   }
@@ -63,12 +65,62 @@ class Simulation::Rank {
   void endGrow(bool goesOver) {
     if (isNewcomer() && !goesOver) return exit(Status::kFenced);
     status = Status::kRunning;
-    if (!isNewcomer()) {
-      const auto left = goesOver ? memberships_.begin() : std::next(memberships_.begin());
-      sendToAll(*left, Goodbye{true, /*mayHaveMovedOn=*/true});
-      memberships_.erase(left);
-    }
+    if (!isNewcomer()) leave(goesOver ? kFirstGroup : kGrownGroup, /*hasMovedOn=*/true);
     if (!goesOver || !memberships_.back().ended.empty()) fail(memberships_.back(), {});
+  }
+
+  bool isInWorkingGroup() const override {
+    return status == Status::kRunning && !memberships_.back().failure;
+  }
+
+  void enterCall() override { status = Status::kGrowing; }
+
+  void leaveCall() override {
+    if (memberships_.empty()) return exit(Status::kFenced);
+    status = Status::kRunning;
+    if (!memberships_.back().ended.empty()) fail(memberships_.back(), {});
+  }
+
+  void enterGrown(std::uint64_t id, const Group& group) override {
+    job_.groups_.try_emplace(id, group);
+    hasShrunk_ = !memberships_.empty();
+    enter(id);
+  }
+
+  void connectNeighbours(std::uint64_t id, const std::function<void()>& whileWaiting) override {
+    Membership& group = membership(id);
+    const std::vector<int> neighbours = control::neighboursOf(group.rank, group.size());
+    for (const int other : neighbours) send(group, other, Connected{});
+    const Duration deadline = network_.now() + job_.settings_.timeout;
+    for (const int other : neighbours) {
+      while (!group.connected.contains(other)) {
+        if (group.failure) throw PeerError("set-up: the group has failed");
+        if (group.ended.contains(other)) throw detail::bootstrap::IndirectError("gone", {other});
+        if (network_.now() >= deadline) throw SetupError("no answer", {other});
+        whileWaiting();
+        Programs::sleep(timing::kPeerEventPoll);
+      }
+    }
+    group.agreement.noteFormed();
+  }
+
+  std::vector<std::string> allgather(std::uint64_t id, std::string part) override {
+    Membership& group = membership(id);
+    bool isDone = false;
+    if (!group.failure) {
+      group.allgather.start(std::move(part));
+      const Duration deadline = network_.now() + job_.settings_.timeout;
+      Programs::waitUntil([&] { return (isDone = gather(group, deadline)) || group.failure; });
+    }
+    Programs::sleep({});  // for ever, if this rank has died as it was sending
+    if (!isDone) throw PeerError("the group has failed");
+    job_.groups_.at(id).isFormed = true;
+    return group.allgather.takeParts();
+  }
+
+  void leave(std::uint64_t id, bool hasMovedOn) override {
+    sendToAll(membership(id), Goodbye{true, hasMovedOn});
+    std::erase_if(memberships_, [id](const Membership& group) { return group.id == id; });
   }
 
   void handle(const Event& event) {
@@ -86,13 +138,12 @@ class Simulation::Rank {
     }
   }
 
-  std::uint64_t group() const { return memberships_.back().id; }
+  std::uint64_t group() const { return memberships_.empty() ? 0 : memberships_.back().id; }
   bool hasGivenUp() const { return status == Status::kFenced || status == Status::kMinority; }
-  bool isAtRest() const {
-    return isBusy || hasGivenUp() || (status == Status::kRunning && !memberships_.back().failure);
-  }
+  bool isAtRest() const { return isBusy || hasGivenUp() || isInWorkingGroup(); }
 
   std::string describe() const {
+    if (memberships_.empty()) return fmt::format("rank {}: in no group\n", self_);
     const Membership& own = memberships_.back();
     const Agreement::State& state = own.agreement.state();
     const auto text = [](const RankSet& ranks) { return testing::PrintToString(ranks.ranks()); };
@@ -112,27 +163,34 @@ class Simulation::Rank {
     Membership(std::uint64_t groupId, const std::vector<int>& all, int self, Duration linkTimeout)
         : id(groupId),
           members(all),
+          isSorted(std::ranges::is_sorted(all)),
           rank(rankOf(self)),
           agreement(rank, size(), linkTimeout),
           allgather(rank, size()) {}
 
     int size() const { return static_cast<int>(members.size()); }
     int rankOf(int member) const {
-      const auto found = std::ranges::lower_bound(members, member);
+      const auto found =
+          isSorted ? std::ranges::lower_bound(members, member) : std::ranges::find(members, member);
       return found != members.end() && *found == member ? static_cast<int>(found - members.begin())
                                                         : -1;
     }
 
     const std::uint64_t id;
     const std::vector<int>& members;
+    const bool isSorted;  // newcomers are in the order in which they came
     const int rank;
     Agreement agreement;
     control::Allgather allgather;
     std::optional<Failed> failure;
+    RankSet connected;
     RankSet ended;
     RankSet dead;
   };
 
+  Membership& membership(std::uint64_t id) {
+    return *std::ranges::find(memberships_, id, &Membership::id);
+  }
   bool isNewcomer() const { return self_ >= job_.settings_.size; }
   Duration linkTimeout() const { return job_.settings_.network.linkTimeout; }
   detail::Clock::time_point now() const { return detail::Clock::time_point(network_.now() + 1h); }
@@ -167,6 +225,9 @@ class Simulation::Rank {
       tickBy(network_.now() + (output.nextTick - now()));
   }
 
+  static void take(Membership& group, int sender, const Connected& /*connected*/) {
+    group.connected.insert(sender);
+  }
   void take(Membership& group, int sender, const Hello& /*hello*/) {
     group.agreement.noteEntered(sender);
     if (group.failure) send(group, sender, *group.failure);
@@ -257,6 +318,7 @@ class Simulation::Rank {
     if (isDiagnosing()) diagnose();
     for (Membership& group : memberships_) sendOutput(group, group.agreement.tick(now()));
     if (!isBusy && !hasGivenUp() && network_.isAlive(self_)) runProgram();
+    if (job_.onTick_ && network_.isAlive(self_)) job_.onTick_(self_);
     tickBy(network_.now() + timing::kGroupTick);
   }
 
@@ -319,13 +381,17 @@ class Simulation::Rank {
     tickBy(network_.now());
   }
 
-  void form(Membership& group) {
+  // Returns whether the group's allgather is complete.
+  bool gather(Membership& group, Duration deadline) {
     for (auto& [to, parts] : group.allgather.advance())
       send(group, to, std::make_shared<const std::vector<std::string>>(std::move(parts)));
-    if (const std::optional<int> awaited = group.allgather.awaited()) {
-      if (group.ended.contains(*awaited) || network_.now() >= formBy_) fail(group, {});
-      return;
-    }
+    const std::optional<int> awaited = group.allgather.awaited();
+    if (awaited && (group.ended.contains(*awaited) || network_.now() >= deadline)) fail(group, {});
+    return !awaited;
+  }
+
+  void form(Membership& group) {
+    if (!gather(group, formBy_)) return;
     const auto partOf = [](int member) { return std::to_string(member); };
     if (!std::ranges::equal(group.allgather.takeParts(), group.members, {}, {}, partOf))
       throw std::logic_error("the allgather has mixed up its parts");
@@ -383,6 +449,8 @@ Simulation::Simulation(Settings settings, unsigned seed)
 
 Simulation::~Simulation() = default;
 
+Simulation::Process& Simulation::process(int rank) { return *ranks_[rank]; }
+
 void Simulation::makeCall(int rank, std::uint64_t count, bool finishes) {
   ranks_[rank]->makeCall(count, finishes);
 }
@@ -427,8 +495,8 @@ bool Simulation::run(Duration earliest, Duration limit) {
     if (network_.now() < earliest) return false;
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       const Rank& own = *ranks_[rank];
-      if (isAwake(rank) &&
-          (!own.isAtRest() || (!own.isBusy && !own.hasGivenUp() && own.group() == kFirstGroup)))
+      const bool mustShrink = settings_.newcomers == 0 && own.group() == kFirstGroup;
+      if (isAwake(rank) && (!own.isAtRest() || (!own.isBusy && !own.hasGivenUp() && mustShrink)))
         return false;
     }
     return true;

@@ -5,10 +5,12 @@
 // whenever its group fails.
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "communicator/control/allgather.h"
@@ -36,7 +38,7 @@ class Simulation {
     std::uint64_t parent = 0;
     std::vector<int> members;    // by their ranks in the first group, like all ranks here
     std::uint64_t finished = 0;  // what its decision says of the parent's calls
-    bool isFormed = false;       // some rank has got it from shrink
+    bool isFormed = false;       // some rank has got it from shrink, or has finished a call in it
   };
 
   struct Finding {
@@ -46,6 +48,23 @@ class Simulation {
 
   enum class Status : std::uint8_t { kRunning, kGrowing, kShrinking, kFenced, kMinority };
 
+  // A rank, as one of the `Programs` sees it. A group is named by its id.
+  class Process {
+   public:
+    virtual ~Process() = default;
+
+    virtual bool isInWorkingGroup() const = 0;
+    // The rank does not call shrink between these two. A newcomer exits if it is then in no group.
+    virtual void enterCall() = 0;
+    virtual void leaveCall() = 0;
+
+    virtual void enterGrown(std::uint64_t id, const Group& group) = 0;
+    // The next two throw as the library does: for a neighbour out of reach, and if the group fails.
+    virtual void connectNeighbours(std::uint64_t id, const std::function<void()>& whileWaiting) = 0;
+    virtual std::vector<std::string> allgather(std::uint64_t id, std::string part) = 0;
+    virtual void leave(std::uint64_t id, bool hasMovedOn) = 0;
+  };
+
   Simulation(Settings settings, unsigned seed);
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
@@ -53,6 +72,9 @@ class Simulation {
 
   Network& network() { return network_; }
   Random& random() { return random_; }
+  Process& process(int rank);
+  // Called whenever a rank has taken in events, and now and then.
+  void onTick(std::function<void(int rank)> callback) { onTick_ = std::move(callback); }
 
   // A rank's program, in the first group.
   void makeCall(int rank, std::uint64_t count, bool finishes);
@@ -91,6 +113,7 @@ class Simulation {
   std::vector<std::unique_ptr<Rank>> ranks_;
   std::vector<Finding> findings_;
   Duration lastFormedAt_{};
+  std::function<void(int)> onTick_;
 };
 
 }  // namespace wigwag::test

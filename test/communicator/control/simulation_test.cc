@@ -8,6 +8,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
+#include <set>
+
+#include "test/communicator/control/elastic_programs.h"
 
 namespace wigwag::test {
 namespace {
@@ -35,6 +39,7 @@ class Job : public Simulation {
  public:
   Job(const Settings& settings, unsigned seed)
       : Simulation(settings, seed),
+        firstSize(settings.size),
         size(settings.size + settings.newcomers),
         everyone(RankSet::all(size)) {
     for (int rank = 0; rank < size; ++rank) makeCall(rank, 7, /*finishes=*/true);
@@ -77,17 +82,23 @@ class Job : public Simulation {
       const Duration length = upTo(3 * kLinkTimeout);
       const RankSet ranks = some(draw(random(), 2) == 0 ? size : 2);
       at(anyStep() + draw(random(), 2) * kLinkTimeout,
-         [this, length, ranks, kind = draw(random(), 5)] {
-           if (kind == 0) network().partition(ranks, length);
-           for (const int rank : ranks.ranks()) {
-             if (kind == 1) network().pause(rank, length);
-             if (kind == 2) network().kill(rank);
-             if (kind == 3) network().killAfterMessages(rank, draw(random(), 30));
-             for (const int peer : kind == 4 ? network().peersOf(rank) : std::vector<int>()) {
-               if (draw(random(), 2) == 0) network().loseConnection(rank, peer);
-             }
-           }
+         [this, length, ranks, kind = draw(random(), kKindsOfFault)] {
+           injectFault(ranks, kind, length);
          });
+    }
+  }
+
+  static constexpr int kKindsOfFault = 5;
+
+  void injectFault(const RankSet& ranks, int kind, Duration length) {
+    if (kind == 0) network().partition(ranks, length);
+    for (const int rank : ranks.ranks()) {
+      if (kind == 1) network().pause(rank, length);
+      if (kind == 2) network().kill(rank);
+      if (kind == 3) network().killAfterMessages(rank, draw(random(), 30));
+      for (const int peer : kind == 4 ? network().peersOf(rank) : std::vector<int>()) {
+        if (draw(random(), 2) == 0) network().loseConnection(rank, peer);
+      }
     }
   }
 
@@ -106,7 +117,9 @@ class Job : public Simulation {
       ASSERT_EQ(statusOf(rank), Status::kRunning) << "rank " << rank << " of\n" << describe();
       ASSERT_EQ(groupOf(rank), groupOf(ranks[0])) << "rank " << rank << " of\n" << describe();
     }
-    EXPECT_EQ(groups().at(groupOf(ranks[0])).members, ranks);
+    std::vector<int> members = groups().at(groupOf(ranks[0])).members;
+    if (size > firstSize) std::sort(members.begin(), members.end());  // newcomers come in any order
+    EXPECT_EQ(members, ranks);
   }
 
   // The groups that were ever formed must descend from each other.
@@ -125,6 +138,7 @@ class Job : public Simulation {
     }
   }
 
+  const int firstSize;
   const int size;
   const RankSet everyone;
 };
@@ -287,6 +301,115 @@ TEST(SimulatedJobs, NeverBecomeTwoAsRanksJoin) {
     job.runToEnd(25s);
     job.expectOneJob();
     if (faults == 0 && staying.empty()) job.expectToGoOn(job.everyone);
+  });
+}
+
+// The whole of `grow` and `join`, with the library's own protocol.
+class SimulatedGrow : public testing::Test {
+ protected:
+  using Outcome = ElasticPrograms::Outcome;
+  using Step = ElasticPrograms::Step;
+
+  static constexpr Duration kTimeout = 3s;
+  // About as many as a newcomer takes if nothing fails. Rank 0 takes twice that.
+  static constexpr int kSteps = 12;
+
+  void SetUp() override {
+    if (WIGWAG_SANITIZED) GTEST_SKIP() << "sanitizers do not follow a switch of stacks";
+  }
+
+  static Simulation::Settings drawGrowing(unsigned seed) {
+    Simulation::Settings settings = drawSettings(seed, 1);
+    settings.newcomers = 1 + static_cast<int>(seed % 5);
+    settings.timeout = kTimeout;
+    settings.network.resetsOneIn *= 4;  // so that resets alone do not make a collective time out
+    return settings;
+  }
+
+  // A member may fail with its group, but none gets a new group while another keeps the old one.
+  static void expectAgreement(const ElasticPrograms& programs) {
+    for (const auto& [call, outcomes] : programs.outcomes())
+      EXPECT_FALSE(outcomes.contains(Outcome::kGrown) && outcomes.contains(Outcome::kRefused));
+  }
+};
+
+TEST_F(SimulatedGrow, AdmitsAsManyAsAreWantedThroughLoadAndAShortOutage) {
+  runChaosRounds(kRounds / 10, [](unsigned seed) {
+    const Simulation::Settings settings = drawGrowing(seed);
+    Job job(settings, seed);
+    const int wanted = settings.size + 1 + draw(job.random(), settings.newcomers);
+    ElasticPrograms programs(job, settings, wanted, [&](int rank, Step /*step*/) {
+      if (draw(job.random(), 4 * job.size) == 0) job.network().pause(rank, job.upTo(200ms));
+    });
+    for (int rank = 0; rank < job.size; ++rank) programs.start(rank, job.upTo(200ms));
+    job.at(job.upTo(1s), [&] { job.network().partition(job.some(job.size), job.upTo(500ms)); });
+    job.runToEnd();
+    const Simulation::Group& grown = job.groups().at(job.groupOf(0));
+    EXPECT_EQ(grown.parent, Simulation::kFirstGroup);
+    ASSERT_EQ(std::ssize(grown.members), wanted);
+    for (int rank = 0; rank < settings.size; ++rank) EXPECT_EQ(grown.members[rank], rank);
+    job.expectToGoOn(RankSet(grown.members));
+  });
+}
+
+// Newcomers never come, or die before any step, or freeze before any write. Any rank's store fails.
+TEST_F(SimulatedGrow, FailsAloneAndOnAllMembersIfNewcomersOrTheStoreFail) {
+  runChaosRounds(kRounds / 4, [](unsigned seed) {
+    const Simulation::Settings settings = drawGrowing(seed);
+    Job job(settings, seed);
+    const RankSet members = RankSet::all(settings.size);
+    const int count = 1 + draw(job.random(), settings.newcomers);
+    std::map<int, int> stepsLeft{{job.any(), draw(job.random(), 3 * kSteps)}};
+    for (const int rank : (job.everyone - members).ranks()) {
+      if (draw(job.random(), 3) == 0) stepsLeft[rank] = draw(job.random(), kSteps);
+    }
+    ElasticPrograms programs(job, settings, settings.size + count, [&](int rank, Step step) {
+      if (draw(job.random(), 2 * job.size) == 0) Programs::sleep(job.upTo(100ms));
+      if (!stepsLeft.contains(rank) || stepsLeft[rank]-- != 0) return;
+      const int kind = step.isWrite ? draw(job.random(), 3) : 0;
+      if (kind == 0 && step.isOfJoin) job.network().kill(rank);
+      if (kind == 1 && step.isOfJoin) job.network().pause(rank, kForEver);
+      if (kind == 2) throw std::runtime_error("the server has gone away");
+    });
+    for (int rank = 0; rank < job.size; ++rank) {
+      const bool comes = members.contains(rank) || draw(job.random(), 8) != 0;
+      comes ? programs.start(rank, job.upTo(200ms)) : job.network().kill(rank);
+    }
+    job.runToEnd();
+    job.expectOneJob();
+    for (const auto& [call, outcomes] : programs.outcomes()) {
+      EXPECT_EQ(outcomes.size(), 1U);
+      EXPECT_FALSE(outcomes.contains(Outcome::kGroupFailed));
+    }
+    // Those that are not at fault go on waiting, for as long as they meant to.
+    for (const auto& [rank, error] : programs.joinErrors()) {
+      if (!stepsLeft.contains(rank)) {
+        EXPECT_THAT(error, testing::HasSubstr("no group admitted")) << "rank " << rank;
+      }
+    }
+    const RankSet last(job.groups().at(job.groupOf(0)).members);
+    EXPECT_TRUE(last.includes(members));
+    job.expectToGoOn(last);
+  });
+}
+
+TEST_F(SimulatedGrow, NeverMakesTwoJobsAndAlwaysEnds) {
+  runChaosRounds(kRounds / 5, [](unsigned seed) {
+    const Simulation::Settings settings = drawGrowing(seed);
+    Job job(settings, seed);
+    std::map<int, int> stepsLeft;
+    for (const int rank : job.some(4).ranks()) stepsLeft[rank] = draw(job.random(), 3 * kSteps);
+    const int wanted = settings.size + 1 + draw(job.random(), settings.newcomers);
+    ElasticPrograms programs(job, settings, wanted, [&](int rank, Step /*step*/) {
+      if (!stepsLeft.contains(rank) || stepsLeft[rank]-- != 0) return;
+      job.injectFault(draw(job.random(), 2) == 0 ? RankSet{rank} : job.some(job.size),
+                      draw(job.random(), Job::kKindsOfFault), job.upTo(3 * kLinkTimeout));
+    });
+    for (int rank = 0; rank < job.size; ++rank) programs.start(rank, job.upTo(200ms));
+    job.addFaults(draw(job.random(), 2));
+    job.runToEnd(25s);
+    job.expectOneJob();
+    expectAgreement(programs);
   });
 }
 
