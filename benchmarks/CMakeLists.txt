@@ -1,5 +1,7 @@
-add_executable(fault_times fault_times.cc)
-target_link_libraries(fault_times PRIVATE wigwag::wigwag fmt::fmt)
+foreach(name cost_growth fault_times)
+  add_executable(${name} ${name}.cc)
+  target_link_libraries(${name} PRIVATE wigwag::wigwag fmt::fmt)
+endforeach()
 
 # Both are header-only, so a bare copy under CMAKE_PREFIX_PATH or CMAKE_INCLUDE_PATH will do.
 wigwag_find_header(CLI11_INCLUDE_DIR CLI/CLI.hpp)

@@ -24,7 +24,7 @@ detail::communicator::Group& internalsOf(const Communicator& group) {
 
 // One value and one request for each of many calls.
 struct ManyCalls {
-  static constexpr int kCount = WIGWAG_SANITIZED ? 5000 : 20'000;
+  static constexpr int kCount = WIGWAG_SANITIZED ? 5000 : 100'000;
   static constexpr std::uint64_t kMostVisits = std::uint64_t{5} * kCount;
 
   explicit ManyCalls(int rank) : values(patternOf<int>(rank, kCount)) {}
