@@ -68,7 +68,7 @@ inline __device__ __noinline__ void scatterPack(std::byte* to, uint4 pack, unsig
   withUnit(to, bytes, [&]<class Unit>(const protocol::Operand& array, Unit) {
     Unit units[sizeof pack / sizeof(Unit)];
     memcpy(units, &pack, sizeof pack);
-    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { units[i] = unit; });
+    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { unit = units[i]; });
   });
 }
 
