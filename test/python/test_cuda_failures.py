@@ -256,10 +256,14 @@ def test_a_healthy_group_does_not_pass_it_on(me: Rank, how: str) -> None:
             dist.broadcast(data, 0, healthy)
     me.barrier()
     with pytest.raises(wigwag.AbortError if me.rank == 2 else wigwag.MismatchError) as raised:
-        if me.rank != 2:
+        if me.rank == 0:
             fail(me, failing, data)
         if me.rank != 1:
             graph.replay() if how == "graph" else pass_on()
+        # With NCCL the hosts find a mismatch at once, and rank 0 would then raise before it sends.
+        me.barrier()
+        if me.rank == 1:
+            fail(me, failing, data)
         data.tolist()
     assert me.rank != 2 or "came after a failed call" in str(raised.value)
     me.barrier()
