@@ -1,10 +1,10 @@
-// When a mesh counts as a witness of a death. The test plays a rank of another host, frame by
-// frame.
+// When a mesh counts as a witness of a death.
 
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
 #include <memory>
+#include <string>
 
 #include "core/wire.h"
 #include "test/transport/test_mesh.h"
@@ -15,11 +15,13 @@ namespace {
 
 using connect::FrameType;
 
-class Witness : public testing::Test {
+// The test plays a rank of another host, frame by frame. The parameter says whether that has
+// another network namespace too.
+class Witness : public testing::TestWithParam<bool> {
  protected:
   Witness() {
     mesh_->admit(std::vector{voter_});  // it listens on loopback only
-    ++voter_.networkKey;
+    if (GetParam()) ++voter_.networkKey;
     control_ = dial(connect::Purpose::kControl);
   }
 
@@ -66,32 +68,32 @@ class Witness : public testing::Test {
   std::unique_ptr<connect::FramedSocket> idle_;
 };
 
-TEST_F(Witness, IsOneIfThePeerHasNotVoted) {
+TEST_P(Witness, IsOneIfThePeerHasNotVoted) {
   EXPECT_EQ(dialIdleConnection(), 0);
   noteVote(0);
   EXPECT_TRUE(isDeathWitnessed());
 }
 
-TEST_F(Witness, IsOneIfThePeersVoteHasArrived) {
+TEST_P(Witness, IsOneIfThePeersVoteHasArrived) {
   dialIdleConnection();
   control_->send(FrameType::kMessage, "a vote");
   noteVote(1);
   EXPECT_TRUE(isDeathWitnessed());
 }
 
-TEST_F(Witness, IsNoneIfAVoteIsLost) {
+TEST_P(Witness, IsNoneIfAVoteIsLost) {
   dialIdleConnection();
   noteVote(1);
   EXPECT_FALSE(isDeathWitnessed());
 }
 
 // It may have voted before it heard that its dial was accepted.
-TEST_F(Witness, IsNoneIfThePeerDiesInTheHandshakeOfTheIdleConnection) {
+TEST_P(Witness, IsNoneIfThePeerDiesInTheHandshakeOfTheIdleConnection) {
   dialIdleConnection();
   EXPECT_FALSE(isDeathWitnessed());
 }
 
-TEST_F(Witness, IsNoneByTheCountOfAnEarlierIdleConnection) {
+TEST_P(Witness, IsNoneByTheCountOfAnEarlierIdleConnection) {
   dialIdleConnection();
   noteVote(0);
   const auto earlier = std::move(idle_);
@@ -99,11 +101,51 @@ TEST_F(Witness, IsNoneByTheCountOfAnEarlierIdleConnection) {
   EXPECT_FALSE(isDeathWitnessed());
 }
 
-TEST_F(Witness, IsNoneByTheEndOfTheControlConnectionAlone) { EXPECT_FALSE(isDeathWitnessed()); }
+TEST_P(Witness, IsNoneByTheEndOfTheControlConnectionAlone) { EXPECT_FALSE(isDeathWitnessed()); }
 
-TEST_F(Witness, HearsOfAVoteFromBeforeTheIdleConnection) {
+TEST_P(Witness, HearsOfAVoteFromBeforeTheIdleConnection) {
   peer().sendVote("a vote");
   EXPECT_EQ(dialIdleConnection(), 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Witness, testing::Bool(),
+                         [](const auto& each) { return each.param ? "Remote" : "Loopback"; });
+
+// Two meshes of one host. One is stopped while the other fills its Unix socket and ends.
+class StoppedWitness : public testing::Test {
+ protected:
+  StoppedWitness() {
+    pair_.a.awaitControl(pair_.aToB);
+    pollUntilTrue([&] { return pair_.bToA.hasIdleConnection(); });
+    stall_ = pair_.b.stall();
+  }
+
+  void fillSocket() {
+    for (int count = 0; count < 128; ++count) pair_.aToB.sendControl(std::string(1 << 18, 'x'));
+  }
+
+  bool isEndWitnessed() {
+    pair_.a->shutDown(Clock::now());
+    stall_.unlock();
+    const mesh::Loss loss = pair_.b.awaitLoss(pair_.bToA);
+    EXPECT_EQ(loss.kind, mesh::Loss::Kind::kDied);
+    return loss.isWitnessed;
+  }
+
+  MeshPair pair_{kShm};
+  std::unique_lock<std::mutex> stall_;
+};
+
+TEST_F(StoppedWitness, IsOneIfTheSocketHasTakenTheVote) {
+  pair_.aToB.sendVote("a vote");
+  fillSocket();
+  EXPECT_TRUE(isEndWitnessed());
+}
+
+TEST_F(StoppedWitness, IsNoneIfTheSocketHadNoRoomForTheVote) {
+  fillSocket();
+  pair_.aToB.sendVote("a vote");
+  EXPECT_FALSE(isEndWitnessed());
 }
 
 }  // namespace

@@ -65,7 +65,6 @@ bool ControlChannel::isPeerStopped() const {
 // The end of the control connection does not show it: the peer may have had frames that its kernel
 // had not taken, or no socket for them yet.
 bool ControlChannel::hasAllVotes() const {
-  if (!isRemote()) return true;
   return endOfFile_ && endOfFile_->framesUpToVote && received_ >= *endOfFile_->framesUpToVote;
 }
 
@@ -76,9 +75,11 @@ void ControlChannel::send(FrameType type, std::string_view payload) {
   want();
 }
 
+// What a Unix socket has taken is never lost, so its frames are not counted.
 void ControlChannel::sendVote(std::string_view message) {
   send(FrameType::kMessage, message);
-  idle_.noteVote(acknowledged_ + unacknowledged_.size());
+  if (!socket_ || isTcp()) return idle_.noteVote(acknowledged_ + unacknowledged_.size());
+  if (!socket_->isFlushed()) idle_.noteLostVote();
 }
 
 void ControlChannel::sendIfConnected(FrameType type, std::string_view payload) {
@@ -158,7 +159,7 @@ void ControlChannel::adopt(std::unique_ptr<connect::FramedSocket> connection, st
   if (saidGoodbye_) socket_->send(FrameType::kGoodbye);
 
   idle_.reset();
-  if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
+  if (dialledAt_) idle_.dial(*dialledAt_);
   wasBroken ? owner_.onControlReconnected() : owner_.notifyConnected();
   heartbeats_ = {};
   mesh_.wake();  // a link may be waiting for this
@@ -172,7 +173,11 @@ void ControlChannel::read() {
       handle(std::move(*frame));
     }
   } catch (const connect::StreamEnded& ended) {
-    if (!isTcp()) return end({Loss::Kind::kDied, {}});
+    if (!isTcp()) {
+      // All that the peer has written to the idle connection is here, even if its end is not.
+      endOfFile_ = EndOfFile{idle_.readLatestCount()};
+      return end({Loss::Kind::kDied, {}});
+    }
     if (closeIfUnused()) return;
     if (ended.error() == 0 && !endOfFile_) endOfFile_ = EndOfFile{};
     onBreak(ended.what());
@@ -247,9 +252,10 @@ bool ControlChannel::isProvedDead(bool isTick) {
   if (isTick) brokenFor_ += timing::kDialTick;
   const bool isLate = brokenFor_ > timing::kDeathConfirmation;
   if (isLate) idle_.reset();
-  if (dial_ && dial_->isGone()) return true;
   // The end of the idle connection says more than that of this one, so it gets its time to come.
-  if (!endOfFile_ || idle_.carriesVotes()) return false;
+  if (idle_.carriesVotes()) return false;
+  if (dial_ && dial_->isGone()) return true;
+  if (!endOfFile_) return false;
   return dial_ ? !dial_->isAnyConnected() && (isLate || dial_->isPortClosed()) : isLate;
 }
 
@@ -268,7 +274,7 @@ void ControlChannel::onHeartbeat() {
   unheardFor_ += timing::kHeartbeatInterval;
   if (endOfFile_ && (endOfFile_->age += timing::kHeartbeatInterval) > timing::kEndOfFileExpiry)
     endOfFile_.reset();
-  if (dialledAt_ && isRemote()) idle_.dial(*dialledAt_);
+  if (dialledAt_) idle_.dial(*dialledAt_);
   if (heartbeats_.heardByPeer >= heartbeats_.unusedFrom && closeIfUnused()) return;
   if (!socket_->isFlushed()) return;
   const bool isUnused = unacknowledged_.empty() &&
@@ -301,6 +307,7 @@ void ControlChannel::end(Loss loss) {
 
 // The socket stays open, since resetting it would drop that last frame.
 void ControlChannel::giveUp(std::string_view why) {
+  if (!isTcp()) idle_.noteLostVote();  // a Unix socket cannot be reset, and later votes are dropped
   stop();
   if (!socket_) return;
   socket_->mute();

@@ -28,8 +28,8 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 // - The peer is on this host, and its Unix socket ends or its listener is gone.
 // - This connection or the `IdleConnection` gets an end of file, and no dial contradicts it. A
 //   living rank never sends one: it resets the sockets that it gives up.
-// A reset, a refused dial or silence only starts an `Outage`. Between hosts, only the end of the
-// idle connection can also show that none of the peer's votes was lost.
+// A reset, a refused dial or silence only starts an `Outage`. Only the idle connection can also
+// show that none of the peer's votes was lost.
 //
 // Each side says with its heartbeats whether the connections are unused, and how many heartbeats it
 // has heard. A side closes them once the peer has heard that from it and said the same afterwards,

@@ -1,5 +1,6 @@
 #include "transport/mesh/idle_connection.h"
 
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,17 @@ void IdleConnection::hold(std::unique_ptr<connect::FramedSocket> connection) {
 void IdleConnection::noteVote(std::uint64_t frames) {
   ownVote_ = frames;
   if (connection_) connection_->send(connect::FrameType::kVoted, WireWriter().put(frames).bytes());
+}
+
+// It is said once, so it never finds the socket full.
+void IdleConnection::noteLostVote() {
+  constexpr auto kNeverReached = std::numeric_limits<std::uint64_t>::max();
+  if (ownVote_ != kNeverReached) noteVote(kNeverReached);
+}
+
+std::optional<std::uint64_t> IdleConnection::readLatestCount() {
+  if (connection_) read();
+  return peersVote_;
 }
 
 void IdleConnection::read() {

@@ -10,10 +10,11 @@
 
 namespace wigwag::detail::mesh {
 
-// A connection to a rank of another host that is held to see how it ends.
+// A connection to another rank that is held to see how it ends.
 //
 // When a process ends, its kernel resets each connection that has unread bytes, just as a firewall
-// might. This one has none, so it gets an end of file. A living rank only ever resets it.
+// might. This one has none, so it gets an end of file. A living rank only ever resets it, or
+// calls `noteLostVote` first if it is a Unix socket.
 //
 // That end of file can overtake frames of the control connection. So the one thing that is sent
 // here is how many of those there were up to the latest vote, which the end cannot overtake. Each
@@ -37,6 +38,10 @@ class IdleConnection {
 
   // Tells the peer, now and on each later connection.
   void noteVote(std::uint64_t frames);
+  // The same with a count that is never reached, so that the peer is no witness from now on.
+  void noteLostVote();
+  // The peer's, of all that has arrived.
+  std::optional<std::uint64_t> readLatestCount();
   // Both sides hold it, and the peer notes its votes on it.
   bool carriesVotes() const { return connection_ && peersVote_; }
 

@@ -3,9 +3,9 @@
 // A `Mesh` is one rank's connections to all other ranks, whatever groups they are in. For each
 // `Peer` it keeps a control connection, for short messages (control_channel.h), and a data link,
 // which a provider makes (data_channel.h). Both are made on first use, and made again if they
-// break, with nothing lost. Between hosts there is a third, which stays idle so that its end can
-// show a death (idle_connection.h). There, all are closed while they are unused, unless one side
-// holds them. A peer is lost only when it has left, has provably died or has been out of reach for
+// break, with nothing lost. A third stays idle, so that its end can show a death and whether a vote
+// was lost (idle_connection.h). Between hosts, all are closed while unused, unless one side holds
+// them. A peer is lost only when it has left, has provably died or has been out of reach for
 // Options::linkTimeout, or when this rank has no descriptors or memory left for it.
 //
 // The mesh has one thread, "wigwag-mesh", which accepts, dials, sends heartbeats and calls the
