@@ -140,6 +140,9 @@ void checkCombination(const Settings& settings) {
   if (settings.graph && !settings.cuda) {
     throw CLI::ValidationError("--graph", "needs --device cuda");
   }
+  if (settings.isShared && settings.cuda) {
+    throw CLI::ValidationError("--shared", "needs --device cpu");
+  }
   if (settings.timesHost && (!settings.cuda || settings.graph)) {
     throw CLI::ValidationError("--host-time", "needs --device cuda, and no --graph");
   }
@@ -190,6 +193,7 @@ std::variant<Settings, int> parseCommandLine(int argc, const char* const* argv) 
   app.add_flag("--in-place", inPlace, "Where possible (the default, except for reduce_scatter)");
   app.add_flag("--out-of-place", outOfPlace, "Separate input and output")->excludes("--in-place");
   app.add_option("--buffers", buffers, "reused (the default), rewritten before each call, or cold");
+  app.add_flag("--shared", settings.isShared, "Give Wigwag buffers that its ranks can map");
   app.add_option("--device", device, "Where the buffers lie: cpu (the default) or cuda");
   app.add_flag("--graph", settings.graph, "Replay the calls from a CUDA graph");
   app.add_flag("--host-time", settings.timesHost,

@@ -20,9 +20,10 @@ std::string programDirectory() {
   return program.substr(0, program.rfind('/'));
 }
 
-// The two families of MPI differ in their ABI, so the launcher decides which plug-in fits.
+// The families of MPI differ in their ABI, so the launcher decides which plug-in fits.
 std::vector<std::string> stemsOf(const std::string& peer) {
   if (peer != "mpi") return {peer};
+  if (std::getenv("I_MPI_HYDRA_UUID") != nullptr) return {"intelmpi", "mpi"};
   const bool isOpenMpi =
       std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr ||
       (std::getenv("PMIX_RANK") != nullptr && std::getenv("PMI_RANK") == nullptr);

@@ -47,6 +47,7 @@ void printHead(const Report& report, const Settings& settings) {
                         report.device, nameOf(settings.buffers),
                         settings.graph       ? ", in a CUDA graph"
                         : settings.timesHost ? ", the host's time"
+                        : settings.isShared  ? ", Wigwag's in shared memory"
                                              : "",
                         settings.rounds, settings.rounds == 1 ? "" : "s"));
   for (const auto& version : report.versions) {

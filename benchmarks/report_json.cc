@@ -54,6 +54,7 @@ std::string toJson(const Report& report, const Settings& settings) {
   json["device"] = report.device;
   json["graph"] = settings.graph;
   json["buffers"] = nameOf(settings.buffers);
+  json["shared"] = settings.isShared;
   json["rounds"] = settings.rounds;
   for (const auto& version : report.versions) json["versions"][version.contender] = version.text;
   json["variables"] = report.variables;

@@ -43,6 +43,7 @@ struct Settings {
   std::optional<bool> inPlace;
   bool check = true;
   BufferState buffers = BufferState::kReused;
+  bool isShared = false;  // Wigwag's buffers lie in a SharedBuffer
 
   int rounds = 9;
   std::size_t warmupCalls = 3;

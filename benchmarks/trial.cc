@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 namespace wigwag::bench {
 namespace {
@@ -37,8 +38,15 @@ Trial::Trial(Communicator& world, Device& device, Workload& workload, const Sett
   }
   const std::size_t bytes = (blocks_ - 1) * stride_ + workload.blockBytes();
   world.barrier();
-  memory_ = device.allocate(bytes);
+  ordinary_ = device.allocate(bytes);
+  if (settings.isShared) shared_ = SharedBuffer(bytes);
   world.barrier();
+}
+
+void Trial::useMemoryOf(const Contender& contender) {
+  const bool isShared = shared_.size() > 0 && &contender == &device_.wigwag();
+  std::byte* const memory = isShared ? shared_.data() : ordinary_;
+  if (std::exchange(memory_, memory) != memory) repeatsLeft_ = 0;
 }
 
 std::vector<Score> Trial::run(std::span<Contender* const> contenders) {
@@ -81,6 +89,7 @@ std::vector<Score> Trial::run(std::span<Contender* const> contenders) {
 }
 
 std::uint64_t Trial::countWrong(Contender& contender, std::size_t variant) {
+  useMemoryOf(contender);
   device_.write(memory_, workload_.blockBytes(), [&](std::byte* block) {
     workload_.poisonOutput(block);
     workload_.writeInput(block, variant);
@@ -112,6 +121,7 @@ std::size_t Trial::chooseCallsPerRound(Contender& contender) {
 }
 
 double Trial::timeCalls(Contender& contender, std::size_t calls, std::vector<double>* eachCall) {
+  useMemoryOf(contender);
   double seconds = 0;
   while (calls > 0) {
     const Batch batch = nextBatch(calls);

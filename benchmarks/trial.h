@@ -1,5 +1,7 @@
 #pragma once
 
+#include <wigwag/shared_buffer.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -21,7 +23,7 @@ struct Score {
   std::optional<std::uint64_t> wrong;  // elements, over all ranks; empty when unchecked
 };
 
-// The contenders' turns at one workload, on the same buffers.
+// The contenders' turns at one workload, on the same buffers unless Wigwag's are to be shared.
 class Trial {
  public:
   Trial(Communicator& world, Device& device, Workload& workload, const Settings& settings);
@@ -30,6 +32,7 @@ class Trial {
   std::vector<Score> run(std::span<Contender* const> contenders);
 
  private:
+  void useMemoryOf(const Contender& contender);
   std::uint64_t countWrong(Contender& contender, std::size_t variant);
   std::size_t chooseCallsPerRound(Contender& contender);
   double timeCalls(Contender& contender, std::size_t calls, std::vector<double>* eachCall);
@@ -43,7 +46,9 @@ class Trial {
   // Cold buffers are many blocks, used in turn. Otherwise there is one.
   std::size_t blocks_ = 1;
   std::size_t stride_ = 0;
-  std::byte* memory_ = nullptr;
+  std::byte* ordinary_ = nullptr;
+  SharedBuffer shared_;
+  std::byte* memory_ = nullptr;  // one of those two
   std::size_t nextBlock_ = 0;
   std::size_t repeatsLeft_ = 0;  // the calls that each block can still take
 };

@@ -1,4 +1,4 @@
-wigwag_add_part(c_api USES communicator SOURCES arrays.cc collectives.cc communicators.cc status.cc)
+wigwag_add_part(c_api USES communicator SOURCES arrays.cc collectives.cc communicators.cc memory.cc status.cc)
 
 if(TARGET wigwag_gpu)
   target_link_libraries(wigwag_c_api PUBLIC wigwag_gpu)

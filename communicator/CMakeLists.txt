@@ -20,6 +20,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   engines/on_demand_executor.cc
   engines/shm_buffer.cc
   engines/shm_operation.cc
+  engines/single_copy.cc
   fault/blame.cc
   fault/blocked_callers.cc
   fault/control_exchange.cc

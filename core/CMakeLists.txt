@@ -27,11 +27,13 @@ wigwag_add_part(core SOURCES
   os/cpu_quota.cc
   os/dynamic_library.cc
   os/file_descriptor.cc
+  os/peer_process.cc
   os/shared_memory.cc
   os/socket.cc
   os/socket_address.cc
   os/system.cc
   reduce/narrow_float.cc
   reduce/reducer.cc
+  shared_buffers.cc
   strided_array.cc)
 target_link_libraries(wigwag_core PRIVATE ISAL::isal OpenSSL::Crypto ${CMAKE_DL_LIBS})

@@ -53,8 +53,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(wigwag_binding NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN wigwag
   binding/array.cc binding/calls.cc binding/communicator.cc binding/errors.cc binding/gil.cc binding/log.cc
-  binding/module.cc binding/open_communicator.cc binding/options.cc binding/request.cc binding/status.cc
-  binding/stores.cc)
+  binding/module.cc binding/open_communicator.cc binding/options.cc binding/request.cc
+  binding/shared_memory.cc binding/status.cc binding/stores.cc)
 set_target_properties(wigwag_binding PROPERTIES OUTPUT_NAME _core UNITY_BUILD ON)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_options(nanobind-static PRIVATE -w)

@@ -6,13 +6,15 @@ from pathlib import Path
 
 CASES = {
     "allreduce": "on one host, against each MPI and the bare loop",
-    "rewritten": "the same, on buffers that were just written",
-    "cold": "the same, on buffers that no cache holds",
-    "tcp": "over loopback, against Open MPI and Gloo",
-    "bfloat16": "against Wigwag's own float32",
     "collectives": "allgather, reduce_scatter, alltoall and broadcast, against each MPI",
+    "rewritten": "all five, on buffers that were just written",
+    "cold": "allreduce, on buffers that no cache holds",
+    "shared": "all five in shared buffers, against Intel MPI with its shared heap",
+    "tcp": "all five over loopback, against Open MPI, and allreduce against Gloo",
+    "bfloat16": "allreduce, against Wigwag's own float32",
     "crowded": "small allreduces with four ranks to a core, against Open MPI",
 }
+COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast")
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -23,6 +25,7 @@ ENVIRONMENT = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
+    "I_MPI_FABRICS": "shm",
     "UCX_TLS": "self,sm",
     "FI_TCP_IFACE": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -52,7 +55,7 @@ class Planner:
         # The build of an MPI's plug-in notes the launcher that goes with it.
         self.launchers = {
             family: note.read_text()
-            for family in ("openmpi", "mpich")
+            for family in ("intelmpi", "openmpi", "mpich")
             if self.has(family) and (note := peers / f"{family}.launcher").is_file()
         }
 
@@ -69,51 +72,68 @@ class Planner:
 
     def _runs(self, case: str, ranks: int) -> dict[str, list[Run]]:
         if case == "tcp":
-            return {"allreduce over TCP": self._over_tcp(ranks)}
+            return {f"{name} over TCP": self._over_tcp(ranks, name) for name in COLLECTIVES}
+        if case == "shared":
+            return {f"{name} of shared buffers": [self._shared(ranks, name)] for name in COLLECTIVES}
         if case == "bfloat16":
             both = ["allreduce", "-d", "bfloat16,float32", "--pin"]
             return {"bfloat16 allreduce": [self._spawned(ranks, both)]}
-        if case == "collectives":
-            names = ("allgather", "reduce_scatter", "alltoall", "broadcast")
-            return {name: self._on_one_host(ranks, [name]) for name in names}
         if case == "crowded":
             runs = self._on_one_host(ranks, ["allreduce"], sizes="8,1K")
             return {f"allreduce on {CORES} cores": runs}
-        flags = ["allreduce", "--buffers", "reused" if case == "allreduce" else case]
-        if ranks <= CORES and self.has("bare"):
-            flags += ["--peer", "bare"]
-        name = "allreduce" if case == "allreduce" else f"allreduce of {case} buffers"
-        return {name: self._on_one_host(ranks, flags)}
+        buffers = case if case in ("rewritten", "cold") else "reused"
+        names = {"collectives": COLLECTIVES[1:], "rewritten": COLLECTIVES}.get(case, ["allreduce"])
+        contests = {}
+        for name in names:
+            flags = [name, "--buffers", buffers]
+            if name == "allreduce" and ranks <= CORES and self.has("bare"):
+                flags += ["--peer", "bare"]
+            title = name if buffers == "reused" else f"{name} of {buffers} buffers"
+            contests[title] = self._on_one_host(ranks, flags)
+        return contests
 
     def _on_one_host(self, ranks: int, flags: list[str], sizes: str = "") -> list[Run]:
-        # MPICH never yields, so with more ranks than cores it would only time the scheduler.
+        # The others never yield, so with more ranks than cores they would only time the scheduler.
         families = [family for family in self.launchers if ranks <= CORES or family == "openmpi"]
         runs = [self._launched(family, ranks, flags, sizes) for family in families]
         pin = ["--pin"] if ranks <= CORES else []
         return runs or [self._spawned(ranks, [*flags, *pin], sizes)]
 
-    def _over_tcp(self, ranks: int) -> list[Run]:
+    def _shared(self, ranks: int, name: str) -> Run:
+        if "intelmpi" not in self.launchers:
+            return self._spawned(ranks, [name, "--shared"])
+        run = self._launched("intelmpi", ranks, [name, "--shared"])
+        # With this library, all that malloc gives lies in the heap.
+        heap = f"{run.environment['I_MPI_ROOT']}/lib/libmpi_shm_heap_proxy.so"
+        run.command[1:1] = ["-genv", "I_MPI_SHM_HEAP", "1", "-genv", "LD_PRELOAD", heap]
+        return run
+
+    def _over_tcp(self, ranks: int, name: str) -> list[Run]:
         runs = []
         if "openmpi" in self.launchers:
-            runs.append(self._launched("openmpi", ranks, ["allreduce"]))
+            runs.append(self._launched("openmpi", ranks, [name]))
             runs[0].environment["OMPI_MCA_btl"] = "self,tcp"
-        if self.has("gloo"):
+        if self.has("gloo") and name == "allreduce":
             # Unbound, or its I/O thread would have to share a core with its rank.
             runs.append(self._spawned(ranks, ["allreduce", "--peer", "gloo"]))
-        runs = runs or [self._spawned(ranks, ["allreduce"])]
+        runs = runs or [self._spawned(ranks, [name])]
         for run in runs:
             run.environment["WIGWAG_TRANSPORT"] = "tcp"
         return runs
 
     def _launched(self, family: str, ranks: int, flags: list[str], sizes: str = "") -> Run:
-        if family == "mpich":
+        environment = {}
+        if family == "intelmpi":
+            placing = ["-genv", "I_MPI_PIN_DOMAIN", "core"]
+            environment["I_MPI_ROOT"] = str(Path(self.launchers[family]).parents[1])  # its tuning
+        elif family == "mpich":
             placing = ["-bind-to", "core"]
         elif ranks <= CORES:
             placing = ["--host", f"localhost:{ranks}", "--bind-to", "core:overload-allowed"]
         else:
             placing = ["--oversubscribe", "--bind-to", "none"]  # which makes it yield
         launcher = [self.launchers[family], "-n", str(ranks), *placing]
-        return Run([*launcher, *self._bench([*flags, "--peer", "mpi"], sizes)])
+        return Run([*launcher, *self._bench([*flags, "--peer", "mpi"], sizes)], environment)
 
     def _spawned(self, ranks: int, flags: list[str], sizes: str = "") -> Run:
         return Run(self._bench([*flags, "--spawn", str(ranks)], sizes))

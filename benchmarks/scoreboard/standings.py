@@ -83,5 +83,5 @@ def table_of(standings: Standings) -> str:
     mpis = [rival.speedups for rival in standings.rivals if rival.is_mpi]
     if len(mpis) > 1:
         least = [min(column) for column in zip(*mpis, strict=True)]
-        rows.append(["The faster MPI", *map(_speedup, [*least, geometric_mean(least)])])
+        rows.append(["The fastest MPI", *map(_speedup, [*least, geometric_mean(least)])])
     return f"## {standings.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)

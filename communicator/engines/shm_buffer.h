@@ -28,10 +28,11 @@ class ShmBuffer {
  public:
   // A payload this small travels in the flag's own cache line.
   static constexpr std::size_t kInlineBytes = 48;
+  static constexpr std::size_t kLeastSlotBytes = 128;
 
   static std::size_t bytesFor(int size, std::size_t slotBytes);
 
-  // `memory` holds zeros. `slotBytes` is a multiple of 128.
+  // `memory` holds zeros. `slotBytes` is a multiple of the least.
   ShmBuffer(os::SharedMemory memory, int rank, int size, std::size_t slotBytes,
             const transport::Doorbell& doorbell, os::CacheSizes own = os::cacheSizes());
 

@@ -45,12 +45,13 @@ ShmOperation::Limits::Limits(const ShmBuffer& buffer, int size) {
   ownPrefetch = caches.first / 2;
 }
 
-ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health)
+ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, LogLevel log)
     : buffer_(std::move(buffer)),
       health_(health),
       rank_(health.roster().rank),
       size_(health.roster().size()),
-      limits_(buffer_, size_) {}
+      limits_(buffer_, size_),
+      singleCopy_(buffer_, rank_, size_, log) {}
 
 void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   call_ = &call;
@@ -60,7 +61,7 @@ void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   stamp_ = call.shownSignature().stamp(sequence);
   bytes_ = call.signature.count * call.elementSize;
   step_ = 0;
-  isPublished_ = false;
+  wasOffered_ = isSingleCopy_ = isPublished_ = false;
   // Not by the traits: a collective with the buffers of one of these need not have its result.
   switch (call.signature.collective) {
     case Collective::kAllreduce:
@@ -88,12 +89,12 @@ Progress ShmOperation::advance() {
   if (hasFault_) return Progress::kStalled;
   const bool publishes = !std::exchange(isPublished_, true);
   if (publishes) {
-    (this->*pattern_.put)();
+    isSingleCopy_ ? singleCopy_.put() : (this->*pattern_.put)();
     buffer_.publish(stamp_);
     prefetched_ = 0;
   }
   const ShmBuffer::Arrival arrival = buffer_.poll();
-  const bool usesSlots = filled_ > ShmBuffer::kInlineBytes;
+  const bool usesSlots = filled_ > ShmBuffer::kInlineBytes && !isSingleCopy_;
   if (usesSlots) prefetchPublished();
   if (arrival == ShmBuffer::Arrival::kMismatch) {
     hasFault_ = true;
@@ -109,11 +110,32 @@ Progress ShmOperation::advance() {
     return publishes ? Progress::kMoved : Progress::kStalled;
 
   buffer_.disarm();
+  isPublished_ = false;
+  if (isSingleCopy_) return endSingleCopyStep();
   const bool comparesCounts = pattern_.get == &ShmOperation::getCounts;
   (this->*pattern_.get)();
   if (usesSlots && filled_ <= limits_.ownPrefetch) buffer_.prefetchOwnSlot(filled_);
-  isPublished_ = false;
-  return !comparesCounts && ++step_ == steps_ ? Progress::kDone : Progress::kMoved;
+  if (comparesCounts || ++step_ < steps_) return Progress::kMoved;
+  if (wasOffered_) singleCopy_.finish();
+  return Progress::kDone;
+}
+
+void ShmOperation::offerSingleCopy(std::size_t inputBytes, std::size_t longest) {
+  wasOffered_ = isSingleCopy_ = true;
+  singleCopy_.start(*call_, inputBytes, longest);
+}
+
+Progress ShmOperation::endSingleCopyStep() {
+  const SingleCopy::Outcome outcome = singleCopy_.get();
+  isSingleCopy_ = outcome == SingleCopy::Outcome::kContinues;
+  if (outcome != SingleCopy::Outcome::kDone) return Progress::kMoved;
+  singleCopy_.finish();
+  return Progress::kDone;
+}
+
+void ShmOperation::cancel() noexcept {
+  buffer_.disarm();
+  singleCopy_.cancel();
 }
 
 // The slots of the early ranks then arrive during the wait for the late ones, and all at once.
@@ -171,6 +193,10 @@ void ShmOperation::startShared(std::size_t longest, std::size_t sliceBytes) {
   filled_ = std::min(sliceBytes, longest);
   steps_ = stepsFor(longest, sliceBytes);
   pattern_ = {&ShmOperation::putShared, &ShmOperation::getShared, &ShmOperation::firstReadOfShared};
+  if (!SingleCopy::isWorthOffering(bytes_, longest)) return;
+  for (int rank = 0; rank < size_; ++rank)
+    singleCopy_.readFrom(rank) = {0, hasOutput_ ? outputFrom(rank) : Extent{}};
+  offerSingleCopy(outputFrom(rank_).bytes, longest);
 }
 
 // Where `rank`'s input goes in the output.
@@ -208,6 +234,25 @@ void ShmOperation::startExchange(std::size_t longest) {
   pattern_ = {&ShmOperation::putExchange,
               traits_.reduces ? &ShmOperation::getReduceScatter : &ShmOperation::getExchange,
               &ShmOperation::firstReadOfExchange};
+  if (!SingleCopy::isWorthOffering(longest * size_, longest)) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    // With counts of its own, a rank has them in the slot of the step that has just ended.
+    std::size_t offset = partOf(rank_).offset;
+    if (traits_.hasOwnCounts && rank != rank_) {
+      offset = 0;
+      for (int earlier = 0; earlier < rank_; ++earlier)
+        offset += countOf(rank, earlier) * call_->elementSize;
+    }
+    singleCopy_.readFrom(rank) = {offset, outputOfExchange(rank)};
+  }
+  offerSingleCopy(hasInput(rank_) ? layout_.total() : 0, longest);
+}
+
+// Where what `rank` sends to this rank goes in the output.
+Extent ShmOperation::outputOfExchange(int rank) const {
+  if (!hasInput(rank)) return {};
+  if (traits_.scatters()) return {0, partOf(rank_).bytes};
+  return (traits_.hasOwnCounts ? outputLayout_ : layout_)[rank];
 }
 
 // A slot begins with the slice for the rank on its writer's right.
@@ -227,13 +272,10 @@ void ShmOperation::putExchange() {
 }
 
 void ShmOperation::getExchange() {
-  const call::Layout& outputs = traits_.hasOwnCounts ? outputLayout_ : layout_;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
-    if (!hasInput(rank)) continue;
-    const Extent slice =
-        sliceOf(traits_.scatters() ? Extent{0, partOf(rank_).bytes}
-                                   : Extent{outputs[rank].offset, outputs[rank].bytes});
+    const Extent slice = sliceOf(outputOfExchange(rank));
+    if (slice.bytes == 0) continue;
     call::copyBytes(call_->output + slice.offset,
                     distance == 0 ? call_->input + sliceOf(partOf(rank_)).offset
                                   : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
@@ -250,7 +292,7 @@ void ShmOperation::getReduceScatter() {
 
 void ShmOperation::startCounts() {
   outputLayout_.assign(call_->outputCounts, 0, size_, call_->elementSize);
-  filled_ = (static_cast<std::size_t>(size_) + 1) * sizeof(std::size_t);
+  filled_ = countsBytes();
   pattern_ = {&ShmOperation::putCounts, &ShmOperation::getCounts, &ShmOperation::firstReadOfWhole};
 }
 
@@ -262,26 +304,30 @@ void ShmOperation::putCounts() {
   std::memcpy(slot + call_->counts.size_bytes(), &longest, sizeof longest);
 }
 
+std::size_t ShmOperation::countOf(int rank, int index) const {
+  std::size_t value = 0;
+  std::memcpy(&value, buffer_.peerSlot(rank, countsBytes()) + index * sizeof value, sizeof value);
+  return value;
+}
+
 // A rank that finds a fault never publishes the next step, so no other rank can succeed.
 void ShmOperation::getCounts() {
   std::size_t longest = layout_.longest();
   for (int rank = 0; rank < size_; ++rank) {
     if (rank == rank_) continue;
-    const auto word = [&](int index) {
-      std::size_t value = 0;
-      std::memcpy(&value, buffer_.peerSlot(rank, filled_) + index * sizeof value, sizeof value);
-      return value;
-    };
-    longest = std::max(longest, word(size_));
-    if (const std::size_t expected = call_->outputCounts[rank]; word(rank_) != expected) {
+    longest = std::max(longest, countOf(rank, size_));
+    if (const std::size_t expected = call_->outputCounts[rank]; countOf(rank, rank_) != expected) {
       hasFault_ = true;
-      return health_.failOnCounts(sequence_, rank, word(rank_), expected);
+      return health_.failOnCounts(sequence_, rank, countOf(rank, rank_), expected);
     }
   }
   startExchange(longest);
 }
 
 void ShmOperation::startReduction() {
+  // The root of a reduce would have to do all the arithmetic.
+  if (!traits_.hasRoot() && SingleCopy::isWorthOffering(bytes_, bytes_))
+    offerSingleCopy(bytes_, bytes_);
   const schedule::HostSlicing slicing{call_->elementSize, limits_.step};
   if (bytes_ <= (call_->reducer.isCostly() ? limits_.costlyOneShot : limits_.oneShot)) {
     filled_ = sliceBytes_ = slicing.oneShot(size_, bytes_).sliceBytes;

@@ -7,6 +7,7 @@
 #include "communicator/call/layout.h"
 #include "communicator/engines/operation.h"
 #include "communicator/engines/shm_buffer.h"
+#include "communicator/engines/single_copy.h"
 #include "communicator/fault/group_health.h"
 
 namespace wigwag::detail::engines {
@@ -14,9 +15,10 @@ namespace wigwag::detail::engines {
 // Runs every collective of a group that lies on one host, as steps through an ShmBuffer. Each rank
 // waits for all in every step, so none can succeed in a call that another made differently.
 // Reductions take all ranks' inputs at once, in rank order: they round once, and are reproducible.
+// A large call is first offered to a `SingleCopy`, whose steps come before any that stage data.
 class ShmOperation final : public Operation {
  public:
-  ShmOperation(ShmBuffer buffer, fault::GroupHealth& health);
+  ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, LogLevel log);
 
   void start(const call::Call& call, std::uint64_t sequence) override;
   progress::Progress advance() override;
@@ -26,7 +28,7 @@ class ShmOperation final : public Operation {
   std::vector<int> awaited() const override { return buffer_.awaited(); }
   // A rank that had finished the call would have seen every flag that this one waits for.
   bool mayStillFinish() const override { return false; }
-  void cancel() noexcept override { buffer_.disarm(); }
+  void cancel() noexcept override;
 
  private:
   using Extent = schedule::Extent;
@@ -49,6 +51,9 @@ class ShmOperation final : public Operation {
     std::size_t ownPrefetch;    // the largest slot of this rank's to fetch ahead of filling it
   };
 
+  void offerSingleCopy(std::size_t inputBytes, std::size_t longest);
+  progress::Progress endSingleCopyStep();
+
   // All read the same slice from a slot: allgather, gather, broadcast and barrier.
   void startShared(std::size_t longest, std::size_t sliceBytes);
   void putShared();
@@ -62,12 +67,15 @@ class ShmOperation final : public Operation {
   void getExchange();
   void getReduceScatter();
   Extent firstReadOfExchange(int rank) const;
+  Extent outputOfExchange(int rank) const;
   std::size_t exchangeOffset(int writer, int reader) const;
 
   // Alltoallv begins with a step in which the ranks compare counts.
   void startCounts();
   void putCounts();
   void getCounts();
+  std::size_t countOf(int rank, int index) const;
+  std::size_t countsBytes() const { return (size_ + 1) * sizeof(std::size_t); }
 
   // Allreduce and reduce, as geometry.h lays them out.
   void startReduction();
@@ -101,6 +109,7 @@ class ShmOperation final : public Operation {
   const int rank_;
   const int size_;
   const Limits limits_;
+  SingleCopy singleCopy_;
 
   const call::Call* call_ = nullptr;
   CollectiveTraits traits_{};
@@ -116,6 +125,8 @@ class ShmOperation final : public Operation {
   std::size_t steps_ = 0;
   int prefetched_ = 0;  // the slots of the ranks below this one have been prefetched
   bool hasOutput_ = false;
+  bool wasOffered_ = false;    // to `singleCopy_`
+  bool isSingleCopy_ = false;  // it has not handed the call back
   bool isPublished_ = false;
   bool hasFault_ = false;
   call::Combiner combiner_;

@@ -128,6 +128,14 @@ WIGWAG_API WigwagStatus wigwagCommSetStream(WigwagComm* comm, WigwagStream strea
 /// The communicator's error, if it has failed. On a GPU, call it after waiting for the stream.
 WIGWAG_API WigwagStatus wigwagCommCheck(const WigwagComm* comm);
 
+// Memory.
+
+/// Zeros that the other ranks of this host can map, as in a wigwag::SharedBuffer. 0 bytes give
+/// null.
+WIGWAG_API WigwagStatus wigwagSharedAlloc(size_t bytes, void** result);
+/// Takes null too.
+WIGWAG_API WigwagStatus wigwagSharedFree(void* memory);
+
 // Collectives. `count` is the length of one rank's part, and `counts` has one for each rank. A
 // buffer that only the root uses may be null elsewhere. A reduction is in place if input is output.
 

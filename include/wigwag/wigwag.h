@@ -12,6 +12,7 @@
 #include <wigwag/options.h>
 #include <wigwag/reduction.h>
 #include <wigwag/request.h>
+#include <wigwag/shared_buffer.h>
 #include <wigwag/status.h>
 #include <wigwag/store.h>
 #include <wigwag/types.h>

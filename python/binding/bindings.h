@@ -13,6 +13,7 @@ namespace wigwag::binding {
 
 void registerErrors();
 void bindLog(nb::module_& module);
+void bindSharedMemory(nb::module_& module);
 void bindStores(nb::module_& module);
 void bindStatus(nb::module_& module);
 void bindRequests(nb::module_& module);

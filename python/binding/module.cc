@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   module.attr("__name__") = "wigwag";  // the name that the classes show
   registerErrors();
   bindLog(module);
+  bindSharedMemory(module);
   bindStores(module);
   bindStatus(module);
   bindRequests(module);

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from wigwag._logging import set_logger
     from wigwag._membership import finished_before_shrink, finished_calls, grow, join, shrink
     from wigwag._options import Options
+    from wigwag._shared import shared_zeros
 
 __all__ = [
     "ANY_SOURCE",
@@ -79,6 +80,7 @@ __all__ = [
     "recent_calls",
     "seq_add_one",
     "set_logger",
+    "shared_zeros",
     "shrink",
     "status",
     "wait_flag",
@@ -94,7 +96,7 @@ _FOR_TORCH = {
     **dict.fromkeys(["grow", "join", "shrink"], "_membership"),
 }
 # Likewise of those that need no torch, and are not in `_core`.
-_IN_PYTHON = {"Options": "_options", "set_logger": "_logging"}
+_IN_PYTHON = {"Options": "_options", "set_logger": "_logging", "shared_zeros": "_shared"}
 
 
 def _import_torch(wanted: str) -> None:

@@ -40,16 +40,17 @@ class Scoreboard(unittest.TestCase):
                 "| Wigwag | 1.00 | 1,000 |  |",
                 "| A | 8.00 (8.00x) | 500 (**0.50x**) | 2.00x |",
                 "| B | 13.5 (4.50x) | 6,000 (2.00x) | 3.00x |",
-                "| The faster MPI | 4.50x | **0.50x** | 1.50x |",
+                "| The fastest MPI | 4.50x | **0.50x** | 1.50x |",
             ],
         )
 
     def test_writes_json_tables_and_a_plot(self):
-        result = self.run_scoreboard("--cases", "rewritten,tcp,bfloat16")
+        result = self.run_scoreboard("--cases", "rewritten,shared,tcp,bfloat16")
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
-        self.assertIn("[3/3", result.stdout)
+        self.assertIn("[16/16", result.stdout)
         runs = json.loads((self.out / "scoreboard.json").read_text())["runs"]
         self.assertEqual(runs[0]["report"]["buffers"], "rewritten")
+        self.assertEqual(sum(run["report"]["shared"] for run in runs), 5)
         self.assertIn("WIGWAG_TRANSPORT=tcp", runs[-2]["report"]["variables"])
         tables = (self.out / "scoreboard.md").read_text()
         self.assertRegex(tables, r"\| Wigwag, float32 \| [0-9.,]+ \(")

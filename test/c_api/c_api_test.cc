@@ -133,6 +133,23 @@ TEST(CApi, RunsEveryCallOnHostBuffers) {
   });
 }
 
+TEST(CApi, SumsInSharedMemory) {
+  onTwoRanks([](WigwagComm* world, int rank) {
+    constexpr int kCount = 100'000;
+    void* memory = nullptr;
+    ASSERT_EQ(wigwagSharedAlloc(kCount * sizeof(int), &memory), kWigwagSuccess);
+    int* const values = static_cast<int*>(memory);
+    for (int i = 0; i < kCount; ++i) values[i] += i + rank;
+    EXPECT_SUCCESS(wigwagAllreduce(world, values, values, kCount, kWigwagInt32, kWigwagSum));
+    for (int i = 0; i < kCount; ++i) ASSERT_EQ(values[i], 2 * i + 1);
+    expectRefused(wigwagSharedFree(values + 1), "not from wigwagSharedAlloc");
+    EXPECT_SUCCESS(wigwagSharedFree(memory));
+    EXPECT_EQ(wigwagSharedAlloc(SIZE_MAX, &memory), kWigwagResourceError);
+    EXPECT_EQ(memory, nullptr);
+    EXPECT_SUCCESS(wigwagSharedFree(memory));
+  });
+}
+
 TEST(CApi, GrowsByANewcomer) {
   setenv("WIGWAG_SECRET", "a test's", /*overwrite=*/1);  // NOLINT(concurrency-mt-unsafe)
   const std::string directory = testing::TempDir() + "wigwag-c-grow-" + std::to_string(getpid());

@@ -35,6 +35,15 @@ def test_all_reduce_and_broadcast_at_any_size(me: Rank, async_op: bool) -> None:
     same(scalar, me.all().sum())
 
 
+@pytest.mark.jobs("cpu2", "cpu3")
+def test_shared_tensors_are_taken_like_any_others(me: Rank) -> None:
+    whole = wigwag.shared_zeros((me.size, LARGE), torch.float32)
+    dist.all_gather_into_tensor(whole, whole[me.rank].copy_(me.mine(LARGE))[None])
+    same(whole, me.all(LARGE))
+    dist.all_reduce(whole.mul_(me.rank))
+    same(whole, me.all(LARGE) * sum(me.ranks))
+
+
 @both_ways
 def test_rooted_collectives_change_only_what_they_should(me: Rank, async_op: bool) -> None:
     for root in me.ranks:

@@ -717,3 +717,36 @@ def test_the_stub_has_the_modules_names_and_parameters() -> None:
                 names = [[*re.findall(r"[(,] ?(\w+)(?=[:,)])", form)] for form in forms]
                 parameters = [*function.args.args, *function.args.kwonlyargs]
                 assert [a.arg for a in parameters] in names, function.name
+
+
+def count_shared_buffers() -> int:
+    return Path("/proc/self/maps").read_text().count("memfd:wigwag-")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "int64", ml_dtypes.bfloat16])
+def test_shared_arrays_are_summed_in_place_and_live_as_long_as_their_views(dtype: Any) -> None:
+    def body(world: Communicator) -> np.ndarray:
+        rows = wigwag.shared_zeros((3, 100_000), dtype)
+        assert rows.dtype == dtype and not rows.any()
+        rows[1] = of(world.rank, 100_000, dtype)
+        world.allreduce(rows[1])
+        return rows[1]
+
+    rows = run_ranks(3, body)
+    gc.collect()
+    assert count_shared_buffers() == 3
+    assert_array_equal(rows, [total(3, 100_000, dtype)] * 3)
+    del rows
+    assert count_shared_buffers() == 0
+
+
+def test_shared_zeros_takes_any_shape_and_refuses_what_cannot_be() -> None:
+    for dtype in (np.float64, torch.float64):
+        for shape, wanted in ((5, (5,)), ((), ()), ([2, 0], (2, 0)), (np.int64(3), (3,))):
+            assert wigwag.shared_zeros(shape, dtype).shape == wanted
+        with pytest.raises(wigwag.ArgumentError, match="no array has the shape"):
+            wigwag.shared_zeros((-1, -1), dtype)
+        with pytest.raises(wigwag.ResourceError, match="this machine has less"):
+            wigwag.shared_zeros(1 << 50, dtype)
+    with pytest.raises(wigwag.ArgumentError, match="Python objects"):
+        wigwag.shared_zeros(3, object)

@@ -293,6 +293,13 @@ def test_the_examples_that_measure(device: str) -> None:
     assert (gpt2_status, rows) == (0, ["bare", "silent", "wigwag", "gloo"]), gpt2_table
 
 
+def test_the_example_that_times_decoding() -> None:
+    small = "--ranks 3 --layers 2 --vocabulary 64 --tokens 3 --turns 1"
+    ((status, table),) = outcomes(launch(EXAMPLES / "bench_decoding.py", *small.split()))
+    rows = re.findall(r"^ +(\w+)(?: +[0-9.]+){2}$", table, re.M)
+    assert (status, rows) == (0, ["none", "wigwag", "gloo"]), table
+
+
 @pytest.mark.gpu
 def test_the_example_of_a_cpu_step_in_a_graph() -> None:
     ((status, output),) = outcomes(launch(EXAMPLES / "cpu_step_in_graph.py"))

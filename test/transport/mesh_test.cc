@@ -130,9 +130,10 @@ int damageConnectionsTo(const connect::Endpoint& mesh) {
 TEST(Mesh, SaysGoodbyeAgainToASlowPeerThatFindsItDamaged) {
   MeshPair pair(kTwoHosts);
   pair.a.awaitControl(pair.aToB);
+  pollUntilTrue([&] { return pair.aToB.hasIdleConnection(); });
   auto stalled = pair.b.stall();
   pair.aToB.sendControl("this stops its thread");
-  ASSERT_EQ(damageConnectionsTo(pair.b->self()), 1);
+  ASSERT_EQ(damageConnectionsTo(pair.b->self()), 2);  // the control and the idle connection
   const auto left = std::async([&] { pair.a->shutDown(deadlineAfter(kTestTimeout)); });
   EXPECT_EQ(left.wait_for(100ms), std::future_status::timeout);
   stalled.unlock();

@@ -6,7 +6,7 @@ target_link_libraries(wigwag_reference PUBLIC wigwag_test_support)
 
 wigwag_add_test(collectives SHARDS 3
   SOURCES accuracy_test.cc shm_buffer_test.cc arguments_test.cc collectives_test.cc
-    narrow_floats_test.cc on_demand_test.cc property_test.cc
+    narrow_floats_test.cc on_demand_test.cc property_test.cc single_copy_test.cc
   USES reference test_support)
 
 # A sanitizer has its own operator new, and memory that grows with the buffers.

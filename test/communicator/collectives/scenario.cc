@@ -162,10 +162,15 @@ void Case::check(Communicator& world) const {
     if (gathers(call)) inputAt += startOfPart(rank);
     if (scatters(call) || reducesToParts(call)) outputAt += startOfPart(rank);
   }
-  Bytes memory = randomBytes(std::max(inputAt + inputBytes, outputAt + outputBytes) + kGuard, rank);
-  std::ranges::copy(input, &memory[inputAt]);
-  Bytes expected = memory;
+  Bytes own = randomBytes(std::max(inputAt + inputBytes, outputAt + outputBytes) + kGuard, rank);
+  std::ranges::copy(input, &own[inputAt]);
+  Bytes expected = own;
   std::ranges::copy(output, &expected[outputAt]);
+  const bool isShared =
+      scenario_.memory == Memory::kMixed ? rank % 2 == 0 : scenario_.memory == Memory::kShared;
+  const SharedBuffer shared(isShared ? own.size() : 0);
+  if (isShared) std::ranges::copy(own, shared.data());
+  const std::span<std::byte> memory = isShared ? shared.as<std::byte>() : own;
 
   try {
     const Buffer in = viewOf(&memory[inputAt], inputBytes, scenario_.type);

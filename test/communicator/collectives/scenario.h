@@ -43,6 +43,9 @@ std::vector<Enum> allUpTo(Enum last) {
   return all;
 }
 
+// Where the buffers lie. In the last, those of every other rank are in a `SharedBuffer`.
+enum class Memory : std::uint8_t { kPrivate, kShared, kMixed };
+
 // One collective call, as all ranks make it.
 struct Scenario {
   Call call = Call::kAllreduce;
@@ -54,7 +57,8 @@ struct Scenario {
   bool inPlace = false;  // where the call allows it
   bool async = false;
   bool misaligned = false;  // each buffer of each rank by another number of bytes
-  std::uint64_t seed = 1;   // for the values, the uneven parts and the misalignments
+  Memory memory = Memory::kPrivate;
+  std::uint64_t seed = 1;  // for the values, the uneven parts and the misalignments
 };
 
 // A scenario with every rank's input and right output, worked out in one process.

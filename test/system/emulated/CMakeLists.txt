@@ -13,6 +13,8 @@ endfunction()
 
 # QEMU cannot run these.
 set(needs_madv_dontfork SharedMemory.IsUnmappedByItsLastOwnerAndAbsentFromAChild)
+set(needs_process_vm_readv SingleCopy.BothWaysAreTried)
+set(needs_seccomp SingleCopy.CallsAreStagedIfOneRankMayNeitherReadNorMap)
 set(needs_rlimit_as Limits.OnMemoryAreNamedToEveryRank)
 set(needs_tcp_info Stripes.CanBeAddedWhileBytesFlow)
 
@@ -22,7 +24,8 @@ wigwag_emulate(rendezvous)
 wigwag_emulate(transport WITHOUT ${needs_tcp_info})
 wigwag_emulate(provider WITHOUT *Chaos* Tls/*)
 wigwag_emulate(algorithms WITHOUT Geometry.* Schedules.* Selection.*InTheSimulator)
-wigwag_emulate(collectives WITHOUT Property.* *Ranks.*/6 *Ranks.*/7 *Ranks.*/8 *.SixtyFour*
+wigwag_emulate(collectives WITHOUT ${needs_process_vm_readv} ${needs_seccomp}
+  SingleCopy.Every* Property.* *Ranks.*/6 *Ranks.*/7 *Ranks.*/8 *.SixtyFour*
   *.AreRightWhenCutIntoSlices *.AreRightUnderEveryAlgorithm *.HaveAtMostOneAndAHalf*)
 # UnevenHosts has links of both kinds.
 wigwag_emulate(communicator WITHOUT ${needs_rlimit_as} */ShmLinks */Tcp */Tls

@@ -1,0 +1,205 @@
+#include "communicator/engines/single_copy.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "core/collective.h"
+#include "core/log.h"
+
+namespace wigwag::detail::engines {
+namespace {
+
+using schedule::Extent;
+
+// A rank copies about this much in a step, so that one which has nothing to read still sees the
+// call move. Each system call should take at least the second.
+constexpr std::size_t kStepBytes = std::size_t{2} << 20;
+constexpr std::size_t kLeastSliceBytes = std::size_t{256} << 10;
+
+}  // namespace
+
+SingleCopy::SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log)
+    : buffer_(buffer), rank_(rank), size_(size), log_(log) {}
+
+void SingleCopy::start(const call::Call& call, std::size_t inputBytes, std::size_t longest) {
+  call_ = &call;
+  inputBytes_ = inputBytes;
+  longest_ = longest;
+  phase_ = Phase::kOffer;
+  hasFailed_ = false;
+}
+
+void SingleCopy::put() {
+  switch (phase_) {
+    case Phase::kOffer:
+      return putOffer();
+    case Phase::kRead:
+      if (isAllreduce()) {
+        allreduceSlice();
+      } else if (reduces()) {
+        const Read& own = reads_[rank_];
+        const Extent slice = own.ofOutput.slice(step_, sliceBytes_);
+        reduceSlice(call_->output + slice.offset, {own.offsetInInput + slice.offset, slice.bytes});
+      } else {
+        hasFailed_ = !copySlice();
+      }
+      break;
+    case Phase::kMap:
+    case Phase::kConfirm:
+      break;
+  }
+  *buffer_.ownSlot(1) = std::byte{hasFailed_};
+}
+
+SingleCopy::Outcome SingleCopy::get() {
+  if (phase_ == Phase::kOffer) return getOffers();
+  if (phase_ == Phase::kConfirm) return Outcome::kDone;
+  for (int rank = 0; rank < size_; ++rank)
+    hasFailed_ = hasFailed_ || (rank != rank_ && *buffer_.peerSlot(rank, 1) != std::byte{0});
+  if (hasFailed_) {
+    chosen_.tuner->noteRefusal();
+    return Outcome::kIsStaged;
+  }
+  if (std::exchange(phase_, Phase::kRead) == Phase::kRead && ++step_ == steps_)
+    phase_ = Phase::kConfirm;
+  return Outcome::kContinues;
+}
+
+void SingleCopy::finish() noexcept {
+  if (chosen_.tuner != nullptr) timeOfLastCall_ = Clock::now() - chosenAt_;
+}
+
+void SingleCopy::putOffer() {
+  static_assert(sizeof(Offer) <= ShmBuffer::kLeastSlotBytes && std::is_trivially_copyable_v<Offer>);
+  offers_.resize(static_cast<std::size_t>(size_));
+  offers_[rank_] = offerOfThisRank();
+  std::memcpy(buffer_.ownSlot(sizeof(Offer)), &offers_[rank_], sizeof(Offer));
+}
+
+SingleCopy::Offer SingleCopy::offerOfThisRank() const {
+  Offer offer{self_, 0, {}, {}, timeOfLastCall_, false, canReadPrivate_};
+  offer.isPlain = call_->array == nullptr && !call_->reducer.needsPreparing();
+  if (!offer.isPlain || inputBytes_ == 0) return offer;
+  offer.input = reinterpret_cast<std::uintptr_t>(call_->input);
+  offer.sharedInput = locateShared(call_->input, inputBytes_);
+  if (isAllreduce() && offer.sharedInput)
+    offer.sharedOutput = locateShared(call_->output, inputBytes_);
+  return offer;
+}
+
+SingleCopy::Outcome SingleCopy::getOffers() {
+  bool isPossible = true;
+  bool isShared = true;
+  bool canReadPrivate = !reduces();
+  for (int rank = 0; rank < size_; ++rank) {
+    Offer& offer = offers_[rank];
+    if (rank != rank_) std::memcpy(&offer, buffer_.peerSlot(rank, sizeof offer), sizeof offer);
+    isPossible = isPossible && offer.isPlain && offer.process.sharesPidsWith(self_);
+    isShared =
+        isShared && (offer.input == 0 || (isAllreduce() ? offer.sharedOutput : offer.sharedInput));
+    canReadPrivate = canReadPrivate && offer.canReadPrivate;
+  }
+  recordLastCall();
+  if (!isPossible || !(isShared || canReadPrivate)) return Outcome::kIsStaged;
+
+  const Kind kind{call_->signature.collective, isShared, std::bit_width(longest_)};
+  chosen_ = {&tuners_[kind], kind, longest_};
+  chosenAt_ = Clock::now();
+  if (!chosen_.tuner->choosesSingleCopy()) return Outcome::kIsStaged;
+  hasFailed_ = !mapBuffers();
+  phase_ = reduces() || hasFailed_ ? Phase::kMap : Phase::kRead;
+  planSteps();
+  return Outcome::kContinues;
+}
+
+// A call's time is that of its slowest rank, from when all had come. It is known only now.
+void SingleCopy::recordLastCall() {
+  SingleCopyTuner* const tuner = std::exchange(chosen_.tuner, nullptr);
+  if (tuner == nullptr) return;
+  const Clock::duration time = std::ranges::max(offers_, {}, &Offer::timeOfLastCall).timeOfLastCall;
+  tuner->record(secondsOf(time) / static_cast<double>(chosen_.bytes));
+  if (rank_ != 0 || !tuner->hasJustDecided()) return;
+  log(log_, LogLevel::kDebug,
+      "{} in parts of {} KiB of {} memory: a single copy is {:.2f} times as fast as staging",
+      nameOf(std::get<Collective>(chosen_.kind)), chosen_.bytes >> 10,
+      std::get<bool>(chosen_.kind) ? "shared" : "private", tuner->speedup());
+}
+
+void SingleCopy::planSteps() {
+  step_ = 0;
+  if (isAllreduce()) {
+    // The results of a step should still be in their owners' caches when the next reads them.
+    const schedule::HostSlicing slicing{call_->elementSize, buffer_.caches().second / 2};
+    const schedule::TwoShot twoShot = slicing.twoShot(size_, longest_);
+    sliceBytes_ = twoShot.sliceBytes;
+    steps_ = twoShot.steps();
+    return;
+  }
+  const auto inputs = static_cast<std::size_t>(
+      std::ranges::count_if(offers_, [](const Offer& offer) { return offer.input != 0; }));
+  sliceBytes_ = schedule::wholeElementsWithin(std::max(kLeastSliceBytes, kStepBytes / inputs),
+                                              reduces() ? call_->elementSize : 1);
+  steps_ = schedule::divideRoundingUp(longest_, sliceBytes_);
+}
+
+bool SingleCopy::mapBuffers() {
+  mapped_.assign(static_cast<std::size_t>(size_), {});
+  mapped_[rank_] = {call_->input, call_->output};
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_ || (!isAllreduce() && reads_[rank].ofOutput.bytes == 0)) continue;
+    const Offer& offer = offers_[rank];
+    const auto map = [&](const SharedLocation& location, const std::byte*& pointer) {
+      if (location) pointer = mappings_.find(rank, offer.process, location);
+      return !location || pointer != nullptr;
+    };
+    if (!map(offer.sharedInput, mapped_[rank].input) ||
+        !map(offer.sharedOutput, mapped_[rank].output))
+      return false;
+  }
+  return true;
+}
+
+bool SingleCopy::copySlice() {
+  for (int distance = 0; distance < size_; ++distance) {
+    const int rank = schedule::RankOrder{size_}.peer(rank_, distance);
+    const Read& read = reads_[rank];
+    const Extent slice = read.ofOutput.slice(step_, sliceBytes_);
+    if (slice.bytes == 0) continue;
+    std::byte* const target = call_->output + slice.offset;
+    const std::size_t offset = read.offsetInInput + step_ * sliceBytes_;
+    if (const std::byte* const input = mapped_[rank].input) {
+      call::copyBytes(target, input + offset, slice.bytes);
+    } else if (!offers_[rank].process.read(target, offers_[rank].input + offset, slice.bytes)) {
+      canReadPrivate_ = false;  // the kernel may log each refusal
+      return false;
+    }
+  }
+  return true;
+}
+
+void SingleCopy::reduceSlice(std::byte* target, Extent ofInput) {
+  if (ofInput.bytes == 0) return;
+  sources_.clear();
+  for (int position = 0; position < size_; ++position)
+    sources_.push_back(mapped_[schedule::RankOrder{size_}.contributor(position)].input +
+                       ofInput.offset);
+  call_->reducer.combine(target, sources_, ofInput.bytes / call_->elementSize, /*finishes=*/true);
+}
+
+// In place, a result overwrites a slice that only its owner reads, and the owner has done so by
+// then.
+void SingleCopy::allreduceSlice() {
+  const schedule::TwoShot twoShot{{size_}, longest_, sliceBytes_};
+  for (int distance = 1; distance < size_ && step_ > 0; ++distance) {
+    const int owner = twoShot.peer(rank_, distance);
+    const Extent done = twoShot.result(step_ - 1, owner).data;
+    call::copyBytes(call_->output + done.offset, mapped_[owner].output + done.offset, done.bytes);
+  }
+  const Extent own = twoShot.contribution(step_, rank_).data;
+  reduceSlice(call_->output + own.offset, own);
+}
+
+}  // namespace wigwag::detail::engines

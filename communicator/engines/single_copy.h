@@ -1,0 +1,130 @@
+#pragma once
+
+#include <wigwag/options.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "algorithms/schedule/geometry.h"
+#include "communicator/call/call.h"
+#include "communicator/engines/peer_mappings.h"
+#include "communicator/engines/shm_buffer.h"
+#include "communicator/engines/single_copy_tuner.h"
+
+namespace wigwag::detail::engines {
+
+// Runs a large call of an `ShmOperation` with no staging: each rank reads the others' buffers where
+// they lie. It maps those that are `SharedBuffer`s, and has the kernel copy from the others, which
+// does not serve a reduction. No rank writes to another's memory. The steps are:
+//
+// 1. Each rank offers its buffers. From the same offers, all decide alike whether to go on.
+// 2. Before a reduction, which may overwrite its input, each says whether it has mapped them.
+// 3. Each reads a slice in a step, and says whether it could. If any could not, the inputs are
+// still
+//    intact, and all stage the call.
+// 4. In a last step, each says that it has seen all the others finish reading. So it was alive and
+//    in the call all the while, and nobody has read a buffer that its caller had taken back.
+class SingleCopy {
+ public:
+  // In a smaller call, these steps cost more than the copy that they save. `longest` is the most
+  // that any rank takes from another.
+  static constexpr bool isWorthOffering(std::size_t bytes, std::size_t longest) {
+    return bytes >= std::size_t{128} << 10 && longest >= std::size_t{8} << 10;
+  }
+
+  // What this rank takes from one rank's input, its own too.
+  struct Read {
+    std::size_t offsetInInput = 0;
+    schedule::Extent ofOutput;
+  };
+
+  enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged };
+
+  SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log);
+
+  // The caller fills it in for each rank before `start`, except in an allreduce.
+  Read& readFrom(int rank) {
+    reads_.resize(static_cast<std::size_t>(size_));
+    return reads_[rank];
+  }
+  void start(const call::Call& call, std::size_t inputBytes, std::size_t longest);
+
+  // Before a step is published, and once it is complete.
+  void put();
+  Outcome get();
+
+  // The call has ended, in either way.
+  void finish() noexcept;
+  void cancel() noexcept { mappings_.clear(); }
+
+ private:
+  enum class Phase : std::uint8_t { kOffer, kMap, kRead, kConfirm };
+
+  struct Offer {
+    os::PeerProcess process;
+    std::uintptr_t input = 0;  // 0 if there is none
+    SharedLocation sharedInput;
+    SharedLocation sharedOutput;  // of an allreduce
+    Clock::duration timeOfLastCall{};
+    bool isPlain = false;  // nothing is strided or has to be scaled
+    bool canReadPrivate = false;
+  };
+
+  // Where this rank sees another's buffers, or null.
+  struct Mapped {
+    const std::byte* input = nullptr;
+    const std::byte* output = nullptr;
+  };
+
+  // The collective, whether all its buffers are shared, and the logarithm of its size.
+  using Kind = std::tuple<Collective, bool, int>;
+
+  void putOffer();
+  Outcome getOffers();
+  void recordLastCall();
+  Offer offerOfThisRank() const;
+  void planSteps();
+
+  bool mapBuffers();
+  bool copySlice();
+  void reduceSlice(std::byte* target, schedule::Extent ofInput);
+  void allreduceSlice();
+  bool isAllreduce() const { return call_->signature.collective == Collective::kAllreduce; }
+  bool reduces() const { return detail::reduces(call_->signature.collective); }
+
+  ShmBuffer& buffer_;
+  const int rank_;
+  const int size_;
+  const LogLevel log_;
+  const os::PeerProcess self_ = os::PeerProcess::self();
+  bool canReadPrivate_ = true;  // the kernel has never refused
+  PeerMappings mappings_;
+
+  // Only the offers feed these, so they are the same on all ranks.
+  std::map<Kind, SingleCopyTuner> tuners_;
+  struct {
+    SingleCopyTuner* tuner = nullptr;  // null if the call had no choice
+    Kind kind;
+    std::size_t bytes = 0;
+  } chosen_;
+  Clock::time_point chosenAt_;
+  Clock::duration timeOfLastCall_{};
+
+  const call::Call* call_ = nullptr;
+  std::vector<Read> reads_;
+  std::size_t inputBytes_ = 0;
+  std::size_t longest_ = 0;
+  std::vector<Offer> offers_;
+  std::vector<Mapped> mapped_;
+  std::vector<const void*> sources_;
+  Phase phase_ = Phase::kOffer;
+  bool hasFailed_ = false;
+  std::size_t sliceBytes_ = 0;
+  std::size_t step_ = 0;
+  std::size_t steps_ = 0;
+};
+
+}  // namespace wigwag::detail::engines

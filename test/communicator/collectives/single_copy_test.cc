@@ -1,0 +1,328 @@
+// Large calls on one host, in which the ranks read each other's buffers where they lie.
+
+#include "communicator/engines/single_copy.h"
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include <csignal>
+#include <optional>
+#include <thread>
+
+#include "test/communicator/collectives/scenario.h"
+#include "test/communicator/helpers.h"
+#include "test/core/children.h"
+#include "test/support/log_lines.h"
+
+namespace wigwag::test {
+namespace {
+
+using detail::engines::ShmBuffer;
+using detail::engines::SingleCopy;
+using detail::engines::SingleCopyTuner;
+namespace os = detail::os;
+
+constexpr std::size_t kLarge = 100'003;  // floats, and more than a call needs to be offered
+constexpr std::array kOneHost = {Placement::kOneHost};
+
+// The first calls of each kind and size are single copies, so each scenario gets a new group.
+void checkEveryCall(int ranks, Memory memory, std::size_t count) {
+  for (const Call call : allUpTo(Call::kAlltoallv)) {
+    std::vector<Scenario> scenarios;
+    for (const bool inPlace : {false, true}) {
+      scenarios.push_back(
+          {.call = call,
+           .count = count,
+           // Replicas are summed on each rank first, which is another order.
+           .values = call == Call::kAllreduceReplicas ? Values::kExact : Values::kRough,
+           .root = inPlace ? ranks - 1 : 0,
+           .inPlace = inPlace,
+           .async = inPlace == (ranks % 2 == 0),
+           .misaligned = inPlace != (memory == Memory::kShared),
+           .memory = memory,
+           .seed = count + ranks + scenarios.size()});
+    }
+    checkScenarios(scenarios, ranks, kOneHost);
+  }
+}
+
+TEST(SingleCopy, EveryCallIsRightOnPrivateBuffers) { checkEveryCall(3, Memory::kPrivate, 40'001); }
+TEST(SingleCopy, EveryCallIsRightOnSharedBuffers) { checkEveryCall(3, Memory::kShared, 40'001); }
+TEST(SingleCopy, EveryCallIsRightOnBothKinds) { checkEveryCall(4, Memory::kMixed, 40'001); }
+
+TEST(SingleCopy, CallsOfSeveralStepsAreRight) {
+  for (const Memory memory : {Memory::kPrivate, Memory::kShared}) {
+    std::vector<Scenario> scenarios;
+    for (const Call call : {Call::kAllreduce, Call::kBroadcast, Call::kAllgatherv,
+                            Call::kReduceScatter, Call::kAlltoallv}) {
+      const bool isWhole = call == Call::kAllreduce || call == Call::kBroadcast;
+      scenarios.push_back({.call = call,
+                           .count = isWhole ? 600'001U : 270'001U,
+                           .type = DataType::kInt32,
+                           .inPlace = true,
+                           .memory = memory,
+                           .seed = 3});
+    }
+    checkScenarios(scenarios, 2, kOneHost);
+  }
+}
+
+TEST(SingleCopy, EveryKindOfReductionIsRightOnSharedBuffers) {
+  for (const auto& [type, op] : {std::pair(DataType::kBFloat16, ReduceOp::kAverage),
+                                 std::pair(DataType::kFloat32, ReduceOp::kPremultipliedSum),
+                                 std::pair(DataType::kOpaque, ReduceOp::kCustom)}) {
+    std::vector<Scenario> scenarios;
+    for (const Call call : {Call::kAllreduce, Call::kReduceScatter}) {
+      scenarios.push_back({.call = call,
+                           .count = 70'001,
+                           .type = type,
+                           .op = op,
+                           .inPlace = true,
+                           .memory = Memory::kShared});
+    }
+    checkScenarios(scenarios, 3, kOneHost);
+  }
+}
+
+void expectAllgatherWorks(Communicator& world, std::span<float> whole) {
+  const std::size_t count = whole.size() / world.size();
+  std::ranges::fill(whole, 0);
+  std::ranges::copy(patternOf<float>(world.rank(), count), &whole[world.rank() * count]);
+  world.allgather(whole);
+  for (int rank = 0; rank < world.size(); ++rank)
+    EXPECT_TRUE(
+        std::ranges::equal(whole.subspan(rank * count, count), patternOf<float>(rank, count)));
+}
+
+void expectSumWorks(Communicator& world, std::span<float> values) {
+  std::ranges::copy(patternOf<float>(world.rank(), values.size()), values.begin());
+  world.allreduce(values);
+  EXPECT_TRUE(std::ranges::equal(values, sumOfPatterns<float>(world.size(), values.size())));
+}
+
+// So that the tests above cannot pass by staging everything.
+TEST(SingleCopy, BothWaysAreTried) {
+  const LogLines lines;
+  Options options = testOptions();
+  options.log = LogLevel::kDebug;
+  const auto body = [](Communicator& world) {
+    const SharedBuffer shared(2 * kLarge * sizeof(float));
+    std::vector<float> own(2 * kLarge);
+    for (unsigned call = 0; call <= 2 * SingleCopyTuner::kTrialCalls; ++call) {
+      expectAllgatherWorks(world, own);
+      expectAllgatherWorks(world, shared.as<float>());
+      expectSumWorks(world, shared.as<float>());
+    }
+  };
+  runRanks(2, Placement::kOneHost, body, options);
+  for (const char* kind : {"allgather .* private", "allgather .* shared", "allreduce .* shared"})
+    EXPECT_THAT(lines.get(), testing::Contains(testing::ContainsRegex(kind)));
+}
+
+TEST(SingleCopyTuner, ChoosesTheFasterWayThoughOneCallWasHeldUpAndTriesAgainLater) {
+  SingleCopyTuner tuner;
+  for (const bool isFaster : {true, false, true}) {
+    unsigned chosen = 0;
+    for (unsigned call = 0; call < SingleCopyTuner::kCallsPerTrial; ++call) {
+      chosen += tuner.choosesSingleCopy() == isFaster;
+      tuner.record(call % 3 == 0                           ? 100 - call / 3.0
+                   : tuner.choosesSingleCopy() == isFaster ? 1
+                                                           : 2);
+    }
+    EXPECT_EQ(chosen, SingleCopyTuner::kCallsPerTrial - SingleCopyTuner::kTrialCalls);
+  }
+  tuner.noteRefusal();
+  EXPECT_FALSE(tuner.choosesSingleCopy());
+}
+
+// A broadcast from rank 0 to rank 1, of which the test takes each step.
+class SteppedBroadcast : public testing::Test {
+ protected:
+  using enum SingleCopy::Outcome;
+
+  struct Side {
+    Side(const os::FileDescriptor& file, int rank)
+        : buffer(os::SharedMemory(file), rank, 2, 1024, doorbell), copy(buffer, rank, 2, {}) {
+      call = detail::call::CallBuilder(rank, 2, rank)
+                 .buildInPlace({.collective = Collective::kBroadcast}, data.as<float>());
+      if (rank == 0) std::ranges::copy(patternOf<float>(0, kLarge), data.as<float>().begin());
+      copy.readFrom(0) = {0, {0, data.size()}};
+      copy.start(call, rank == 0 ? data.size() : 0, data.size());
+    }
+
+    void publish() {
+      copy.put();
+      buffer.publish(1);
+    }
+    // Empty while it waits for the other.
+    std::optional<SingleCopy::Outcome> outcome() {
+      if (buffer.poll() != ShmBuffer::Arrival::kComplete) return std::nullopt;
+      return copy.get();
+    }
+
+    detail::transport::Doorbell doorbell;
+    ShmBuffer buffer;
+    SingleCopy copy;
+    SharedBuffer data{kLarge * sizeof(float)};
+    detail::call::Call call;
+  };
+
+  void takeStep(SingleCopy::Outcome expected) {
+    root_.publish();
+    reader_.publish();
+    EXPECT_EQ(root_.outcome(), expected);
+    EXPECT_EQ(reader_.outcome(), expected);
+  }
+
+  const os::FileDescriptor file_ = os::SharedMemory::createFile(ShmBuffer::bytesFor(2, 1024));
+  Side root_{file_, 0};
+  Side reader_{file_, 1};
+};
+
+TEST_F(SteppedBroadcast, EndsWithTheRootsBytesAfterThreeSteps) {
+  for (const auto outcome : {kContinues, kContinues, kDone}) takeStep(outcome);
+  EXPECT_TRUE(std::ranges::equal(reader_.data.as<float>(), patternOf<float>(0, kLarge)));
+}
+
+TEST_F(SteppedBroadcast, DoesNotEndIfTheRootLeftBeforeItsBytesWereRead) {
+  takeStep(kContinues);
+  root_.publish();
+  root_.copy.cancel();
+  std::ranges::fill(root_.data.as<float>(), -1);
+  reader_.publish();
+  EXPECT_EQ(reader_.data.as<float>()[0], -1);
+  EXPECT_EQ(reader_.outcome(), kContinues);
+  reader_.publish();
+  EXPECT_EQ(reader_.outcome(), std::nullopt);
+}
+
+// The owner's caller overwrites and frees its buffer as soon as its call has failed.
+TEST(SingleCopy, AnAbortAtAnyMomentYieldsNoWrongData) {
+  for (int round = 0; round < 12; ++round) {
+    const auto body = [&](Communicator& world) {
+      std::atomic<int> calls = 0;
+      const std::jthread aborter([&] {
+        waitUntil([&] { return world.rank() != round % 3 || calls > round / 6; });
+        if (world.rank() == round % 3) world.abort("the test");
+      });
+      try {
+        for (;; ++calls) {
+          const SharedBuffer shared(3 * kLarge * sizeof(float));
+          std::vector<float> own(3 * kLarge);
+          expectAllgatherWorks(world, round % 2 == 0 ? shared.as<float>() : own);
+          expectSumWorks(world, shared.as<float>());
+        }
+      } catch (const AbortError&) {
+        calls = 100;
+      }
+    };
+    runRanks(3, Placement::kOneHost, body);
+  }
+}
+
+// As a container's profile may.
+void refuseSystemCall(unsigned number) {
+  std::array<sock_filter, 4> filter = {{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+                                        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
+}
+
+TEST(SingleCopy, CallsAreStagedIfOneRankMayNeitherReadNorMap) {
+  RankProcesses(3, Placement::kOneHost, [](Communicator& world) {
+    const SharedBuffer shared(3 * kLarge * sizeof(float));
+    std::vector<float> own(3 * kLarge);
+    if (world.rank() == 1) {
+      refuseSystemCall(SYS_process_vm_readv);
+      refuseSystemCall(SYS_openat);
+    }
+    for (int round = 0; round < 2; ++round) {
+      expectAllgatherWorks(world, own);
+      expectAllgatherWorks(world, shared.as<float>());
+      expectSumWorks(world, shared.as<float>());
+    }
+  }).joinAllBut();
+}
+
+TEST(SingleCopy, ARankThatDiesInALargeCallIsNamed) {
+  RankProcesses(3, Placement::kOneHost, [](Communicator& world) {
+    std::vector<float> whole(30 * kLarge);
+    expectAllgatherWorks(world, whole);
+    if (world.rank() == 1) {
+      const Request pending = world.allgatherAsync(std::span(whole));
+      awaitCall(world, healthOf(world).history().entered());
+      raise(SIGKILL);
+    }
+    const auto repeat = [&] {
+      for (;;) expectAllgatherWorks(world, whole);
+    };
+    EXPECT_THAT(errorOf<PeerError>(repeat).ranks(), ElementsAre(1));
+  }).joinAllBut({1});
+}
+
+TEST(SharedBuffer, BeginsAsZerosAndMoves) {
+  SharedBuffer first(10'001);
+  EXPECT_EQ(first.as<float>().size(), 2500);
+  EXPECT_EQ(std::ranges::count(first.as<char>(), 0), 10'001);
+  const std::byte* const data = first.data();
+  const SharedBuffer second = std::exchange(first, {});
+  EXPECT_EQ(second.data(), data);
+  EXPECT_EQ(first.size(), 0);
+  EXPECT_EQ(SharedBuffer(0).data(), nullptr);
+  EXPECT_EQ(detail::locateShared(data + 1, 10'000).offset, 1);
+  EXPECT_FALSE(detail::locateShared(data + 1, 10'001));
+}
+
+TEST(SharedBuffer, MoreThanTheMachineHasIsAResourceError) {
+  for (const std::size_t bytes : {std::size_t{1} << 50, ~std::size_t{0}})
+    EXPECT_THROW(SharedBuffer{bytes}, ResourceError);
+}
+
+TEST(SharedBuffer, ItsPagesAreFreedThoughAnotherRankHasThemMapped) {
+  SharedBuffer buffer(10'001);
+  const os::SharedFile shared = detail::locateShared(buffer.data(), 1).file;
+  const auto file = os::FileDescriptor::open("dup", [&] { return dup(shared.descriptor); });
+  const os::SharedMemory mapped = os::PeerProcess::self().map(shared);
+  EXPECT_EQ(mapped.size(), 10'001);
+  buffer = {};
+  struct stat status{};
+  ASSERT_EQ(fstat(file.get(), &status), 0);
+  EXPECT_EQ(status.st_blocks, 0);
+
+  const SharedBuffer next(10'001);  // under the same descriptor
+  EXPECT_EQ(os::PeerProcess::self().map(shared).data(), nullptr);
+}
+
+TEST(SharedBuffer, MappingsOfFreedBuffersDoNotPileUp) {
+  RankProcesses(2, Placement::kOneHost, [](Communicator& world) {
+    const std::ptrdiff_t before = countSharedMappings();
+    for (const std::size_t count : {kLarge, 2 * kLarge, 4 * kLarge}) {
+      for (unsigned call = 0; call < SingleCopyTuner::kTrialCalls; ++call)
+        expectSumWorks(world, SharedBuffer(count * sizeof(float)).as<float>());
+    }
+    EXPECT_EQ(countSharedMappings(), before + 1);
+  }).joinAllBut();
+}
+
+TEST(SharedBuffer, AForkedChildMayDestroyItWithNoHarmToEitherProcess) {
+  SharedBuffer buffer(10'000);
+  buffer.as<int>()[7] = 7;
+  EXPECT_TRUE(holdsInChild([&] {
+    const SharedBuffer own(10'000);  // it may get the same addresses
+    buffer = {};
+    own.as<int>()[7] = 8;
+    return static_cast<bool>(detail::locateShared(own.data(), own.size()));
+  }));
+  EXPECT_EQ(buffer.as<int>()[7], 7);
+}
+
+}  // namespace
+}  // namespace wigwag::test
