@@ -23,16 +23,17 @@ namespace wigwag::detail::engines {
 //
 // Two ranks have one slot each, and swap them at every step. Each then writes cache lines that it
 // has just read, which is a quarter faster. So a rank never reads its own slot once it is
-// published.
+// published. Steps that use no slot do not count towards these turns.
 class ShmBuffer {
  public:
   // A payload this small travels in the flag's own cache line.
   static constexpr std::size_t kInlineBytes = 48;
-  static constexpr std::size_t kLeastSlotBytes = 128;
+  // A step that uses no slot may pass this much, in that line and the next.
+  static constexpr std::size_t kMessageBytes = 112;
 
   static std::size_t bytesFor(int size, std::size_t slotBytes);
 
-  // `memory` holds zeros. `slotBytes` is a multiple of the least.
+  // `memory` holds zeros. `slotBytes` is a multiple of 128.
   ShmBuffer(os::SharedMemory memory, int rank, int size, std::size_t slotBytes,
             const transport::Doorbell& doorbell, os::CacheSizes own = os::cacheSizes());
 
@@ -44,9 +45,14 @@ class ShmBuffer {
 
   // This rank's slot for the step that it publishes next. All ranks pass the same `bytes`, the most
   // that any of them puts there.
-  std::byte* ownSlot(std::size_t bytes) const noexcept { return slot(rank_, step_ + 1, bytes); }
+  std::byte* ownSlot(std::size_t bytes) const noexcept {
+    return bytes <= kInlineBytes ? ownMessage() : slot(rank_, turn_ + 1);
+  }
+  std::byte* ownMessage() const noexcept { return flag(rank_, step_ + 1).payload; }
 
-  void publish(std::uint64_t stamp) noexcept {
+  // All ranks pass the same `usesSlots`.
+  void publish(std::uint64_t stamp, bool usesSlots = false) noexcept {
+    turn_ += usesSlots ? 1 : 0;
     stamp_ = stamp;
     Flag& own = flag(rank_, ++step_);
     own.stamp = stamp;
@@ -80,8 +86,9 @@ class ShmBuffer {
 
   // Another rank's slot for the step that is complete.
   const std::byte* peerSlot(int rank, std::size_t bytes) const noexcept {
-    return slot(rank, step_, bytes);
+    return bytes <= kInlineBytes ? peerMessage(rank) : slot(rank, turn_);
   }
+  const std::byte* peerMessage(int rank) const noexcept { return flag(rank, step_).payload; }
 
   // Whether the peer's slot is also the one that this rank fills next.
   bool swapsSlots(std::size_t bytes) const noexcept { return size_ == 2 && bytes > kInlineBytes; }
@@ -114,7 +121,7 @@ class ShmBuffer {
   struct alignas(128) Flag {
     std::atomic<std::uint64_t> step;
     std::uint64_t stamp;
-    std::byte payload[kInlineBytes];
+    std::byte payload[kMessageBytes];
   };
 
   struct alignas(128) Header {
@@ -128,10 +135,9 @@ class ShmBuffer {
     return flags_[2 * static_cast<std::size_t>(rank) + step % 2];
   }
 
-  std::byte* slot(int rank, std::uint64_t step, std::size_t bytes) const noexcept {
-    if (bytes <= kInlineBytes) return flag(rank, step).payload;
+  std::byte* slot(int rank, std::uint64_t turn) const noexcept {
     const auto owner = static_cast<std::size_t>(rank);
-    return slots_ + (size_ == 2 ? (owner + step) % 2 : 2 * owner + step % 2) * slotBytes_;
+    return slots_ + (size_ == 2 ? (owner + turn) % 2 : 2 * owner + turn % 2) * slotBytes_;
   }
 
   void ringSleepers() noexcept;
@@ -148,6 +154,7 @@ class ShmBuffer {
   os::CacheSizes caches_;
 
   std::uint64_t step_ = 0;
+  std::uint64_t turn_ = 0;  // how many steps have used slots
   std::uint64_t stamp_ = 0;
   int awaited_ = 0;
   std::optional<Clock::time_point> armedAt_;

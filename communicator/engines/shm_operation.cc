@@ -87,14 +87,14 @@ void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
 
 Progress ShmOperation::advance() {
   if (hasFault_) return Progress::kStalled;
+  const bool usesSlots = filled_ > ShmBuffer::kInlineBytes && !isSingleCopy_;
   const bool publishes = !std::exchange(isPublished_, true);
   if (publishes) {
     isSingleCopy_ ? singleCopy_.put() : (this->*pattern_.put)();
-    buffer_.publish(stamp_);
+    buffer_.publish(stamp_, usesSlots);
     prefetched_ = 0;
   }
   const ShmBuffer::Arrival arrival = buffer_.poll();
-  const bool usesSlots = filled_ > ShmBuffer::kInlineBytes && !isSingleCopy_;
   if (usesSlots) prefetchPublished();
   if (arrival == ShmBuffer::Arrival::kMismatch) {
     hasFault_ = true;

@@ -51,14 +51,14 @@ void SingleCopy::put() {
     case Phase::kConfirm:
       break;
   }
-  *buffer_.ownSlot(1) = std::byte{hasFailed_};
+  *buffer_.ownMessage() = std::byte{hasFailed_};
 }
 
 SingleCopy::Outcome SingleCopy::get() {
   if (phase_ == Phase::kOffer) return getOffers();
   if (phase_ == Phase::kConfirm) return Outcome::kDone;
   for (int rank = 0; rank < size_; ++rank)
-    hasFailed_ = hasFailed_ || (rank != rank_ && *buffer_.peerSlot(rank, 1) != std::byte{0});
+    hasFailed_ = hasFailed_ || (rank != rank_ && *buffer_.peerMessage(rank) != std::byte{0});
   if (hasFailed_) {
     chosen_.tuner->noteRefusal();
     return Outcome::kIsStaged;
@@ -73,10 +73,10 @@ void SingleCopy::finish() noexcept {
 }
 
 void SingleCopy::putOffer() {
-  static_assert(sizeof(Offer) <= ShmBuffer::kLeastSlotBytes && std::is_trivially_copyable_v<Offer>);
+  static_assert(sizeof(Offer) <= ShmBuffer::kMessageBytes && std::is_trivially_copyable_v<Offer>);
   offers_.resize(static_cast<std::size_t>(size_));
   offers_[rank_] = offerOfThisRank();
-  std::memcpy(buffer_.ownSlot(sizeof(Offer)), &offers_[rank_], sizeof(Offer));
+  std::memcpy(buffer_.ownMessage(), &offers_[rank_], sizeof(Offer));
 }
 
 SingleCopy::Offer SingleCopy::offerOfThisRank() const {
@@ -96,7 +96,7 @@ SingleCopy::Outcome SingleCopy::getOffers() {
   bool canReadPrivate = !reduces();
   for (int rank = 0; rank < size_; ++rank) {
     Offer& offer = offers_[rank];
-    if (rank != rank_) std::memcpy(&offer, buffer_.peerSlot(rank, sizeof offer), sizeof offer);
+    if (rank != rank_) std::memcpy(&offer, buffer_.peerMessage(rank), sizeof offer);
     isPossible = isPossible && offer.isPlain && offer.process.sharesPidsWith(self_);
     isShared =
         isShared && (offer.input == 0 || (isAllreduce() ? offer.sharedOutput : offer.sharedInput));
