@@ -56,9 +56,15 @@ struct ConnectorHooks {
   std::function<void()> wake;
 };
 
+// The network does not carry a link just now, and may later.
+class PathDown : public Error {
+ public:
+  using Error::Error;
+};
+
 // One provider's side of one link to a peer: it makes the link and looks after it. Its methods run
 // under the mesh's mutex and must not block. If one throws Error for the first link, the peer is
-// lost. For a later link the mesh tries again, with a new connector.
+// lost. For a later link, or after a PathDown, the mesh tries again with a new connector.
 class Connector {
  public:
   virtual ~Connector() = default;

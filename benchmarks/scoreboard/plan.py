@@ -104,8 +104,9 @@ class Planner:
             return self._spawned(ranks, [name, "--shared"])
         run = self._launched("intelmpi", ranks, [name, "--shared"])
         # With this library, all that malloc gives lies in the heap.
-        heap = f"{run.environment['I_MPI_ROOT']}/lib/libmpi_shm_heap_proxy.so"
-        run.command[1:1] = ["-genv", "I_MPI_SHM_HEAP", "1", "-genv", "LD_PRELOAD", heap]
+        libraries = f"{run.environment['I_MPI_ROOT']}/lib"
+        run.environment |= {"I_MPI_SHM_HEAP": "1", "LD_LIBRARY_PATH": libraries}
+        run.command[1:1] = ["-genv", "LD_PRELOAD", f"{libraries}/libmpi_shm_heap_proxy.so"]
         return run
 
     def _over_tcp(self, ranks: int, name: str) -> list[Run]:

@@ -132,12 +132,13 @@ void commitOffers(mesh::Mesh& mesh, const Roster& roster, std::span<const std::s
   }
 }
 
+// With the idle connections, so that a death right after set-up is proved and witnessed.
 void connectNeighbours(const Membership& membership, const std::function<void()>& whileWaiting) {
   fault::GroupHealth& health = *membership.health();
   const Roster& roster = health.roster();
   const Deadline deadline = deadlineAfter(health.timeout());
   for (const int other : roster.neighbours()) {
-    while (!roster.peer(other).isControlConnected()) {
+    while (!roster.peer(other).isControlConnected() || roster.peer(other).awaitsIdleConnection()) {
       health.failIfAnyDied();  // no rank can have finished set-up before this one is connected
       health.check("set-up");
       const std::optional<mesh::Loss> loss = roster.peer(other).loss();

@@ -1,8 +1,10 @@
 #include "transport/connect/tls.h"
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <filesystem>
@@ -87,6 +89,29 @@ TEST(Tls, TakesUpFilesThatWereRenewedWhileTheJobRan) {
     }
   }
   fs::remove_all(folder);
+}
+
+// A pipe with no writer stands for a file server that does not answer.
+TEST(Tls, GoesOnWhileItsFilesCannotBeRead) {
+  namespace fs = std::filesystem;
+  const fs::path path = fs::temp_directory_path() / ("wigwag-tls-pipe-" + std::to_string(getpid()));
+  fs::copy_file(pathOf("rank.pem"), path, fs::copy_options::overwrite_existing);
+  Options options = kTls.optionsOf(1);
+  options.tlsCertificate = path;
+  TestMesh acceptor(options);
+  TestMesh refused(withCertificate(0, "expired.pem"));
+  TestMesh caller(kTls.optionsOf(0));
+  introduce(refused, acceptor);
+  introduce(caller, acceptor);
+  fs::remove(path);
+  ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
+  mesh::Peer& unreachable = refused->peer(acceptor->self());
+  unreachable.connectControl();
+  EXPECT_THAT(refused.awaitLoss(unreachable).detail, HasSubstr("expired"));
+  EXPECT_NO_THROW(caller.awaitLink(caller->peer(acceptor->self())));
+  const int writer = open(path.c_str(), O_WRONLY);  // it returns only since a read is under way
+  fs::remove(path);
+  close(writer);
 }
 
 TEST(Tls, NamesTheSettingThatIsWrong) {

@@ -37,17 +37,15 @@ class Witness : public testing::TestWithParam<bool> {
     return std::move(result.value().connection);
   }
 
-  // Returns the mesh's own count, which it sends unasked.
-  std::uint64_t dialIdleConnection() {
-    idle_ = dial(connect::Purpose::kIdle);
+  void dialIdleConnection() { idle_ = dial(connect::Purpose::kIdle); }
+
+  // The first on a connection. Returns the mesh's own count, with which it answers.
+  std::uint64_t noteVote(std::uint64_t frames) {
+    idle_->send(FrameType::kVoted, WireWriter().put(frames).bytes());
     std::optional<connect::Frame> frame;
     pollUntilTrue([&] { return (frame = idle_->receive(sizeof(std::uint64_t))).has_value(); });
+    EXPECT_TRUE(peer().hasIdleConnection());
     return WireReader(frame.value().payload).get<std::uint64_t>();
-  }
-
-  void noteVote(std::uint64_t frames) {
-    idle_->send(FrameType::kVoted, WireWriter().put(frames).bytes());
-    pollUntilTrue([&] { return peer().hasIdleConnection(); });
   }
 
   // Both connections get an end of file.
@@ -69,8 +67,8 @@ class Witness : public testing::TestWithParam<bool> {
 };
 
 TEST_P(Witness, IsOneIfThePeerHasNotVoted) {
-  EXPECT_EQ(dialIdleConnection(), 0);
-  noteVote(0);
+  dialIdleConnection();
+  EXPECT_EQ(noteVote(0), 0);
   EXPECT_TRUE(isDeathWitnessed());
 }
 
@@ -105,7 +103,8 @@ TEST_P(Witness, IsNoneByTheEndOfTheControlConnectionAlone) { EXPECT_FALSE(isDeat
 
 TEST_P(Witness, HearsOfAVoteFromBeforeTheIdleConnection) {
   peer().sendVote("a vote");
-  EXPECT_EQ(dialIdleConnection(), 1);
+  dialIdleConnection();
+  EXPECT_EQ(noteVote(0), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Witness, testing::Bool(),

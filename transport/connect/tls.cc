@@ -6,14 +6,18 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
+#include <functional>
 #include <new>
 #include <optional>
 #include <string_view>
 #include <system_error>
 
+#include "core/mutex.h"
 #include "core/os/socket.h"
+#include "core/os/system.h"
 #include "transport/gather_cursor.h"
 
 namespace wigwag::detail::connect {
@@ -42,11 +46,11 @@ T* allocated(T* object) {
 class TlsStream final : public SocketStream {
  public:
   TlsStream(os::FileDescriptor socket, SSL_CTX* context, Tls::Side side,
-            std::uint64_t recordsPerKey, std::shared_ptr<std::atomic<bool>> hasHandshakeFailed)
+            std::uint64_t recordsPerKey, std::function<void()> onHandshakeFailure)
       : SocketStream(std::move(socket)),
         session_(allocated(SSL_new(context)), SSL_free),
         recordsPerKey_(recordsPerKey),
-        hasHandshakeFailed_(std::move(hasHandshakeFailed)) {
+        onHandshakeFailure_(std::move(onHandshakeFailure)) {
     BIO* bio = allocated(BIO_new(socketMethod()));
     BIO_set_data(bio, this);
     SSL_set_bio(session_.get(), bio, bio);
@@ -175,7 +179,7 @@ class TlsStream final : public SocketStream {
       if (verification != X509_V_OK)
         failure_ += fmt::format(": {}", X509_verify_cert_error_string(verification));
       // A caller hears only after its own part of the handshake that its certificate was refused.
-      if (!hasReceived_) *hasHandshakeFailed_ = true;
+      if (!hasReceived_) onHandshakeFailure_();
     }
     if (!failure_.empty()) throw StreamEnded(EPROTO, failure_);
     if (socketError) throw StreamEnded(*socketError);
@@ -183,7 +187,7 @@ class TlsStream final : public SocketStream {
 
   std::unique_ptr<SSL, void (*)(SSL*)> session_;
   const std::uint64_t recordsPerKey_;
-  const std::shared_ptr<std::atomic<bool>> hasHandshakeFailed_;
+  const std::function<void()> onHandshakeFailure_;
   bool hasReceived_ = false;
   std::uint64_t records_ = 0;  // sent with the present key
   bool isUpdatingKey_ = false;
@@ -209,14 +213,53 @@ std::string absolutePath(const std::string& path) {
 
 }  // namespace
 
-Tls::Tls(const Options& options)
-    : chainPath_(absolutePath(options.tlsCertificate)),
-      keyPath_(options.tlsKey.empty() ? chainPath_ : absolutePath(options.tlsKey)),
-      authorityPath_(absolutePath(options.tlsAuthority)),
-      hasHandshakeFailed_(std::make_shared<std::atomic<bool>>(false)),
-      context_(readFiles()) {}
+class Tls::Credentials : public std::enable_shared_from_this<Credentials> {
+ public:
+  using Context = std::shared_ptr<SSL_CTX>;
 
-Tls::Context Tls::readFiles() const {
+  explicit Credentials(const Options& options)
+      : chainPath_(absolutePath(options.tlsCertificate)),
+        keyPath_(options.tlsKey.empty() ? chainPath_ : absolutePath(options.tlsKey)),
+        authorityPath_(absolutePath(options.tlsAuthority)),
+        context_(readFiles()) {}
+
+  Context context() const {
+    const MutexLock lock(mutex_);
+    return context_;
+  }
+
+  // If that fails, as it does for files that are half written, the next handshake asks again.
+  void readAgainInBackground() try {
+    if (isReading_.exchange(true)) return;
+    os::startThread("wigwag-tls", [self = shared_from_this()] {
+      try {
+        Context renewed = self->readFiles();
+        const MutexLock lock(self->mutex_);
+        self->context_.swap(renewed);
+      } catch (const std::exception&) {
+      }
+      self->isReading_ = false;
+    }).detach();
+  } catch (const ResourceError&) {
+    isReading_ = false;
+  }
+
+ private:
+  // Throws SetupError.
+  Context readFiles() const;
+
+  // Absolute, since the process may change its folder.
+  const std::string chainPath_;
+  const std::string keyPath_;
+  const std::string authorityPath_;
+  std::atomic<bool> isReading_ = false;
+  mutable Mutex mutex_;  // taken after any other
+  Context context_ WIGWAG_GUARDED_BY(mutex_);
+};
+
+Tls::Tls(const Options& options) : credentials_(std::make_shared<Credentials>(options)) {}
+
+Tls::Credentials::Context Tls::Credentials::readFiles() const {
   Context owner(allocated(SSL_CTX_new(TLS_method())), SSL_CTX_free);
   SSL_CTX* context = owner.get();
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
@@ -239,13 +282,9 @@ Tls::Context Tls::readFiles() const {
 
 std::unique_ptr<SocketStream> Tls::secure(os::FileDescriptor socket, Side side,
                                           std::uint64_t recordsPerKey) const {
-  const MutexLock lock(mutex_);
-  try {
-    if (hasHandshakeFailed_->exchange(false)) context_ = readFiles();
-  } catch (const SetupError&) {  // they may be half written, and the next failure tries again
-  }
-  return std::make_unique<TlsStream>(std::move(socket), context_.get(), side, recordsPerKey,
-                                     hasHandshakeFailed_);
+  return std::make_unique<TlsStream>(
+      std::move(socket), credentials_->context().get(), side, recordsPerKey,
+      std::bind_front(&Credentials::readAgainInBackground, credentials_));
 }
 
 std::unique_ptr<Tls> Tls::load(const Options& options) {

@@ -2,23 +2,18 @@
 
 #include <wigwag/options.h>
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
-#include <string>
 
-#include "core/mutex.h"
 #include "transport/connect/socket_stream.h"
-
-struct ssl_ctx_st;
 
 namespace wigwag::detail::connect {
 
 // A rank's certificate and key, and the authority that it trusts. Thread-safe.
 //
-// The files are read again once a handshake has failed, so that the next try has a certificate that
-// was renewed. They are not looked at otherwise: they may be on a file server, which an outage that
-// is being mended has cut off too.
+// The files are read again once a handshake has failed, so that a later try has a certificate that
+// was renewed. A thread of its own does that: they may be on a file server, which an outage that is
+// being mended has cut off too.
 class Tls {
  public:
   // A key of AES-GCM may encrypt 2^24.5 records (RFC 8446, section 5.5), and OpenSSL does not
@@ -36,19 +31,11 @@ class Tls {
                                        std::uint64_t recordsPerKey = kRecordsPerKey) const;
 
  private:
-  using Context = std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)>;
+  class Credentials;
 
   explicit Tls(const Options& options);
-  // Throws SetupError.
-  Context readFiles() const;
 
-  // Absolute, since the process may change its folder.
-  const std::string chainPath_;
-  const std::string keyPath_;
-  const std::string authorityPath_;
-  const std::shared_ptr<std::atomic<bool>> hasHandshakeFailed_;
-  mutable Mutex mutex_;  // taken after any other
-  mutable Context context_ WIGWAG_GUARDED_BY(mutex_);
+  const std::shared_ptr<Credentials> credentials_;
 };
 
 // With no `tls`, the stream is plain.

@@ -28,10 +28,16 @@ constexpr bool isNumbered(FrameType type) {
 
 ControlChannel::ControlChannel(MeshServices& mesh, const connect::Endpoint& peer,
                                ChannelOwner& owner)
-    : mesh_(mesh), peer_(peer), owner_(owner), idle_(mesh, peer, [this](auto framesUpToVote) {
-        endOfFile_ = EndOfFile{framesUpToVote};
-        mesh_.wake();
-      }) {}
+    : mesh_(mesh),
+      peer_(peer),
+      owner_(owner),
+      idle_(
+          mesh, peer,
+          [this](auto framesUpToVote) {
+            endOfFile_ = EndOfFile{framesUpToVote};
+            mesh_.wake();
+          },
+          [this] { owner_.notifyConnected(); }) {}
 
 void ControlChannel::want(bool isSetUp) {
   noteUse();

@@ -56,10 +56,14 @@ class ControlChannel {
   // For a peer that has died.
   bool hasAllVotes() const;
   bool hasIdleConnection() const { return idle_.carriesVotes(); }
+  bool awaitsIdleConnection() const { return idle_.isPending(); }
   // Set if this side dialled the latest socket.
   const std::optional<os::SocketAddress>& dialledAt() const { return dialledAt_; }
   PeerLiveness liveness() const;
   std::optional<std::string> whyDialFails() const;
+  std::optional<std::string> describeFailingDial() const {
+    return dial_ ? std::optional(dial_->describeAttempts()) : std::nullopt;
+  }
   // Its kernel answers, but its heartbeats have stopped.
   bool isPeerStopped() const;
   std::uint64_t breaks() const { return breaks_; }

@@ -84,7 +84,10 @@ void DataChannel::relink(bool isFallback, const std::string& whyBroken) {
 
 void DataChannel::onRelink(std::uint64_t epoch, const std::string& whyBroken) {
   enterEpoch(epoch);
-  if (whyBroken.empty() || epoch < epoch_) return;
+  if (whyBroken.empty()) return;
+  // If both have found the break, one warning is enough.
+  if (peer_.id < mesh_.dialContext().self.id) mustLogOutage_ = false;
+  if (epoch < epoch_) return;
   lastBreak_ = epoch_;
   if (linkedBy_) return countBreak();
   const std::string why = "on the peer's side, " + whyBroken;
@@ -93,8 +96,6 @@ void DataChannel::onRelink(std::uint64_t epoch, const std::string& whyBroken) {
   } else if (!outage_) {  // the first link broke before this side had it
     outage_.emplace(mesh_, peer_, "link", why);
   }
-  // If both have found the break, one warning is enough.
-  if (peer_.id < mesh_.dialContext().self.id) mustLogOutage_ = false;
 }
 
 // Only once there is a new link, since the peer may turn out to have left or died.
@@ -134,9 +135,14 @@ void DataChannel::tryStep(const std::function<void()>& step) {
   try {
     step();
   } catch (const Error& error) {
-    if (resumable_ == nullptr) throw;
+    if (resumable_ == nullptr) {
+      if (dynamic_cast<const transport::PathDown*>(&error) == nullptr) throw;
+      if (!outage_) outage_.emplace(mesh_, peer_, "link", error.what());
+      mustLogOutage_ = mesh_.dialContext().self.id < peer_.id;
+      mesh_.wake();  // for the heartbeats
+    }
     hasFailed_ = true;
-    lastFailure_ = error.what();
+    if (resumable_ != nullptr) lastFailure_ = error.what();
     dial_.reset();
   }
 }
@@ -228,7 +234,6 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
     earlierConnectors_.clear();
     const bool isBest = provider == mesh_.chooseProvider(peer_);
     nextFailBack_ = Clock::now() + (isBest ? timing::kFailBackInterval : Clock::duration());
-    if (std::exchange(mustLogOutage_, false) && outage_) outage_->logEnd();
   } else {
     if (link->canBreak()) {
       auto resumable = std::make_unique<resume::ResumableLink>(std::move(link), mesh_.resendPool(),
@@ -239,6 +244,9 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
     ownedLink_ = std::move(link);
     owner_.notifyConnected();
   }
+  if (std::exchange(mustLogOutage_, false) && outage_) outage_->logEnd();
+  if (provider < std::exchange(bestProvider_, std::min(bestProvider_, provider)))
+    bestPaths_.clear();
   dial_.reset();
   linkedBy_ = provider;
   countBreak();
@@ -305,6 +313,11 @@ bool DataChannel::hasMovedSince(const resume::ResumableLink::Status& earlier) co
 
 void DataChannel::onHeartbeat(Clock::time_point now) {
   if (!needsHeartbeats()) return;
+  if (resumable_ == nullptr) {
+    if (hasFailed_) relink(/*isFallback=*/false);
+    if (!control_.isPeerStopped()) countOutage(timing::kHeartbeatInterval);
+    return;
+  }
   if (!control_.isCloseExpected()) resumable_->checkPaths();
   poll(now);
   if (hasEnded_) return;
@@ -351,8 +364,10 @@ void DataChannel::checkOutage() {
 
 void DataChannel::countOutage(Clock::duration time) {
   if (!outage_ || !outage_->count(time)) return;
-  owner_.lose({Loss::Kind::kUnreachable,
-               outage_->describeFailure(dial_ ? dial_->describeAttempts() : lastFailure_)});
+  // No link is tried while the control connection is down, so that one's reason is the newest.
+  const std::string lastTry =
+      control_.describeFailingDial().value_or(dial_ ? dial_->describeAttempts() : lastFailure_);
+  owner_.lose({Loss::Kind::kUnreachable, outage_->describeFailure(lastTry)});
 }
 
 std::optional<std::string> DataChannel::whyDown() const {
@@ -362,7 +377,11 @@ std::optional<std::string> DataChannel::whyDown() const {
 
 void DataChannel::failBack() {
   nextFailBack_ = Deadline::max();
-  isPathBack_ = false;
+  if (std::exchange(isPathBack_, false)) {
+    // The very first link may have been made without that path.
+    for (const auto& provider : mesh_.providers()) provider->reconsider(peer_);
+    if (mesh_.chooseProvider(peer_) < *linkedBy_) return relink(/*isFallback=*/false);
+  }
   const std::vector<std::string> paths = resumable_->paths();
   const auto isInUse = [&](const std::string& path) {
     return std::ranges::find(paths, path) != paths.end();

@@ -46,7 +46,9 @@ class DataChannel {
   bool needsTicks() const;
   Deadline nextPoll() const { return nextPoll_; }
   void onHeartbeat(Clock::time_point now);
-  bool needsHeartbeats() const { return resumable_ != nullptr && !hasEnded_ && !isClosedAsUnused_; }
+  bool needsHeartbeats() const {
+    return (resumable_ != nullptr || outage_) && !hasEnded_ && !isClosedAsUnused_;
+  }
   // A link that has lost a path tries to get it back with the next heartbeat.
   void notePathIsBack() { isPathBack_ = true; }
 
@@ -89,7 +91,8 @@ class DataChannel {
   void countBreak();
   void enterEpoch(std::uint64_t epoch);
   void leaveEpoch();
-  // For a connector's work. Once there is a link to go on with, an error costs only this try.
+  // For a connector's work. Once there is a link to go on with, an error costs only this try. So
+  // does a PathDown before that.
   void tryStep(const std::function<void()>& step);
 
   transport::Connector& connectorOf(std::size_t provider);
@@ -148,6 +151,7 @@ class DataChannel {
 
   // The paths in use before the link was first replaced, until they are all in use again.
   std::vector<std::string> bestPaths_;
+  std::size_t bestProvider_ = SIZE_MAX;  // the first in the list that has ever made a link
   Deadline nextFailBack_ = Deadline::max();
   bool isPathBack_ = false;  // since the last try began
 };

@@ -85,6 +85,9 @@ class Peer {
   virtual bool isControlConnected() const = 0;
   // Its idle connection is up on both sides, so that its death would be proved and witnessed.
   virtual bool hasIdleConnection() const = 0;
+  // This side is making that, and has not yet succeeded or failed. It begins with the control
+  // connection, and the observer gets `onConnected` at its end.
+  virtual bool awaitsIdleConnection() const = 0;
 
   // Queues a message of at most 1 MiB, connecting first if need be. Messages arrive whole and in
   // order, and before the loss that follows them. Those to a lost peer are dropped.

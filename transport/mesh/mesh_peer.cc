@@ -65,6 +65,11 @@ bool MeshPeer::hasIdleConnection() const {
   return control_.hasIdleConnection();
 }
 
+bool MeshPeer::awaitsIdleConnection() const {
+  const MutexLock lock(mutex_);
+  return control_.awaitsIdleConnection();
+}
+
 void MeshPeer::sendControl(std::string_view message) {
   if (message.size() > kMaxControlMessageBytes) {
     throw Error(fmt::format("a control message of {} bytes is over the limit of {}", message.size(),

@@ -28,6 +28,7 @@ class MeshPeer final : public Peer, private ChannelOwner {
   std::shared_ptr<const void> hold() override;
   bool isControlConnected() const override { return isConnected_.load(); }
   bool hasIdleConnection() const override;
+  bool awaitsIdleConnection() const override;
   void sendControl(std::string_view message) override;
   void sendVote(std::string_view message) override;
   void deliverBeforeLeaving() override;

@@ -146,6 +146,9 @@ class VerbsConnector final : public transport::Connector {
     peersPorts_.resize(reader.get<std::uint8_t>());
     for (Port& port : peersPorts_) port = Port::read(reader);
     candidates_ = pairPorts(ports_, peersPorts_, nonce_ < peersNonce);
+    const auto isDown = [](const Port& port) { return port.gids.empty(); };
+    if (std::ranges::all_of(ports_, isDown) || std::ranges::all_of(peersPorts_, isDown))
+      return giveUp<transport::PathDown>("the RDMA ports of one of the two ranks are down");
     if (candidates_.empty())
       return refuse("the two ranks have no active ports with a kind of RDMA address in common");
     beginRound();
@@ -256,7 +259,8 @@ class VerbsConnector final : public transport::Connector {
     }
     if (!rails.empty() && !hasLoweredMtu) return makeLink(std::move(rails));
     for (const Rail& rail : rails) candidates_.push_back(rail.ports);
-    if (candidates_.empty()) return giveUp("no RDMA write gets through: " + failures_);
+    if (candidates_.empty())
+      return giveUp("no RDMA write gets through: " + failures_);
     beginRound();
   }
 
@@ -288,10 +292,11 @@ class VerbsConnector final : public transport::Connector {
   }
 
   // The status keeps its rings, so that a later connector can try again.
+  template <class Failure = Error>
   void giveUp(const std::string& why) {
     finish();
     event_.reset();
-    if (provider_.isForced()) throw Error("WIGWAG_TRANSPORT is verbs, but " + why);
+    if (provider_.isForced()) throw Failure("WIGWAG_TRANSPORT is verbs, but " + why);
     provider_.setStatus(hooks_.peer.id, {false, why, rings_});
     // Both sides know why, and one of them says so.
     provider_.reportFallback(

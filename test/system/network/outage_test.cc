@@ -53,12 +53,6 @@ detail::mesh::Peer& peerOf(const Communicator& world) {
   return detail::communicator::Group::of(world).roster().peer(1 - world.rank());
 }
 
-// Afterwards neither rank has anything unread on it.
-void awaitIdleConnection(Communicator& world) {
-  waitUntil([&] { return peerOf(world).hasIdleConnection(); });
-  world.barrier();
-}
-
 // Two hosts with two networks between them. The parameter says whether the ranks use TLS.
 class Outages : public Lab, public testing::WithParamInterface<bool> {
  protected:
@@ -287,7 +281,6 @@ TEST_P(Outages, APartitionLeavesOneJob) {
 TEST_P(Outages, ADeathIsWitnessedOnlyWithAllVotesOfTheDeadRank) {
   for (const bool isVoteLost : {false, true}) {
     job_.afterwards = [&](Communicator& world) {
-      awaitIdleConnection(world);
       if (world.rank() == 1) {
         const auto loss = [&] { return peerOf(world).loss(); };
         waitUntil([&] { return loss().has_value(); });
@@ -308,7 +301,6 @@ TEST_P(Outages, ADeathIsWitnessedOnlyWithAllVotesOfTheDeadRank) {
 TEST_P(Outages, AKilledRankIsProvedDeadSoThatTheHigherOneCanGoOn) {
   for (const bool isBehindFirewall : {false, true}) {
     job_.afterwards = [&](Communicator& world) {
-      awaitIdleConnection(world);
       std::array pid{getpid()};
       world.broadcast(std::span(pid), 0);
       if (world.rank() == 0) raise(SIGSTOP);

@@ -6,8 +6,10 @@
 #include <cstdlib>
 #include <latch>
 
+#include "communicator/group.h"
 #include "core/text.h"
 #include "test/support/log_lines.h"
+#include "test/support/processes.h"
 #include "test/support/test_clock.h"
 #include "test/transport/healing_contract.h"
 #include "test/transport/verbs/fabric.h"
@@ -107,6 +109,30 @@ TEST_F(ModelEvents, LeaveTheOtherDevicesInUseWhenOneHasFailed) {
   };
   EXPECT_THAT(runThroughEvents([&] { model_.failDevice("roce1", true); }, {}, registerAndCall),
               ElementsAre(HasSubstr("the device has failed on roce1:2")));
+}
+
+TEST_F(ModelEvents, AFirstLinkThatFindsItsPortDownUsesItOnceItIsBack) {
+  for (const Transport transport : {Transport::kAuto, Transport::kVerbs}) {
+    Options options = testOptions();
+    options.transport = transport;
+    options.rdmaDevices = "roce0";
+    options.log = LogLevel::kWarn;
+    const LogLines lines;
+    std::latch formed(2);
+    const auto body = [&](Communicator& world) {
+      formed.arrive_and_wait();
+      model_.setPortDown("roce0", true);
+      const std::jthread repair([&] {
+        const auto& peer = detail::communicator::Group::of(world).roster().peer(1 - world.rank());
+        if (world.rank() != 0) return;
+        waitUntil([&] { return peer.whyLinkIsDown() || peer.transportName() == "tcp"; });
+        model_.setPortDown("roce0", false);
+      });
+      callUntilUsed(world, "roce0");
+    };
+    runRanks(2, Placement::kTcp, body, options);
+    EXPECT_THAT(lines.get(), ElementsAre(HasSubstr("ports of one of the two ranks are down")));
+  }
 }
 
 TEST(DeviceEvents, TakeTrafficOffAPortThatIsDownAndBringItBack) {
