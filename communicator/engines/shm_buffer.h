@@ -106,6 +106,17 @@ class ShmBuffer {
     if (size_ > 2) os::prefetchToWrite(ownSlot(bytes), bytes);
   }
 
+  // Whether any rank has called the second before an earlier step. Between two steps, all ranks
+  // get the same answer: that rank's flag orders its note before their later looks.
+  bool hasSeenSharedBuffer() const noexcept {
+    const std::uint64_t since = header_->sharedSince.load(std::memory_order_relaxed);
+    return since != 0 && since <= step_;
+  }
+  void noteSharedBuffer() noexcept {
+    std::uint64_t none = 0;
+    header_->sharedSince.compare_exchange_strong(none, step_ + 1, std::memory_order_relaxed);
+  }
+
   // Asks the last rank that publishes this step to ring this one's doorbell. Call it before each
   // sleep, and `disarm` once the step is over.
   void arm(progress::SleepPlan& plan) noexcept;
@@ -126,7 +137,8 @@ class ShmBuffer {
 
   struct alignas(128) Header {
     std::atomic<std::uint32_t> sleepers;
-    std::atomic<std::uint64_t> caches;  // 0 until the first rank has come
+    std::atomic<std::uint64_t> caches;       // 0 until the first rank has come
+    std::atomic<std::uint64_t> sharedSince;  // a step, or 0
   };
 
   static std::size_t doorbellBytes(int size);

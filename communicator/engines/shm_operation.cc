@@ -14,11 +14,12 @@ using schedule::StagedSlice;
 // Long enough for the processor's own prefetching to get going.
 constexpr int kLongSlice = 16 << 10;
 
-// A broadcast's readers work while its root fills the next slice, so it pays to have several.
-constexpr std::size_t broadcastSliceBytes(std::size_t bytes) {
+// A broadcast's readers work while its root fills the next slice, so it pays to have several. A
+// single reader gains more from long copies.
+constexpr std::size_t broadcastSliceBytes(std::size_t bytes, int ranks) {
   constexpr std::size_t kShortest = std::size_t{8} << 10;
-  constexpr std::size_t kSlices = 8;
-  return std::max(kShortest, schedule::roundUp(bytes / kSlices, os::kCacheLine));
+  const std::size_t slices = ranks == 2 ? 2 : 8;
+  return std::max(kShortest, schedule::roundUp(bytes / slices, os::kCacheLine));
 }
 
 // Even an empty call takes a step, in which the ranks compare their calls.
@@ -43,6 +44,8 @@ ShmOperation::Limits::Limits(const ShmBuffer& buffer, int size) {
   // Asking for more only stalls, as a core has few misses under way at once.
   peerPrefetch = std::max<std::size_t>(os::kCacheLine, caches.first / 16 / others);
   ownPrefetch = caches.first / 2;
+  // Beyond a few lines, the writer loses more time than its reader gains.
+  demoted = size == 2 ? 16 * os::kCacheLine : 0;
 }
 
 ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, LogLevel log)
@@ -69,7 +72,7 @@ void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
       return startReduction();
     case Collective::kBroadcast:
     case Collective::kBarrier:
-      return startShared(bytes_, std::min(limits_.step, broadcastSliceBytes(bytes_)));
+      return startShared(bytes_, std::min(limits_.step, broadcastSliceBytes(bytes_, size_)));
     case Collective::kAllgather:
     case Collective::kGather:
       cutIntoParts();
@@ -158,7 +161,10 @@ void ShmOperation::cutIntoParts() {
 }
 
 void ShmOperation::stage(std::size_t offsetInSlot, Extent ofInput) const {
-  copyInput(buffer_.ownSlot(filled_) + offsetInSlot, ofInput);
+  std::byte* const target = buffer_.ownSlot(filled_) + offsetInSlot;
+  copyInput(target, ofInput);
+  if (filled_ <= limits_.demoted && filled_ > ShmBuffer::kInlineBytes)
+    os::demote(target, ofInput.bytes);
 }
 
 // Applies the factor of a premultiplied sum on the way.
@@ -193,7 +199,7 @@ void ShmOperation::startShared(std::size_t longest, std::size_t sliceBytes) {
   filled_ = std::min(sliceBytes, longest);
   steps_ = stepsFor(longest, sliceBytes);
   pattern_ = {&ShmOperation::putShared, &ShmOperation::getShared, &ShmOperation::firstReadOfShared};
-  if (!SingleCopy::isWorthOffering(bytes_, longest)) return;
+  if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank)
     singleCopy_.readFrom(rank) = {0, hasOutput_ ? outputFrom(rank) : Extent{}};
   offerSingleCopy(outputFrom(rank_).bytes, longest);
@@ -234,7 +240,7 @@ void ShmOperation::startExchange(std::size_t longest) {
   pattern_ = {&ShmOperation::putExchange,
               traits_.reduces ? &ShmOperation::getReduceScatter : &ShmOperation::getExchange,
               &ShmOperation::firstReadOfExchange};
-  if (!SingleCopy::isWorthOffering(longest * size_, longest)) return;
+  if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank) {
     // With counts of its own, a rank has them in the slot of the step that has just ended.
     std::size_t offset = partOf(rank_).offset;
@@ -326,7 +332,7 @@ void ShmOperation::getCounts() {
 
 void ShmOperation::startReduction() {
   // The root of a reduce would have to do all the arithmetic.
-  if (!traits_.hasRoot() && SingleCopy::isWorthOffering(bytes_, bytes_))
+  if (!traits_.hasRoot() && singleCopy_.isWorthOffering(*call_, bytes_ / size_))
     offerSingleCopy(bytes_, bytes_);
   const schedule::HostSlicing slicing{call_->elementSize, limits_.step};
   if (bytes_ <= (call_->reducer.isCostly() ? limits_.costlyOneShot : limits_.oneShot)) {

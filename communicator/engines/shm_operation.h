@@ -49,6 +49,7 @@ class ShmOperation final : public Operation {
     std::size_t costlyOneShot;  // the same, for costly arithmetic
     std::size_t peerPrefetch;   // how much of a peer's slot to fetch as soon as it is published
     std::size_t ownPrefetch;    // the largest slot of this rank's to fetch ahead of filling it
+    std::size_t demoted;        // the largest slot to push to the shared cache once it is filled
   };
 
   void offerSingleCopy(std::size_t inputBytes, std::size_t longest);

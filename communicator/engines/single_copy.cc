@@ -18,11 +18,23 @@ using schedule::Extent;
 // call move. Each system call should take at least the second.
 constexpr std::size_t kStepBytes = std::size_t{2} << 20;
 constexpr std::size_t kLeastSliceBytes = std::size_t{256} << 10;
+// The offers take a step, which is the slower the more ranks there are. The reads must outweigh it.
+constexpr std::size_t kLeastReadPerRank = std::size_t{16} << 10;
 
 }  // namespace
 
 SingleCopy::SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log)
     : buffer_(buffer), rank_(rank), size_(size), log_(log) {}
+
+bool SingleCopy::mayServe(const call::Call& call, std::size_t longest) {
+  const CollectiveTraits& traits = traitsOf(call.signature.collective);
+  const int sources = traits.input == BufferShape::kWholeAtRoot ? 1 : size_ - 1;
+  if (longest * sources < kLeastReadPerRank * size_) return false;
+  // A program with no shared buffers should not pay a step for each reduction.
+  if (!traits.reduces || buffer_.hasSeenSharedBuffer()) return true;
+  if (call.array == nullptr && locateShared(call.input, 1)) buffer_.noteSharedBuffer();
+  return false;
+}
 
 void SingleCopy::start(const call::Call& call, std::size_t inputBytes, std::size_t longest) {
   call_ = &call;

@@ -29,12 +29,6 @@ namespace wigwag::detail::engines {
 //    in the call all the while, and nobody has read a buffer that its caller had taken back.
 class SingleCopy {
  public:
-  // In a smaller call, these steps cost more than the copy that they save. `longest` is the most
-  // that any rank takes from another.
-  static constexpr bool isWorthOffering(std::size_t bytes, std::size_t longest) {
-    return bytes >= std::size_t{128} << 10 && longest >= std::size_t{8} << 10;
-  }
-
   // What this rank takes from one rank's input, its own too.
   struct Read {
     std::size_t offsetInInput = 0;
@@ -44,6 +38,12 @@ class SingleCopy {
   enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged };
 
   SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log);
+
+  // Whether to `start` a call. All ranks get the same answer. `longest` is the most that any rank
+  // takes from another.
+  bool isWorthOffering(const call::Call& call, std::size_t longest) {
+    return longest >= kLeastBytes && mayServe(call, longest);
+  }
 
   // The caller fills it in for each rank before `start`, except in an allreduce.
   Read& readFrom(int rank) {
@@ -61,6 +61,9 @@ class SingleCopy {
   void cancel() noexcept { mappings_.clear(); }
 
  private:
+  // A system call for fewer costs more than the copy that it saves.
+  static constexpr std::size_t kLeastBytes = std::size_t{8} << 10;
+
   enum class Phase : std::uint8_t { kOffer, kMap, kRead, kConfirm };
 
   struct Offer {
@@ -82,6 +85,7 @@ class SingleCopy {
   // The collective, whether all its buffers are shared, and the logarithm of its size.
   using Kind = std::tuple<Collective, bool, int>;
 
+  bool mayServe(const call::Call& call, std::size_t longest);
   void putOffer();
   Outcome getOffers();
   void recordLastCall();

@@ -10,8 +10,9 @@ namespace wigwag::detail::engines {
 // its buffers, so the trial is repeated now and then. Both ways give the same bits.
 class SingleCopyTuner {
  public:
-  // The first call of each way finds the caches as the other left them, and any one may be held up.
-  static constexpr unsigned kTrialCalls = 3;
+  // The first call of each way does not count, since it finds the caches as the other left them. Of
+  // the rest the fastest counts, since any one may be held up.
+  static constexpr unsigned kTrialCalls = 4;
   static constexpr unsigned kCallsPerTrial = 512;
 
   // For the next call.
@@ -22,7 +23,7 @@ class SingleCopyTuner {
 
   // Follows each call, with its time for a byte.
   void record(double time) {
-    if (isTrial()) {
+    if (isTrial() && calls_ % kTrialCalls != 0) {
       double& least = choosesSingleCopy() ? singleCopy_ : staged_;
       least = std::min(least, time);
     }

@@ -36,4 +36,14 @@ inline void prefetchToWrite(const std::byte* start, std::size_t bytes) noexcept 
   }
 }
 
+// Moves cache lines to the cache that the cores share, where another core gets them sooner. A
+// processor without the instruction ignores it.
+inline void demote([[maybe_unused]] const std::byte* start,
+                   [[maybe_unused]] std::size_t bytes) noexcept {
+#if defined(__x86_64__)
+  for (std::size_t offset = 0; offset < bytes; offset += kCacheLine)
+    asm volatile("cldemote %0" : : "m"(start[offset]));
+#endif
+}
+
 }  // namespace wigwag::detail::os

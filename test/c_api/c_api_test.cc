@@ -141,7 +141,8 @@ TEST(CApi, SumsInSharedMemory) {
     int* const values = static_cast<int*>(memory);
     for (int i = 0; i < kCount; ++i) values[i] += i + rank;
     EXPECT_SUCCESS(wigwagAllreduce(world, values, values, kCount, kWigwagInt32, kWigwagSum));
-    for (int i = 0; i < kCount; ++i) ASSERT_EQ(values[i], 2 * i + 1);
+    EXPECT_SUCCESS(wigwagAllreduce(world, values, values, kCount, kWigwagInt32, kWigwagSum));
+    for (int i = 0; i < kCount; ++i) ASSERT_EQ(values[i], 4 * i + 2);
     expectRefused(wigwagSharedFree(values + 1), "not from wigwagSharedAlloc");
     EXPECT_SUCCESS(wigwagSharedFree(memory));
     EXPECT_EQ(wigwagSharedAlloc(SIZE_MAX, &memory), kWigwagResourceError);

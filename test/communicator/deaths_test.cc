@@ -88,6 +88,18 @@ TEST_P(Deaths, AreToldToEveryRankWithHostAndPidDespiteAForkedChild) {
   ranks.joinAllBut({5});
 }
 
+TEST_P(Deaths, CanBeWitnessedFromTheEndOfSetUp) {
+  for (int round = 0; round < 5; ++round) {
+    std::latch looked(4);
+    runRanks(4, GetParam(), [&](Communicator& world) {
+      const auto& roster = healthOf(world).roster();
+      for (const int other : roster.neighbours())
+        EXPECT_TRUE(roster.peer(other).hasIdleConnection());
+      looked.arrive_and_wait();
+    });
+  }
+}
+
 TEST_P(Deaths, FailEveryGroupOfTheRankAndLetThemEndInAnyOrder) {
   const Counter arrived;
   RankProcesses ranks(3, GetParam(), [&](Communicator& world) {

@@ -30,7 +30,13 @@ namespace os = detail::os;
 constexpr std::size_t kLarge = 100'003;  // floats, and more than a call needs to be offered
 constexpr std::array kOneHost = {Placement::kOneHost};
 
-// The first calls of each kind and size are single copies, so each scenario gets a new group.
+// In a new group, the first calls of each kind and size are single copies. So are the reductions,
+// once the group has seen one on a shared buffer.
+void checkInNewGroup(std::vector<Scenario> scenarios, int ranks) {
+  scenarios.insert(scenarios.begin(), {.count = kLarge, .memory = scenarios.front().memory});
+  checkScenarios(scenarios, ranks, kOneHost);
+}
+
 void checkEveryCall(int ranks, Memory memory, std::size_t count) {
   for (const Call call : allUpTo(Call::kAlltoallv)) {
     std::vector<Scenario> scenarios;
@@ -47,7 +53,7 @@ void checkEveryCall(int ranks, Memory memory, std::size_t count) {
            .memory = memory,
            .seed = count + ranks + scenarios.size()});
     }
-    checkScenarios(scenarios, ranks, kOneHost);
+    checkInNewGroup(scenarios, ranks);
   }
 }
 
@@ -68,7 +74,7 @@ TEST(SingleCopy, CallsOfSeveralStepsAreRight) {
                            .memory = memory,
                            .seed = 3});
     }
-    checkScenarios(scenarios, 2, kOneHost);
+    checkInNewGroup(scenarios, 2);
   }
 }
 
@@ -85,7 +91,7 @@ TEST(SingleCopy, EveryKindOfReductionIsRightOnSharedBuffers) {
                            .inPlace = true,
                            .memory = Memory::kShared});
     }
-    checkScenarios(scenarios, 3, kOneHost);
+    checkInNewGroup(scenarios, 3);
   }
 }
 
@@ -113,7 +119,7 @@ TEST(SingleCopy, BothWaysAreTried) {
   const auto body = [](Communicator& world) {
     const SharedBuffer shared(2 * kLarge * sizeof(float));
     std::vector<float> own(2 * kLarge);
-    for (unsigned call = 0; call <= 2 * SingleCopyTuner::kTrialCalls; ++call) {
+    for (unsigned call = 0; call <= 2 * SingleCopyTuner::kTrialCalls + 1; ++call) {
       expectAllgatherWorks(world, own);
       expectAllgatherWorks(world, shared.as<float>());
       expectSumWorks(world, shared.as<float>());
@@ -124,15 +130,15 @@ TEST(SingleCopy, BothWaysAreTried) {
     EXPECT_THAT(lines.get(), testing::Contains(testing::ContainsRegex(kind)));
 }
 
-TEST(SingleCopyTuner, ChoosesTheFasterWayThoughOneCallWasHeldUpAndTriesAgainLater) {
+TEST(SingleCopyTuner, IsNotMisledByAFirstOrAHeldUpCallAndTriesAgainLater) {
   SingleCopyTuner tuner;
   for (const bool isFaster : {true, false, true}) {
     unsigned chosen = 0;
     for (unsigned call = 0; call < SingleCopyTuner::kCallsPerTrial; ++call) {
       chosen += tuner.choosesSingleCopy() == isFaster;
-      tuner.record(call % 3 == 0                           ? 100 - call / 3.0
-                   : tuner.choosesSingleCopy() == isFaster ? 1
-                                                           : 2);
+      const double usual = tuner.choosesSingleCopy() == isFaster ? 1 : 2;
+      const unsigned place = call % SingleCopyTuner::kTrialCalls;
+      tuner.record(place == 0 ? 0.5 / usual : place == 2 ? 100 / usual : usual);
     }
     EXPECT_EQ(chosen, SingleCopyTuner::kCallsPerTrial - SingleCopyTuner::kTrialCalls);
   }
@@ -305,7 +311,7 @@ TEST(SharedBuffer, MappingsOfFreedBuffersDoNotPileUp) {
   RankProcesses(2, Placement::kOneHost, [](Communicator& world) {
     const std::ptrdiff_t before = countSharedMappings();
     for (const std::size_t count : {kLarge, 2 * kLarge, 4 * kLarge}) {
-      for (unsigned call = 0; call < SingleCopyTuner::kTrialCalls; ++call)
+      for (unsigned call = 0; call < 3; ++call)
         expectSumWorks(world, SharedBuffer(count * sizeof(float)).as<float>());
     }
     EXPECT_EQ(countSharedMappings(), before + 1);
