@@ -219,6 +219,7 @@ Options Options::fromEnvironment() {
   read(options.cudaPath, "WIGWAG_CUDA_PATH", parseChoice<CudaPath>, ruleFor<CudaPath>());
   read(options.algorithm, "WIGWAG_ALGORITHM", parseChoice<Algorithm>, ruleFor<Algorithm>());
   read(options.reproducible, "WIGWAG_REPRODUCIBLE", parseSwitch, kSwitchRule);
+  read(options.processVmReadv, "WIGWAG_PROCESS_VM_READV", parseSwitch, kSwitchRule);
   read(options.timeout, "WIGWAG_TIMEOUT", parseTimeout, kTimeoutRule);
   read(options.linkTimeout, "WIGWAG_LINK_TIMEOUT", parseTimeout, kTimeoutRule);
   read(options.stallWarning, "WIGWAG_STALL_WARNING", parseTimeOrZero, kWarningRule);

@@ -48,13 +48,13 @@ ShmOperation::Limits::Limits(const ShmBuffer& buffer, int size) {
   demoted = size == 2 ? 16 * os::kCacheLine : 0;
 }
 
-ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, LogLevel log)
+ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, const Options& options)
     : buffer_(std::move(buffer)),
       health_(health),
       rank_(health.roster().rank),
       size_(health.roster().size()),
       limits_(buffer_, size_),
-      singleCopy_(buffer_, rank_, size_, log) {}
+      singleCopy_(buffer_, rank_, size_, options) {}
 
 void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   call_ = &call;

@@ -18,7 +18,7 @@ namespace wigwag::detail::engines {
 // A large call is first offered to a `SingleCopy`, whose steps come before any that stage data.
 class ShmOperation final : public Operation {
  public:
-  ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, LogLevel log);
+  ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, const Options& options);
 
   void start(const call::Call& call, std::uint64_t sequence) override;
   progress::Progress advance() override;

@@ -23,8 +23,12 @@ constexpr std::size_t kLeastReadPerRank = std::size_t{16} << 10;
 
 }  // namespace
 
-SingleCopy::SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log)
-    : buffer_(buffer), rank_(rank), size_(size), log_(log) {}
+SingleCopy::SingleCopy(ShmBuffer& buffer, int rank, int size, const Options& options)
+    : buffer_(buffer),
+      rank_(rank),
+      size_(size),
+      log_(options.log),
+      canReadPrivate_(options.processVmReadv) {}
 
 bool SingleCopy::mayServe(const call::Call& call, std::size_t longest) {
   const CollectiveTraits& traits = traitsOf(call.signature.collective);

@@ -37,7 +37,7 @@ class SingleCopy {
 
   enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged };
 
-  SingleCopy(ShmBuffer& buffer, int rank, int size, LogLevel log);
+  SingleCopy(ShmBuffer& buffer, int rank, int size, const Options& options);
 
   // Whether to `start` a call. All ranks get the same answer. `longest` is the most that any rank
   // takes from another.
@@ -104,7 +104,7 @@ class SingleCopy {
   const int size_;
   const LogLevel log_;
   const os::PeerProcess self_ = os::PeerProcess::self();
-  bool canReadPrivate_ = true;  // the kernel has never refused
+  bool canReadPrivate_;  // the user allows it, and the kernel has never refused
   PeerMappings mappings_;
 
   // Only the offers feed these, so they are the same on all ranks.

@@ -92,6 +92,9 @@ struct WIGWAG_API Options {
   /// is longer always is. It has no variable.
   bool exactReceives = false;
 
+  /// WIGWAG_PROCESS_VM_READV: whether this rank may have the kernel read other ranks' buffers.
+  bool processVmReadv = true;
+
   /// WIGWAG_LINK_TIMEOUT, in seconds: how long a broken or silent connection is dialled again.
   std::chrono::milliseconds linkTimeout = std::chrono::minutes(2);
 

@@ -108,6 +108,7 @@ Options optionsOf(nb::handle given) {
   read(options.tlsKey, "tls_key");
   read(options.tlsAuthority, "tls_authority");
   read(options.exactReceives, "exact_receives");
+  read(options.processVmReadv, "process_vm_readv");
   return options;
 }
 

@@ -131,6 +131,7 @@ TEST(Options, RefuseNonsenseAndSayWhatTheVariableTakes) {
       {"WIGWAG_LOG", "off, warn, error, info or debug", {"loud", "9"}},
       {"WIGWAG_LINK_TIMEOUT", "a number of seconds above 0", {"0", "soon"}},
       {"WIGWAG_STALL_WARNING", "0 for never", {"-1", "soon"}},
+      {"WIGWAG_PROCESS_VM_READV", "0", {"2", "maybe"}},
       {"WIGWAG_REPRODUCIBLE", "true", {"2", "maybe"}},
       {"WIGWAG_TIMEOUT", "seconds", {"0", "-1", "nan", "inf", "5s", "1,5", "1e999", "soon"}},
       {"WIGWAG_MEMORY_LIMIT", "64M", {"64", "-1M", "M", "1X", "1..5G", "99999999999T"}},

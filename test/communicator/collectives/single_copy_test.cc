@@ -232,11 +232,10 @@ TEST(SingleCopy, AnAbortAtAnyMomentYieldsNoWrongData) {
 }
 
 // As a container's profile may.
-void refuseSystemCall(unsigned number) {
-  std::array<sock_filter, 4> filter = {{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-                                        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
-                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+void refuseSystemCall(unsigned number, unsigned action = SECCOMP_RET_ERRNO | EPERM) {
+  std::array<sock_filter, 4> filter = {
+      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+       BPF_STMT(BPF_RET | BPF_K, action), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
   const sock_fprog program{filter.size(), filter.data()};
   ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
   ASSERT_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
@@ -256,6 +255,17 @@ TEST(SingleCopy, CallsAreStagedIfOneRankMayNeitherReadNorMap) {
       expectSumWorks(world, shared.as<float>());
     }
   }).joinAllBut();
+}
+
+TEST(SingleCopy, CallsAreStagedIfTheKernelMustNotBeAsked) {
+  Options options = testOptions();
+  options.processVmReadv = false;
+  const auto body = [](Communicator& world) {
+    refuseSystemCall(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
+    std::vector<float> own(2 * kLarge);
+    expectAllgatherWorks(world, own);
+  };
+  RankProcesses(2, Placement::kOneHost, body, options).joinAllBut();
 }
 
 TEST(SingleCopy, ARankThatDiesInALargeCallIsNamed) {
