@@ -17,9 +17,9 @@ constexpr int kLongSlice = 16 << 10;
 // A broadcast's readers work while its root fills the next slice, so it pays to have several. A
 // single reader gains more from long copies.
 constexpr std::size_t broadcastSliceBytes(std::size_t bytes, int ranks) {
-  constexpr std::size_t kShortest = std::size_t{8} << 10;
+  const std::size_t shortest = ranks == 2 ? 16 << 10 : 8 << 10;
   const std::size_t slices = ranks == 2 ? 2 : 8;
-  return std::max(kShortest, schedule::roundUp(bytes / slices, os::kCacheLine));
+  return std::max(shortest, schedule::roundUp(bytes / slices, os::kCacheLine));
 }
 
 // Even an empty call takes a step, in which the ranks compare their calls.

@@ -67,8 +67,10 @@ TEST_P(Meshes, KeepOneConnectionOfEachKindWhenBothDialAtOnce) {
     pair.bToA.sendControl("again");
     ASSERT_THAT(pair.a.awaitMessages(2), ElementsAre("from b", "again"));
     ASSERT_THAT(pair.b.awaitMessages(2), ElementsAre("from a", "again"));
-    ASSERT_EQ(pair.a.connections(), 2);
-    ASSERT_EQ(pair.b.connections(), 2);
+    // Only the side that has dialled hears of the idle connection.
+    pollUntilTrue([&] { return pair.a.connections() + pair.b.connections() >= 5; });
+    ASSERT_THAT((std::array{pair.a.connections(), pair.b.connections()}),
+                testing::UnorderedElementsAre(2, 3));
     ASSERT_FALSE(pair.aToB.loss() || pair.bToA.loss());
   }
 }

@@ -148,7 +148,7 @@ class VerbsConnector final : public transport::Connector {
     candidates_ = pairPorts(ports_, peersPorts_, nonce_ < peersNonce);
     const auto isDown = [](const Port& port) { return port.gids.empty(); };
     if (std::ranges::all_of(ports_, isDown) || std::ranges::all_of(peersPorts_, isDown))
-      return giveUp<transport::PathDown>("the RDMA ports of one of the two ranks are down");
+      return giveUp<transport::PathDown>("one of the two ranks has no active ports for RDMA");
     if (candidates_.empty())
       return refuse("the two ranks have no active ports with a kind of RDMA address in common");
     beginRound();
@@ -259,8 +259,7 @@ class VerbsConnector final : public transport::Connector {
     }
     if (!rails.empty() && !hasLoweredMtu) return makeLink(std::move(rails));
     for (const Rail& rail : rails) candidates_.push_back(rail.ports);
-    if (candidates_.empty())
-      return giveUp("no RDMA write gets through: " + failures_);
+    if (candidates_.empty()) return giveUp("no RDMA write gets through: " + failures_);
     beginRound();
   }
 

@@ -131,7 +131,7 @@ TEST_F(ModelEvents, AFirstLinkThatFindsItsPortDownUsesItOnceItIsBack) {
       callUntilUsed(world, "roce0");
     };
     runRanks(2, Placement::kTcp, body, options);
-    EXPECT_THAT(lines.get(), ElementsAre(HasSubstr("ports of one of the two ranks are down")));
+    EXPECT_THAT(lines.get(), ElementsAre(HasSubstr("no active ports")));
   }
 }
 
