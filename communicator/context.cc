@@ -195,6 +195,7 @@ status::Monitor& Context::monitor() {
 void Context::onDrainRequest(mesh::Peer& from) { multiplexerFor(from).drainLink(); }
 
 void Context::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
+  peerMappings_.drop(peer.endpoint().id);
   router_.onLoss(peer, loss);
   engine_->wake();
   peerEvent_.notifyAll();

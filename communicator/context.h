@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "communicator/engines/peer_mappings.h"
 #include "communicator/fault/control_router.h"
 #include "communicator/mux/multiplexer.h"
 #include "communicator/progress/progress_engine.h"
@@ -39,6 +40,7 @@ class Context final : private mesh::MeshObserver {
   mesh::Mesh& mesh() noexcept { return *mesh_; }
   const std::shared_ptr<progress::ProgressEngine>& engine() const noexcept { return engine_; }
   MemoryBudget& budget() noexcept { return budget_; }
+  engines::PeerMappings& peerMappings() noexcept { return peerMappings_; }
 
   fault::ControlRouter& router() noexcept { return router_; }
   status::PendingGroups& pendingGroups() noexcept { return pendingGroups_; }
@@ -74,6 +76,7 @@ class Context final : private mesh::MeshObserver {
   const Options options_;
   const unsigned generation_ = os::forkGeneration();
   MemoryBudget budget_;
+  engines::PeerMappings peerMappings_;
   std::atomic<std::chrono::milliseconds> linger_;
   std::shared_ptr<progress::ProgressEngine> engine_;
 

@@ -64,7 +64,7 @@ Group::Group(setup::GroupResources resources, Options options)
     operation = std::make_unique<engines::ShmOperation>(
         engines::ShmBuffer(std::move(resources.shmBuffer), rank(), size(), workspace.slotBytes(),
                            context.engine()->doorbell()),
-        *health_, options_);
+        context.peerMappings(), *health_, options_);
   } else {
     operation = std::make_unique<engines::Executor>(context, *health_, topology_,
                                                     workspace.scratchBytes(), options_.log);

@@ -58,9 +58,10 @@ class SharedBuffer::Allocation {
   // Other ranks keep their mappings, so closing the file would not free its pages.
   ~Allocation() {
     if (memory_.isInherited()) return;
-    os::SharedMemory::discard(file_, memory_.size());
-    const detail::MutexLock lock(os::forkMutex());
+    detail::MutexLock lock(os::forkMutex());
     detail::buffers().erase(detail::addressOf(memory_.data()));
+    lock.unlock();
+    os::SharedMemory::discard(file_, memory_.size());
   }
 
   const os::SharedMemory& memory() const noexcept { return memory_; }

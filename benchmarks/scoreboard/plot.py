@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from scoreboard.standings import Standings, name_of_size
 
-COLUMNS = 2
+COLUMNS = 3
 
 
 def plot(all_standings: list[Standings], path: Path) -> None:

@@ -3,47 +3,53 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <utility>
 
+#include "core/mutex.h"
 #include "core/os/peer_process.h"
-#include "core/shared_buffers.h"
 
 namespace wigwag::detail::engines {
 
-// This rank's mappings of the other ranks' shared buffers. They are kept from call to call.
+// A rank's mappings of other ranks' shared buffers, for all its groups. Thread-safe.
 class PeerMappings {
  public:
-  // Null if it cannot be mapped. The pointer lasts as long as the owner keeps the buffer.
-  const std::byte* find(int rank, const os::PeerProcess& owner, const SharedLocation& location) {
-    auto found = mappings_.find({rank, location.file.id});
-    if (found == mappings_.end()) {
-      // A buffer that was freed has no pages any more, but it still takes addresses here.
-      std::erase_if(mappings_, [&](const auto& each) {
-        return each.first.first == rank && !owner.hasOpen(each.second.file);
-      });
-      if (mappings_.size() >= kMostMappings) return nullptr;
-      os::SharedMemory memory = owner.map(location.file);
-      if (memory.data() == nullptr) return nullptr;
-      found =
-          mappings_.try_emplace({rank, location.file.id}, location.file, std::move(memory)).first;
-    }
-    return found->second.memory.data() + location.offset;
+  using Mapping = std::shared_ptr<const os::SharedMemory>;
+
+  // Null if it cannot be mapped. `peer` is the identity of the owner's mesh.
+  Mapping find(std::uint64_t peer, const os::PeerProcess& owner, const os::SharedFile& file) {
+    const MutexLock lock(mutex_);
+    if (const auto known = entries_.find({peer, file.id}); known != entries_.end())
+      return known->second.mapping;
+    // A buffer that was freed has no pages any more, but it still takes addresses here.
+    std::erase_if(entries_, [&](const auto& each) {
+      return each.first.first == peer && !owner.hasOpen(each.second.file);
+    });
+    if (entries_.size() >= kMostMappings) return nullptr;
+    Mapping mapping = std::make_shared<os::SharedMemory>(owner.map(file));
+    if (mapping->data() == nullptr) return nullptr;
+    entries_[{peer, file.id}] = {file, mapping};
+    return mapping;
   }
 
-  void clear() noexcept { mappings_.clear(); }
+  // A process that ends does not free its buffers. Their pages stay until nobody has them mapped.
+  void drop(std::uint64_t peer) noexcept {
+    const MutexLock lock(mutex_);
+    entries_.erase(entries_.lower_bound({peer, 0}), entries_.upper_bound({peer, UINT64_MAX}));
+  }
 
  private:
   // A process may have 65,530 mappings by default, and the program needs most of them.
   static constexpr std::size_t kMostMappings = 2048;
 
-  struct Mapping {
-    Mapping(os::SharedFile shared, os::SharedMemory mapped)
-        : file(shared), memory(std::move(mapped)) {}
-
+  struct Entry {
     os::SharedFile file;
-    os::SharedMemory memory;
+    Mapping mapping;
   };
 
-  std::map<std::pair<int, std::uint64_t>, Mapping> mappings_;  // by rank and id
+  Mutex mutex_;  // only os::forkMutex is taken under it
+  // By the peer and the file's id.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Entry> entries_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 }  // namespace wigwag::detail::engines

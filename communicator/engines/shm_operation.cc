@@ -48,13 +48,14 @@ ShmOperation::Limits::Limits(const ShmBuffer& buffer, int size) {
   demoted = size == 2 ? 16 * os::kCacheLine : 0;
 }
 
-ShmOperation::ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, const Options& options)
+ShmOperation::ShmOperation(ShmBuffer buffer, PeerMappings& mappings, fault::GroupHealth& health,
+                           const Options& options)
     : buffer_(std::move(buffer)),
       health_(health),
       rank_(health.roster().rank),
       size_(health.roster().size()),
       limits_(buffer_, size_),
-      singleCopy_(buffer_, rank_, size_, options) {}
+      singleCopy_(buffer_, mappings, health.roster().member(rank_).id, rank_, size_, options) {}
 
 void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   call_ = &call;
@@ -123,9 +124,10 @@ Progress ShmOperation::advance() {
   return Progress::kDone;
 }
 
-void ShmOperation::offerSingleCopy(std::size_t inputBytes, std::size_t longest) {
+void ShmOperation::offerSingleCopy(std::size_t inputBytes, std::size_t longest,
+                                   const call::Layout* parts) {
   wasOffered_ = isSingleCopy_ = true;
-  singleCopy_.start(*call_, inputBytes, longest);
+  singleCopy_.start(*call_, inputBytes, longest, parts);
 }
 
 Progress ShmOperation::endSingleCopyStep() {
@@ -251,7 +253,7 @@ void ShmOperation::startExchange(std::size_t longest) {
     }
     singleCopy_.readFrom(rank) = {offset, outputOfExchange(rank)};
   }
-  offerSingleCopy(hasInput(rank_) ? layout_.total() : 0, longest);
+  offerSingleCopy(hasInput(rank_) ? layout_.total() : 0, longest, &layout_);
 }
 
 // Where what `rank` sends to this rank goes in the output.

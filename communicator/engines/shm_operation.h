@@ -18,7 +18,8 @@ namespace wigwag::detail::engines {
 // A large call is first offered to a `SingleCopy`, whose steps come before any that stage data.
 class ShmOperation final : public Operation {
  public:
-  ShmOperation(ShmBuffer buffer, fault::GroupHealth& health, const Options& options);
+  ShmOperation(ShmBuffer buffer, PeerMappings& mappings, fault::GroupHealth& health,
+               const Options& options);
 
   void start(const call::Call& call, std::uint64_t sequence) override;
   progress::Progress advance() override;
@@ -52,7 +53,8 @@ class ShmOperation final : public Operation {
     std::size_t demoted;        // the largest slot to push to the shared cache once it is filled
   };
 
-  void offerSingleCopy(std::size_t inputBytes, std::size_t longest);
+  void offerSingleCopy(std::size_t inputBytes, std::size_t longest,
+                       const call::Layout* parts = nullptr);
   progress::Progress endSingleCopyStep();
 
   // All read the same slice from a slot: allgather, gather, broadcast and barrier.

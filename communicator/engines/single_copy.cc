@@ -1,5 +1,7 @@
 #include "communicator/engines/single_copy.h"
 
+#include <wigwag/error.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -23,8 +25,11 @@ constexpr std::size_t kLeastReadPerRank = std::size_t{16} << 10;
 
 }  // namespace
 
-SingleCopy::SingleCopy(ShmBuffer& buffer, int rank, int size, const Options& options)
+SingleCopy::SingleCopy(ShmBuffer& buffer, PeerMappings& mappings, std::uint64_t id, int rank,
+                       int size, const Options& options)
     : buffer_(buffer),
+      mappings_(mappings),
+      id_(id),
       rank_(rank),
       size_(size),
       log_(options.log),
@@ -40,12 +45,15 @@ bool SingleCopy::mayServe(const call::Call& call, std::size_t longest) {
   return false;
 }
 
-void SingleCopy::start(const call::Call& call, std::size_t inputBytes, std::size_t longest) {
+void SingleCopy::start(const call::Call& call, std::size_t inputBytes, std::size_t longest,
+                       const call::Layout* parts) {
   call_ = &call;
+  parts_ = parts;
   inputBytes_ = inputBytes;
   longest_ = longest;
   phase_ = Phase::kOffer;
   hasFailed_ = false;
+  planSteps();
 }
 
 void SingleCopy::put() {
@@ -61,10 +69,13 @@ void SingleCopy::put() {
         reduceSlice(call_->output + slice.offset, {own.offsetInInput + slice.offset, slice.bytes});
       } else {
         hasFailed_ = !copySlice();
+        touchInput(step_ + 1);
       }
       break;
     case Phase::kMap:
+      break;
     case Phase::kConfirm:
+      checkStillShared();
       break;
   }
   *buffer_.ownMessage() = std::byte{hasFailed_};
@@ -84,7 +95,14 @@ SingleCopy::Outcome SingleCopy::get() {
   return Outcome::kContinues;
 }
 
+// An owner may have been lost just before this call mapped its buffer.
+void SingleCopy::cancel() noexcept {
+  inUse_.clear();
+  for (const Offer& offer : offers_) mappings_.drop(offer.id);
+}
+
 void SingleCopy::finish() noexcept {
+  inUse_.clear();
   if (chosen_.tuner != nullptr) timeOfLastCall_ = Clock::now() - chosenAt_;
 }
 
@@ -92,11 +110,12 @@ void SingleCopy::putOffer() {
   static_assert(sizeof(Offer) <= ShmBuffer::kMessageBytes && std::is_trivially_copyable_v<Offer>);
   offers_.resize(static_cast<std::size_t>(size_));
   offers_[rank_] = offerOfThisRank();
+  if (!reduces()) touchInput(0);
   std::memcpy(buffer_.ownMessage(), &offers_[rank_], sizeof(Offer));
 }
 
 SingleCopy::Offer SingleCopy::offerOfThisRank() const {
-  Offer offer{self_, 0, {}, {}, timeOfLastCall_, false, canReadPrivate_};
+  Offer offer{id_, self_, 0, {}, {}, timeOfLastCall_, false, canReadPrivate_};
   offer.isPlain = call_->array == nullptr && !call_->reducer.needsPreparing();
   if (!offer.isPlain || inputBytes_ == 0) return offer;
   offer.input = reinterpret_cast<std::uintptr_t>(call_->input);
@@ -127,7 +146,6 @@ SingleCopy::Outcome SingleCopy::getOffers() {
   if (!chosen_.tuner->choosesSingleCopy()) return Outcome::kIsStaged;
   hasFailed_ = !mapBuffers();
   phase_ = reduces() || hasFailed_ ? Phase::kMap : Phase::kRead;
-  planSteps();
   return Outcome::kContinues;
 }
 
@@ -154,11 +172,35 @@ void SingleCopy::planSteps() {
     steps_ = twoShot.steps();
     return;
   }
-  const auto inputs = static_cast<std::size_t>(
-      std::ranges::count_if(offers_, [](const Offer& offer) { return offer.input != 0; }));
+  const bool hasOneInput = traitsOf(call_->signature.collective).input == BufferShape::kWholeAtRoot;
+  const std::size_t inputs = hasOneInput ? 1 : size_;
   sliceBytes_ = schedule::wholeElementsWithin(std::max(kLeastSliceBytes, kStepBytes / inputs),
                                               reduces() ? call_->elementSize : 1);
   steps_ = schedule::divideRoundingUp(longest_, sliceBytes_);
+}
+
+// The input may be a file whose server does not answer. Then its owner is the one to hang, and to
+// be named by the others, whom no timeout could get out of the system call.
+void SingleCopy::touchInput(std::size_t step) const {
+  constexpr std::size_t kLeastPageBytes = 4096;
+  if (offers_[rank_].input == 0 || offers_[rank_].sharedInput) return;
+  for (int rank = 0; rank < (parts_ != nullptr ? size_ : 1); ++rank) {
+    if (parts_ != nullptr && rank == rank_) continue;
+    const Extent part = parts_ != nullptr ? (*parts_)[rank] : Extent{0, inputBytes_};
+    const Extent slice = part.slice(step, sliceBytes_);
+    const volatile std::byte* const start = call_->input + slice.offset;
+    for (std::size_t offset = 0; offset < slice.bytes; offset += kLeastPageBytes) [[maybe_unused]]
+      const std::byte touched = start[offset];
+    if (slice.bytes > 0) [[maybe_unused]]
+      const std::byte last = start[slice.bytes - 1];
+  }
+}
+
+// A buffer that is freed too early reads as zeros to the others, and this rank need never touch it.
+void SingleCopy::checkStillShared() const {
+  const SharedLocation& offered = offers_[rank_].sharedInput;
+  if (offered && locateShared(call_->input, inputBytes_).file.id != offered.file.id)
+    throw ArgumentError("a shared buffer was freed before its call had ended");
 }
 
 bool SingleCopy::mapBuffers() {
@@ -168,8 +210,11 @@ bool SingleCopy::mapBuffers() {
     if (rank == rank_ || (!isAllreduce() && reads_[rank].ofOutput.bytes == 0)) continue;
     const Offer& offer = offers_[rank];
     const auto map = [&](const SharedLocation& location, const std::byte*& pointer) {
-      if (location) pointer = mappings_.find(rank, offer.process, location);
-      return !location || pointer != nullptr;
+      if (!location) return true;
+      const auto& mapping =
+          inUse_.emplace_back(mappings_.find(offer.id, offer.process, location.file));
+      if (mapping) pointer = mapping->data() + location.offset;
+      return mapping != nullptr;
     };
     if (!map(offer.sharedInput, mapped_[rank].input) ||
         !map(offer.sharedOutput, mapped_[rank].output))

@@ -10,9 +10,11 @@
 
 #include "algorithms/schedule/geometry.h"
 #include "communicator/call/call.h"
+#include "communicator/call/layout.h"
 #include "communicator/engines/peer_mappings.h"
 #include "communicator/engines/shm_buffer.h"
 #include "communicator/engines/single_copy_tuner.h"
+#include "core/shared_buffers.h"
 
 namespace wigwag::detail::engines {
 
@@ -37,7 +39,9 @@ class SingleCopy {
 
   enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged };
 
-  SingleCopy(ShmBuffer& buffer, int rank, int size, const Options& options);
+  // `id` is that of this rank's mesh.
+  SingleCopy(ShmBuffer& buffer, PeerMappings& mappings, std::uint64_t id, int rank, int size,
+             const Options& options);
 
   // Whether to `start` a call. All ranks get the same answer. `longest` is the most that any rank
   // takes from another.
@@ -50,7 +54,9 @@ class SingleCopy {
     reads_.resize(static_cast<std::size_t>(size_));
     return reads_[rank];
   }
-  void start(const call::Call& call, std::size_t inputBytes, std::size_t longest);
+  // `parts` says what each rank takes of this one's input, unless all take the whole.
+  void start(const call::Call& call, std::size_t inputBytes, std::size_t longest,
+             const call::Layout* parts = nullptr);
 
   // Before a step is published, and once it is complete.
   void put();
@@ -58,7 +64,7 @@ class SingleCopy {
 
   // The call has ended, in either way.
   void finish() noexcept;
-  void cancel() noexcept { mappings_.clear(); }
+  void cancel() noexcept;
 
  private:
   // A system call for fewer costs more than the copy that it saves.
@@ -67,6 +73,7 @@ class SingleCopy {
   enum class Phase : std::uint8_t { kOffer, kMap, kRead, kConfirm };
 
   struct Offer {
+    std::uint64_t id = 0;
     os::PeerProcess process;
     std::uintptr_t input = 0;  // 0 if there is none
     SharedLocation sharedInput;
@@ -92,6 +99,8 @@ class SingleCopy {
   Offer offerOfThisRank() const;
   void planSteps();
 
+  void touchInput(std::size_t step) const;
+  void checkStillShared() const;
   bool mapBuffers();
   bool copySlice();
   void reduceSlice(std::byte* target, schedule::Extent ofInput);
@@ -100,12 +109,13 @@ class SingleCopy {
   bool reduces() const { return detail::reduces(call_->signature.collective); }
 
   ShmBuffer& buffer_;
+  PeerMappings& mappings_;
+  const std::uint64_t id_;
   const int rank_;
   const int size_;
   const LogLevel log_;
   const os::PeerProcess self_ = os::PeerProcess::self();
   bool canReadPrivate_;  // the user allows it, and the kernel has never refused
-  PeerMappings mappings_;
 
   // Only the offers feed these, so they are the same on all ranks.
   std::map<Kind, SingleCopyTuner> tuners_;
@@ -119,10 +129,12 @@ class SingleCopy {
 
   const call::Call* call_ = nullptr;
   std::vector<Read> reads_;
+  const call::Layout* parts_ = nullptr;
   std::size_t inputBytes_ = 0;
   std::size_t longest_ = 0;
   std::vector<Offer> offers_;
   std::vector<Mapped> mapped_;
+  std::vector<PeerMappings::Mapping> inUse_;
   std::vector<const void*> sources_;
   Phase phase_ = Phase::kOffer;
   bool hasFailed_ = false;

@@ -18,7 +18,7 @@ class WIGWAG_API SharedBuffer {
  public:
   /// It has no memory.
   SharedBuffer() noexcept;
-  /// Involves no other rank. Throws `ResourceError` if there is not enough memory.
+  /// Involves no other rank. Throws `ResourceError` for more than the machine has, or at a limit.
   explicit SharedBuffer(std::size_t bytes);
   SharedBuffer(SharedBuffer&& other) noexcept;
   SharedBuffer& operator=(SharedBuffer&& other) noexcept;

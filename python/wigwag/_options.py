@@ -30,5 +30,5 @@ class Options:
     tls_key: str | None = None
     tls_authority: str | None = None
     exact_receives: bool | None = None
-    process_vm_readv: bool | None = None
     """Makes a message that is shorter than its receive a `MismatchError`. It has no variable."""
+    process_vm_readv: bool | None = None

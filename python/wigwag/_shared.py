@@ -22,6 +22,8 @@ def shared_zeros(shape: int | Sequence[int], dtype: Any) -> Any:
         raise ArgumentError(f"shared_zeros: no array has the shape {extents}")
 
     if (torch := sys.modules.get("torch")) and isinstance(dtype, torch.dtype):
+        if str(dtype).startswith("torch.q"):
+            raise ArgumentError(f"shared_zeros: a tensor of {dtype} cannot lie in shared memory")
         if count == 0:
             return torch.zeros(extents, dtype=dtype, device="cpu")
         memory = _shared_bytes(count * dtype.itemsize)

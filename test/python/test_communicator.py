@@ -748,5 +748,6 @@ def test_shared_zeros_takes_any_shape_and_refuses_what_cannot_be() -> None:
             wigwag.shared_zeros((-1, -1), dtype)
         with pytest.raises(wigwag.ResourceError, match="this machine has less"):
             wigwag.shared_zeros(1 << 50, dtype)
-    with pytest.raises(wigwag.ArgumentError, match="Python objects"):
-        wigwag.shared_zeros(3, object)
+    for dtype in (object, torch.qint8):
+        with pytest.raises(wigwag.ArgumentError, match="cannot lie in shared memory"):
+            wigwag.shared_zeros(3, dtype)

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -153,12 +154,17 @@ class SteppedBroadcast : public testing::Test {
 
   struct Side {
     Side(const os::FileDescriptor& file, int rank)
-        : buffer(os::SharedMemory(file), rank, 2, 1024, doorbell), copy(buffer, rank, 2, {}) {
-      call = detail::call::CallBuilder(rank, 2, rank)
-                 .buildInPlace({.collective = Collective::kBroadcast}, data.as<float>());
+        : buffer(os::SharedMemory(file), rank, 2, 1024, doorbell),
+          copy(buffer, mappings, rank + 1, rank, 2, {}) {
       if (rank == 0) std::ranges::copy(patternOf<float>(0, kLarge), data.as<float>().begin());
-      copy.readFrom(0) = {0, {0, data.size()}};
-      copy.start(call, rank == 0 ? data.size() : 0, data.size());
+      start(rank, data.as<std::byte>());
+    }
+
+    void start(int rank, std::span<std::byte> bytes) {
+      call = detail::call::CallBuilder(rank, 2, rank)
+                 .buildInPlace({.collective = Collective::kBroadcast}, bytes);
+      copy.readFrom(0) = {0, {0, bytes.size()}};
+      copy.start(call, rank == 0 ? bytes.size() : 0, bytes.size());
     }
 
     void publish() {
@@ -173,6 +179,7 @@ class SteppedBroadcast : public testing::Test {
 
     detail::transport::Doorbell doorbell;
     ShmBuffer buffer;
+    detail::engines::PeerMappings mappings;
     SingleCopy copy;
     SharedBuffer data{kLarge * sizeof(float)};
     detail::call::Call call;
@@ -205,6 +212,31 @@ TEST_F(SteppedBroadcast, DoesNotEndIfTheRootLeftBeforeItsBytesWereRead) {
   EXPECT_EQ(reader_.outcome(), kContinues);
   reader_.publish();
   EXPECT_EQ(reader_.outcome(), std::nullopt);
+}
+
+TEST_F(SteppedBroadcast, IsNotConfirmedByARootThatHasFreedItsBuffer) {
+  takeStep(kContinues);
+  root_.data = {};
+  takeStep(kContinues);
+  EXPECT_THROW(root_.publish(), ArgumentError);
+}
+
+// So it is the owner, and not a reader, that hangs on a file whose server does not answer.
+TEST_F(SteppedBroadcast, TheRootTouchesItsPagesBeforeTheStepInWhichTheyAreRead) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const os::SharedMemory input(os::SharedMemory::createSparseFile(5 << 20));
+  std::vector<std::byte> output(input.size(), std::byte{1});
+  root_.start(0, {input.data(), input.size()});
+  reader_.start(1, output);
+  for (int step = 0; step < 4; ++step) {
+    std::vector<unsigned char> isResident(input.size() / page);
+    ASSERT_EQ(mincore(input.data(), input.size(), isResident.data()), 0);
+    takeStep(kContinues);
+    const auto read = static_cast<std::size_t>(std::ranges::count(output, std::byte{0}));
+    isResident.resize(read / page);
+    EXPECT_THAT(isResident, testing::Each(1)) << step;
+  }
+  EXPECT_EQ(output.back(), std::byte{0});
 }
 
 // The owner's caller overwrites and frees its buffer as soon as its call has failed.
@@ -325,7 +357,23 @@ TEST(SharedBuffer, MappingsOfFreedBuffersDoNotPileUp) {
         expectSumWorks(world, SharedBuffer(count * sizeof(float)).as<float>());
     }
     EXPECT_EQ(countSharedMappings(), before + 1);
+    world.barrier();  // that one goes too when its owner leaves
   }).joinAllBut();
+}
+
+TEST(SharedBuffer, OfARankThatHasDiedIsUnmappedThoughNoCallFails) {
+  const Shared<std::atomic<bool>> hasCounted;
+  RankProcesses(2, Placement::kOneHost, [&](Communicator& world) {
+    const SharedBuffer buffer(2 * kLarge * sizeof(float));
+    expectAllgatherWorks(world, buffer.as<float>());
+    if (world.rank() == 1) {
+      waitUntil([&] { return hasCounted->load(); });
+      raise(SIGKILL);
+    }
+    const std::ptrdiff_t before = countSharedMappings();
+    *hasCounted = true;
+    waitUntil([&] { return countSharedMappings() == before - 1; });
+  }).joinAllBut({1});
 }
 
 TEST(SharedBuffer, AForkedChildMayDestroyItWithNoHarmToEitherProcess) {

@@ -13,7 +13,7 @@ endfunction()
 
 # QEMU cannot run these.
 set(needs_madv_dontfork SharedMemory.IsUnmappedByItsLastOwnerAndAbsentFromAChild)
-set(needs_process_vm_readv SingleCopy.BothWaysAreTried)
+set(needs_process_vm_readv SingleCopy.BothWaysAreTried SteppedBroadcast.TheRootTouches*)
 set(needs_seccomp SingleCopy.CallsAreStaged*)
 set(needs_rlimit_as Limits.OnMemoryAreNamedToEveryRank)
 set(needs_tcp_info Stripes.CanBeAddedWhileBytesFlow)
