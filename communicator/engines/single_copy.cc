@@ -17,8 +17,9 @@ namespace {
 using schedule::Extent;
 
 // A rank copies about this much in a step, so that one which has nothing to read still sees the
-// call move. Each system call should take at least the second.
+// call move.
 constexpr std::size_t kStepBytes = std::size_t{2} << 20;
+// With many ranks a step is longer, so that each system call still copies this much.
 constexpr std::size_t kLeastSliceBytes = std::size_t{256} << 10;
 // The offers take a step, which is the slower the more ranks there are. The reads must outweigh it.
 constexpr std::size_t kLeastReadPerRank = std::size_t{16} << 10;
@@ -189,10 +190,9 @@ void SingleCopy::touchInput(std::size_t step) const {
     const Extent part = parts_ != nullptr ? (*parts_)[rank] : Extent{0, inputBytes_};
     const Extent slice = part.slice(step, sliceBytes_);
     const volatile std::byte* const start = call_->input + slice.offset;
-    for (std::size_t offset = 0; offset < slice.bytes; offset += kLeastPageBytes) [[maybe_unused]]
-      const std::byte touched = start[offset];
-    if (slice.bytes > 0) [[maybe_unused]]
-      const std::byte last = start[slice.bytes - 1];
+    for (std::size_t offset = 0; offset < slice.bytes; offset += kLeastPageBytes)
+      static_cast<void>(start[offset]);
+    if (slice.bytes > 0) static_cast<void>(start[slice.bytes - 1]);
   }
 }
 

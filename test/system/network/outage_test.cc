@@ -272,7 +272,8 @@ TEST_P(Outages, APartitionLeavesOneJob) {
     world = world.shrink();
     std::printf("size %d ", world.size());
   };
-  const auto namesTheLink = AllOf(HasSubstr("WIGWAG_LINK_TIMEOUT"), Not(HasSubstr("died")));
+  const auto namesTheLink =
+      AllOf(HasSubstr("WIGWAG_LINK_TIMEOUT"), HasSubstr("tried 10."), Not(HasSubstr("died")));
   EXPECT_THAT(run(job_), ElementsAre(AllOf(namesTheLink, EndsWith("size 1 ok")),
                                      AllOf(namesTheLink, HasSubstr("minority"))));
 }
