@@ -198,8 +198,11 @@ void SingleCopy::touchInput(std::size_t step) const {
 
 // A buffer that is freed too early reads as zeros to the others, and this rank need never touch it.
 void SingleCopy::checkStillShared() const {
-  const SharedLocation& offered = offers_[rank_].sharedInput;
-  if (offered && locateShared(call_->input, inputBytes_).file.id != offered.file.id)
+  const auto isFreed = [this](const SharedLocation& offered, const std::byte* start) {
+    return offered && locateShared(start, inputBytes_).file.id != offered.file.id;
+  };
+  const Offer& own = offers_[rank_];
+  if (isFreed(own.sharedInput, call_->input) || isFreed(own.sharedOutput, call_->output))
     throw ArgumentError("a shared buffer was freed before its call had ended");
 }
 
