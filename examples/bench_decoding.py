@@ -102,6 +102,7 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("wigwag", init_method=store, rank=rank, world_size=args.ranks)
     gloo = dist.new_group(backend="gloo")
+    assert isinstance(gloo, dist.ProcessGroup)
     contenders: dict[str, Allreduce] = {
         "none": lambda tensor: None,
         "wigwag": dist.all_reduce,

@@ -74,7 +74,9 @@ class Planner:
         if case == "tcp":
             return {f"{name} over TCP": self._over_tcp(ranks, name) for name in COLLECTIVES}
         if case == "shared":
-            return {f"{name} of shared buffers": [self._shared(ranks, name)] for name in COLLECTIVES}
+            return {
+                f"{name} of shared buffers": [self._shared(ranks, name)] for name in COLLECTIVES
+            }
         if case == "bfloat16":
             both = ["allreduce", "-d", "bfloat16,float32", "--pin"]
             return {"bfloat16 allreduce": [self._spawned(ranks, both)]}
