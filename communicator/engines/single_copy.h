@@ -25,8 +25,7 @@ namespace wigwag::detail::engines {
 // 1. Each rank offers its buffers. From the same offers, all decide alike whether to go on.
 // 2. Before a reduction, which may overwrite its input, each says whether it has mapped them.
 // 3. Each reads a slice in a step, and says whether it could. If any could not, the inputs are
-// still
-//    intact, and all stage the call.
+//    still intact, and all stage the call.
 // 4. In a last step, each says that it has seen all the others finish reading. So it was alive and
 //    in the call all the while, and nobody has read a buffer that its caller had taken back.
 class SingleCopy {

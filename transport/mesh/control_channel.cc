@@ -210,8 +210,10 @@ void ControlChannel::handle(connect::Frame frame) {
     heartbeats_.isUnusedByPeer = reader.get<std::uint8_t>() != 0;
     clockOffset_.read(reader);
   } else if (frame.type == FrameType::kGoodbye) {
-    // The peer waits for this answer.
+    // The peer waits for this answer, which a reset would discard. Behind it, an end of file
+    // cannot pass for a death.
     if (isTcp()) sendIfConnected(FrameType::kGoodbye);
+    socket_->setResetOnClose(!socket_->isFlushed());
     end({Loss::Kind::kClosed, {}});
   } else if (frame.type == FrameType::kGiveUp) {
     end({Loss::Kind::kUnreachable, "it gave this rank up: " + frame.payload});

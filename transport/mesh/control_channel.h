@@ -27,7 +27,7 @@ inline constexpr std::size_t kMaxControlMessageBytes = std::size_t{1} << 20;
 // It also decides whether the peer has died. Only these prove that:
 // - The peer is on this host, and its Unix socket ends or its listener is gone.
 // - This connection or the `IdleConnection` gets an end of file, and no dial contradicts it. A
-//   living rank never sends one: it resets the sockets that it gives up.
+//   living rank sends one only behind a goodbye: it resets the sockets that it gives up.
 // A reset, a refused dial or silence only starts an `Outage`. Only the idle connection can also
 // show that none of the peer's votes was lost.
 //

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -90,6 +91,25 @@ TEST_F(Lab, AConnectionThatWasClosedAsUnusedOutlivesAnOutageOfRefusals) {
     std::puts(peer.loss() ? peer.loss()->detail.c_str() : other.mesh->awaitMessages(1)[0].c_str());
   });
   EXPECT_THAT(process.finish(), testing::StartsWith("after the outage"));
+}
+
+// Without the answer, the rank that leaves would wait in vain, or warn of a broken connection.
+TEST_F(Lab, TheAnswerToAGoodbyeIsSentAgainIfItsPacketIsLost) {
+  const Host here = addHost({"10.0.0.1/24"});
+  const Host there = addHost({"10.0.0.2/24"});
+  const MeshOn leaving(here, 120s);
+  const MeshOn staying(there, 120s);
+  Peer& peer = staying.connectTo(leaving);
+  detail::transport::pollUntilTrue([&] { return peer.hasIdleConnection(); });
+  // A frame begins with its type, 256 bits into a TCP segment.
+  here.run(fmt::format(
+      "nft 'add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
+      "add rule ip cut in ip length > 64 @th,256,8 {} numgen inc mod 1000 == 0 drop'",
+      static_cast<int>(detail::connect::FrameType::kGoodbye)));
+  const Peer& answerer = leaving.connectTo(staying);
+  (*leaving.mesh)->shutDown(detail::deadlineAfter(20s));
+  EXPECT_EQ(staying.mesh->awaitLoss(peer).kind, Loss::Kind::kClosed);
+  EXPECT_THAT(answerer.loss(), testing::Optional(testing::Field(&Loss::kind, Loss::Kind::kClosed)));
 }
 
 // Sends until the link is full.
