@@ -131,8 +131,8 @@ void ControlChannel::advanceDial(bool isTick) {
     if (!isSetUp_) dial_->waitOutOutage();
   }
   if (auto result = dial_->advance(isTick)) {
-    if (outage_ && isFault_)
-      outage_->logEnd();  // only the side that dialled, so that it is said once
+    // Only the side that dialled warns, so that it is said once.
+    if (outage_ && isFault_) mesh_.warn(outage_->describeEnd());
     dialledAt_ = result->address;
     adopt(std::move(result->connection), dial_->key());
   } else if (outage_ ? dial_->isRefused() : dial_->isGone() || dial_->hasFailed()) {

@@ -82,11 +82,22 @@ void DataChannel::relink(bool isFallback, const std::string& whyBroken) {
   control_.send(FrameType::kRelink, WireWriter().put(epoch_).putString(whyBroken).bytes());
 }
 
+// If both sides have found a break, only the one with the lower identity warns. It answers each
+// report of a break, behind any report of its own. The other holds its warning until then, since a
+// new link may be up before the control connection is.
 void DataChannel::onRelink(std::uint64_t epoch, const std::string& whyBroken) {
   enterEpoch(epoch);
-  if (whyBroken.empty()) return;
-  // If both have found the break, one warning is enough.
-  if (peer_.id < mesh_.dialContext().self.id) mustLogOutage_ = false;
+  peersEpoch_ = std::max(peersEpoch_, epoch);
+  if (whyBroken.empty()) {
+    if (peersEpoch_ >= lastBreak_) logHeldWarning();
+    return;
+  }
+  if (hasLowerIdentity()) {
+    control_.send(FrameType::kRelink, WireWriter().put(epoch).putString({}).bytes());
+  } else {
+    mustLogOutage_ = false;
+    heldWarning_.clear();
+  }
   if (epoch < epoch_) return;
   lastBreak_ = epoch_;
   if (linkedBy_) return countBreak();
@@ -104,6 +115,10 @@ void DataChannel::countBreak() {
     ++breaks_;
     countedUpTo_ = epoch_;
   }
+}
+
+void DataChannel::logHeldWarning() {
+  if (!heldWarning_.empty()) mesh_.warn(std::exchange(heldWarning_, {}));
 }
 
 void DataChannel::leaveEpoch() {
@@ -138,7 +153,7 @@ void DataChannel::tryStep(const std::function<void()>& step) {
     if (resumable_ == nullptr) {
       if (dynamic_cast<const transport::PathDown*>(&error) == nullptr) throw;
       if (!outage_) outage_.emplace(mesh_, peer_, "link", error.what());
-      mustLogOutage_ = mesh_.dialContext().self.id < peer_.id;
+      mustLogOutage_ = hasLowerIdentity();
       mesh_.wake();  // for the heartbeats
     }
     hasFailed_ = true;
@@ -244,7 +259,11 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
     ownedLink_ = std::move(link);
     owner_.notifyConnected();
   }
-  if (std::exchange(mustLogOutage_, false) && outage_) outage_->logEnd();
+  if (std::exchange(mustLogOutage_, false) && outage_) {
+    logHeldWarning();
+    heldWarning_ = outage_->describeEnd();
+    if (hasLowerIdentity() || peersEpoch_ >= lastBreak_) logHeldWarning();
+  }
   if (provider < std::exchange(bestProvider_, std::min(bestProvider_, provider)))
     bestPaths_.clear();
   dial_.reset();
@@ -409,6 +428,7 @@ void DataChannel::end() {
   if (resumable_ == nullptr) return;
   resumable_->end();
   owner_.notifyConnected();
+  logHeldWarning();
 }
 
 }  // namespace wigwag::detail::mesh

@@ -89,6 +89,8 @@ class DataChannel {
   void relink(bool isFallback, const std::string& whyBroken = {});
   void onRelink(std::uint64_t epoch, const std::string& whyBroken);
   void countBreak();
+  bool hasLowerIdentity() const { return mesh_.dialContext().self.id < peer_.id; }
+  void logHeldWarning();
   void enterEpoch(std::uint64_t epoch);
   void leaveEpoch();
   // For a connector's work. Once there is a link to go on with, an error costs only this try. So
@@ -144,7 +146,9 @@ class DataChannel {
   std::string lastFailure_;
   bool wasDown_ = false;  // at the last heartbeat
   bool mustLogOutage_ = false;
-  Clock::duration linkedFor_{};  // counted in heartbeats
+  std::string heldWarning_;       // until the peer has said whether it logs that break
+  std::uint64_t peersEpoch_ = 0;  // the highest in a kRelink
+  Clock::duration linkedFor_{};   // counted in heartbeats
   std::uint64_t breaks_ = 0;
   std::uint64_t lastBreak_ = 0;    // the epoch that it began
   std::uint64_t countedUpTo_ = 0;  // an epoch too

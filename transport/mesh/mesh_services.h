@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
+#include "core/log.h"
 #include "core/mutex.h"
 #include "transport/mesh/mesh.h"
 #include "transport/resume/resend_buffer.h"
@@ -40,6 +42,8 @@ class MeshServices {
   virtual void activate(MeshPeer& peer) = 0;
   virtual void route(const ReverseConnect& request) = 0;
   virtual bool reserveDescriptors(std::size_t count) = 0;
+
+  void warn(std::string_view text) { log(dialContext().log, LogLevel::kWarn, "{}", text); }
 
   // The place in `providers` of the first that can reach `peer`.
   std::size_t chooseProvider(const connect::Endpoint& peer) {

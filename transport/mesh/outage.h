@@ -22,14 +22,14 @@ class Outage {
 
   const std::string& why() const { return why_; }
 
-  // Warns that the connection broke, and is back.
-  void logEnd() const;
+  // The warning that the connection broke, and is back.
+  std::string describeEnd() const;
 
   // For the error, once it is time to give up. `lastTry` may be empty.
   std::string describeFailure(std::string_view lastTry) const;
 
  private:
-  void warn(std::string_view what) const;
+  std::string describe(std::string_view what) const;
 
   MeshServices& mesh_;
   const connect::Endpoint& peer_;

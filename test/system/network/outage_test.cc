@@ -8,15 +8,18 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <utility>
 
 #include "communicator/group.h"
 #include "core/wait.h"
+#include "test/support/processes.h"
 #include "test/support/ranks.h"
 #include "test/support/test_clock.h"
 #include "test/system/network/job.h"
+#include "transport/resume/resumable_link.h"
 
 namespace {
 bool isLikeGvisor = false;
@@ -130,6 +133,28 @@ TEST_P(Outages, ResetConnectionsAreMadeAgain) {
   EXPECT_THAT(
       runThrough([&] { filterOpenConnections(kReset); }),
       ContainsRegex("broke, and was made again in .* on eth. .10\\...0\\.. to 10\\...0\\..."));
+}
+
+// The link is back before the control connection, which carries each side's report of the break.
+TEST_P(Outages, ABreakThatBothSidesFindIsOneWarning) {
+  const Shared<std::atomic<bool>> isCut;
+  job_.afterwards = [&](Communicator& world) {
+    if (world.rank() == 0) {
+      filterOpenConnections("drop");
+      *isCut = true;
+    }
+    waitUntil([&] { return isCut->load(); });
+    dynamic_cast<detail::resume::ResumableLink&>(*peerOf(world).link()).suspend("the test says so");
+    checkAllreduce(world);
+    world = world.shrink();  // its votes arrive behind those reports
+  };
+  const std::vector<std::string> outputs = run(job_);
+  EXPECT_THAT(outputs, Each(EndsWith("ok")));
+  const std::string both = outputs[0] + outputs[1];
+  for (const char* warning : {"the link between", "the control connection between"}) {
+    EXPECT_THAT(both, HasSubstr(warning));
+    EXPECT_EQ(both.find(warning), both.rfind(warning)) << both;
+  }
 }
 
 TEST_P(Outages, ConnectionsThatDropEverythingAreMadeAgain) {
