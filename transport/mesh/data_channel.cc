@@ -96,7 +96,9 @@ void DataChannel::onRelink(std::uint64_t epoch, const std::string& whyBroken) {
     control_.send(FrameType::kRelink, WireWriter().put(epoch).putString({}).bytes());
   } else {
     mustLogOutage_ = false;
-    heldWarning_.clear();
+    // A report with a later epoch is of another break.
+    if (epoch <= mendedIn_) heldWarning_.clear();
+    logHeldWarning();
   }
   if (epoch < epoch_) return;
   lastBreak_ = epoch_;
@@ -262,6 +264,7 @@ void DataChannel::adopt(std::size_t provider, std::unique_ptr<transport::Link> l
   if (std::exchange(mustLogOutage_, false) && outage_) {
     logHeldWarning();
     heldWarning_ = outage_->describeEnd();
+    mendedIn_ = epoch_;
     if (hasLowerIdentity() || peersEpoch_ >= lastBreak_) logHeldWarning();
   }
   if (provider < std::exchange(bestProvider_, std::min(bestProvider_, provider)))

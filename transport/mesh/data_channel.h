@@ -147,6 +147,7 @@ class DataChannel {
   bool wasDown_ = false;  // at the last heartbeat
   bool mustLogOutage_ = false;
   std::string heldWarning_;       // until the peer has said whether it logs that break
+  std::uint64_t mendedIn_ = 0;    // the epoch of the link that ended that break
   std::uint64_t peersEpoch_ = 0;  // the highest in a kRelink
   Clock::duration linkedFor_{};   // counted in heartbeats
   std::uint64_t breaks_ = 0;

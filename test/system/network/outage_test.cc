@@ -78,12 +78,12 @@ class Outages : public Lab, public testing::WithParamInterface<bool> {
   }
 
   // Has both hosts treat what arrives by an nftables rule.
-  void filter(const std::string& rule) const {
+  void filter(const std::string& rule, const char* table = "cut") const {
     for (const Host& host : hosts_) {
       host.run(fmt::format(
-          "nft 'add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
-          "add rule ip cut in {}'",
-          rule));
+          "nft 'add table ip {0}; add chain ip {0} in {{ type filter hook input priority 0; }}; "
+          "add rule ip {0} in {1}'",
+          table, rule));
     }
   }
 
@@ -137,14 +137,18 @@ TEST_P(Outages, ResetConnectionsAreMadeAgain) {
 
 // The link is back before the control connection, which carries each side's report of the break.
 TEST_P(Outages, ABreakThatBothSidesFindIsOneWarning) {
-  const Shared<std::atomic<bool>> isCut;
+  const Shared<std::atomic<int>> step;
   job_.afterwards = [&](Communicator& world) {
     if (world.rank() == 0) {
+      filter("tcp flags syn drop", "dials");  // so that both suspend the same link
       filterOpenConnections("drop");
-      *isCut = true;
+      ++*step;
     }
-    waitUntil([&] { return isCut->load(); });
+    waitUntil([&] { return *step > 0; });
     dynamic_cast<detail::resume::ResumableLink&>(*peerOf(world).link()).suspend("the test says so");
+    if (++*step == 3) {
+      for (const Host& host : hosts_) host.run("nft delete table ip dials");
+    }
     checkAllreduce(world);
     world = world.shrink();  // its votes arrive behind those reports
   };
