@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "core/os/caches.h"
 #include "core/reduce/reducer.h"
 #include "core/strided_array.h"
 
@@ -70,6 +71,18 @@ void copyStrided(Address target, ConstAddress source, std::size_t bytes) noexcep
 inline void copyAt(Address target, ConstAddress source, std::size_t bytes) {
   if (target.isStrided() || source.isStrided()) return copyStrided(target, source, bytes);
   copyBytes(target.pointer(), source.pointer(), bytes);
+}
+
+// `copyAt`, for a slice of an output of `outputBytes`. An output that cannot stay in the caches
+// bypasses them, which saves reading it from memory.
+inline void copyToOutput(Address target, ConstAddress source, std::size_t bytes,
+                         std::size_t outputBytes) {
+  constexpr std::size_t kLeastBytes = 4096;  // each such copy ends with a fence
+  if (bytes < kLeastBytes || outputBytes < os::lastLevelCacheBytes() || target.isStrided() ||
+      source.isStrided())
+    return copyAt(target, source, bytes);
+  if (target.pointer() != source.pointer())
+    os::copyNonTemporal(target.pointer(), source.pointer(), bytes);
 }
 
 // Reducer::prepare, from an address.

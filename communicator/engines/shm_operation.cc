@@ -223,14 +223,15 @@ void ShmOperation::putShared() {
 
 void ShmOperation::getShared() {
   if (!hasOutput_) return;
+  const std::size_t outputBytes = traits_.gathers() ? layout_.total() : bytes_;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputFrom(rank));
     if (slice.bytes == 0) continue;
-    call::copyAt(
+    call::copyToOutput(
         call_->outputAt(slice.offset),
         distance == 0 ? call_->inputAt(step_ * sliceBytes_) : buffer_.peerSlot(rank, filled_),
-        slice.bytes);
+        slice.bytes, outputBytes);
   }
 }
 
@@ -280,14 +281,18 @@ void ShmOperation::putExchange() {
 }
 
 void ShmOperation::getExchange() {
+  const std::size_t outputBytes = traits_.scatters()
+                                      ? partOf(rank_).bytes
+                                      : (traits_.hasOwnCounts ? outputLayout_ : layout_).total();
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputOfExchange(rank));
     if (slice.bytes == 0) continue;
-    call::copyBytes(call_->output + slice.offset,
-                    distance == 0 ? call_->input + sliceOf(partOf(rank_)).offset
-                                  : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
-                    slice.bytes);
+    call::copyToOutput(call_->output + slice.offset,
+                       distance == 0
+                           ? call_->input + sliceOf(partOf(rank_)).offset
+                           : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
+                       slice.bytes, outputBytes);
   }
 }
 

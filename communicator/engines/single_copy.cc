@@ -227,6 +227,8 @@ bool SingleCopy::mapBuffers() {
 }
 
 bool SingleCopy::copySlice() {
+  std::size_t outputBytes = 0;
+  for (const Read& read : reads_) outputBytes += read.ofOutput.bytes;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = schedule::RankOrder{size_}.peer(rank_, distance);
     const Read& read = reads_[rank];
@@ -235,7 +237,7 @@ bool SingleCopy::copySlice() {
     std::byte* const target = call_->output + slice.offset;
     const std::size_t offset = read.offsetInInput + step_ * sliceBytes_;
     if (const std::byte* const input = mapped_[rank].input) {
-      call::copyBytes(target, input + offset, slice.bytes);
+      call::copyToOutput(target, input + offset, slice.bytes, outputBytes);
     } else if (!offers_[rank].process.read(target, offers_[rank].input + offset, slice.bytes)) {
       canReadPrivate_ = false;  // the kernel may log each refusal
       return false;

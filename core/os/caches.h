@@ -18,6 +18,13 @@ struct CacheSizes {
 // What the system reports, or common sizes where it reports none.
 CacheSizes cacheSizes() noexcept;
 
+// The size of the cache that the cores share, or SIZE_MAX if the system reports none.
+std::size_t lastLevelCacheBytes();
+
+// memcpy with non-temporal stores, which write memory without reading it into the caches first.
+// memcpy uses them only for one long copy, and so not for a large buffer that is filled in slices.
+void copyNonTemporal(std::byte* target, const std::byte* source, std::size_t bytes) noexcept;
+
 // Both only ask for the cache lines, and do not wait for them.
 inline void prefetchToRead(const std::byte* start, std::size_t bytes) noexcept {
   for (std::size_t offset = 0; offset < bytes; offset += kCacheLine)

@@ -1,5 +1,6 @@
 wigwag_add_test(core USES core SOURCES
   ../support/test_clock.cc
+  caches_test.cc
   cipher_test.cc
   escape_test.cc
   hmac_test.cc

@@ -15,6 +15,7 @@
 #include <optional>
 #include <thread>
 
+#include "core/os/caches.h"
 #include "test/communicator/collectives/scenario.h"
 #include "test/communicator/helpers.h"
 #include "test/core/children.h"
@@ -76,6 +77,25 @@ TEST(SingleCopy, CallsOfSeveralStepsAreRight) {
                            .seed = 3});
     }
     checkInNewGroup(scenarios, 2);
+  }
+}
+
+// Those are written with non-temporal stores, whether the call is staged or not.
+TEST(SingleCopy, OutputsLargerThanTheCachesAreRight) {
+  const std::size_t cache = os::lastLevelCacheBytes();
+  if (cache > std::size_t{64} << 20) GTEST_SKIP() << "they would take too long on this processor";
+  const std::size_t part = cache / sizeof(std::int64_t) / 2 + 3;
+  Options options = testOptions();
+  options.processVmReadv = false;
+  for (const auto& [call, memory] :
+       {std::pair(Call::kAllgather, Memory::kPrivate), std::pair(Call::kAlltoall, Memory::kPrivate),
+        std::pair(Call::kAlltoall, Memory::kShared)}) {
+    const Scenario scenario{.call = call,
+                            .count = part,
+                            .type = DataType::kInt64,
+                            .misaligned = true,
+                            .memory = memory};
+    checkScenarios({&scenario, 1}, 2, kOneHost, options);
   }
 }
 
