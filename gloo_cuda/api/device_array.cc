@@ -13,12 +13,16 @@ DeviceArray::DeviceArray(const ConstArrayDescriptor& descriptor, Access access,
   call::checkBuffer(where, rank, "array", view_);  // so an offset fits kOffsetBits
   if (view_.count() == 0) return;
 
-  protocol::StridedLayout layout{static_cast<char*>(view_.data()), array.runBytes(), 0, 0, {}};
+  protocol::StridedLayout layout{};
+  layout.base = static_cast<char*>(view_.data());
+  layout.runBytes = array.runBytes();
+  layout.runReciprocal = protocol::StridedLayout::reciprocalOf(layout.runBytes);
   auto lowest = reinterpret_cast<Word>(layout.base);
   Word highest = lowest + layout.runBytes - 1;
   Word misalignments = lowest | layout.runBytes | sizeof(Word);
   for (const auto [extent, stride] : array.dimensions()) {
-    layout.axes[layout.axisCount++] = {extent, stride};
+    layout.axes[layout.axisCount++] = {extent, stride,
+                                       protocol::StridedLayout::reciprocalOf(extent)};
     (stride < 0 ? lowest : highest) += (extent - 1) * static_cast<Word>(stride);
     misalignments |= static_cast<Word>(stride);
   }

@@ -1,7 +1,7 @@
 #pragma once
 
-// The reduction loops: a fast one for the sums that training spends its time in, and a compact one
-// for everything else. Both take the sources in order, and round once.
+// The reduction loops: fast ones for the sums that training spends its time in, and a compact one
+// for everything else. All take the sources in order, and round once.
 
 #include <cstddef>
 #include <cstring>
@@ -124,6 +124,32 @@ __device__ __forceinline__ void sumAligned(const Operands& buffers, const Arithm
   }
 }
 
+// For buffers of which some are strided. Each element is a unit.
+template <class Format>
+__device__ __noinline__ void sumUnits(const Operands& buffers, Arithmetic how, std::size_t bytes) {
+  using Stored = typename Format::Stored;
+  using Units = SpacedUnits<Stored, kUnitsInFlight>;
+  const std::size_t step = threadsInGrid() * sizeof(Stored);
+#pragma unroll 1
+  for (std::size_t at = threadInGrid() * sizeof(Stored); at < bytes; at += kUnitsInFlight * step) {
+    Stored units[kUnitsInFlight];
+    float sums[kUnitsInFlight] = {};
+#pragma unroll 1
+    for (int source = 0; source < how.sources; ++source) {
+      Units(buffers.sources[source], at, step, bytes).load(units);
+#pragma unroll
+      for (int i = 0; i < kUnitsInFlight; ++i)
+        sums[i] = source == 0 ? Format::widen(units[i]) : sums[i] + Format::widen(units[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kUnitsInFlight; ++i)
+      units[i] = Format::narrow(sums[i] * static_cast<float>(how.factor));
+#pragma unroll 1
+    for (int target = 0; target < how.targets; ++target)
+      Units(buffers.targets[target], at, step, bytes).store(units);
+  }
+}
+
 // The values of one pack of any type, in registers, so that all types share one loop.
 class Lanes {
  public:
@@ -218,20 +244,38 @@ __device__ __forceinline__ void combineAnyPacks(const Operands& buffers, const A
   }
 }
 
+template <class Visit>
+__device__ __forceinline__ void forEachBuffer(const Operands& buffers, const Arithmetic& how,
+                                              Visit visit) {
+#pragma unroll 1
+  for (int i = 0; i < how.sources; ++i) visit(buffers.sources[i]);
+#pragma unroll 1
+  for (int i = 0; i < how.targets; ++i) visit(buffers.targets[i]);
+}
+
 inline __device__ __noinline__ void combinePacks(const Operands& buffers, Arithmetic how,
                                                  std::size_t bytes) {
-  const bool areListed = how.sources <= protocol::kMaxSources;
-  unsigned misalignment = 0;
-#pragma unroll 1
-  for (int i = 0; areListed && i < how.sources; ++i)
-    misalignment |= misalignmentOf(buffers.sources[i]);
-#pragma unroll 1
-  for (int i = 0; i < how.targets; ++i) misalignment |= misalignmentOf(buffers.targets[i]);
-
-  if (areListed && misalignment == 0 && how.op == ReduceOp::kSum && how.divisor == 1) {
-    if (how.type == DataType::kFloat32) return sumAligned<Native<float>>(buffers, how, bytes);
-    if (how.type == DataType::kBFloat16) return sumAligned<BrainFloat>(buffers, how, bytes);
-    if (how.type == DataType::kFloat16) return sumAligned<Half>(buffers, how, bytes);
+  if (how.sources <= protocol::kMaxSources && how.op == ReduceOp::kSum && how.divisor == 1) {
+    unsigned misalignment = 0;
+    bool isAnyStrided = false;
+    forEachBuffer(buffers, how, [&](const std::byte* buffer) {
+      misalignment |= misalignmentOf(buffer);
+      isAnyStrided |= protocol::isStrided(buffer);
+    });
+    if (misalignment == 0) {
+      if (how.type == DataType::kFloat32) return sumAligned<Native<float>>(buffers, how, bytes);
+      if (how.type == DataType::kBFloat16) return sumAligned<BrainFloat>(buffers, how, bytes);
+      if (how.type == DataType::kFloat16) return sumAligned<Half>(buffers, how, bytes);
+    } else if (prefersUnits(isAnyStrided)) {
+      unsigned grain = 0;
+      forEachBuffer(buffers, how, [&](const std::byte* buffer) { grain |= grainOf(buffer); });
+      if (how.type == DataType::kFloat32 && grain % 4 == 0)
+        return sumUnits<Native<float>>(buffers, how, bytes);
+      if (how.type == DataType::kBFloat16 && grain % 2 == 0)
+        return sumUnits<BrainFloat>(buffers, how, bytes);
+      if (how.type == DataType::kFloat16 && grain % 2 == 0)
+        return sumUnits<Half>(buffers, how, bytes);
+    }
   }
   combineAnyPacks(buffers, how, bytes);
 }

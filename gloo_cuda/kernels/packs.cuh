@@ -129,11 +129,34 @@ __device__ __forceinline__ void copyAligned(std::byte* to, const std::byte* from
   }
 }
 
+// Within the GPU, a strided array moves fastest if neighbouring threads take neighbouring units,
+// and not whole packs. Across the bus, the packs' wider requests matter more.
+__device__ __forceinline__ bool prefersUnits(bool isAnyStrided) {
+  return isAnyStrided && !addressesOfBlock()->isOnHost;
+}
+
+inline constexpr int kUnitsInFlight = 8;
+
+inline __device__ __noinline__ void copyUnits(std::byte* to, const std::byte* from,
+                                              std::size_t bytes, unsigned thread) {
+  withUnit(grainOf(to) | grainOf(from) | bytes, [&]<class Unit>(Unit) {
+    const std::size_t step = threadsInGrid() * sizeof(Unit);
+#pragma unroll 1
+    for (std::size_t at = thread * sizeof(Unit); at < bytes; at += kUnitsInFlight * step) {
+      Unit units[kUnitsInFlight];
+      SpacedUnits<Unit, kUnitsInFlight>(from, at, step, bytes).load(units);
+      SpacedUnits<Unit, kUnitsInFlight>(to, at, step, bytes).store(units);
+    }
+  });
+}
+
 inline __device__ __noinline__ void copyPacks(std::byte* to, const std::byte* from,
                                               std::size_t bytes, unsigned thread) {
   if ((misalignmentOf(to) | misalignmentOf(from)) == 0) {
     return copyAligned<4>(to, from, bytes, thread);
   }
+  if (prefersUnits(protocol::isStrided(to) || protocol::isStrided(from)))
+    return copyUnits(to, from, bytes, thread);
 #pragma unroll 1
   for (std::size_t at = thread * kPackBytes; at < bytes; at += threadsInGrid() * kPackBytes) {
     storePack(to, at, bytes, loadPack(from, at, bytes));

@@ -1,6 +1,6 @@
 #pragma once
 
-// Up to 16 packed bytes of a strided array, in the widest units that its layout allows.
+// Loads and stores of strided arrays, in *units*: the widest integers that a layout allows.
 
 #include <cstddef>
 #include <cstdint>
@@ -10,65 +10,111 @@
 
 namespace wigwag::detail::gpu::kernels {
 
+using protocol::Address;
+
 // Where to look for layouts. A kernel sets it before its first barrier.
 __device__ __forceinline__ const protocol::Addresses*& addressesOfBlock() {
   __shared__ const protocol::Addresses* at;
   return at;
 }
 
-inline __device__ __noinline__ char* locateIn(const protocol::StridedLayout& layout,
-                                              protocol::Address offset) {
-  return layout.locate(offset);
+// A unit fits the buffer at `address` if its size divides this.
+__device__ __forceinline__ unsigned grainOf(const std::byte* address) {
+  const protocol::Operand operand = addressesOfBlock()->operandAt(address);
+  return static_cast<unsigned>(operand.address) | (operand.layout ? operand.layout->grain : 8);
 }
 
-// Calls `visit` with each unit and its index in the pack. The loop is unrolled, so that all loads
-// are in flight at once, and it divides again only if the pack goes past the fastest axis.
-template <class Unit, class Visit>
-__device__ __forceinline__ void forEachUnit(const protocol::Operand& array, unsigned bytes,
-                                            Visit visit) {
-  const protocol::StridedLayout& layout = *array.layout;
-  const protocol::Address runBytes = layout.runBytes;
-  const protocol::Address rowBytes = layout.axes[0].extent * runBytes;
-  const long long gap = layout.axes[0].stride - static_cast<long long>(runBytes);
-  const bool staysInRow = array.address % rowBytes + bytes <= rowBytes;
-  protocol::Address leftInRun = runBytes - array.address % runBytes;
-  char* place = layout.locate(array.address);
-#pragma unroll
-  for (unsigned i = 0; i < sizeof(uint4) / sizeof(Unit); ++i) {
-    if (i * sizeof(Unit) >= bytes) break;
-    if (i > 0 && !staysInRow) place = locateIn(layout, array.address + i * sizeof(Unit));
-    visit(*reinterpret_cast<volatile Unit*>(place), i);
-    leftInRun -= sizeof(Unit);
-    place += sizeof(Unit) + (leftInRun == 0 ? gap : 0);
-    if (leftInRun == 0) leftInRun = runBytes;
-  }
-}
-
-// Calls `visit` with the array at `address`, and a value of the widest unit that fits.
+// Calls `visit` with a value of the widest unit that divides `grain`.
 template <class Visit>
-__device__ __forceinline__ void withUnit(const std::byte* address, unsigned bytes, Visit visit) {
-  const protocol::Operand array = addressesOfBlock()->operandAt(address);
-  const unsigned all = static_cast<unsigned>(array.address) | bytes | array.layout->grain;
-  if (all % 8 == 0) return visit(array, std::uint64_t{});
-  if (all % 4 == 0) return visit(array, std::uint32_t{});
-  all % 2 == 0 ? visit(array, std::uint16_t{}) : visit(array, std::uint8_t{});
+__device__ __forceinline__ void withUnit(unsigned grain, Visit visit) {
+  if (grain % 8 == 0) return visit(std::uint64_t{});
+  if (grain % 4 == 0) return visit(std::uint32_t{});
+  grain % 2 == 0 ? visit(std::uint16_t{}) : visit(std::uint8_t{});
 }
+
+// Leaves the quotient in `rest`. Unlike a division it has no branch, so several overlap.
+__device__ __forceinline__ Address takeRemainder(Address& rest, Address divisor,
+                                                 Address reciprocal) {
+  const Address quotient = __umul64hi(rest, reciprocal);  // right, or one too small
+  const Address remainder = rest - quotient * divisor;
+  const bool isShort = remainder >= divisor;
+  rest = quotient + isShort;
+  return isShort ? remainder - divisor : remainder;
+}
+
+// Up to kCount units of a buffer, plain or strided, at equal distances in its packed bytes. All
+// addresses are found first, so that the loads are in flight together.
+template <class Unit, int kCount>
+class SpacedUnits {
+ public:
+  // Those at `first`, `first + step` and so on, that lie before `end`.
+  __device__ __forceinline__ SpacedUnits(const std::byte* buffer, Address first, Address step,
+                                         Address end) {
+    const protocol::Operand array = addressesOfBlock()->operandAt(buffer);
+    Address rest[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      places_[i] = rest[i] = array.address + first + i * step;
+      count_ += first + i * step < end;
+    }
+    if (array.layout != nullptr) locate(*array.layout, rest);
+  }
+
+  __device__ __forceinline__ void load(Unit* units) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      units[i] = i < count_ ? *reinterpret_cast<const volatile Unit*>(places_[i]) : Unit{};
+  }
+
+  __device__ __forceinline__ void store(const Unit* units) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count_) *reinterpret_cast<Unit*>(places_[i]) = units[i];
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void locate(const protocol::StridedLayout& layout,
+                                         Address (&rest)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      places_[i] = reinterpret_cast<Address>(layout.base) +
+                   takeRemainder(rest[i], layout.runBytes, layout.runReciprocal);
+    }
+    const protocol::StridedLayout::Axis* axis = layout.axes;
+#pragma unroll 1
+    for (; axis + 1 < layout.axes + layout.axisCount; ++axis) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        places_[i] += takeRemainder(rest[i], axis->extent, axis->reciprocal) * axis->stride;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) places_[i] += rest[i] * axis->stride;
+  }
+
+  Address places_[kCount];
+  int count_ = 0;
+};
+
+// These two take up to 16 packed bytes.
+template <class Unit>
+using UnitsOfPack = SpacedUnits<Unit, sizeof(uint4) / sizeof(Unit)>;
 
 inline __device__ __noinline__ uint4 gatherPack(const std::byte* from, unsigned bytes) {
   uint4 pack;
-  withUnit(from, bytes, [&]<class Unit>(const protocol::Operand& array, Unit) {
-    Unit units[sizeof pack / sizeof(Unit)] = {};
-    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { units[i] = unit; });
+  withUnit(grainOf(from) | bytes, [&]<class Unit>(Unit) {
+    Unit units[sizeof pack / sizeof(Unit)];
+    UnitsOfPack<Unit>(from, 0, sizeof(Unit), bytes).load(units);
     memcpy(&pack, units, sizeof pack);
   });
   return pack;
 }
 
 inline __device__ __noinline__ void scatterPack(std::byte* to, uint4 pack, unsigned bytes) {
-  withUnit(to, bytes, [&]<class Unit>(const protocol::Operand& array, Unit) {
+  withUnit(grainOf(to) | bytes, [&]<class Unit>(Unit) {
     Unit units[sizeof pack / sizeof(Unit)];
     memcpy(units, &pack, sizeof pack);
-    forEachUnit<Unit>(array, bytes, [&](volatile Unit& unit, unsigned i) { unit = units[i]; });
+    UnitsOfPack<Unit>(to, 0, sizeof(Unit), bytes).store(units);
   });
 }
 

@@ -37,7 +37,11 @@ struct StridedLayout {
   struct Axis {
     Address extent;
     long long stride;
+    Address reciprocal;  // of the extent
   };
+
+  // A kernel multiplies by this in place of dividing.
+  static constexpr Address reciprocalOf(Address divisor) { return ~Address{0} / divisor; }
 
   WIGWAG_ANYWHERE char* locate(Address offset) const {
     Address rest = offset / runBytes;
@@ -52,6 +56,7 @@ struct StridedLayout {
 
   char* base;
   Address runBytes;
+  Address runReciprocal;
   unsigned axisCount;  // at least 1
   unsigned grain;      // the largest of 1, 2, 4 and 8 that divides every run's address and length
   Axis axes[15];       // the fastest first

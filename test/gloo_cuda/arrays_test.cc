@@ -81,6 +81,12 @@ TEST_P(Promises, TakeStridedArraysWhoseLayoutDiffersFromRankToRank) {
     expectArrays<float>(r, 10, 333, 1);
     expectArrays<std::int16_t>(r, 6, 7, 2);
     expectArrays<double>(r, 6, 7, 3);
+    for (int shift = 0; r.setting.isReal && shift < 6; shift += 3) {  // the kernel's own loops
+      expectArrays<std::uint8_t>(r, 42, 67, shift);
+      expectArrays<BFloat16>(r, 42, 67, shift);
+      expectArrays<Float16>(r, 42, 67, shift);
+      expectArrays<float>(r, 1002, 999, shift);
+    }
     expectArrays<float>(r, 6, 0, 2);
     expectArrays<double>(r, r.setting.isReal ? 5002 : 142, 499, 3);
   });
