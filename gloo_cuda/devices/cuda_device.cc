@@ -184,10 +184,12 @@ class CudaDevice final : public Device {
     }
   }
 
-  void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+  void runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
                      Stream stream) override {
-    CudaPlatform::get().launch(runtime::CompiledReduction::of(*plan.custom)->kernel,
-                               {dim3(blocks), dim3(kernels::kBlockThreads), 0, stream}, task);
+    const runtime::CompiledReduction& code = *runtime::CompiledReduction::of(*plan.custom);
+    const bool isEarly = code.canStartEarly && blocks == 1 && plan.ticket != 0;  // not in a graph
+    runtime::launchKernel(code.kernel, &task, blocks, kernels::kBlockThreads, stream,
+                          isEarly ? runtime::Start::kEarly : runtime::Start::kInOrder);
   }
 
   void upload(Word* to, std::span<const Word> words, Stream stream) override {

@@ -83,7 +83,7 @@ class Device {
   virtual void launch(const KernelLaunch& launch, int blocks, Stream stream) = 0;
   // These two are for a user's reduction. The first throws ArgumentError if it cannot run here.
   virtual void requireRunnable(const KernelPlan& plan) = 0;
-  virtual void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+  virtual void runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
                              Stream stream) = 0;
   // Takes the words now, and writes them when the stream comes to it.
   virtual void upload(Word* to, std::span<const Word> words, Stream stream) = 0;

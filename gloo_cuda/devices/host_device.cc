@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/os/shared_memory.h"
 #include "core/os/system.h"
@@ -38,10 +39,19 @@ void HostDevice::requireRunnable(const KernelPlan& plan) {
   throw ArgumentError("a rank with host buffers takes a Reduction::custom, not a compiled one");
 }
 
-void HostDevice::runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan,
-                               int /*blocks*/, Stream /*stream*/) {
+void HostDevice::runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int /*blocks*/,
+                               Stream /*stream*/) {
   const reduce::Reducer reducer(plan.signature.type, plan.elementSize, *plan.custom, 1);
   reduceOnHost(*task, reducer, {0, task->bytes});
+  const protocol::ReduceTask::PlanEnd end = std::exchange(task->end, {});
+  if (end.running == nullptr) return;
+  task->bytes = 0;
+  const auto store = [](protocol::Address* word, Word value) {
+    storeWord(*reinterpret_cast<Word*>(word), value);
+  };
+  store(end.running, 0);
+  store(end.owner, 0);
+  if (end.ticket != 0) store(end.ticketWord, end.ticket);
 }
 
 void HostDevice::upload(Word* to, std::span<const Word> words, Stream /*stream*/) {

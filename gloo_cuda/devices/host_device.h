@@ -21,7 +21,7 @@ class HostDevice : public Device {
   StreamState inspect(Stream /*stream*/) override { return {.id = 1}; }
   void launch(const KernelLaunch& launch, int blocks, Stream stream) override;
   void requireRunnable(const KernelPlan& plan) override;
-  void runReduceTask(const protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
+  void runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
                      Stream stream) override;
   void upload(Word* to, std::span<const Word> words, Stream stream) override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;

@@ -126,15 +126,7 @@ __device__ inline void foldElements(const ReduceTask& task, Address start) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WIGWAG_BLOCK_THREADS, 2)
-    wigwagFold(const ReduceTask* given) {
-  __shared__ ReduceTask task;
-  for (unsigned i = threadIdx.x; i < sizeof task / sizeof(Address); i += blockDim.x) {
-    reinterpret_cast<Address*>(&task)[i] = reinterpret_cast<const Address*>(given)[i];
-  }
-  __syncthreads();
-  if (task.bytes == 0) return;
-
+__device__ inline void foldTask(const ReduceTask& task) {
   const auto isUnaligned = [](protocol::Operand operand) {
     return operand.layout != nullptr || operand.address % 16 != 0;
   };
@@ -148,6 +140,31 @@ extern "C" __global__ void __launch_bounds__(WIGWAG_BLOCK_THREADS, 2)
     foldPackGroups<(kPacksInFlight + kGroupPacks - 1) / kGroupPacks>(task, done);
   }
   foldElements(task, done);
+}
+
+__device__ inline void endPlan(ReduceTask& task, const ReduceTask::PlanEnd& end) {
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  task.bytes = 0;
+  task.end.running = nullptr;
+  *end.running = *end.owner = 0;
+  if (end.ticket == 0) return;
+  __threadfence();  // a call on another stream may start as soon as it sees the ticket
+  *static_cast<volatile Address*>(end.ticketWord) = end.ticket;
+}
+
+extern "C" __global__ void __launch_bounds__(WIGWAG_BLOCK_THREADS, 2)
+    wigwagFold(ReduceTask* given) {
+  __shared__ ReduceTask task;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // it may have started early
+#endif
+  for (unsigned i = threadIdx.x; i < sizeof task / sizeof(Address); i += blockDim.x) {
+    reinterpret_cast<Address*>(&task)[i] = reinterpret_cast<const Address*>(given)[i];
+  }
+  __syncthreads();
+  if (task.bytes != 0) foldTask(task);
+  if (task.end.running != nullptr) endPlan(*given, task.end);
 }
 
 }  // namespace wigwag::detail::gpu::kernels

@@ -173,6 +173,12 @@ void KernelLauncher::runSpinning(KernelLaunch& launch) {
   if (!isWide && !plan.hasReduceTasks()) {
     return device_.launch(launch, blocksFor(plan, first.bytes, plan.barriers > 0), stream_);
   }
+  launch.endsInTask =
+      plan.hasReduceTasks() && plan.barriers == 1 && first.bytes <= kMostForOneBlock;
+  if (launch.endsInTask) {
+    device_.launch(launch, 1, stream_);
+    return device_.runReduceTask(launch.at.counters->reduceTasks, plan, 1, stream_);
+  }
   // A narrow launch waits for the barrier, so that the wide one after it does not spin.
   for (; launch.phase <= plan.barriers; ++launch.phase) {
     const bool isNarrow = launch.phase == 0 || plan.hasReduceTasks();
@@ -206,7 +212,7 @@ void KernelLauncher::launchPhase(KernelLaunch launch, bool spins) {
   if (tasks == 0 && !shape.refills) return device_.launch(launch, blocks, stream_);
   launch.stage = KernelLaunch::Stage::kData;
   device_.launch(launch, blocks, stream_);
-  for (const protocol::ReduceTask& task : std::span(launch.at.counters->reduceTasks, tasks)) {
+  for (protocol::ReduceTask& task : std::span(launch.at.counters->reduceTasks, tasks)) {
     device_.runReduceTask(&task, plan, blocksFor(plan, shape.bytes, /*spins=*/false), stream_);
   }
   launch.stage = KernelLaunch::Stage::kSignal;

@@ -182,6 +182,7 @@ class KernelLoop {
   // `number` is 0 unless there are times to report.
   WIGWAG_PROTOCOL void tellHost(Word number, Word started) {
     HostControl& control = at_.control();
+    if (WIGWAG_RARELY(launch_.endsInTask)) return leaveEndToTask(number, started);
     block_.store(counters_.running, 0);
     block_.store(counters_.owner, 0);
     // A call on another stream may start as soon as it sees the ticket.
@@ -192,6 +193,13 @@ class KernelLoop {
     if (kIsTimed && number != 0)
       io_.reportTimes(number, started, plan_.isMessage() || plan_.isCounted);
     if (plan_.ticket != 0) block_.store(control.ticket, plan_.ticket);
+  }
+
+  WIGWAG_PROTOCOL void leaveEndToTask(Word number, Word started) {
+    if (kIsTimed && number != 0) io_.reportTimes(number, started, plan_.isCounted);
+    const auto addressOf = [](Word& word) { return reinterpret_cast<Address*>(&word); };
+    counters_.reduceTasks[0].end = {addressOf(counters_.running), addressOf(counters_.owner),
+                                    addressOf(at_.control().ticket), plan_.ticket};
   }
 
   Primitives<Block, Algorithm::kScope> io_;

@@ -248,6 +248,7 @@ struct KernelLaunch {
   Kind kind = Kind::kWhole;
   Stage stage = Stage::kBoth;
   bool mayStartEarly = false;  // and wait on the GPU for the kernel before it to end
+  bool endsInTask = false;     // the first reduce task runs next, and tells the host of the end
   std::uint32_t phase = 0;
   Addresses at;
 };

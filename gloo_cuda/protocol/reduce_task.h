@@ -2,7 +2,7 @@
 
 // A user's reduction is not part of the protocol's kernel. That kernel only records what it would
 // have reduced, as a ReduceTask. The user's kernel runs the task, and a third launch ends the
-// phase.
+// phase. In a short call the task itself ends the plan, which saves that launch.
 //
 // NVRTC compiles this file too, so it includes nothing else.
 
@@ -29,6 +29,16 @@ struct ReduceTask {
     return spacing == 0 ? sources[index] : Operand{sources[0].address + index * spacing, nullptr};
   }
 
+  // For a task that ends its plan. It runs in one block, and may have no bytes. Afterwards it
+  // empties itself, clears two words, and last writes the ticket, with release.
+  struct PlanEnd {
+    Address* running;  // null if the task ends no plan
+    Address* owner;
+    Address* ticketWord;
+    Address ticket;  // 0 for none
+  };
+
+  PlanEnd end;
   Address bytes;    // 0 if there is nothing to do
   Address spacing;  // if not 0, only the first source is listed, and any number follow it
   int sourceCount;

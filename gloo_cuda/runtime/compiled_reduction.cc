@@ -4,6 +4,7 @@
 #include <wigwag/cuda/platform.h>
 
 #include "gloo_cuda/kernels/kernels.h"
+#include "gloo_cuda/runtime/launch.h"
 #include "gloo_cuda/runtime/platform.h"
 
 namespace wigwag {
@@ -42,7 +43,9 @@ Reduction compileReduction(const std::string& source, std::size_t elementSize) {
   const CudaSource whole = CompiledReduction::sourceOf(source, elementSize);
   const CudaModule module =
       CudaPlatform::get().compile(detail::gpu::runtime::currentDevice(), whole);
-  return Reduction::custom(CompiledReduction{module.kernel("wigwagFold"), elementSize});
+  const CudaKernel kernel = module.kernel("wigwagFold");
+  return Reduction::custom(
+      CompiledReduction{kernel, elementSize, detail::gpu::runtime::canStartEarly(kernel)});
 }
 
 }  // namespace wigwag

@@ -20,6 +20,7 @@ struct CompiledReduction {
 
   CudaKernel kernel;  // takes the address of a ReduceTask, and runs in blocks of kBlockThreads
   std::size_t elementSize = 0;
+  bool canStartEarly = false;
 };
 
 }  // namespace wigwag::detail::gpu::runtime

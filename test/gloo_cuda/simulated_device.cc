@@ -200,7 +200,7 @@ class SimulatedDevice final : public devices::HostDevice {
     });
   }
 
-  void runReduceTask(const protocol::ReduceTask* task, const protocol::KernelPlan& plan, int blocks,
+  void runReduceTask(protocol::ReduceTask* task, const protocol::KernelPlan& plan, int blocks,
                      devices::Stream stream) override {
     simulated(stream).push([task, blocks, kept = plan, reduction = *plan.custom]() mutable {
       kept.custom = &reduction;
