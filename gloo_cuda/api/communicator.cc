@@ -219,6 +219,8 @@ void CudaCommunicator::abort(std::string_view reason) noexcept {
 
 void CudaCommunicator::check() const { CudaGroup::of(*this).check("check"); }
 
+bool CudaCommunicator::usesNccl() const { return CudaGroup::of(*this).pathChoice().usesNccl(); }
+
 bool CudaCommunicator::isTimeSliced() const {
   return CudaGroup::of(*this).pathChoice().isTimeSliced;
 }

@@ -74,6 +74,7 @@ void setMethod(const py::type& type, const py::str& name, const py::object& meth
 }
 
 void bindGates(py::module_& module) {
+  module.def("note_batch", &Backend::noteBatch);
   module.def("gate_operators", &cuda::gateOperators);
   module.def("raise_cuda_failure", &cuda::throwCudaFailure);
   module.def("await_cuda_calls", &cuda::awaitCudaCalls);

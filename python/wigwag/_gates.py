@@ -98,6 +98,15 @@ def _passing_our_errors_on(handle_error: Callable[P, None]) -> Callable[P, None]
     return gated
 
 
+def _noting_batch(check: Callable[[list[dist.P2POp]], None]) -> Callable[[list[dist.P2POp]], None]:
+    @functools.wraps(check)
+    def noting(messages: list[dist.P2POp]) -> None:
+        check(messages)
+        _C.note_batch(any(message.tensor.is_cuda and message.tag == 0 for message in messages))
+
+    return noting
+
+
 def _gate(owner: object, name: str, how: Callable[[Any], object]) -> None:
     gated = how(getattr(owner, name))
     if isinstance(owner, type):
@@ -172,6 +181,9 @@ def install() -> None:
     _gate(dist, "_broadcast_coalesced", _with_gated_broadcasts)
     saving = functools.partial(_saving_in_graphs, _broadcast_tensors, True)
     _gate(dist, "_broadcast_coalesced", saving)
+
+    # `batch_isend_irecv` calls this first, however the program has imported it.
+    _gate(dist.distributed_c10d, "_check_p2p_op_list", _noting_batch)
 
     # logging swallows what is raised while it formats a tensor, and a thread is told only once.
     _gate(logging.Handler, "handleError", _passing_our_errors_on)

@@ -211,6 +211,8 @@ def test_dtensor_changes_placement(me: Rank) -> None:
 
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
 def test_pipeline_parallel(me: Rank, schedule: str) -> None:
+    if me.uses_nccl:  # so that it carries the messages too
+        me.start_group("bound", device_id=me.device)
     torch.manual_seed(1)
     alone = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in me.ranks)).to(me.device)
     layer, inputs = copy.deepcopy(alone[me.rank]), me.of(0, 12, WIDTH) / 50

@@ -77,6 +77,8 @@ class WIGWAG_API CudaCommunicator {
   int size() const;
   /// -1 for a rank with host buffers.
   int getDeviceID() const;
+  /// Whether NCCL moves the data. The same on all ranks.
+  bool usesNccl() const;
 
   // In place, on the buffer's own stream.
 

@@ -13,6 +13,11 @@
 #include "python/backend/interpreter/interpreter.h"
 
 namespace wigwag::python {
+namespace {
+
+thread_local bool mayBatchUseNccl = true;
+
+}  // namespace
 
 c10::intrusive_ptr<Backend> Backend::create(const StorePtr& store, int rank, int size,
                                             std::chrono::milliseconds timeout,
@@ -60,7 +65,7 @@ void Backend::attach(Communicator communicator) {
   group_.swap(open);
 }
 
-std::shared_ptr<TorchGroup> Backend::groupIfOpen() {
+std::shared_ptr<TorchGroup> Backend::groupIfOpen() const {
   const MutexLock lock(mutex_);
   return group_;
 }
@@ -110,23 +115,53 @@ WorkPtr Backend::coalesce(WorkPtr work) {
   return work;
 }
 
+// torch leaves a coalescing block open if it gets an exception inside, and from then on holds back
+// the group's collectives. So there a message's error waits for the end of the block.
+WorkPtr Backend::submitMessage(const std::function<WorkPtr()>& submit) try {
+  return submit();
+} catch (...) {
+  const MutexLock lock(mutex_);
+  if (!coalesced_ || coalescer_ != std::this_thread::get_id()) throw;
+  if (!coalescedError_) coalescedError_ = std::current_exception();
+  return nullptr;
+}
+
+void Backend::noteBatch(bool hasUntaggedCudaMessage) { mayBatchUseNccl = hasUntaggedCudaMessage; }
+
+bool Backend::supportsCoalescing() const {
+  return cuda::isCapturingGraph() || (mayBatchUseNccl && ncclDevice());
+}
+
+std::optional<at::Device> Backend::ncclDevice() const {
+  const std::shared_ptr<TorchGroup> open = groupIfOpen();
+  return open && open->cuda() ? open->cuda()->ncclDevice() : std::nullopt;
+}
+
 void Backend::startCoalescing() {
   if (const auto open = group(); open->cuda()) open->cuda()->startBatch();
   std::optional<std::vector<WorkPtr>> abandoned(std::in_place);  // freed after the lock
   const MutexLock lock(mutex_);
   coalesced_.swap(abandoned);
+  coalescer_ = std::this_thread::get_id();
+  coalescedError_ = nullptr;
 }
 
 WorkPtr Backend::endCoalescing() {
   std::optional<std::vector<WorkPtr>> works;
+  std::exception_ptr error;
   {
     const MutexLock lock(mutex_);
     works.swap(coalesced_);
+    error = std::exchange(coalescedError_, nullptr);
   }
   if (!works) throw ArgumentError("a coalescing block ended that had not started");
   if (const auto open = group(); open->cuda()) {
-    if (WorkPtr batch = open->cuda()->endBatch()) works->push_back(std::move(batch));
+    if (error) open->cuda()->dropBatch();
+    const interpreter::WaitScope waiting;
+    if (WorkPtr batch = interpreter::throwingForTorch([&] { return open->cuda()->endBatch(); }))
+      works->push_back(std::move(batch));
   }
+  if (error) std::rethrow_exception(error);
   return works->size() == 1 ? works->front() : combineWorks(rank_, std::move(*works));
 }
 
@@ -141,8 +176,7 @@ void Backend::finishCudaCollectives(std::chrono::milliseconds timeout) {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (const auto open = groupIfOpen(); open && device.is_cuda())
-    open->requireCuda().connect(device);
+  if (const auto open = groupIfOpen(); open && device.is_cuda()) open->requireCuda().bind(device);
 }
 
 void Backend::connectChosenDevices(std::optional<int> device, int deviceCount) {

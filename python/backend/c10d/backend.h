@@ -11,11 +11,14 @@
 
 #include <atomic>
 #include <chrono>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <string>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
 #include <vector>
@@ -128,8 +131,11 @@ class Backend final : public c10d::Backend {
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
-  // torch then gives a batch of messages one work. Only in a CUDA graph must they move together.
-  bool supportsCoalescing() const override { return cuda::isCapturingGraph(); }
+  // torch then gives a batch of messages one work. Only in a CUDA graph and over NCCL must they
+  // move together. torch does not say for which batch it asks, so the package notes that
+  // beforehand.
+  bool supportsCoalescing() const override;
+  static void noteBatch(bool hasUntaggedCudaMessage);
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
@@ -163,7 +169,7 @@ class Backend final : public c10d::Backend {
 
  private:
   // Null after `shutdown`, and while there is no connection. `group` throws then.
-  std::shared_ptr<TorchGroup> groupIfOpen();
+  std::shared_ptr<TorchGroup> groupIfOpen() const;
   std::shared_ptr<TorchGroup> group();
 
   static std::string makeHandle(int rank, const GroupIdentity& identity);
@@ -175,6 +181,8 @@ class Backend final : public c10d::Backend {
   WorkPtr submit(TorchOp&& operation, const CallSummary& summary);
   RecordedCall record(const CallSummary& summary, bool isMessage, std::uint64_t sequence);
   WorkPtr coalesce(WorkPtr work);
+  WorkPtr submitMessage(const std::function<WorkPtr()>& submit);
+  std::optional<at::Device> ncclDevice() const;
   void finishCudaCollectives(std::chrono::milliseconds timeout);
   int checkedRank(std::int64_t rank, const char* role) const;
 
@@ -187,12 +195,14 @@ class Backend final : public c10d::Backend {
   std::atomic<std::uint64_t> sequence_ = 0;
   GroupRecorder recorder_;
   std::once_flag firstCall_;
-  Mutex mutex_;
+  mutable Mutex mutex_;
   GroupIdentity identity_ WIGWAG_GUARDED_BY(mutex_);
   std::shared_ptr<TorchGroup> group_ WIGWAG_GUARDED_BY(mutex_);
   bool isDestroyed_ WIGWAG_GUARDED_BY(mutex_) = false;
   // Set between startCoalescing and endCoalescing.
   std::optional<std::vector<WorkPtr>> coalesced_ WIGWAG_GUARDED_BY(mutex_);
+  std::thread::id coalescer_ WIGWAG_GUARDED_BY(mutex_);
+  std::exception_ptr coalescedError_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 }  // namespace wigwag::python

@@ -368,19 +368,25 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*waitA
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
-  return submit(
-      messageOp(OpType::SEND, only(tensors), checkedRank(destination, "destination"), tag),
-      {"send " + std::to_string(rank_) + "->" + std::to_string(destination), tensors});
+  return submitMessage([&] {
+    return submit(
+        messageOp(OpType::SEND, only(tensors), checkedRank(destination, "destination"), tag),
+        {"send " + std::to_string(rank_) + "->" + std::to_string(destination), tensors});
+  });
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  return submit(messageOp(OpType::RECV, only(tensors), checkedRank(source, "source"), tag),
-                {"recv " + std::to_string(rank_) + "<-" + std::to_string(source), {}, tensors});
+  return submitMessage([&] {
+    return submit(messageOp(OpType::RECV, only(tensors), checkedRank(source, "source"), tag),
+                  {"recv " + std::to_string(rank_) + "<-" + std::to_string(source), {}, tensors});
+  });
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return submit(messageOp(OpType::RECVANYSOURCE, only(tensors), kAnySource, tag),
-                {"recv " + std::to_string(rank_) + "<-?", {}, tensors});
+  return submitMessage([&] {
+    return submit(messageOp(OpType::RECVANYSOURCE, only(tensors), kAnySource, tag),
+                  {"recv " + std::to_string(rank_) + "<-?", {}, tensors});
+  });
 }
 
 }  // namespace wigwag::python

@@ -58,7 +58,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const StorePtr& store,
     child.globalRanks.push_back(parent.globalRankOf(checkedRank(rank, "rank of a member")));
   if (options && !parent.name.empty()) child.name = options->group_name;
   if (options) child.description = options->group_desc;
-  return subgroup(store, ranks, options ? options->timeout : timeout_.load(), child);
+  const auto part = subgroup(store, ranks, options ? options->timeout : timeout_.load(), child);
+  if (const std::optional<at::Device> device = ncclDevice())  // torch binds only a `new_group`
+    part->eagerConnectSingleDevice(*device);
+  return part;
 }
 
 c10::intrusive_ptr<Backend> Backend::subgroup(const StorePtr& store, const std::vector<int>& ranks,

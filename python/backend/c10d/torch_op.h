@@ -98,7 +98,7 @@ struct TorchOp {
   RecordedCall recorded;
   Staging staging;
   c10::SmallVector<OwnedCollectiveOp, 1> collectives;
-  std::vector<P2pOp> messages;              // more than one only in a CUDA graph
+  std::vector<P2pOp> messages;              // more than one only in a batch on the GPU
   c10::SmallVector<at::Tensor, 1> results;  // the value of the future
 };
 

@@ -8,7 +8,9 @@
 
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <utility>
+#include <vector>
 
 #include "python/backend/common.h"
 #include "python/backend/cuda/cuda_domain.h"
@@ -25,8 +27,6 @@ void enqueueMessages(CudaCommunicator& group, const std::vector<P2pOp>& messages
   std::vector<CudaSend> sends;
   std::vector<CudaReceive> receives;
   for (const P2pOp& op : messages) {
-    WIGWAG_REQUIRE(op.tag == 0 && op.peer != kAnySource,
-                   "a message in a CUDA graph must have tag 0 and name its peer");
     // A GPU message compares only bytes and labels.
     const ScopedCallLabel label({.type = static_cast<std::uint32_t>(op.dtype)});
     if (op.array) {  // and so the only one
@@ -55,13 +55,20 @@ void enqueueCollectives(CudaCommunicator& group, std::span<const OwnedCollective
   }
 }
 
-// Collectives, and messages that are being captured, go to a CudaCommunicator. Other messages go to
-// a CudaP2p, which has tags and needs no set-up by the ranks that take no part.
+// Collectives go to a CudaCommunicator. So do messages that are being captured, and those that NCCL
+// carries. Other messages go to a CudaP2p, which has tags, keeps no order with the group's other
+// calls, and needs no set-up by the ranks that take no part.
 class StreamBackend final : public CudaBackend {
  public:
   explicit StreamBackend(host::HostBackend& host) : host_(host) {}
 
   void connect(at::Device device) override { connectionOn(device); }
+
+  void bind(at::Device device) override { sendsOverNccl_ = connectionOn(device)->group.usesNccl(); }
+
+  std::optional<at::Device> ncclDevice() override {
+    return sendsOverNccl_ ? std::optional(connection()->side.device()) : std::nullopt;
+  }
 
   WorkPtr run(TorchOp&& operation) override {
     const at::TensorList held = operation.staging.held();
@@ -72,25 +79,34 @@ class StreamBackend final : public CudaBackend {
     check();
     operation.carryOriginOfCallback();
     if (!operation.isMessage()) return enqueue(operation);
-    if (!isCapturing(currentStream(device))) return p2p().run(std::move(operation));
+    const P2pOp& op = operation.messages.front();
+    if (isCapturing(currentStream(device))) {
+      WIGWAG_REQUIRE(op.tag == 0 && op.peer != kAnySource,
+                     "a message in a CUDA graph must have tag 0 and name its peer");
+    } else if (op.tag != 0 || !sendsOverNccl_) {
+      return p2p().run(std::move(operation));
+    }
+    WIGWAG_REQUIRE(op.peer != kAnySource,
+                   "NCCL carries this group's CUDA messages with tag 0, and cannot receive from "
+                   "any source. Give the message another tag, on both sides");
     return addToBatch(operation) ? nullptr : enqueue(operation);
   }
 
   void startBatch() override {
     const MutexLock lock(mutex_);
-    batch_.emplace("wigwag:send_recv", c10d::OpType::SEND);
+    batch_ = Batch();
   }
 
   WorkPtr endBatch() override {
-    std::optional<TorchOp> batch;
-    {
-      const MutexLock lock(mutex_);
-      batch.swap(batch_);
-    }
-    if (!batch || batch->messages.empty()) return nullptr;
-    const c10::DeviceGuard onDevice(batch->staging.device());
-    return enqueue(*batch);
+    const std::optional<Batch> batch = takeBatch();
+    if (!batch || batch->merged.messages.empty()) return nullptr;
+    const c10::DeviceGuard onDevice(batch->merged.staging.device());
+    WorkPtr work = enqueue(batch->merged);
+    for (const RecordedCall& call : batch->recorded) call.completeWith(mark(connection()->side));
+    return work;
   }
+
+  void dropBatch() override { takeBatch(); }
 
   void finishCollectives(std::chrono::milliseconds timeout) override {
     const auto connected = connection();
@@ -157,6 +173,17 @@ class StreamBackend final : public CudaBackend {
     const c10::Stream side;  // where asynchronous operations run
   };
 
+  struct Batch {
+    TorchOp merged{"wigwag:send_recv", c10d::OpType::SEND};
+    std::vector<RecordedCall> recorded;
+    std::thread::id thread = std::this_thread::get_id();
+  };
+
+  std::optional<Batch> takeBatch() {
+    const MutexLock lock(mutex_);
+    return std::exchange(batch_, std::nullopt);
+  }
+
   std::shared_ptr<Connection> connection() {
     const MutexLock lock(mutex_);
     return connection_;
@@ -187,13 +214,15 @@ class StreamBackend final : public CudaBackend {
 
   bool addToBatch(const TorchOp& operation) {
     const MutexLock lock(mutex_);
-    if (!batch_) return false;
-    batch_->staging.merge(operation.staging);
-    P2pOp& op = batch_->messages.emplace_back(operation.messages.front());
+    if (!batch_ || batch_->thread != std::this_thread::get_id()) return false;
+    TorchOp& merged = batch_->merged;
+    merged.staging.merge(operation.staging);
+    P2pOp& op = merged.messages.emplace_back(operation.messages.front());
     // Messages that move together must be plain buffers.
     if (std::exchange(op.array, std::nullopt))
-      op.stageBuffer(batch_->staging, operation.results.front());
-    batch_->results.append(operation.results);
+      op.stageBuffer(merged.staging, operation.results.front());
+    merged.results.append(operation.results);
+    if (operation.recorded.slot) batch_->recorded.push_back(operation.recorded);
     return true;
   }
 
@@ -258,7 +287,8 @@ class StreamBackend final : public CudaBackend {
   Mutex connecting_;
   Mutex mutex_;
   std::shared_ptr<Connection> connection_ WIGWAG_GUARDED_BY(mutex_);
-  std::optional<TorchOp> batch_ WIGWAG_GUARDED_BY(mutex_);
+  std::optional<Batch> batch_ WIGWAG_GUARDED_BY(mutex_);
+  std::atomic<bool> sendsOverNccl_ = false;
   std::once_flag p2pOnce_;
   std::optional<CudaP2p> p2p_;
   std::atomic<CudaP2p*> startedP2p_ = nullptr;

@@ -1,9 +1,9 @@
 #pragma once
 
 // Calls on CUDA tensors, which are only enqueued. A `CudaBackend` gives one group's collectives to
-// a `CudaCommunicator` and its messages to a `CudaP2p`, and returns a `CudaWork`. cuda_failures.h
-// says how a failure becomes an exception. In a build without CUDA, no_cuda.cc stands for all of
-// this.
+// a `CudaCommunicator`, and its messages to that or to a `CudaP2p`, and returns a `CudaWork`.
+// cuda_failures.h says how a failure becomes an exception. In a build without CUDA, no_cuda.cc
+// stands for all of this.
 //
 // Calls are enqueued on the caller's thread. `CudaP2p` has a thread that posts sends,
 // `CudaTimeouts` has one once a call has its own timeout, and each `get_future_result` has one
@@ -12,6 +12,7 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <optional>
 
 #include "python/backend/c10d/device_backend.h"
 #include "python/backend/host/host_backend.h"
@@ -24,6 +25,11 @@ class CudaBackend : public DeviceBackend {
   // Sets up the group's GPU collectives on `device`, unless that is done. All ranks must call it.
   virtual void connect(at::Device device) = 0;
 
+  // The same, for a group that the program has bound to `device`. If that takes the NCCL path, its
+  // messages with tag 0 go there too, and `ncclDevice` gives the device.
+  virtual void bind(at::Device device) = 0;
+  virtual std::optional<at::Device> ncclDevice() = 0;
+
   // Blocks until the GPU has run the collectives so far. A `timeout` that is positive is that of
   // the call which waits for them.
   virtual void finishCollectives(std::chrono::milliseconds timeout) = 0;
@@ -31,10 +37,11 @@ class CudaBackend : public DeviceBackend {
   // The group's error, if it has failed and has calls that have not ended. Otherwise null.
   virtual std::exception_ptr errorOfCallsInFlight() = 0;
 
-  // While a graph is being captured, the messages between these two are enqueued as one. The result
-  // is null if there were none.
+  // The messages between these two that go to the `CudaCommunicator` are enqueued as one. The
+  // result is null if there were none.
   virtual void startBatch() = 0;
   virtual WorkPtr endBatch() = 0;
+  virtual void dropBatch() = 0;
 };
 
 // Whether this thread's current stream is being captured. It does not start CUDA.
