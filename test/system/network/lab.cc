@@ -145,6 +145,13 @@ std::string Host::run(const std::string& script) const {
   return output;
 }
 
+void Host::filter(const std::string& rule, const std::string& table) const {
+  run(fmt::format(
+      "nft 'add table ip {0}; add chain ip {0} in {{ type filter hook input priority 0; }}; "
+      "add rule ip {0} in {1}'",
+      table, rule));
+}
+
 void Host::awaitCarrier(const std::string& interface) const {
   run(fmt::format("until ip link show {} | grep -q 'state UP'; do sleep 0.1; done", interface));
 }

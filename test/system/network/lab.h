@@ -42,6 +42,9 @@ class Host {
   void enter() const;
   // Runs a shell script there and returns its output. Throws if a command fails.
   std::string run(const std::string& script) const;
+  // Has it treat what arrives by an nftables rule, until `unfilter`.
+  void filter(const std::string& rule, const std::string& table = "cut") const;
+  void unfilter() const { run("nft flush ruleset"); }
   // The kernel may take a second to report it.
   void awaitCarrier(const std::string& interface) const;
   // What `ip link set ... netns` takes for it.

@@ -75,9 +75,7 @@ TEST_F(Lab, AConnectionThatWasClosedAsUnusedOutlivesAnOutageOfRefusals) {
       advanceClock(detail::timing::kUnusedTimeout);
       return !peer.isControlConnected();
     });
-    there.run(
-        "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; "
-        "add rule ip cut in tcp flags & rst == 0 reject with tcp reset'");
+    there.filter("tcp flags & rst == 0 reject with tcp reset");
     peer.sendControl("after the outage");
     const detail::Deadline end = detail::deadlineAfter(40s);
     detail::transport::pollUntilTrue([&, before = detail::Clock::now()]() mutable {
@@ -87,7 +85,7 @@ TEST_F(Lab, AConnectionThatWasClosedAsUnusedOutlivesAnOutageOfRefusals) {
       }
       return detail::Clock::now() > end;
     });
-    there.run("nft flush ruleset");
+    there.unfilter();
     std::puts(peer.loss() ? peer.loss()->detail.c_str() : other.mesh->awaitMessages(1)[0].c_str());
   });
   EXPECT_THAT(process.finish(), testing::StartsWith("after the outage"));
@@ -102,10 +100,8 @@ TEST_F(Lab, TheAnswerToAGoodbyeIsSentAgainIfItsPacketIsLost) {
   Peer& peer = staying.connectTo(leaving);
   detail::transport::pollUntilTrue([&] { return peer.hasIdleConnection(); });
   // A frame begins with its type, 256 bits into a TCP segment.
-  here.run(fmt::format(
-      "nft 'add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
-      "add rule ip cut in ip length > 64 @th,256,8 {} numgen inc mod 1000 == 0 drop'",
-      static_cast<int>(detail::connect::FrameType::kGoodbye)));
+  here.filter(fmt::format("ip length > 64 @th,256,8 {} numgen inc mod 1000 == 0 drop",
+                          static_cast<int>(detail::connect::FrameType::kGoodbye)));
   const Peer& answerer = leaving.connectTo(staying);
   (*leaving.mesh)->shutDown(detail::deadlineAfter(20s));
   EXPECT_EQ(staying.mesh->awaitLoss(peer).kind, Loss::Kind::kClosed);

@@ -79,16 +79,11 @@ class Outages : public Lab, public testing::WithParamInterface<bool> {
 
   // Has both hosts treat what arrives by an nftables rule.
   void filter(const std::string& rule, const char* table = "cut") const {
-    for (const Host& host : hosts_) {
-      host.run(fmt::format(
-          "nft 'add table ip {0}; add chain ip {0} in {{ type filter hook input priority 0; }}; "
-          "add rule ip {0} in {1}'",
-          table, rule));
-    }
+    for (const Host& host : hosts_) host.filter(rule, table);
   }
 
   void unfilter() const {
-    for (const Host& host : hosts_) host.run("nft flush ruleset");
+    for (const Host& host : hosts_) host.unfilter();
   }
 
   // The same, for the connections that are there now.
