@@ -7,6 +7,7 @@ It starts its own ranks, each with one thread. They divide the heads, the hidden
 vocabulary, so a token takes two allreduces a layer and one for the logits. The contenders take
 turns in the same processes, after their logits have been checked against the whole model's. It
 prints the median tokens a second, and the time over that of the same work with no communication.
+"barrier" only spins until all ranks have come, which is the least that any library costs.
 """
 
 import argparse
@@ -88,6 +89,18 @@ def time_decoding(decoder: Decoder, tokens: int, allreduce: Allreduce) -> float:
     return seconds.item()
 
 
+def bare_barrier(arrivals: torch.Tensor, rank: int) -> Allreduce:
+    """`arrivals` has a counter for each rank, in shared memory."""
+    counts = memoryview(arrivals.numpy().data)
+
+    def wait(tensor: torch.Tensor) -> None:
+        counts[rank] += 1
+        while min(counts) < counts[rank]:
+            os.sched_yield()
+
+    return wait
+
+
 def allreduce_of_deepspeed() -> Allreduce:
     import deepspeed.comm  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
@@ -98,13 +111,14 @@ def allreduce_of_deepspeed() -> Allreduce:
 
 
 @torch.inference_mode()
-def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
+def run_rank(rank: int, store: str, arrivals: torch.Tensor, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("wigwag", init_method=store, rank=rank, world_size=args.ranks)
     gloo = dist.new_group(backend="gloo")
     assert isinstance(gloo, dist.ProcessGroup)
     contenders: dict[str, Allreduce] = {
         "none": lambda tensor: None,
+        "barrier": bare_barrier(arrivals, rank),
         "wigwag": dist.all_reduce,
         "gloo": lambda tensor: dist.all_reduce(tensor, group=gloo),
     }
@@ -115,7 +129,7 @@ def run_rank(rank: int, store: str, args: argparse.Namespace) -> None:
     wanted = Decoder(args, 0, 1).decode(checked, contenders["none"], is_greedy=False).float()
     for name, allreduce in contenders.items():
         error = decoder.decode(checked, allreduce, is_greedy=False) - wanted
-        if name != "none" and not error.norm() < 0.05 * wanted.norm():
+        if name not in ("none", "barrier") and not error.norm() < 0.05 * wanted.norm():
             raise RuntimeError(f"with {name}, the logits are not those of the whole model")
 
     turns = [
@@ -143,8 +157,9 @@ def main() -> None:
         parser.error(f"numbers must be positive, and --ranks must divide {HEADS}")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     print(f"torch {torch.__version__}, {args.ranks} ranks", flush=True)
+    arrivals = torch.zeros(args.ranks, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call,unused-ignore]
     with tempfile.TemporaryDirectory() as folder:
-        spawn(run_rank, (f"file://{folder}/store", args), nprocs=args.ranks)
+        spawn(run_rank, (f"file://{folder}/store", arrivals, args), nprocs=args.ranks)
 
 
 if __name__ == "__main__":

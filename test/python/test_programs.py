@@ -297,7 +297,7 @@ def test_the_example_that_times_decoding() -> None:
     small = "--ranks 3 --layers 2 --vocabulary 64 --tokens 3 --turns 1"
     ((status, table),) = outcomes(launch(EXAMPLES / "bench_decoding.py", *small.split()))
     rows = re.findall(r"^ +(\w+)(?: +[0-9.]+){2}$", table, re.M)
-    assert (status, rows) == (0, ["none", "wigwag", "gloo"]), table
+    assert (status, rows) == (0, ["none", "barrier", "wigwag", "gloo"]), table
 
 
 @pytest.mark.gpu
