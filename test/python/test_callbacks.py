@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -221,6 +222,63 @@ def test_such_callbacks_work_when_the_caller_waits_for_them(me: Rank, source: st
         future.then(lambda _, data=tensors[0]: dist.all_reduce(data)).wait()
         dist.all_reduce(tensors[1])
         same(tensors, [me.all(5, salt=salt).sum(0) for salt in (index, index + 1)])
+
+
+@pytest.mark.parametrize("source", ["collective", "second_group", "message", "own_future"])
+@pytest.mark.parametrize("kind", ["send", "receive", "any_source", "sibling"])
+def test_a_callbacks_message_that_is_overtaken_fails_the_group(
+    me: Rank, source: str, kind: str
+) -> None:
+    group, is_receiver = dist.new_group(), (me.rank == 0) == (kind != "send")
+
+    def move(peer: int | None = me.next) -> Any:
+        return (dist.irecv if is_receiver else dist.isend)(me.mine(5), peer, group)
+
+    def future() -> Any:
+        if source == "message":
+            return message_future(me, 0)
+        plain = dist.barrier(group if source == "collective" else None, async_op=True).get_future()
+        return own_future(plain) if source == "own_future" else plain
+
+    if me.rank == 1:
+        failing = dist.irecv(me.blank(1), 0, group, tag=9)
+        me.barrier()
+        future()
+    else:
+        failing = future().then(lambda _: move())
+        if kind == "sibling":
+            sibling: Any = torch.futures.Future()
+            sibling.then(lambda _: move())
+            sibling.set_result(None)
+            del sibling
+        else:
+            move(None if kind == "any_source" else 1)
+        me.barrier()
+    with pytest.raises(wigwag.MismatchError, match=r"rank 0 .* had overtaken it"):
+        failing.wait(*[timedelta(seconds=20)] * me.rank)
+
+
+def test_messages_need_not_wait_for_a_callback_with_other_messages(me: Rank) -> None:
+    """Rank 1 makes the call that the callback waits for only once it has the later messages."""
+    other, got = dist.new_group(), [me.blank(5) for _ in range(5)]
+    if me.rank == 0:
+        dist.send(me.mine(5), 1, tag=1)
+        future = dist.barrier(async_op=True).get_future()
+        future = future.then(lambda _: dist.send(me.mine(5, salt=3), 1, tag=1))
+        future = future.then(lambda _: dist.send(me.mine(5, salt=4), 1, tag=1))
+        dist.send(me.mine(5, salt=1), 1)
+        dist.send(me.mine(5, salt=2), 1, other, tag=1)
+        dist.recv(me.blank(5), 1, tag=1)
+        future.wait()
+        return
+    dist.recv(got[0], 0, tag=1)
+    dist.recv(got[1], 0)
+    dist.recv(got[2], 0, other, tag=1)
+    dist.send(me.mine(5), 0, tag=1)
+    dist.barrier()
+    for data in got[3:]:
+        dist.recv(data, 0, tag=1)
+    same(got, [me.of(0, 5, salt=salt) for salt in range(5)])
 
 
 @pytest.mark.jobs("cpu4")

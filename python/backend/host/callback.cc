@@ -44,7 +44,14 @@ Callback::Counts& Callback::countsOfThisThread() {
 std::shared_ptr<Callback> Callback::add(const std::string& function) {
   Callback* const parent = currentCallback.get();
   const std::uint64_t count = ++(parent ? parent->added_ : countsOfThisThread())[function];
-  return std::make_shared<Callback>(c10::get_hash(function, count, parent ? parent->origin_ : 0));
+  auto added =
+      std::make_shared<Callback>(c10::get_hash(function, count, parent ? parent->origin_ : 0));
+  added->position_.emplace(currentPosition());
+  return added;
+}
+
+const MessageOrder::Position* Callback::currentPosition() noexcept {
+  return currentCallback && currentCallback->position_ ? &*currentCallback->position_ : nullptr;
 }
 
 void Callback::restartCounts() noexcept { ++jobNumber; }

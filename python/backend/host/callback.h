@@ -3,17 +3,19 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
 #include "python/backend/counter.h"
+#include "python/backend/host/message_order.h"
 
 namespace wigwag::python::host {
 
 class CallOrder;
 struct OrderEntry;
 
-// One callback of a future, as the collectives that it calls see it.
+// One callback of a future, as the calls that it makes see it.
 //
 // A callback that has a place in a group's CallOrder calls that group's collectives there. Its
 // other collectives start at once, perhaps in another order on another rank, so they carry its
@@ -42,6 +44,9 @@ class Callback {
   // The callback that this thread is adding now. Needs the GIL.
   static std::shared_ptr<Callback> add(const std::string& function);
 
+  // That of this thread's callback. Null if there is none, or if Python did not add it.
+  static const MessageOrder::Position* currentPosition() noexcept;
+
   // For a new job, whose ranks may have added different callbacks so far.
   static void restartCounts() noexcept;
 
@@ -67,6 +72,7 @@ class Callback {
 
   const std::uint32_t origin_;
   Counts added_;  // by this callback
+  std::optional<MessageOrder::Position> position_;
 };
 
 }  // namespace wigwag::python::host

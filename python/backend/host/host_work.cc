@@ -10,9 +10,12 @@
 #include "python/backend/c10d/future.h"
 #include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/interpreter.h"
+#include "python/library/group_health.h"
 
 namespace wigwag::python::host {
 namespace {
+
+std::atomic<std::uint64_t> registriesMade = 0;
 
 std::optional<std::vector<at::Tensor>> profiledInputs(const TorchOp& operation) {
   if (!at::hasCallbacks()) return std::nullopt;
@@ -53,7 +56,8 @@ class WorkRegistry::HostWork final : public OrderedWork {
   void setPosition(Works::iterator position) { position_ = position; }
 
   void makeCalls(Communicator& group) {
-    for (const P2pOp& op : operation_.messages) requests_.push_back(startMessage(group, op));
+    for (const P2pOp& op : operation_.messages)
+      requests_.push_back(registry_.lock()->startMessageInOrder(group, op));
     for (const OwnedCollectiveOp& op : operation_.collectives) {
       const ScopedCallLabel label(op.label);
       requests_.push_back(group.runAsync(op));
@@ -311,7 +315,7 @@ class WorkRegistry::HostWork final : public OrderedWork {
 
 WorkRegistry::WorkRegistry(std::shared_ptr<CallOrder> order,
                            std::shared_ptr<interpreter::ErrorLog> errors)
-    : order_(std::move(order)), errors_(std::move(errors)) {}
+    : id_(++registriesMade), order_(std::move(order)), errors_(std::move(errors)) {}
 
 WorkRegistry::~WorkRegistry() = default;
 
@@ -331,6 +335,26 @@ WorkPtr WorkRegistry::start(Communicator& group, TorchOp&& operation, bool isQue
     for (const auto& ahead : runningWorks()) ahead->shortenTimeout(timeout);
   }
   return work;
+}
+
+// The peer may have matched the message that has overtaken, so the group cannot go on.
+Request WorkRegistry::startMessageInOrder(Communicator& group, const P2pOp& op) {
+  auto& messages = processLocal<MessageOrder>();
+  if (!messages.hasCallbacks()) return startMessage(group, op);
+  const Channel channel{id_, op.isSend, op.tag, op.peer};
+  const MessageOrder::Position* const caller = Callback::currentPosition();
+  const MutexLock lock(startingMessage_);
+  if (messages.isOvertaken(caller, channel)) {
+    const char* const name = op.isSend ? "send" : "receive";
+    failWithMismatch(group, name,
+                     c10::str("began a ", name, " with tag ", op.tag,
+                              " in a future's callback, but a later ", name,
+                              " with that tag and peer had overtaken it. Give the callback's "
+                              "messages a tag of their own, or wait for the callback"));
+  }
+  Request request = startMessage(group, op);
+  messages.noteStarted(caller, channel);
+  return request;
 }
 
 void WorkRegistry::retire(Works::iterator position) {
