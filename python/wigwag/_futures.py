@@ -23,6 +23,7 @@ else:
 
 _torch_then = TorchFuture.then
 _torch_add_done_callback = TorchFuture.add_done_callback
+_torch_set_result = TorchFuture.set_result
 _torch_collect_all = torch._C._collect_all
 
 
@@ -57,12 +58,7 @@ class Future(TorchFuture):
 
     def wait(self) -> Any:
         self._source.wait(self)
-        _C.note_read(self)
         return super().wait()
-
-    def value(self) -> Any:
-        _C.note_read(self)
-        return super().value()
 
     def done(self) -> bool:
         if not super().done():
@@ -94,14 +90,28 @@ def _name_of(callback: Callable[..., object]) -> str:
     return f"{name}:{getattr(getattr(callback, '__code__', None), 'co_firstlineno', '')}"
 
 
-def _with_origin(add: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _with_origin(add: Callable[[Any, Any], Any], has_future: bool) -> Callable[[Any, Any], Any]:
     """Wraps a method that adds a callback to one of torch's own futures, such as a CUDA call's."""
 
     def add_with_origin(future: TorchFuture, callback: Callable[[Any], Any]) -> Any:
-        run = _leaving_errors_unseen(callback)
-        return add(future, _C.with_origin(future, run, _name_of(callback)))
+        run = _C.with_origin(future, callback, _name_of(callback), has_future)
+        return add(future, _leaving_errors_unseen(run))
 
     return add_with_origin
+
+
+def _set_result(future: TorchFuture, result: object) -> None:
+    """torch's `set_exception` comes here too, and keeps the exception that it was given."""
+    if isinstance(result, BaseException) or not _C.pass_on_unread_error(future):
+        _torch_set_result(future, result)
+
+
+def _noting_the_read(read: Callable[[TorchFuture], Any]) -> Callable[[TorchFuture], Any]:
+    def note_and_read(future: TorchFuture) -> Any:
+        _C.note_read(future)
+        return read(future)
+
+    return note_and_read
 
 
 def _collect_all(futures: list[TorchFuture]) -> TorchFuture:
@@ -111,8 +121,11 @@ def _collect_all(futures: list[TorchFuture]) -> TorchFuture:
 
 
 def install() -> None:
-    _C.set_method(TorchFuture, "then", _with_origin(_torch_then))
-    _C.set_method(TorchFuture, "add_done_callback", _with_origin(_torch_add_done_callback))
+    _C.set_method(TorchFuture, "then", _with_origin(_torch_then, True))
+    _C.set_method(TorchFuture, "add_done_callback", _with_origin(_torch_add_done_callback, False))
+    _C.set_method(TorchFuture, "set_result", _set_result)
+    for name in "wait", "value":
+        _C.set_method(TorchFuture, name, _noting_the_read(getattr(TorchFuture, name)))
     torch._C._collect_all = _collect_all
 
     # These raise what has escaped from a callback. DDP waits for its futures in the backward pass.

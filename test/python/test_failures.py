@@ -377,6 +377,57 @@ def test_an_error_keeps_its_type_through_a_hook_of_ddp(me: Rank) -> None:
     dist.destroy_process_group()  # does not raise it again
 
 
+def completed_by_callback(future: Any, result: object) -> Any:
+    own: Any = torch.futures.Future()
+    future.add_done_callback(lambda _: own.set_result(result))
+    return own
+
+
+def completed_by_thread(work: Any, result: object) -> Any:
+    own: Any = torch.futures.Future()
+    threading.Thread(target=lambda: (wait_until(work.is_completed), own.set_result(result))).start()
+    return own
+
+
+@pytest.mark.jobs("cpu3")
+@pytest.mark.parametrize("by", ["callback", "thread"])
+def test_a_hook_that_completes_its_own_future_does_not_hide_an_error(me: Rank, by: str) -> None:
+    def hook(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if by == "thread":
+            return completed_by_thread(mismatch(me, group), bucket.buffer())
+        return completed_by_callback(mismatch(me, group).get_future(), bucket.buffer())
+
+    group, model = dist.new_group(), DistributedDataParallel(torch.nn.Linear(4, 4))
+    model.register_comm_hook(None, hook)
+    with blames_the_faulty_rank(me, wigwag.MismatchError):
+        model(me.mine(4)).sum().backward()
+
+
+@pytest.mark.jobs("cpu3")
+def test_an_error_passes_through_the_futures_that_callbacks_complete(me: Rank) -> None:
+    def handle(future: Any) -> None:
+        with pytest.raises(wigwag.MismatchError):
+            future.value()
+        handled.set_result("handled")
+
+    handled: Any = torch.futures.Future()
+    own = completed_by_callback(mismatch(me).get_future(), "unreduced values")
+    chained = own.then(lambda _: "unreduced values")
+    for future in (own, chained, completed_by_callback(chained, "unreduced values")):
+        with blames_the_faulty_rank(me, wigwag.MismatchError):
+            future.wait()
+    own.then(handle).wait()
+    assert handled.wait() == "handled"
+
+
+@pytest.mark.jobs("cpu2")
+def test_a_callback_may_ignore_an_error_that_is_not_a_calls(me: Rank) -> None:
+    own: Any = torch.futures.Future()
+    failed = own.then(lambda _: 1 / 0)
+    own.set_result(None)
+    assert completed_by_callback(failed, 1).wait() == failed.then(lambda _: 1).wait() == 1
+
+
 @pytest.mark.jobs("cpu3")
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_mismatch_that_was_raised_stands_for_its_own_group_alone(

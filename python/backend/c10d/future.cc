@@ -1,5 +1,6 @@
 #include "python/backend/c10d/future.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <memory>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "python/backend/host/callback.h"
+#include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/interpreter.h"
 
 namespace wigwag::python {
@@ -116,18 +118,35 @@ void awaitFuture(const FutureSource& source, const TorchFuture& future) {
 // Python is about to get the value of `future`, which is its error if it has one.
 void noteRead(const TorchFuture& future) {
   const std::shared_ptr<host::Callback>& reader = host::Callback::current();
-  if (reader && reader->unreadError == future.fut->exception_ptr()) reader->unreadError = nullptr;
+  if (reader && reader->unreadError && reader->unreadError == future.fut->exception_ptr())
+    reader->unreadError = nullptr;
+}
+
+// A callback that completes another future must not turn its own future's error into a success.
+bool passOnUnreadError(const TorchFuture& other) {
+  const std::shared_ptr<host::Callback>& caller = host::Callback::current();
+  const std::exception_ptr error = caller ? caller->unreadError : nullptr;
+  if (!error || other.fut->completed()) return false;
+  interpreter::withoutGil([&] { other.fut->setError(error); });
+  return true;
 }
 
 // For a future with no source. A CUDA future is complete from the start, so all ranks run its
-// callback at the moment it is added, and it needs no origin.
+// callback at the moment it is added, and it needs no origin. If `hasFuture`, the callback's
+// result completes a future, as with `then`.
 py::function withOrigin(const TorchFuture& future, const py::function& function,
-                        const std::string& name) {
+                        const std::string& name, bool hasFuture) {
   if (!future.fut->devices().empty() && future.fut->completed()) return function;
-  return py::cpp_function([function, callback = host::Callback::add(name)](const py::object& done) {
-    const host::Callback::Scope running(callback);
-    return function(done);
-  });
+  return py::cpp_function(
+      [function, hasFuture, callback = host::Callback::add(name)](const py::object& done) {
+        const host::Callback::Scope running(callback);
+        const std::exception_ptr error = done.cast<const TorchFuture&>().fut->exception_ptr();
+        if (error && interpreter::isFromCall(error)) callback->unreadError = error;
+        const auto forget = c10::make_scope_exit([&] { callback->unreadError = nullptr; });
+        py::object result = function(done);
+        if (hasFuture && callback->unreadError) done.attr("value")();
+        return result;
+      });
 }
 
 }  // namespace
@@ -149,6 +168,7 @@ void bindFutures(py::module_& module) {
   });
   module.def("with_origin", &withOrigin);
   module.def("note_read", &noteRead);
+  module.def("pass_on_unread_error", &passOnUnreadError);
   module.def("has_unread_error", [] { return host::Callback::current()->unreadError != nullptr; });
 }
 

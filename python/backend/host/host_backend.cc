@@ -1,6 +1,7 @@
 #include "python/backend/host/host_backend.h"
 
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <utility>
 
@@ -20,7 +21,10 @@ WorkPtr HostBackend::run(TorchOp&& operation) try {
   const bool isOrdered = !operation.isMessage() && order_->ordersThisThread();
   if (!isOrdered) operation.carryOriginOfCallback();
   const bool isQueued = isOrdered && order_->isInUse();
-  if (operation.async) return registry_->start(communicator_, std::move(operation), isQueued);
+  if (operation.async) {
+    if (!Callback::current()) checkAtEndOfBackward();
+    return registry_->start(communicator_, std::move(operation), isQueued);
+  }
 
   // Works end in the order of their calls. A call without one could return while the library's
   // thread still copies an earlier one's outputs, which a program may read after a barrier.
@@ -53,6 +57,20 @@ void HostBackend::runWithoutWork(const TorchOp& operation) {
   }
   operation.staging.writeBack();
   operation.recorded.complete();
+}
+
+// A DDP hook may learn that its call has ended in a way that does not tell it of the error. The
+// check is queued twice, so that it comes after DDP's wait for the hooks' futures.
+void HostBackend::checkAtEndOfBackward() {
+  const int backward = torch::autograd::get_current_graph_task_id();
+  if (backward == -1 || checkedBackward_.exchange(backward) == backward) return;
+  torch::autograd::Engine& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback([&engine, errors = errors_] {
+    engine.queue_callback([errors] {
+      if (const std::exception_ptr error = errors->unseen())
+        std::rethrow_exception(interpreter::forTorch(error));
+    });
+  });
 }
 
 void HostBackend::setTimeout(std::chrono::milliseconds timeout) {

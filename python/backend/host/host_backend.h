@@ -11,6 +11,7 @@
 
 #include <wigwag/communicator.h>
 
+#include <atomic>
 #include <memory>
 
 #include "python/backend/c10d/device_backend.h"
@@ -39,10 +40,12 @@ class HostBackend final : public DeviceBackend {
 
  private:
   void runWithoutWork(const TorchOp& operation);
+  void checkAtEndOfBackward();
 
   const std::shared_ptr<interpreter::ErrorLog> errors_ = interpreter::ErrorLog::make();
   const std::shared_ptr<CallOrder> order_;
   const std::shared_ptr<WorkRegistry> registry_ = std::make_shared<WorkRegistry>(order_, errors_);
+  std::atomic<int> checkedBackward_ = -1;  // the latest pass that has its check
   Communicator communicator_;  // last, so that its calls end before their tensors are freed
 };
 

@@ -115,6 +115,16 @@ std::exception_ptr forTorch(std::exception_ptr error) {
   return error;
 }
 
+bool isFromCall(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const ErrorForTorch&) {
+    return true;
+  } catch (...) {
+    return ErrorLog::quotedIn(messageOf(error)) != nullptr;
+  }
+}
+
 bool isTimeout(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(forTorch(error));

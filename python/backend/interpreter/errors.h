@@ -27,6 +27,9 @@ bool isAbortBy(int rank, const std::exception_ptr& error);
 // they do not know into a bare RuntimeError. This gives an `Error` a form that they know.
 std::exception_ptr forTorch(std::exception_ptr error);
 
+// Whether it has that form, or quotes the error of a call, as that of a callback's future does.
+bool isFromCall(const std::exception_ptr& error);
+
 // For either form.
 bool isTimeout(const std::exception_ptr& error);
 
