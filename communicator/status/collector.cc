@@ -90,12 +90,18 @@ void Collector::passOn(Round& round, RankReport report, std::uint8_t hopsLeft) {
     if (mesh::Peer* parent = mesh_.findPeer(round.parent)) parent->sendControl(message.bytes());
     return;
   }
-  round.heardOf.insert(report.numbers.id);
-  round.missing.erase(report.numbers.id);
+  const std::uint64_t id = report.numbers.id;
+  const bool isRunning = report.numbers.state == RankState::kRunning;
+  if (isRunning) round.running.insert(id);
+  // A rank's own report comes before those that it makes of its contacts.
+  if (isRunning || --round.missing[id] <= 0) round.missing.erase(id);
   for (const std::uint64_t contact : report.contacts) {
-    if (!round.heardOf.contains(contact)) round.missing.insert(contact);
+    if (!round.running.contains(contact)) ++round.missing[contact];
   }
-  round.lastReport = Clock::now();
+  // Only a running rank has contacts whose time to answer is still to pass.
+  const auto quiet =
+      timing::kStatusQuiet - (isRunning ? Clock::duration() : timing::kStatusAnswerTimeout);
+  round.giveUpAt = std::max(round.giveUpAt, Clock::now() + quiet);
   round.reports.push_back(std::move(report));
 }
 
@@ -124,7 +130,7 @@ Deadline Collector::onTick(Clock::time_point now) {
       next = std::min(next, round.since + timing::kStatusAnswerTimeout);
     const Deadline end = !round.onDone           ? round.since + timing::kStatusQueryLifetime
                          : round.missing.empty() ? now
-                                                 : round.lastReport + timing::kStatusQuiet;
+                                                 : round.giveUpAt;
     if (now < end) {
       next = std::min(next, end);
       ++entry;

@@ -21,7 +21,7 @@ inline constexpr std::uint64_t kStatusChannel = 1;
 // A query floods the control connections that the groups hold anyway. Each rank sends its report to
 // the rank that it first got the query from, which passes it on in the same way. Nothing waits for
 // a subtree, and a frozen rank passes no query on, so it holds up no other rank's report. Its
-// neighbours report it.
+// neighbours report it, each with the groups that they share, so the origin waits for all of them.
 class Collector {
  public:
   struct Query {
@@ -73,9 +73,10 @@ class Collector {
     // At the origin.
     OnDone onDone;
     std::vector<RankReport> reports;
-    std::set<std::uint64_t> heardOf;
-    std::set<std::uint64_t> missing;
-    Clock::time_point lastReport = since;
+    std::set<std::uint64_t> running;  // those whose own report has come
+    // Of each other rank, how many of those that list it as a contact have yet to report it.
+    std::map<std::uint64_t, int> missing;
+    Deadline giveUpAt = since;
   };
 
   void onQuery(mesh::Peer& from, const Query& query);

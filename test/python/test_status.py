@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -140,3 +142,26 @@ def test_any_wait_for_a_receive_is_shown(me: Rank, how: str) -> None:
         wait_until(is_awaited)
         dist.send(data, 0)
     same(data, me.all(5)[1])
+
+
+@pytest.mark.jobs("cpu3")
+@pytest.mark.ruins_ranks
+def test_a_frozen_rank_is_named_at_the_end_of_a_chain_across_groups(me: Rank) -> None:
+    """Only rank 1 knows that rank 2 is in the second group."""
+    first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+    me.barrier()
+    if me.rank == 2:
+        me.stop(signal.SIGSTOP)
+    dist.barrier(second if me.rank == 1 else first, async_op=True)
+    if me.rank == 1:
+        return
+
+    def ask() -> dict[str, Any]:
+        return json.loads(wigwag.status().json())
+
+    wait_until(lambda: sum(bool(group["waits"]) for group in ask()["groups"]) == 2)
+    for _ in range(5):
+        job = ask()
+        awaited = sorted(group["waiting_for"] for group in job["groups"] if group["waits"])
+        assert awaited == [[1], [2]], job["verdict"]
+        assert "for rank 2; rank 2 (" in job["verdict"] and "is frozen" in job["verdict"]
