@@ -311,7 +311,7 @@ inline constexpr Duration kGpuLaunchLatency = 30us;
 inline constexpr Duration kTorchUnhandledCtrlC = 5 * kInterruptInterval;
 // The timeout of CPU calls at the end of a program. sys.exit(1) looks like any other end, and the
 // launcher must get to see its status.
-inline constexpr std::chrono::milliseconds kTorchExitTimeout = 10s;
+inline constexpr std::chrono::milliseconds kPythonExitTimeout = 10s;
 // How soon the calls that wait behind a blocked callback learn of a failure or of their timeout.
 inline constexpr Duration kTorchOrderWatchInterval = 50ms;
 // How often a CUDA call's own timeout is checked, and so how late it may take effect.

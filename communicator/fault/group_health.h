@@ -70,6 +70,8 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   void setTimeout(std::chrono::milliseconds timeout);
   // The setting that it comes from.
   std::string timeoutName() const { return timeoutNames_.of(timeout()); }
+  // From now on, a call's timeout of `limit` is the one that applies at the end of the program.
+  void noteExitTimeout(std::chrono::milliseconds limit) noexcept { exitTimeout_ = limit; }
 
   // Calls. One thread at a time enters, and one finishes.
 
@@ -269,6 +271,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   const std::function<void()> wake_;
   const TimeoutNames timeoutNames_;
   std::atomic<std::chrono::milliseconds> timeout_;
+  std::atomic<std::chrono::milliseconds> exitTimeout_{};  // 0 until it applies
   // The group is idle for as long as this is the number of its latest call. kNever if it is not.
   std::atomic<std::uint64_t> idleAt_{0};
   call::CallHistory history_;

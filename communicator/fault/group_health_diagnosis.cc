@@ -24,9 +24,13 @@ GroupHealth::Suspicion GroupHealth::describeTimeout(std::uint64_t sequence,
                                                     std::vector<int> awaited,
                                                     std::string_view waitedFor,
                                                     std::chrono::milliseconds waited) const {
-  std::string preamble =
-      fmt::format("nothing moved for {:g} s ({}): ", std::chrono::duration<double>(waited).count(),
-                  waited == timeout() ? timeoutName() : "a call's own timeout");
+  const std::string setting =
+      waited == exitTimeout_.load()
+          ? fmt::format("the limit at the end of rank {}'s program", roster_.globalRank())
+      : waited == timeout() ? timeoutName()
+                            : "a call's own timeout";
+  std::string preamble = fmt::format(
+      "nothing moved for {:g} s ({}): ", std::chrono::duration<double>(waited).count(), setting);
   std::string cause = preamble;
   if (!waitedFor.empty()) {
     cause +=

@@ -4,6 +4,7 @@
 
 #include "communicator/fault/group_health.h"
 #include "communicator/group.h"
+#include "core/timing.h"
 
 namespace wigwag::python {
 
@@ -13,6 +14,14 @@ void failWithMismatch(Communicator& group, std::string_view call, std::string_vi
                {group.rank()},
                fmt::format("{} {}", health.roster().identify({group.rank()}), what)});
   health.check(call);
+}
+
+std::chrono::milliseconds beginExitTimeout(Communicator& group) {
+  using detail::timing::kPythonExitTimeout;
+  detail::fault::GroupHealth& health = detail::communicator::Group::of(group).health();
+  if (health.timeout() <= kPythonExitTimeout) return health.timeout();
+  health.noteExitTimeout(kPythonExitTimeout);
+  return kPythonExitTimeout;
 }
 
 }  // namespace wigwag::python

@@ -182,6 +182,8 @@ def test_sys_exit_does_not_wait_long_for_a_call_that_is_stuck(tmp_path: Path) ->
         output
     )
     assert peer_status == 1 and "wigwag.TimeoutError" in peer_output, peer_output
+    for text in (output, peer_output):
+        assert "10 s (the limit at the end of rank 0's program)" in text, text
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,11 +1,11 @@
 #include "python/backend/interpreter/exit.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "python/backend/c10d/torch_group.h"
 #include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/interpreter/interpreter.h"
+#include "python/library/group_health.h"
 
 namespace wigwag::python::interpreter {
 namespace {
@@ -40,9 +40,10 @@ std::optional<std::string> prepareForExit(const std::optional<std::string>& fail
   std::vector<std::chrono::milliseconds> timeouts;
   for (const std::shared_ptr<TorchGroup>& group : groups) {
     timeouts.push_back(group->host().timeout());
+    const std::chrono::milliseconds limit = beginExitTimeout(group->host().communicator());
     // First, since the calls in flight may have waited for longer than that already.
-    group->host().works().restartTimeouts(timing::kTorchExitTimeout);
-    group->host().setTimeout(std::min(timeouts.back(), timing::kTorchExitTimeout));
+    group->host().works().restartTimeouts(timing::kPythonExitTimeout);
+    group->host().setTimeout(limit);
   }
   drainAll(groups);
   if (endsInterpreter) beginExit();  // also for the last callbacks of groups that are gone
