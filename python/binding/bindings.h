@@ -18,6 +18,7 @@ void bindStores(nb::module_& module);
 void bindStatus(nb::module_& module);
 void bindRequests(nb::module_& module);
 void bindReductions(nb::module_& module);
+void bindExit(nb::module_& module);
 void bindRegistration(nb::module_& module);
 void bindCommunicator(nb::class_<CommunicatorHandle>& type);
 void bindCalls(nb::class_<CommunicatorHandle>& type);

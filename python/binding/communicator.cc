@@ -12,6 +12,7 @@
 #include "python/binding/bindings.h"
 #include "python/binding/options.h"
 #include "python/binding/stores.h"
+#include "python/library/exit_status.h"
 
 namespace wigwag::binding {
 namespace {
@@ -38,6 +39,7 @@ class RegistrationHandle {
 template <class Connect>
 CommunicatorHandle connectWith(nb::handle given, Connect connect) {
   const Options options = optionsOf(given);
+  nb::module_::import_("wigwag._exit").attr("finish_calls_if_child")();
   return CommunicatorHandle(withoutGil([&] { return connect(options); }));
 }
 
@@ -128,6 +130,7 @@ void bindClosing(nb::class_<CommunicatorHandle>& type) {
       arg().none(), arg().none(), arg().none());
 
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
+    OpenCommunicator::beginExit();
     const nb::handle uncaught = PySys_GetObject("last_value");
     if (!uncaught.is_valid()) return;
     OpenCommunicator::abortAllThatAreBusy(std::string("it is exiting on ") +
@@ -233,6 +236,16 @@ void bindFailure(nb::class_<CommunicatorHandle>& type) {
 
 void bindRegistration(nb::module_& module) {
   const nb::class_<RegistrationHandle> type(module, "Registration", "Keeps an array pinned.");
+}
+
+// For wigwag/_exit.py.
+void bindExit(nb::module_& module) {
+  module.def("_abort_busy_communicators",
+             [](const std::string& reason) { OpenCommunicator::abortAllThatAreBusy(reason); });
+  module.def("_finish_calls", [] {
+    OpenCommunicator::awaitAllAtExit();
+    return !python::failsAtExit();
+  });
 }
 
 void bindCommunicator(nb::class_<CommunicatorHandle>& type) {

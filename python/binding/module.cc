@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {
   bindRequests(module);
   bindReductions(module);
   bindRegistration(module);
+  bindExit(module);
   nb::class_<CommunicatorHandle> communicator(
       module, "Communicator",
       "One rank's handle on a group of ranks, for arrays on the host or a GPU.",

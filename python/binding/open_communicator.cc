@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "python/library/exit_status.h"
+#include "python/library/group_health.h"
 #include "python/library/text.h"
 
 namespace wigwag::binding {
@@ -18,7 +19,26 @@ std::vector<std::weak_ptr<OpenCommunicator>>& allOpen() {
   return *all;
 }
 
+bool hasExitBegun = false;  // guarded by the GIL
+
+// Python drops the variables of a `sys.exit`'s callers before it runs any exit handler. By then
+// the main thread is outside all Python code. Needs the GIL.
+bool isProgramEnding() {
+  return hasExitBegun || (gettid() == getpid() && PyEval_GetFrame() == nullptr);
+}
+
 bool hasEnded(const std::shared_ptr<PendingCall>& call) { return call->isDone(); }
+
+void awaitAtExit(const std::vector<std::shared_ptr<PendingCall>>& calls) noexcept {
+  for (const std::shared_ptr<PendingCall>& call : calls) {
+    try {
+      if (!hasEnded(call)) call->wait();
+    } catch (const std::exception& error) {
+      python::logWarning(std::string("a call failed as the program ended: ") + error.what());
+      python::failAtExit();
+    }
+  }
+}
 
 }  // namespace
 
@@ -26,7 +46,18 @@ OpenCommunicator::OpenCommunicator(Communicator communicator)
     : communicator_(std::move(communicator)) {}
 
 OpenCommunicator::~OpenCommunicator() {
-  withoutGil([this] { close(); });
+  withoutGil([this, isEnding = isProgramEnding()] {
+    if (isEnding) limitForExit(calls_);
+    close();
+  });
+}
+
+void OpenCommunicator::beginExit() noexcept { hasExitBegun = true; }
+
+void OpenCommunicator::limitForExit(const Calls& calls) noexcept {
+  if (owner_ != getpid() || !communicator_) return;
+  const std::chrono::milliseconds limit = python::beginExitTimeout(*communicator_);
+  for (const std::shared_ptr<PendingCall>& call : calls) call->request.setTimeout(limit);
 }
 
 void OpenCommunicator::close() noexcept {
@@ -72,29 +103,35 @@ void OpenCommunicator::abortIfBusy(std::string_view reason) {
   if (!std::ranges::all_of(calls_, hasEnded)) abort(reason);
 }
 
-void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
-  for (const std::weak_ptr<OpenCommunicator>& weak : std::vector(allOpen())) {
-    if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->abortIfBusy(reason);
+std::vector<std::shared_ptr<OpenCommunicator>> OpenCommunicator::ownOpen() {
+  std::vector<std::shared_ptr<OpenCommunicator>> own;
+  for (const std::weak_ptr<OpenCommunicator>& weak : allOpen()) {
+    std::shared_ptr<OpenCommunicator> open = weak.lock();
+    if (open && open->owner_ == getpid()) own.push_back(std::move(open));
   }
+  return own;
+}
+
+void OpenCommunicator::abortAllThatAreBusy(std::string_view reason) {
+  for (const auto& open : ownOpen()) open->abortIfBusy(reason);
+}
+
+// The limits run in all groups at once.
+void OpenCommunicator::awaitAllAtExit() {
+  const auto all = ownOpen();
+  std::vector<Calls> calls;  // copies, since other threads may add to the lists meanwhile
+  calls.reserve(all.size());
+  for (const auto& open : all) calls.push_back(open->calls_);
+  withoutGil([&] {
+    for (std::size_t i = 0; i < all.size(); ++i) all[i]->limitForExit(calls[i]);
+    for (const Calls& ofOne : calls) awaitAtExit(ofOne);
+  });
 }
 
 void OpenCommunicator::finishAllThatAreLeft() noexcept {
-  for (const std::weak_ptr<OpenCommunicator>& weak : allOpen()) {
-    if (const std::shared_ptr<OpenCommunicator> open = weak.lock()) open->finish();
-  }
-}
-
-void OpenCommunicator::finish() noexcept {
-  if (owner_ != getpid()) return;  // the calls of a forked child's parent never end here
-  if (!hasCallers()) return close();
-  for (const std::shared_ptr<PendingCall>& call : calls_) {
-    try {
-      if (!hasEnded(call)) call->wait();
-    } catch (const std::exception& error) {
-      python::logWarning(std::string("a call failed as the program ended: ") + error.what());
-      python::failAtExit();
-    }
-  }
+  const auto all = ownOpen();
+  for (const auto& open : all) open->limitForExit(open->calls_);
+  for (const auto& open : all) open->hasCallers() ? awaitAtExit(open->calls_) : open->close();
 }
 
 CommunicatorHandle::CommunicatorHandle(Communicator communicator, bool isShrunkFromGpu)

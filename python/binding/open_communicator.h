@@ -59,16 +59,28 @@ class OpenCommunicator {
   void abortIfBusy(std::string_view reason);
   static void abortAllThatAreBusy(std::string_view reason);
 
+  // From now on, closing waits only briefly for calls in which nothing moves. `sys.exit(1)` looks
+  // like any other end, and the launcher must get to see its status.
+  static void beginExit() noexcept;
+
+  // For a forked child, which drops nothing as it ends, but whose threads may still go on.
+  static void awaitAllAtExit();
+
   // For after the interpreter has ended, when no thread can get the GIL. Python does not drop what
   // a daemon thread can reach, which includes the globals of its module.
   static void finishAllThatAreLeft() noexcept;
 
  private:
-  void finish() noexcept;
+  using Calls = std::vector<std::shared_ptr<PendingCall>>;
+
+  // Without those of a forked child's parent, whose calls never end here.
+  static std::vector<std::shared_ptr<OpenCommunicator>> ownOpen();
+
+  void limitForExit(const Calls& calls) noexcept;
   void close() noexcept;
 
   const pid_t owner_ = getpid();
-  std::vector<std::shared_ptr<PendingCall>> calls_;
+  Calls calls_;
   std::size_t sweepAt_ = 0;  // the number of calls at which those that have ended are dropped
   int callers_ = 0;          // guarded by the GIL
   std::optional<Communicator> communicator_;

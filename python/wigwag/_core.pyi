@@ -45,6 +45,10 @@ class JobStatus:
 def status(*, with_calls: bool = False) -> JobStatus:
     """The job of this process. Any thread may ask at any time."""
 
+def _abort_busy_communicators(reason: str, /) -> None: ...
+def _finish_calls() -> bool:
+    """Waits for the calls in flight. False if an error has been lost."""
+
 class ReduceOp(enum.Enum):
     """How the ranks' elements are combined."""
 

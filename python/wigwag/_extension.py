@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import functools
 import multiprocessing.util
-import os
 import signal
 import sys
 import threading
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import wigwag
-from wigwag import _build_info, _errors
+from wigwag import _build_info, _errors, _exit
 from wigwag._errors import ArgumentError, Error
 
 _MARKER_SIGNAL = signal.SIGRTMAX - 3  # never sent; see backend/interpreter/ctrl_c.h
@@ -57,29 +56,19 @@ def _finish_destroying_before_raising() -> None:
     dist.destroy_process_group = destroy_whole
 
 
-def _is_forked_child() -> bool:
-    """Such a child of multiprocessing ends with `os._exit`, but runs its finalizers first."""
-    return (
-        multiprocessing.parent_process() is not None
-        and multiprocessing.get_start_method() != "spawn"
-    )
-
-
 @functools.cache
 def finish_calls_at_exit(pid: int) -> None:
     """Acts once for each process."""
-    if _is_forked_child():
+    if _exit.is_forked_child():
         multiprocessing.util.Finalize(None, _prepare_for_exit, exitpriority=-100)
 
 
 def _prepare_for_exit() -> None:
     from wigwag import _C
 
-    ends_interpreter = not _is_forked_child()
+    ends_interpreter = not _exit.is_forked_child()
     uncaught = getattr(sys, "last_value", None) if ends_interpreter else sys.exc_info()[1]
-    if isinstance(uncaught, SystemExit) and not uncaught.code:
-        uncaught = None
-    failure = None if uncaught is None else f"it is exiting on {uncaught!r}"
+    failure = _exit.describe_failure(uncaught)
     unseen = _C.prepare_for_exit(failure, ends_interpreter)
     # A failing child has yet to print its traceback. But `sys.last_value` proves no failure, since
     # pytest and the interactive prompt set it too.
@@ -89,9 +78,7 @@ def _prepare_for_exit() -> None:
     if ends_interpreter:
         _C.fail_at_exit()
     else:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+        _exit.fail_forked_child()
 
 
 def watch_for_ctrl_c() -> None:

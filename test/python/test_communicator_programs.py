@@ -186,6 +186,71 @@ def test_an_uncaught_exception_does_not_wait_for_calls_in_flight(tmp_path: Path)
     assert "wigwag.AbortError" in output and "exiting on KeyError('oops')" in output, output
 
 
+ENDINGS = """
+import multiprocessing, sys, numpy as np, wigwag
+rank, folder, how = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+kept = []
+
+def main():
+    world = wigwag.Communicator(wigwag.FileStore(folder), rank, 2, wigwag.Options(timeout=60))
+    if rank == 1:
+        world.send(b"ready", 0)
+        if how == "returns":
+            world.receive(large := np.zeros(10**7), 0)
+            sys.exit(not large.all())
+        world.receive(np.ones(1), 0)
+    world.receive(bytearray(5), 1)
+    if how in ("global", "returns"):
+        kept.append(world)
+    if how == "returns":
+        world.send_async(np.ones(10**7), 1)
+        return
+    world.allreduce_async(np.ones(4))
+    if how in ("exits", "global"):
+        sys.exit(3)
+    raise KeyError("oops")
+
+if __name__ == "__main__" and len(sys.argv) > 4:
+    child = multiprocessing.get_context(sys.argv[4]).Process(target=main)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+elif __name__ == "__main__":
+    try:
+        main()
+    except KeyError:
+        sys.exit(3)
+"""
+
+
+def launch_ending(folder: Path, how: str, *method: str) -> list[subprocess.Popen[str]]:
+    (script := folder / f"{how}.py").write_text(ENDINGS)
+    return [launch(script, rank, folder / f"store-{how}", how, *method) for rank in range(2)]
+
+
+def test_sys_exit_does_not_wait_long_for_a_call_that_is_stuck(tmp_path: Path) -> None:
+    ranks = [rank for how in ("exits", "global", "raises") for rank in launch_ending(tmp_path, how)]
+    results = outcomes(*ranks)
+    assert [status for status, _ in results] == [3, 1] * 3, results
+    for _, output in results:
+        assert "10 s (the limit at the end of rank 0's program)" in output, output
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("how", ["exits", "raises"])
+def test_a_failing_child_does_not_wait_for_calls_in_flight(
+    tmp_path: Path, how: str, method: str
+) -> None:
+    (first, _), (second, output) = outcomes(*launch_ending(tmp_path, how, method))
+    status, cause = (3, "SystemExit(3)") if how == "exits" else (1, "KeyError('oops')")
+    assert (first, second) == (status, 1)
+    assert "wigwag.AbortError" in output and f"exiting on {cause}" in output, output
+
+
+def test_a_forked_child_finishes_its_calls(tmp_path: Path) -> None:
+    assert outcomes(*launch_ending(tmp_path, "returns", "fork")) == [(0, ""), (0, "")]
+
+
 @pytest.mark.parametrize("ending", ["world.close()", "pass"])
 def test_an_error_that_was_never_raised_fails_the_program(tmp_path: Path, ending: str) -> None:
     body = f"""
