@@ -84,8 +84,26 @@ Request start(Communicator& c, const ReceiveOp& op) {
              : c.receiveArrayAsync(op.data.descriptor(), op.sources[0], op.tag);
 }
 
+// Refuses what the library would, which must not happen once another message has started.
+void checkMessages(const Communicator& c, const std::vector<Message>& messages, bool areSends) {
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    const auto refuse = [&](const std::string& problem) {
+      throw ArgumentError("send_receive on rank " + std::to_string(c.globalRank()) + ": " +
+                          (areSends ? "sends[" : "receives[") + std::to_string(i) + "] " + problem);
+    };
+    const Message& one = messages[i];
+    if ((one.peer < 0 || one.peer >= c.size()) && (areSends || one.peer != kAnySource)) {
+      refuse("has the peer " + std::to_string(one.peer) + ", but it must be from 0 to " +
+             std::to_string(c.size() - 1));
+    }
+    if (one.data.data() == nullptr && one.data.count() > 0) refuse("has no memory");
+  }
+}
+
 // The caller gets no `Received`, and so could not tell that a message was short.
 void run(Communicator& c, const SendReceiveOp& op) {
+  checkMessages(c, op.sends, /*areSends=*/true);
+  checkMessages(c, op.receives, /*areSends=*/false);
   std::vector<Request> requests;
   requests.reserve(op.receives.size() + op.sends.size());
   for (const Message& one : op.receives) requests.push_back(c.receiveAsync(one.data, one.peer));

@@ -719,6 +719,31 @@ def test_the_stub_has_the_modules_names_and_parameters() -> None:
                 assert [a.arg for a in parameters] in names, function.name
 
 
+@pytest.mark.parametrize("wrong", ["destination", "any_destination", "source", "array"])
+def test_a_send_receive_that_is_refused_has_started_nothing(wrong: str) -> None:
+    def body(world: Communicator) -> None:
+        other, early, got = 1 - world.rank, blank(4), blank(4)
+        sends, receives = [(blank(4), other)], [(early, other)]
+        if wrong == "source":
+            receives.append((blank(4), 9))
+        elif wrong == "array":
+            sends.append((np.zeros(4, []), other))
+        else:
+            sends.append((blank(4), 9 if wrong == "destination" else wigwag.ANY_SOURCE))
+        world.send(of(world.rank, 4), other)
+        world.send(b"", other, tag=1)
+        world.receive(bytearray(), other, tag=1)  # so the first message has arrived
+        with pytest.raises(wigwag.ArgumentError):
+            world.send_receive(sends, receives)
+        assert_array_equal(early, blank(4))
+        world.send(of(world.rank, 4) + 1, other)
+        for step in range(2):
+            world.receive(got, other)
+            assert_array_equal(got, of(other, 4) + step)
+
+    run_ranks(2, body)
+
+
 def count_shared_buffers() -> int:
     return Path("/proc/self/maps").read_text().count("memfd:wigwag-")
 
