@@ -36,6 +36,7 @@ def load() -> None:
     if _build_info.WITH_CUDA and torch.version.cuda:  # else torch lacks some of the functions
         _gates.install()
     _finish_destroying_before_raising()
+    _watch_again_after_signal_changes()
     atexit.register(_prepare_for_exit)
 
 
@@ -92,6 +93,24 @@ def watch_for_ctrl_c() -> None:
     ):
         signal.signal(_MARKER_SIGNAL, _on_marker_signal)
         _C.watch_for_ctrl_c(_MARKER_SIGNAL)
+
+
+def _watch_again_after_signal_changes() -> None:
+    """Putting Python's handler back, as `asyncio.run` does, removes ours from the system's table.
+
+    `signal.signal` looks this function up at each call, however it was imported.
+    """
+    builtin: Any = sys.modules["_signal"]
+    set_handler = builtin.signal
+
+    @functools.wraps(set_handler)
+    def set_and_watch(number: int, handler: object, /) -> object:
+        previous = set_handler(number, handler)
+        if number == signal.SIGINT:
+            watch_for_ctrl_c()
+        return previous
+
+    builtin.signal = set_and_watch
 
 
 def _on_marker_signal(number: int, frame: object) -> None:

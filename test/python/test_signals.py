@@ -1,15 +1,18 @@
 """A program's signal handlers run between calls, and never in the middle of one."""
 
+import asyncio
 import os
 import signal
 import time
 from collections.abc import Callable
+from signal import signal as set_handler
 
 import pytest
 import torch
 import torch.distributed as dist
 import wigwag
-from ranks import Rank, once_it_waits, same, wait_until
+from ranks import GROUP_TIMEOUT, Rank, once_it_waits, same, wait_until
+from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.jobs("cpu2")
 
@@ -65,3 +68,27 @@ def test_a_handler_that_raises_leaves_the_call_and_the_group_alone(me: Rank) -> 
     assert raised == (me.rank == 0)
     dist.all_reduce(data)
     same(data, me.size * me.all(9).sum(0))
+
+
+@pytest.mark.ruins_ranks
+@pytest.mark.parametrize("by", ["asyncio", "hand"])
+def test_ctrl_c_ends_a_backward_pass_once_pythons_handler_is_back(me: Rank, by: str) -> None:
+    def press() -> None:
+        wait_until(lambda: "allreduce" in wigwag.recent_calls())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    if by == "asyncio":
+        asyncio.run(asyncio.sleep(0))
+    else:
+        set_handler(signal.SIGINT, set_handler(signal.SIGINT, lambda *_: None))
+    me.barrier()
+    if me.rank == 1:
+        return
+    loss, start = model(me.mine(4)).sum(), time.monotonic()
+    with pytest.raises(KeyboardInterrupt), once_it_waits(press):
+        try:
+            loss.backward()
+        finally:
+            os.kill(os.getpid(), 0)  # Python looks for signals after this call
+    assert time.monotonic() - start < GROUP_TIMEOUT.total_seconds() / 2

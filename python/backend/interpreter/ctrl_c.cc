@@ -73,9 +73,11 @@ void watchForCtrlC(int markerSignal) {
   sigaction(SIGINT, nullptr, &action);
   const bool canChain = (action.sa_flags & SA_SIGINFO) == 0 && action.sa_handler != SIG_DFL &&
                         action.sa_handler != SIG_IGN;
-  if (!canChain || std::exchange(watched, getpid()) == getpid()) return;
-  sem_init(&interrupts, 0, 0);
-  std::thread(serveInterrupts).detach();
+  if (!canChain) return;
+  if (std::exchange(watched, getpid()) != getpid()) {
+    sem_init(&interrupts, 0, 0);
+    std::thread(serveInterrupts).detach();
+  }
   if (action.sa_handler == onInterrupt) return;
   marker = markerSignal;
   pythonsHandler = std::exchange(action.sa_handler, onInterrupt);
