@@ -260,6 +260,40 @@ def test_a_callback_may_take_the_future_of_a_call_behind_it(me: Rank) -> None:
     same(ran, [sums.tensors[1]] * (1 - me.rank))
 
 
+@pytest.mark.parametrize("of", ["call", "callback", "both"])
+def test_callbacks_that_a_callback_adds_to_a_later_future_follow_it(me: Rank, of: str) -> None:
+    """They are added after the program's last calls on rank 0, and before those on rank 1."""
+    sums, later = Sums(me), []
+
+    def callback() -> None:
+        future = torch.futures.collect_all(later) if of == "both" else later[of == "callback"]
+        first = sums.then(future, lambda: sums.call(3, async_op=False))
+        sums.then(future, lambda: sums.call(4))
+        sums.then(first, lambda: sums.call(5))
+
+    def last_calls() -> None:
+        sums.then(later[0], lambda: sums.call(6))
+        sums.future(7)
+
+    # The first callback must not run at once, so a thread adds it, and may be held up in it.
+    has_begun, may_go_on = threading.Event(), threading.Event()
+    holding = threading.Thread(
+        target=sums.then, args=(sums.future(0), lambda: (has_begun.set(), may_go_on.wait()))
+    )
+    holding.start()
+    has_begun.wait()
+    adding = sums.then(sums.futures[0], callback)
+    later += [sums.future(1), sums.then(sums.future(2), lambda: None)]
+    if me.rank == 0:
+        last_calls()
+    may_go_on.set()
+    adding.wait()
+    if me.rank == 1:
+        last_calls()
+    holding.join()
+    sums.check(8)
+
+
 def test_a_callback_that_waits_for_all_works_of_its_group_is_told(me: Rank) -> None:
     sums = Sums(me)
 

@@ -20,7 +20,7 @@ using TorchFuture = torch::jit::PythonFutureWrapper;
 
 // The CallOrder in which a callback that this thread adds has a place, or null.
 std::shared_ptr<host::CallOrder> orderFor(const FutureSource& source) {
-  if (!source.isOrdered || source.isBehindThisThread()) return nullptr;
+  if (!source.isOrdered) return nullptr;
   return host::Callback::current() ? host::Callback::current()->order : source.order;
 }
 
@@ -65,7 +65,8 @@ void runInTurn(c10::ivalue::Future& future, bool isSeenToEnd,
   const auto claim = [&] { return order->claimIfFirst(place); };
   const auto release = [order, place] { order->release(place); };
   if (mayRunAtOnce(future, isSeenToEnd) && claim()) return order->run(place);
-  if (!future.completed() || !isSeenToEnd) return whenComplete(future, release);
+  if (!future.completed() || !isSeenToEnd || host::CallOrder::isBehindThisThread(place))
+    return whenComplete(future, release);
   try {
     interpreter::waitUntil(claim);
   } catch (...) {
@@ -87,7 +88,8 @@ FutureSource addCallback(const FutureSource& source, const TorchFuture& future,
   next.state = std::make_shared<FutureState>(source.state->callbacks);
   next.isOrdered = order != nullptr;
   if (order) {
-    const host::CallOrder::EntryPtr place = order->reserve(callback, std::move(job));
+    const host::CallOrder::EntryPtr place =
+        order->reserve(callback, std::move(job), source.entries);
     next.entries = {place};
     runInTurn(*future.fut, source.state->isSeenToEnd, order, place);
   } else if (mayRunAtOnce(*future.fut, source.state->isSeenToEnd)) {

@@ -149,10 +149,6 @@ std::optional<FutureSource> FutureSource::ofAll(
   return all.order ? std::optional(std::move(all)) : std::nullopt;
 }
 
-bool FutureSource::isBehindThisThread() const {
-  return std::ranges::any_of(entries, host::CallOrder::isBehindThisThread);
-}
-
 void FutureSource::beginWait() const {
   requireNotBehind(entries);
   for (const auto& message : messages) message->startTimeout();

@@ -49,8 +49,6 @@ struct FutureSource {
   // own. Nothing if all are.
   static std::optional<FutureSource> ofAll(const std::vector<std::optional<FutureSource>>& parts);
 
-  bool isBehindThisThread() const;
-
   // Throws if the wait could never end, and otherwise starts the timeouts that run only in a wait.
   void beginWait() const;
 

@@ -31,6 +31,7 @@ struct OrderEntry {
   std::shared_ptr<Callback> callback{};
   ThreadPool::Job job{};
   Counter::Token activity{};
+  bool isDeferred = false;  // it is behind the callback that added it
 };
 
 CallOrder::CallOrder(Communicator& group, Timeout timeout, interpreter::ErrorLog& errors)
@@ -59,9 +60,32 @@ bool CallOrder::isInUse() const noexcept {
   return isInUse_ && !interpreter::hasExitBegun() && !isInherited();
 }
 
-CallOrder::EntryPtr CallOrder::insert(OrderEntry entry) {
+CallOrder::Queue::iterator CallOrder::positionOfThisThread() {
   const std::shared_ptr<Callback>& caller = Callback::current();
-  const auto before = caller ? *caller->place.lock()->position : queue_.end();
+  return caller ? *caller->place.lock()->position : queue_.end();
+}
+
+// Nothing unless one of `awaited` is behind this thread's callback. Whatever follows that one has
+// not had its turn on any rank that is at this point. But the program may or may not have added to
+// it yet, so the position goes past other deferred places only.
+std::optional<CallOrder::Queue::iterator> CallOrder::positionBehind(
+    std::span<const std::weak_ptr<OrderEntry>> awaited) {
+  auto entry = positionOfThisThread();
+  if (entry == queue_.end()) return std::nullopt;
+  std::set<EntryPtr> behind;
+  for (const std::weak_ptr<OrderEntry>& weak : awaited) {
+    EntryPtr one = weak.lock();
+    if (one && one->order == this && one->position) behind.insert(std::move(one));
+  }
+  for (auto ahead = std::next(entry); ahead != queue_.begin() && !behind.empty();)
+    behind.erase(*--ahead);
+  if (behind.empty()) return std::nullopt;
+  while (!behind.empty()) behind.erase(*entry++);
+  return std::find_if_not(entry, queue_.end(),
+                          [](const EntryPtr& next) { return next->isDeferred; });
+}
+
+CallOrder::EntryPtr CallOrder::insert(Queue::iterator before, OrderEntry entry) {
   const auto inserted = std::make_shared<OrderEntry>(std::move(entry));
   inserted->order = this;
   inserted->position = queue_.insert(before, inserted);
@@ -71,10 +95,10 @@ CallOrder::EntryPtr CallOrder::insert(OrderEntry entry) {
 
 CallOrder::EntryPtr CallOrder::enqueue(Start start, Timeout timeout) {
   const MutexLock lock(mutex_);
-  EntryPtr call = insert({.state = OrderEntry::State::kCall,
-                          .start = std::move(start),
-                          .timeout = timeout,
-                          .madeAt = Clock::now()});
+  EntryPtr call = insert(positionOfThisThread(), {.state = OrderEntry::State::kCall,
+                                                  .start = std::move(start),
+                                                  .timeout = timeout,
+                                                  .madeAt = Clock::now()});
   ++waitingCalls_;
   if (timeout.count() > 0) ownTimeouts_.insert(timeout);
   advance();
@@ -96,12 +120,16 @@ void CallOrder::abort(std::string_view reason) {
 }
 
 CallOrder::EntryPtr CallOrder::reserve(const std::shared_ptr<Callback>& callback,
-                                       ThreadPool::Job job) {
+                                       ThreadPool::Job job,
+                                       std::span<const std::weak_ptr<OrderEntry>> awaited) {
   const MutexLock lock(mutex_);
-  EntryPtr place = insert({.state = OrderEntry::State::kReserved,
-                           .callback = callback,
-                           .job = std::move(job),
-                           .activity = activity_.take()});
+  const std::optional<Queue::iterator> behind = positionBehind(awaited);
+  EntryPtr place =
+      insert(behind.value_or(positionOfThisThread()), {.state = OrderEntry::State::kReserved,
+                                                       .callback = callback,
+                                                       .job = std::move(job),
+                                                       .activity = activity_.take(),
+                                                       .isDeferred = behind.has_value()});
   callback->order = shared_from_this();
   callback->place = place;
   return place;

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string_view>
 #include <thread>
 
@@ -28,8 +29,9 @@ struct OrderEntry;
 //
 // Adding a callback reserves a *place* in a queue. Later calls wait behind the place, without
 // blocking their callers. The callback runs once its place is at the front, and what it calls or
-// adds goes in just ahead of its place. So the order depends on the program alone, and is the same
-// on all ranks. Any thread may call.
+// adds goes in just ahead of its place. Only a callback that it adds to the future of a later entry
+// cannot run there, and goes in just behind that entry. So the order depends on the program alone,
+// and is the same on all ranks. Any thread may call.
 class CallOrder : public std::enable_shared_from_this<CallOrder> {
  public:
   using Timeout = std::chrono::milliseconds;
@@ -73,8 +75,10 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
 
   // Callbacks.
 
-  // Gives `callback` a place. Either `release` or a successful `claimIfFirst` must follow.
-  EntryPtr reserve(const std::shared_ptr<Callback>& callback, ThreadPool::Job job);
+  // Gives a place to `callback`, whose future waits for `awaited`. Either `release` or a successful
+  // `claimIfFirst` must follow.
+  EntryPtr reserve(const std::shared_ptr<Callback>& callback, ThreadPool::Job job,
+                   std::span<const std::weak_ptr<OrderEntry>> awaited);
 
   // Its future is complete, so its job goes to a thread once the place is at the front.
   void release(const EntryPtr& place);
@@ -98,7 +102,10 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
   using Queue = std::list<EntryPtr>;
   friend struct OrderEntry;
 
-  EntryPtr insert(OrderEntry entry) WIGWAG_REQUIRES(mutex_);
+  Queue::iterator positionOfThisThread() WIGWAG_REQUIRES(mutex_);
+  std::optional<Queue::iterator> positionBehind(std::span<const std::weak_ptr<OrderEntry>> awaited)
+      WIGWAG_REQUIRES(mutex_);
+  EntryPtr insert(Queue::iterator before, OrderEntry entry) WIGWAG_REQUIRES(mutex_);
   bool hasOverdueCall(Clock::time_point stalledSince) const WIGWAG_REQUIRES(mutex_);
   void watch();
 
