@@ -6,6 +6,7 @@
 // types. XLA makes one collective at a time on each device, in program order, from any of its
 // threads.
 
+#include <wigwag/collective_op.h>
 #include <wigwag/error.h>
 
 #include <algorithm>
@@ -213,12 +214,15 @@ WIGWAG_JAX_EXPORT int MPIABI_Allreduce(const void* input, void* output, int coun
 WIGWAG_JAX_EXPORT int MPIABI_Allgather(const void* input, int inputCount, Handle inputType,
                                        void* output, int partCount, Handle outputType,
                                        Handle group) {
-  if (group > kWorld && inputCount == 2 && inputType == MPIABI_INT32_T &&
-      *static_cast<const std::int32_t*>(input) == kConfirmation)
-    groupOf(group).isConfirmed = true;
+  const bool confirms = group > kWorld && !groupOf(group).isConfirmed && inputCount == 2 &&
+                        inputType == MPIABI_INT32_T &&
+                        *static_cast<const std::int32_t*>(input) == kConfirmation;
+  if (confirms) groupOf(group).isConfirmed = true;
   return callOn(group, [&](Communicator& ranks) {
-    ranks.allgather(bufferOf(input, inputCount, inputType),
-                    bufferOf(output, partCount, outputType, ranks.size()));
+    const CollectiveOp op{.collective = Collective::kAllgather,
+                          .input = bufferOf(input, inputCount, inputType),
+                          .output = bufferOf(output, partCount, outputType, ranks.size())};
+    confirms ? ranks.runForSetUp(op) : ranks.run(op);
   });
 }
 

@@ -259,6 +259,13 @@ def mismatch() -> None:
         apply(psum, mesh_of(range(size)), values_of(rank, 12 + (rank == 1))[0])
 
 
+def first_call() -> None:
+    """The call that confirms the group is not one of the program's."""
+    start()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"wigwag: allreduce #1 on rank"):
+        apply(psum, mesh_of(range(size)), values_of(rank, 12 + rank)[0])
+
+
 def mismatched_permutation() -> None:
     start()
     swap = functools.partial(lax.ppermute, axis_name="i", perm=[(0, 1), (1, 0)])

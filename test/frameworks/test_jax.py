@@ -28,6 +28,7 @@ def run_ranks(scenario: str, size: int, folder: Path, **variables: str) -> tuple
         ("two_meshes_at_once", 2),
         ("two_meshes_in_opposite_orders", 2),
         ("mismatch", 3),
+        ("first_call", 2),
         ("mismatched_permutation", 2),
         ("exit_with_calls_queued", 2),
         ("unsupported", 2),
