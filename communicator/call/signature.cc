@@ -4,19 +4,24 @@
 
 #include "core/gpu_call_label.h"
 #include "core/names.h"
+#include "core/sparse_call_label.h"
 
 namespace wigwag::detail::call {
+
+std::string_view Signature::name() const {
+  return label.type == kSparseCallLabel.type ? "sparse allreduce" : nameOf(collective);
+}
 
 std::string Signature::describe() const {
   if (form == Form::kSetUp) return "set-up";
   if (label == kGpuCallLabel) return "a collective on GPU arrays";
   if (form == Form::kSplit) return "split";
   if (form == Form::kGrow) return fmt::format("grow by {}", shape);
-  std::string text(nameOf(collective));
+  std::string text(name());
   const std::string origin =
       label.origin != 0 ? fmt::format(" from callback {:08x}", label.origin) : "";
   const CollectiveTraits traits = traitsOf(collective);
-  if (!traits.movesData()) return text + origin;
+  if (!traits.movesData() || label.type == kSparseCallLabel.type) return text + origin;
   text += traits.hasOwnCounts ? fmt::format(" of {}", nameOf(type))
                               : fmt::format(" of {} {}", count, nameOf(type));
   if (label.type != 0) text += fmt::format(" (type {})", label.type);

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "core/collective.h"
 #include "core/data_type.h"
@@ -41,6 +42,8 @@ struct Signature {
     return mix(mix(mix(mix(mix(0, sequence), all[0]), all[1]), all[2]), all[3]);
   }
 
+  // "allreduce"
+  std::string_view name() const;
   // "allreduce of 1024 float32 with sum"
   std::string describe() const;
 };

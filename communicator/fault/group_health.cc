@@ -68,7 +68,7 @@ std::exception_ptr GroupHealth::giveUp(std::uint64_t sequence) {
   const call::Signature signature = history_.find(sequence).value_or(call::Signature{});
   const bool isOwnCall =
       signature.form == call::Form::kSplit || signature.form == call::Form::kGrow;
-  const std::string name(isOwnCall ? signature.describe() : nameOf(signature.collective));
+  const std::string name(isOwnCall ? signature.describe() : signature.name());
   return error(fmt::format("{} #{}", name, history_.numberOf(sequence)));
 }
 

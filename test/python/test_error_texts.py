@@ -152,3 +152,26 @@ def test_a_colon_in_a_name_does_not_make_one_failure_count_as_two(me: Rank) -> N
         with pytest.raises(wigwag.AbortError):
             first.wait()
         dist.destroy_process_group(groups[1])  # which raises an error that nobody has seen
+
+
+@pytest.mark.parametrize("differs", ["operation", "dtype", "dimensions"])
+def test_sparse_calls_that_differ_are_named_as_they_were_made(me: Rank, differs: str) -> None:
+    data, op = me.mine(4), dist.ReduceOp.SUM
+    if me.rank == 1:
+        op = dist.ReduceOp.AVG if differs == "operation" else op
+        data = {"dtype": data.double(), "dimensions": data.view(2, 2)}.get(differs, data)
+    text = {"operation": "AVG", "dtype": "Double", "dimensions": r"\[2, 2\]"}[differs]
+    with pytest.raises(wigwag.MismatchError, match=f"^sparse allreduce on .*{text}"):
+        dist.all_reduce(data.to_sparse(), op)
+
+
+def test_a_sparse_call_fails_under_its_own_name(me: Rank) -> None:
+    late, mixed = dist.new_group(), dist.new_group()
+    with pytest.raises(wigwag.MismatchError, match="sparse allreduce") as raised:
+        dist.all_reduce(me.mine(4).to_sparse() if me.rank else me.mine(4), group=mixed)
+    assert "allgather" not in str(raised.value)
+    if me.rank == 0:
+        late.set_timeout(SHORT)
+        with pytest.raises(wigwag.TimeoutError, match=r"^sparse allreduce #1 "):
+            dist.all_reduce(me.mine(4).to_sparse(), group=late)
+        assert wigwag.recent_calls(late) == "#1 sparse allreduce (unfinished)\n"

@@ -121,9 +121,9 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
 
-  // A blocking step of a call that the flight recorder has as a whole.
-  void allgatherUnrecorded(at::TensorList outputs, const at::Tensor& input,
-                           std::chrono::milliseconds timeout);
+  // A blocking step of `allreduce_sparse`. Errors and the flight recorder name the whole.
+  void allgatherForSparse(at::TensorList outputs, const at::Tensor& input,
+                          std::chrono::milliseconds timeout);
 
   // Messages.
 

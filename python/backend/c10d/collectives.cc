@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/collective.h"
+#include "core/sparse_call_label.h"
 #include "python/backend/c10d/backend.h"
 #include "python/backend/c10d/work.h"
 #include "python/backend/common.h"
@@ -230,12 +231,13 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
   return submit(std::move(operation), {"all_gather", inputs, outputs.front()});
 }
 
-void Backend::allgatherUnrecorded(at::TensorList outputs, const at::Tensor& input,
-                                  std::chrono::milliseconds timeout) {
+void Backend::allgatherForSparse(at::TensorList outputs, const at::Tensor& input,
+                                 std::chrono::milliseconds timeout) {
   TorchOp operation("wigwag:all_gather", OpType::ALLGATHER);
   operation.async = false;
   operation.timeout = timeout;
   addAllgather(operation, outputs, input);
+  if (input.is_cpu()) operation.collectives.front().label = detail::kSparseCallLabel;
   submit(std::move(operation), {});
 }
 

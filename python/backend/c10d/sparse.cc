@@ -3,6 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <string>
 #include <utility>
 
 #include "python/backend/c10d/backend.h"
@@ -18,31 +22,58 @@ at::Tensor gatherEntries(Backend& backend, const at::Tensor& entries, at::IntArr
   std::vector<std::int64_t> shape = entries.sizes().vec();
   shape.front() = c10::sum_integers(lengths);
   at::Tensor all = at::empty(shape, entries.options());
-  backend.allgatherUnrecorded(all.split_with_sizes(lengths), entries, timeout);
+  backend.allgatherForSparse(all.split_with_sizes(lengths), entries, timeout);
   return all;
 }
 
-// The number of entries that each rank holds. Throws on all ranks if their shapes differ.
-std::vector<std::int64_t> gatherLengths(Backend& backend, const at::Tensor& tensor,
+// What each rank says of its call before any entries move. It has one size for all tensors, so
+// that the ranks can always compare it.
+struct SparseHeader {
+  static constexpr std::int64_t kMostDimensions = 64;
+
+  // What the ranks must agree on.
+  std::string describe() const {
+    return c10::str("the shape ", c10::IntArrayRef(shape.data(), dimensions), " with ",
+                    sparseDimensions, " sparse dimensions, ", static_cast<at::ScalarType>(dtype),
+                    " and ", isAverage != 0 ? "AVG" : "SUM");
+  }
+
+  std::int64_t length;
+  std::int64_t isAverage;
+  std::int64_t dtype;
+  std::int64_t sparseDimensions;
+  std::int64_t dimensions;
+  std::array<std::int64_t, kMostDimensions> shape{};
+};
+
+// The number of entries that each rank holds. Throws on all ranks if their calls differ.
+std::vector<std::int64_t> gatherLengths(Backend& backend, const at::Tensor& tensor, bool isAverage,
                                         std::chrono::milliseconds timeout) {
-  std::vector<std::int64_t> mine{tensor._nnz(), tensor.sparse_dim()};
-  mine.insert(mine.end(), tensor.sizes().begin(), tensor.sizes().end());
+  using Words = std::array<std::int64_t, sizeof(SparseHeader) / sizeof(std::int64_t)>;
+  WIGWAG_REQUIRE(tensor.dim() <= SparseHeader::kMostDimensions, "a sparse tensor may have ",
+                 SparseHeader::kMostDimensions, " dimensions, but has ", tensor.dim());
+  SparseHeader mine{tensor._nnz(), isAverage, static_cast<std::int64_t>(tensor.scalar_type()),
+                    tensor.sparse_dim(), tensor.dim()};
+  std::ranges::copy(tensor.sizes(), mine.shape.begin());
+  const auto myWords = std::bit_cast<Words>(mine);
   const std::vector<std::int64_t> oneEach(backend.getSize(), 1);
-  const at::Tensor all = gatherEntries(backend, at::tensor(mine).unsqueeze(0), oneEach, timeout);
+  const at::Tensor all =
+      gatherEntries(backend, at::tensor(c10::IntArrayRef(myWords)).unsqueeze(0), oneEach, timeout);
 
   std::vector<std::int64_t> lengths;
   for (int rank = 0; rank < backend.getSize(); ++rank) {
-    const c10::IntArrayRef theirs(all[rank].const_data_ptr<std::int64_t>(), mine.size());
-    if (theirs.slice(1) != c10::IntArrayRef(mine).slice(1)) {
+    Words words{};
+    std::copy_n(all[rank].const_data_ptr<std::int64_t>(), words.size(), words.begin());
+    const auto theirs = std::bit_cast<SparseHeader>(words);
+    if (!std::equal(words.begin() + 1, words.end(), myWords.begin() + 1)) {
       const GroupIdentity identity = backend.identity();
       throw MismatchError(
           c10::str("sparse allreduce on rank ", identity.globalRankOf(backend.getRank()), ": rank ",
-                   identity.globalRankOf(rank), " passed the shape ", theirs.slice(2), " with ",
-                   theirs[1], " sparse dimensions, this rank ", tensor.sizes(), " with ",
-                   tensor.sparse_dim()),
+                   identity.globalRankOf(rank), " passed ", theirs.describe(), "; this rank ",
+                   mine.describe()),
           {rank});
     }
-    lengths.push_back(theirs.front());
+    lengths.push_back(theirs.length);
   }
   return lengths;
 }
@@ -65,7 +96,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
       record({"all_reduce", tensors, tensors}, /*isMessage=*/false, sequence_ + 1);
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   const at::Tensor mine = tensor.coalesce();
-  const std::vector<std::int64_t> lengths = gatherLengths(*this, mine, options.timeout);
+  const std::vector<std::int64_t> lengths = gatherLengths(*this, mine, average, options.timeout);
   const at::Tensor indices =
       gatherEntries(*this, mine._indices().t(), lengths, options.timeout).t();
   const at::Tensor values = gatherEntries(*this, mine._values(), lengths, options.timeout);
