@@ -3,10 +3,13 @@
 import atexit
 import ctypes
 import functools
+import inspect
 import multiprocessing.util
 import signal
 import sys
 import threading
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +45,36 @@ def load() -> None:
 
 def _finish_destroying_before_raising() -> None:
     """A backend that reports an unseen error interrupts torch, which has yet to forget it."""
-    destroy = dist.destroy_process_group
 
-    @functools.wraps(destroy)
-    def destroy_whole(*args: Any, **kwargs: Any) -> None:
+    def destroy_whole(destroy: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         try:
             destroy(*args, **kwargs)
         except ArgumentError:
             raise
         except Error:
-            destroy_whole(*args, **kwargs)  # that backend is closed, and raises no more
+            destroy_whole(destroy, *args, **kwargs)  # that backend is closed, and raises no more
             raise
 
-    dist.destroy_process_group = destroy_whole
+    destroy = inspect.unwrap(dist.distributed_c10d.destroy_process_group)
+    if isinstance(destroy, types.FunctionType) and not destroy.__closure__:
+        _wrap_in_place(destroy, destroy_whole)
+    else:  # another library has replaced it
+        dist.destroy_process_group = functools.partial(destroy_whole, dist.destroy_process_group)
+
+
+def _wrap_in_place(function: Any, wrapper: Callable[..., None]) -> None:
+    """Makes `function` call `wrapper(original, ...)`, under whatever name it was imported."""
+    original = types.FunctionType(
+        function.__code__, function.__globals__, argdefs=function.__defaults__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def forward(*args: Any, _target: Callable[..., None], **kwargs: Any) -> None:
+        _target(*args, **kwargs)
+
+    function.__signature__ = inspect.signature(function)
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_target": functools.partial(wrapper, original)}
 
 
 @functools.cache

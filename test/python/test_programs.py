@@ -220,6 +220,24 @@ for differs in (0, 1):
     assert output.count("never raised") == 2, output
 
 
+def test_a_destroy_that_was_imported_by_name_ends_the_group_before_it_raises() -> None:
+    script = """
+import inspect, torch, torch.distributed as dist
+from torch.distributed import destroy_process_group
+signature = inspect.signature(destroy_process_group)
+dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
+works = [dist.group.WORLD.send([torch.ones(2)], 0, 0), dist.group.WORLD.recv([torch.ones(1)], 0, 0)]
+while not works[1].is_completed():
+    pass
+try:
+    destroy_process_group(group=None)
+except dist.DistBackendError as error:
+    print(type(error).__name__, dist.is_initialized())
+assert inspect.signature(destroy_process_group) == signature
+"""
+    assert outcomes(launch("-c", script)) == [(0, "MismatchError False\n")]
+
+
 def test_it_can_be_imported_before_torch_and_its_errors_are_torchs_too() -> None:
     script = """
 from wigwag import check
