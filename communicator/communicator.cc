@@ -181,6 +181,26 @@ void Communicator::setTimeout(std::chrono::milliseconds timeout) {
   Group::of(*this).health().setTimeout(timeout);
 }
 
+std::chrono::milliseconds Communicator::beginExitTimeout(std::chrono::milliseconds limit) {
+  if (limit.count() <= 0) {
+    throw ArgumentError(
+        fmt::format("beginExitTimeout on rank {}: the limit is {} ms, but must be above 0",
+                    globalRank(), limit.count()));
+  }
+  detail::fault::GroupHealth& health = Group::of(*this).health();
+  if (health.timeout() <= limit) return health.timeout();
+  health.noteExitTimeout(limit);
+  return limit;
+}
+
+void Communicator::failWithMismatch(std::string_view call, std::string_view what) {
+  detail::fault::GroupHealth& health = Group::of(*this).health();
+  health.fail({detail::fault::Failure::Kind::kMismatch,
+               {rank()},
+               fmt::format("{} {}", health.roster().identify({rank()}), what)});
+  health.check(call);
+}
+
 std::string Communicator::recentCalls() const {
   return Group::of(*this).health().history().describe();
 }

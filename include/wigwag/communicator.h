@@ -243,6 +243,15 @@ class WIGWAG_API Communicator {
   /// Changes `Options::timeout` for this rank.
   void setTimeout(std::chrono::milliseconds timeout);
 
+  /// For a framework that cuts timeouts to `limit` as its program ends. Returns the shorter of that
+  /// and the group's timeout. If that is `limit`, errors say from now on where it comes from.
+  std::chrono::milliseconds beginExitTimeout(std::chrono::milliseconds limit);
+
+  /// For a framework that finds that calls were paired wrongly. Fails the group on every rank with
+  /// a `MismatchError` that names this rank and goes on with `what`, and throws the group's error
+  /// as that of `call`.
+  void failWithMismatch(std::string_view call, std::string_view what);
+
   /// This rank's latest collectives, oldest first, one a line: something to log with an error.
   std::string recentCalls() const;
 

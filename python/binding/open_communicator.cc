@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "core/timing.h"
 #include "python/library/exit_status.h"
-#include "python/library/group_health.h"
 #include "python/library/text.h"
 
 namespace wigwag::binding {
@@ -56,7 +56,8 @@ void OpenCommunicator::beginExit() noexcept { hasExitBegun = true; }
 
 void OpenCommunicator::limitForExit(const Calls& calls) noexcept {
   if (owner_ != getpid() || !communicator_) return;
-  const std::chrono::milliseconds limit = python::beginExitTimeout(*communicator_);
+  const std::chrono::milliseconds limit =
+      communicator_->beginExitTimeout(detail::timing::kPythonExitTimeout);
   for (const std::shared_ptr<PendingCall>& call : calls) call->request.setTimeout(limit);
 }
 

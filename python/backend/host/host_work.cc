@@ -10,7 +10,6 @@
 #include "python/backend/c10d/future.h"
 #include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/interpreter.h"
-#include "python/library/group_health.h"
 
 namespace wigwag::python::host {
 namespace {
@@ -346,11 +345,11 @@ Request WorkRegistry::startMessageInOrder(Communicator& group, const P2pOp& op) 
   const MutexLock lock(startingMessage_);
   if (messages.isOvertaken(caller, channel)) {
     const char* const name = op.isSend ? "send" : "receive";
-    failWithMismatch(group, name,
-                     c10::str("began a ", name, " with tag ", op.tag,
-                              " in a future's callback, but a later ", name,
-                              " with that tag and peer had overtaken it. Give the callback's "
-                              "messages a tag of their own, or wait for the callback"));
+    group.failWithMismatch(name,
+                           c10::str("began a ", name, " with tag ", op.tag,
+                                    " in a future's callback, but a later ", name,
+                                    " with that tag and peer had overtaken it. Give the callback's "
+                                    "messages a tag of their own, or wait for the callback"));
   }
   Request request = startMessage(group, op);
   messages.noteStarted(caller, channel);

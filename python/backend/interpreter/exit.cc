@@ -5,7 +5,6 @@
 #include "python/backend/c10d/torch_group.h"
 #include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/interpreter/interpreter.h"
-#include "python/library/group_health.h"
 
 namespace wigwag::python::interpreter {
 namespace {
@@ -40,7 +39,8 @@ std::optional<std::string> prepareForExit(const std::optional<std::string>& fail
   std::vector<std::chrono::milliseconds> timeouts;
   for (const std::shared_ptr<TorchGroup>& group : groups) {
     timeouts.push_back(group->host().timeout());
-    const std::chrono::milliseconds limit = beginExitTimeout(group->host().communicator());
+    const std::chrono::milliseconds limit =
+        group->host().communicator().beginExitTimeout(timing::kPythonExitTimeout);
     // First, since the calls in flight may have waited for longer than that already.
     group->host().works().restartTimeouts(timing::kPythonExitTimeout);
     group->host().setTimeout(limit);
