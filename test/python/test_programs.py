@@ -182,6 +182,8 @@ def test_sys_exit_does_not_wait_long_for_a_call_that_is_stuck(tmp_path: Path) ->
         output
     )
     assert peer_status == 1 and "wigwag.TimeoutError" in peer_output, peer_output
+    for text in (output, peer_output):
+        assert "10 s (the limit at the end of rank 0's program)" in text, text
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -216,6 +218,24 @@ for differs in (0, 1):
     ((_, output),) = outcomes(launch("-c", script))
     assert re.findall(r"status (.*)", output) == ["[0, 0]", "[1, 1]"], output
     assert output.count("never raised") == 2, output
+
+
+def test_a_destroy_that_was_imported_by_name_ends_the_group_before_it_raises() -> None:
+    script = """
+import inspect, torch, torch.distributed as dist
+from torch.distributed import destroy_process_group
+signature = inspect.signature(destroy_process_group)
+dist.init_process_group("wigwag", store=dist.HashStore(), rank=0, world_size=1)
+works = [dist.group.WORLD.send([torch.ones(2)], 0, 0), dist.group.WORLD.recv([torch.ones(1)], 0, 0)]
+while not works[1].is_completed():
+    pass
+try:
+    destroy_process_group(group=None)
+except dist.DistBackendError as error:
+    print(type(error).__name__, dist.is_initialized())
+assert inspect.signature(destroy_process_group) == signature
+"""
+    assert outcomes(launch("-c", script)) == [(0, "MismatchError False\n")]
 
 
 def test_it_can_be_imported_before_torch_and_its_errors_are_torchs_too() -> None:
