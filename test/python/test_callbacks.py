@@ -224,7 +224,7 @@ def test_such_callbacks_work_when_the_caller_waits_for_them(me: Rank, source: st
         same(tensors, [me.all(5, salt=salt).sum(0) for salt in (index, index + 1)])
 
 
-@pytest.mark.parametrize("source", ["collective", "second_group", "message", "own_future"])
+@pytest.mark.parametrize("source", ["collective", "second_group"])
 @pytest.mark.parametrize("kind", ["send", "receive", "any_source", "sibling"])
 def test_a_callbacks_message_that_is_overtaken_fails_the_group(
     me: Rank, source: str, kind: str
@@ -235,10 +235,7 @@ def test_a_callbacks_message_that_is_overtaken_fails_the_group(
         return (dist.irecv if is_receiver else dist.isend)(me.mine(5), peer, group)
 
     def future() -> Any:
-        if source == "message":
-            return message_future(me, 0)
-        plain = dist.barrier(group if source == "collective" else None, async_op=True).get_future()
-        return own_future(plain) if source == "own_future" else plain
+        return dist.barrier(group if source == "collective" else None, async_op=True).get_future()
 
     if me.rank == 1:
         failing = dist.irecv(me.blank(1), 0, group, tag=9)
@@ -256,6 +253,20 @@ def test_a_callbacks_message_that_is_overtaken_fails_the_group(
         me.barrier()
     with pytest.raises(wigwag.MismatchError, match=r"rank 0 .* had overtaken it"):
         failing.wait(*[timedelta(seconds=20)] * me.rank)
+
+
+def test_the_callback_of_a_reply_may_send_after_the_request(me: Rank) -> None:
+    got = me.blank(2, 5)
+    if me.rank == 0:
+        reply: Any = dist.irecv(me.blank(1), 1)
+        future = reply.get_future().then(lambda _: dist.send(me.mine(5, salt=1), 1))
+        dist.send(me.mine(5), 1)
+        future.wait()
+        return
+    dist.recv(got[0], 0)
+    dist.send(me.mine(1), 0)
+    dist.recv(got[1], 0)
+    same(got, torch.stack([me.of(0, 5), me.of(0, 5, salt=1)]))
 
 
 def test_messages_need_not_wait_for_a_callback_with_other_messages(me: Rank) -> None:

@@ -81,6 +81,7 @@ void runInTurn(c10::ivalue::Future& future, bool isSeenToEnd,
 FutureSource addCallback(const FutureSource& source, const TorchFuture& future,
                          const TorchFuture& trigger, const std::string& function) {
   const std::shared_ptr<host::Callback> callback = host::Callback::add(function);
+  if (source.isOrdered) callback->takePosition();
   host::ThreadPool::Job job = jobFor(future.fut, trigger.fut, callback, source);
   const std::shared_ptr<host::CallOrder> order =
       interpreter::hasExitBegun() ? nullptr : orderFor(source);

@@ -44,10 +44,7 @@ Callback::Counts& Callback::countsOfThisThread() {
 std::shared_ptr<Callback> Callback::add(const std::string& function) {
   Callback* const parent = currentCallback.get();
   const std::uint64_t count = ++(parent ? parent->added_ : countsOfThisThread())[function];
-  auto added =
-      std::make_shared<Callback>(c10::get_hash(function, count, parent ? parent->origin_ : 0));
-  added->position_.emplace(currentPosition());
-  return added;
+  return std::make_shared<Callback>(c10::get_hash(function, count, parent ? parent->origin_ : 0));
 }
 
 const MessageOrder::Position* Callback::currentPosition() noexcept {

@@ -44,13 +44,17 @@ class Callback {
   // The callback that this thread is adding now. Needs the GIL.
   static std::shared_ptr<Callback> add(const std::string& function);
 
-  // That of this thread's callback. Null if there is none, or if Python did not add it.
+  // That of this thread's callback. Null if there is none, or if it has taken none.
   static const MessageOrder::Position* currentPosition() noexcept;
 
   // For a new job, whose ranks may have added different callbacks so far.
   static void restartCounts() noexcept;
 
   explicit Callback(std::uint64_t identity) noexcept;
+
+  // For a callback of a collective, as it is added. Any other future may complete only because of
+  // a later message, as a reply does, so its callback counts as the program.
+  void takePosition() { position_.emplace(currentPosition()); }
 
   // Never 0.
   std::uint32_t origin() const noexcept { return origin_; }
