@@ -63,7 +63,7 @@ Group::Group(setup::GroupResources resources, Options options)
   } else if (resources.shmBuffer.data() != nullptr) {
     operation = std::make_unique<engines::ShmOperation>(
         engines::ShmBuffer(std::move(resources.shmBuffer), rank(), size(), workspace.slotBytes(),
-                           context.engine()->doorbell()),
+                           context.engine()->doorbell(), resources.caches),
         context.peerMappings(), *health_, options_);
   } else {
     operation = std::make_unique<engines::Executor>(context, *health_, topology_,
@@ -176,7 +176,7 @@ os::SharedMemory Group::shareOnHost(std::size_t bytes) {
   std::optional<setup::SharedBlock> block;
   os::SharedMemory memory;
   setup::allOrNone(exchange, rank(), [&] {
-    block.emplace(context().mesh(), *health_, topology_, key, bytes);
+    block.emplace(context().mesh(), *health_, topology_, key, bytes, schedule::Extent{0, bytes});
     return std::string();
   });
   setup::allOrNone(exchange, rank(), [&] {

@@ -37,3 +37,23 @@ wigwag_add_part(core SOURCES
   shared_buffers.cc
   strided_array.cc)
 target_link_libraries(wigwag_core PRIVATE ISAL::isal OpenSSL::Crypto ${CMAKE_DL_LIBS})
+
+# Only the headers of hwloc are needed here: the library is loaded when it is first wanted.
+wigwag_find_header(WIGWAG_HWLOC_INCLUDE_DIR hwloc.h)
+set(hwloc_works FALSE)
+if(WIGWAG_HWLOC_INCLUDE_DIR)
+  wigwag_try_link(hwloc_works [[
+    #include <hwloc.h>
+    static_assert(HWLOC_API_VERSION >= 0x20100 && HWLOC_API_VERSION < 0x30000);
+    int main() {}]]
+    INCLUDES ${WIGWAG_HWLOC_INCLUDE_DIR})
+endif()
+if(hwloc_works)
+  target_sources(wigwag_core PRIVATE os/machine.cc)
+  target_include_directories(wigwag_core SYSTEM PRIVATE ${WIGWAG_HWLOC_INCLUDE_DIR})
+  set_property(GLOBAL PROPERTY WIGWAG_HAS_HWLOC TRUE)
+else()
+  target_sources(wigwag_core PRIVATE os/machine_absent.cc)
+endif()
+wigwag_report(hwloc hwloc_works "yes"
+  "no (version 2.1 or a later 2.x not found), so all ranks count as sharing a cache, and all RDMA devices as near")

@@ -73,13 +73,12 @@ inline void copyAt(Address target, ConstAddress source, std::size_t bytes) {
   copyBytes(target.pointer(), source.pointer(), bytes);
 }
 
-// `copyAt`, for a slice of an output of `outputBytes`. An output that cannot stay in the caches
-// bypasses them, which saves reading it from memory.
+// `copyAt`, for a slice of an output. One that cannot stay in the caches should bypass them, which
+// saves reading it from memory.
 inline void copyToOutput(Address target, ConstAddress source, std::size_t bytes,
-                         std::size_t outputBytes) {
+                         bool bypassesCaches) {
   constexpr std::size_t kLeastBytes = 4096;  // each such copy ends with a fence
-  if (bytes < kLeastBytes || outputBytes < os::lastLevelCacheBytes() || target.isStrided() ||
-      source.isStrided())
+  if (!bypassesCaches || bytes < kLeastBytes || target.isStrided() || source.isStrided())
     return copyAt(target, source, bytes);
   if (target.pointer() != source.pointer())
     os::copyNonTemporal(target.pointer(), source.pointer(), bytes);

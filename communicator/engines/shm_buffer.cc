@@ -1,7 +1,6 @@
 #include "communicator/engines/shm_buffer.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "core/timing.h"
@@ -12,10 +11,19 @@ std::size_t ShmBuffer::doorbellBytes(int size) {
   return schedule::roundUp(size * sizeof(std::uint64_t), alignof(Flag));
 }
 
+std::size_t ShmBuffer::slotsOffset(int size) {
+  return sizeof(Header) + doorbellBytes(size) + 2 * static_cast<std::size_t>(size) * sizeof(Flag);
+}
+
 std::size_t ShmBuffer::bytesFor(int size, std::size_t slotBytes) {
-  const std::size_t flags = 2 * static_cast<std::size_t>(size);
-  return sizeof(Header) + doorbellBytes(size) + flags * sizeof(Flag) +
-         (size == 2 ? 2 : flags) * slotBytes;
+  const schedule::Extent last = partOf(size - 1, size, slotBytes);
+  return last.offset + last.bytes;
+}
+
+schedule::Extent ShmBuffer::partOf(int rank, int size, std::size_t slotBytes) {
+  const std::size_t bytes = (size == 2 ? 1 : 2) * slotBytes;
+  if (rank == 0) return {0, slotsOffset(size) + bytes};
+  return {slotsOffset(size) + static_cast<std::size_t>(rank) * bytes, bytes};
 }
 
 ShmBuffer::ShmBuffer(os::SharedMemory memory, int rank, int size, std::size_t slotBytes,
@@ -28,10 +36,12 @@ ShmBuffer::ShmBuffer(os::SharedMemory memory, int rank, int size, std::size_t sl
       header_(reinterpret_cast<Header*>(memory_.data())),
       doorbells_(reinterpret_cast<std::atomic<std::uint64_t>*>(header_ + 1)),
       flags_(reinterpret_cast<Flag*>(memory_.data() + sizeof(Header) + doorbellBytes(size))),
-      slots_(reinterpret_cast<std::byte*>(flags_ + 2 * static_cast<std::ptrdiff_t>(size))) {
+      slots_(memory_.data() + slotsOffset(size)) {
   std::uint64_t none = 0;
-  header_->caches.compare_exchange_strong(none, std::bit_cast<std::uint64_t>(own));
-  caches_ = std::bit_cast<os::CacheSizes>(header_->caches.load());
+  header_->caches.compare_exchange_strong(none, std::uint64_t{own.first} << 32 | own.second);
+  const std::uint64_t agreed = header_->caches.load();
+  caches_ = {static_cast<std::uint32_t>(agreed >> 32), static_cast<std::uint32_t>(agreed),
+             own.thirdShare};
 }
 
 bool ShmBuffer::hasPublished(int rank) const noexcept {

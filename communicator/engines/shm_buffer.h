@@ -32,16 +32,23 @@ class ShmBuffer {
   static constexpr std::size_t kMessageBytes = 112;
 
   static std::size_t bytesFor(int size, std::size_t slotBytes);
+  // The part of those bytes for `rank` to reserve: its slots, which the kernel then puts on that
+  // rank's NUMA node. Rank 0's part also has the flags.
+  static schedule::Extent partOf(int rank, int size, std::size_t slotBytes);
 
   // `memory` holds zeros. `slotBytes` is a multiple of 128.
   ShmBuffer(os::SharedMemory memory, int rank, int size, std::size_t slotBytes,
-            const transport::Doorbell& doorbell, os::CacheSizes own = os::cacheSizes());
+            const transport::Doorbell& doorbell, os::CacheSizes own = {});
 
   std::size_t slotBytes() const noexcept { return slotBytes_; }
 
-  // Those of the rank that came first. A host may have cores of several kinds, and all ranks must
-  // cut a call alike.
+  // L1 and L2 are those of the rank that came first. A host may have cores of several kinds, and
+  // all ranks must cut a call alike.
   os::CacheSizes caches() const noexcept { return caches_; }
+  // Whether an output of this rank's, and as large a one of each other rank's, overflow the L3.
+  bool outgrowsCaches(std::size_t outputBytes) const noexcept {
+    return outputBytes >= caches_.thirdShare;
+  }
 
   // This rank's slot for the step that it publishes next. All ranks pass the same `bytes`, the most
   // that any of them puts there.
@@ -137,11 +144,12 @@ class ShmBuffer {
 
   struct alignas(128) Header {
     std::atomic<std::uint32_t> sleepers;
-    std::atomic<std::uint64_t> caches;       // 0 until the first rank has come
+    std::atomic<std::uint64_t> caches;       // L1 and L2, or 0 until the first rank has come
     std::atomic<std::uint64_t> sharedSince;  // a step, or 0
   };
 
   static std::size_t doorbellBytes(int size);
+  static std::size_t slotsOffset(int size);
 
   Flag& flag(int rank, std::uint64_t step) const noexcept {
     return flags_[2 * static_cast<std::size_t>(rank) + step % 2];

@@ -201,6 +201,7 @@ void ShmOperation::startShared(std::size_t longest, std::size_t sliceBytes) {
   filled_ = std::min(sliceBytes, longest);
   steps_ = stepsFor(longest, sliceBytes);
   pattern_ = {&ShmOperation::putShared, &ShmOperation::getShared, &ShmOperation::firstReadOfShared};
+  bypassesCaches_ = buffer_.outgrowsCaches(traits_.gathers() ? layout_.total() : bytes_);
   if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank)
     singleCopy_.readFrom(rank) = {0, hasOutput_ ? outputFrom(rank) : Extent{}};
@@ -223,7 +224,6 @@ void ShmOperation::putShared() {
 
 void ShmOperation::getShared() {
   if (!hasOutput_) return;
-  const std::size_t outputBytes = traits_.gathers() ? layout_.total() : bytes_;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputFrom(rank));
@@ -231,7 +231,7 @@ void ShmOperation::getShared() {
     call::copyToOutput(
         call_->outputAt(slice.offset),
         distance == 0 ? call_->inputAt(step_ * sliceBytes_) : buffer_.peerSlot(rank, filled_),
-        slice.bytes, outputBytes);
+        slice.bytes, bypassesCaches_);
   }
 }
 
@@ -243,6 +243,8 @@ void ShmOperation::startExchange(std::size_t longest) {
   pattern_ = {&ShmOperation::putExchange,
               traits_.reduces ? &ShmOperation::getReduceScatter : &ShmOperation::getExchange,
               &ShmOperation::firstReadOfExchange};
+  const Extent last = outputOfExchange(traits_.hasRoot() ? call_->signature.root : size_ - 1);
+  bypassesCaches_ = buffer_.outgrowsCaches(last.offset + last.bytes);
   if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank) {
     // With counts of its own, a rank has them in the slot of the step that has just ended.
@@ -281,9 +283,6 @@ void ShmOperation::putExchange() {
 }
 
 void ShmOperation::getExchange() {
-  const std::size_t outputBytes = traits_.scatters()
-                                      ? partOf(rank_).bytes
-                                      : (traits_.hasOwnCounts ? outputLayout_ : layout_).total();
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputOfExchange(rank));
@@ -292,7 +291,7 @@ void ShmOperation::getExchange() {
                        distance == 0
                            ? call_->input + sliceOf(partOf(rank_)).offset
                            : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
-                       slice.bytes, outputBytes);
+                       slice.bytes, bypassesCaches_);
   }
 }
 
@@ -352,6 +351,8 @@ void ShmOperation::startReduction() {
   sliceBytes_ = slicing.twoShot(size_, bytes_).sliceBytes;
   filled_ = twoShot().slotBytes();
   steps_ = twoShot().steps();
+  // In place, the output's lines have just been read.
+  bypassesCaches_ = call_->output != call_->input && buffer_.outgrowsCaches(bytes_);
   pattern_ = {&ShmOperation::putTwoShot, &ShmOperation::getTwoShot,
               &ShmOperation::firstReadOfTwoShot};
   if (buffer_.swapsSlots(filled_) && !traits_.hasRoot() && !call_->inputAt(0).isStrided() &&
@@ -397,8 +398,9 @@ void ShmOperation::getTwoShot() {
   for (int distance = 1; distance < size_; ++distance) {
     const int owner = peer(distance);
     const StagedSlice theirs = twoShot().result(step_ - 1, owner);
-    call::copyAt(call_->outputAt(theirs.data.offset),
-                 buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes);
+    call::copyToOutput(call_->outputAt(theirs.data.offset),
+                       buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes,
+                       bypassesCaches_);
   }
 }
 

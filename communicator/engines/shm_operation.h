@@ -128,8 +128,9 @@ class ShmOperation final : public Operation {
   std::size_t steps_ = 0;
   int prefetched_ = 0;  // the slots of the ranks below this one have been prefetched
   bool hasOutput_ = false;
-  bool wasOffered_ = false;    // to `singleCopy_`
-  bool isSingleCopy_ = false;  // it has not handed the call back
+  bool bypassesCaches_ = false;  // in writing the output
+  bool wasOffered_ = false;      // to `singleCopy_`
+  bool isSingleCopy_ = false;    // it has not handed the call back
   bool isPublished_ = false;
   bool hasFault_ = false;
   call::Combiner combiner_;

@@ -237,7 +237,7 @@ bool SingleCopy::copySlice() {
     std::byte* const target = call_->output + slice.offset;
     const std::size_t offset = read.offsetInInput + step_ * sliceBytes_;
     if (const std::byte* const input = mapped_[rank].input) {
-      call::copyToOutput(target, input + offset, slice.bytes, outputBytes);
+      call::copyToOutput(target, input + offset, slice.bytes, buffer_.outgrowsCaches(outputBytes));
     } else if (!offers_[rank].process.read(target, offers_[rank].input + offset, slice.bytes)) {
       canReadPrivate_ = false;  // the kernel may log each refusal
       return false;

@@ -158,4 +158,10 @@ Oversubscription oversubscriptionOf(std::span<const PeerInfo> infos, const PeerI
   return ranks > CPU_COUNT(&cores) ? Oversubscription::kCores : Oversubscription::kNone;
 }
 
+os::CacheSizes cacheSizesOf(std::span<const PeerInfo> infos, const PeerInfo& own) {
+  std::vector<cpu_set_t> ranks;
+  for (const PeerInfo& info : infos) ranks.push_back(info.cores);
+  return os::cacheSizesOf(own.cores, ranks);
+}
+
 }  // namespace wigwag::detail::setup

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/os/caches.h"
 #include "core/os/cpu_quota.h"
 #include "core/wait.h"
 #include "transport/connect/endpoint.h"
@@ -50,5 +51,8 @@ struct PeerInfo {
 // Whether the ranks on `own`'s host are more than their cores, or those in its control group more
 // than its quota lets run.
 Oversubscription oversubscriptionOf(std::span<const PeerInfo> infos, const PeerInfo& own);
+
+// For ranks that are all on `own`'s host.
+os::CacheSizes cacheSizesOf(std::span<const PeerInfo> infos, const PeerInfo& own);
 
 }  // namespace wigwag::detail::setup

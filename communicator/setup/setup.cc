@@ -201,14 +201,16 @@ std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int r
 }
 
 SharedBlock::SharedBlock(mesh::Mesh& mesh, const fault::GroupHealth& health,
-                         const cost::Topology& topology, std::uint64_t key, std::size_t bytes)
-    : mesh_(mesh), health_(health), key_(key) {
+                         const cost::Topology& topology, std::uint64_t key, std::size_t bytes,
+                         schedule::Extent ownPart)
+    : mesh_(mesh), health_(health), key_(key), ownPart_(ownPart) {
   const int rank = health.roster().rank;
   const std::vector<int>& hostOf = topology.hostOf;
   owner_ = static_cast<int>(std::ranges::find(hostOf, hostOf[static_cast<std::size_t>(rank)]) -
                             hostOf.begin());
   if (owner_ != rank) return;
-  os::FileDescriptor file = os::SharedMemory::createFile(bytes);
+  os::FileDescriptor file = os::SharedMemory::createSparseFile(bytes);
+  os::SharedMemory::reserve(file, ownPart.offset, ownPart.bytes);
   own_ = os::SharedMemory(file);
   mesh_.offerFile(key_, std::move(file));
 }
@@ -220,8 +222,10 @@ SharedBlock::~SharedBlock() {
 os::SharedMemory SharedBlock::map(const std::function<void()>& whileWaiting) {
   const Roster& roster = health_.roster();
   if (owner_ == roster.rank) return std::move(own_);
-  return os::SharedMemory(
-      mesh_.fetchFile(roster.member(owner_), key_, deadlineAfter(health_.timeout()), whileWaiting));
+  const os::FileDescriptor file =
+      mesh_.fetchFile(roster.member(owner_), key_, deadlineAfter(health_.timeout()), whileWaiting);
+  os::SharedMemory::reserve(file, ownPart_.offset, ownPart_.bytes);
+  return os::SharedMemory(file);
 }
 
 // Three rounds: who each rank is, how to reach it, and that it is connected and what its links
@@ -289,9 +293,11 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
           std::make_shared<Membership>(context, seed, rank, members, args.label, options);
     if (detector != nullptr) detector->watch(resources.membership->health());
     if (usesShmBuffer) {
+      const std::size_t slotBytes = HostWorkspace{resources.grant.bytes()}.slotBytes();
+      resources.caches = cacheSizesOf(infos, own);
       shmBuffer.emplace(mesh, *resources.membership->health(), resources.topology, seed,
-                        engines::ShmBuffer::bytesFor(
-                            args.size, HostWorkspace{resources.grant.bytes()}.slotBytes()));
+                        engines::ShmBuffer::bytesFor(args.size, slotBytes),
+                        engines::ShmBuffer::partOf(rank, args.size, slotBytes));
     }
     const connect::Endpoint self = mesh.self();
     WireWriter entry;

@@ -20,7 +20,9 @@
 #include <vector>
 
 #include "algorithms/cost/selection.h"
+#include "algorithms/schedule/geometry.h"
 #include "communicator/setup/membership.h"
+#include "core/os/caches.h"
 #include "core/os/shared_memory.h"
 #include "rendezvous/bootstrap/setup_diagnosis.h"
 
@@ -35,6 +37,7 @@ struct GroupResources {
   MemoryBudget::Grant grant;
   os::SharedMemory shmBuffer;                               // empty if the group runs schedules
   std::vector<std::shared_ptr<const void>> reservations{};  // as in transport::GroupOffer
+  os::CacheSizes caches{};  // this rank's, if there is a `shmBuffer`
 };
 
 // Who forms a group, and by what means.
@@ -66,9 +69,10 @@ std::vector<std::string> allOrNone(const Communicator::Exchange& exchange, int r
 // One block of shared memory on its way from a host's first rank to the others.
 class SharedBlock {
  public:
-  // The first rank makes and offers it, until this object is destroyed.
+  // The first rank makes and offers it, until this object is destroyed. Each rank reserves its
+  // `ownPart`, and together those must cover the block.
   SharedBlock(mesh::Mesh& mesh, const fault::GroupHealth& health, const cost::Topology& topology,
-              std::uint64_t key, std::size_t bytes);
+              std::uint64_t key, std::size_t bytes, schedule::Extent ownPart);
   SharedBlock(const SharedBlock&) = delete;
   SharedBlock& operator=(const SharedBlock&) = delete;
   ~SharedBlock();
@@ -80,6 +84,7 @@ class SharedBlock {
   mesh::Mesh& mesh_;
   const fault::GroupHealth& health_;
   std::uint64_t key_;
+  schedule::Extent ownPart_;
   int owner_;
   os::SharedMemory own_;
 };

@@ -2,24 +2,33 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/os/machine.h"
 
 namespace wigwag::detail::os {
 
 inline constexpr std::size_t kCacheLine = 64;
 
-// The data caches that a core has to itself, in bytes.
+// How much of the data caches a rank can count on, in bytes. The defaults are common sizes.
 struct CacheSizes {
-  std::uint32_t first = 0;   // L1
-  std::uint32_t second = 0;  // L2
+  std::uint32_t first = 32 << 10;  // its core's L1
+  std::uint32_t second = 1 << 20;  // its core's L2
+  // Its part of the L3, which the ranks that share it fill together.
+  std::size_t thirdShare = SIZE_MAX;
 
   friend bool operator==(CacheSizes, CacheSizes) = default;
 };
 
-// What the system reports, or common sizes where it reports none.
-CacheSizes cacheSizes() noexcept;
+// This machine's caches, read once. For a level that hwloc does not report, there is one cache
+// of the size that the C library knows, for all cores.
+const std::vector<Cache>& cachesOfMachine();
 
-// The size of the cache that the cores share, or SIZE_MAX if the system reports none.
-std::size_t lastLevelCacheBytes();
+// `ranks` has the cores that each rank of the host may run on, and `own` is one of them. A rank
+// that is not bound to one cache counts towards each by the fraction of its cores that are there.
+CacheSizes cacheSizesOf(const cpu_set_t& own, std::span<const cpu_set_t> ranks,
+                        std::span<const Cache> caches = cachesOfMachine());
 
 // memcpy with non-temporal stores, which write memory without reading it into the caches first.
 // memcpy uses them only for one long copy, and so not for a large buffer that is filled in slices.

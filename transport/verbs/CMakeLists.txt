@@ -13,27 +13,6 @@ else()
 endif()
 wigwag_report(libibverbs recent "yes" "no (version 32 or later not found), so no RDMA")
 
-# The same goes for hwloc.
-if(recent)
-  wigwag_find_header(WIGWAG_HWLOC_INCLUDE_DIR hwloc.h)
-  set(hwloc_works FALSE)
-  if(WIGWAG_HWLOC_INCLUDE_DIR)
-    wigwag_try_link(hwloc_works [[
-      #include <hwloc.h>
-      static_assert(HWLOC_API_VERSION >= 0x20100 && HWLOC_API_VERSION < 0x30000);
-      int main() {}]]
-      INCLUDES ${WIGWAG_HWLOC_INCLUDE_DIR})
-  endif()
-  if(hwloc_works)
-    target_sources(wigwag_transport PRIVATE locality.cc)
-    target_include_directories(wigwag_transport SYSTEM PRIVATE ${WIGWAG_HWLOC_INCLUDE_DIR})
-    set_property(GLOBAL PROPERTY WIGWAG_HAS_HWLOC TRUE)
-  else()
-    target_sources(wigwag_transport PRIVATE locality_absent.cc)
-  endif()
-  wigwag_report(hwloc hwloc_works "yes" "no (version 2.1 or a later 2.x not found), so all RDMA devices count as near")
-endif()
-
 target_sources(wigwag_transport PRIVATE
-  connect_threads.cc direct.cc memory_registry.cc ports.cc rdma_ring.cc ring_pool.cc
+  connect_threads.cc direct.cc locality.cc memory_registry.cc ports.cc rdma_ring.cc ring_pool.cc
   verbs_connector.cc verbs_link.cc verbs_provider.cc)

@@ -25,6 +25,31 @@ TEST(ShmBuffer, RanksOnUnlikeCoresGoByTheSameCaches) {
   EXPECT_EQ(second.caches(), kLarge);
 }
 
+// The kernel puts a page on the NUMA node of the rank that reserves it.
+TEST(ShmBuffer, EachRankReservesItsOwnSlotsAndNothingIsLeftOut) {
+  constexpr std::size_t kSlotBytes = 1024;
+  const transport::Doorbell doorbell;
+  for (const int size : {2, 3, 8}) {
+    const std::size_t bytes = engines::ShmBuffer::bytesFor(size, kSlotBytes);
+    const os::FileDescriptor file = os::SharedMemory::createFile(bytes);
+    std::size_t covered = 0;
+    for (int rank = 0; rank < size; ++rank) {
+      const schedule::Extent part = engines::ShmBuffer::partOf(rank, size, kSlotBytes);
+      EXPECT_EQ(part.offset, covered);
+      covered += part.bytes;
+      os::SharedMemory memory(file);
+      const std::byte* const start = memory.data() + part.offset;
+      engines::ShmBuffer buffer(std::move(memory), rank, size, kSlotBytes, doorbell);
+      for (int step = 0; step < 2 && size > 2; ++step) {  // two ranks swap their slots
+        EXPECT_GE(buffer.ownSlot(kSlotBytes), start);
+        EXPECT_LE(buffer.ownSlot(kSlotBytes) + kSlotBytes, start + part.bytes);
+        buffer.publish(7, /*usesSlots=*/true);
+      }
+    }
+    EXPECT_EQ(covered, bytes);
+  }
+}
+
 TEST(ShmBuffer, ASleeperIsRungByTheLastRankUntilItDisarms) {
   constexpr std::size_t kSlotBytes = 1024;
   const os::FileDescriptor file =

@@ -82,7 +82,9 @@ TEST(SingleCopy, CallsOfSeveralStepsAreRight) {
 
 // Those are written with non-temporal stores, whether the call is staged or not.
 TEST(SingleCopy, OutputsLargerThanTheCachesAreRight) {
-  const std::size_t cache = os::lastLevelCacheBytes();
+  cpu_set_t cores;
+  ASSERT_EQ(sched_getaffinity(0, sizeof cores, &cores), 0);
+  const std::size_t cache = os::cacheSizesOf(cores, std::array{cores, cores}).thirdShare;
   if (cache > std::size_t{64} << 20) GTEST_SKIP() << "they would take too long on this processor";
   const std::size_t part = cache / sizeof(std::int64_t) / 2 + 3;
   Options options = testOptions();
@@ -97,6 +99,8 @@ TEST(SingleCopy, OutputsLargerThanTheCachesAreRight) {
                             .memory = memory};
     checkScenarios({&scenario, 1}, 2, kOneHost, options);
   }
+  const Scenario allreduce{.count = 2 * part, .type = DataType::kInt64, .misaligned = true};
+  checkScenarios({&allreduce, 1}, 3, kOneHost, options);
 }
 
 TEST(SingleCopy, EveryKindOfReductionIsRightOnSharedBuffers) {
