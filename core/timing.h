@@ -234,8 +234,11 @@ inline constexpr PollRate kExchangePoll{10ms, kInterruptInterval, 4};
 // How newcomers and rank 0 poll the store for each other. They are few, and a group waits for them.
 inline constexpr PollRate kAdmissionPoll{200us, 5ms, 8};
 
-// Stalled calls (communicator/progress/, communicator/p2p/).
+// Pending calls (communicator/progress/, communicator/p2p/).
 
+// While small receives keep being posted, the progress thread looks for them at this rate, and is
+// not woken for each. That costs it under 1% of a core, and is the shortest sleep of poll(2).
+inline constexpr Duration kLazyHandOverDelay = 1ms;
 // How often stalled calls are compared with their timeouts, and how often one that is overdue is
 // reported again, since a diagnosis holds only one suspicion.
 inline constexpr Duration kStallCheckInterval = kAnswerTime / 5;

@@ -97,8 +97,9 @@ class P2pEndpoint {
  public:
   // Keeping a message takes memory even if it is empty.
   static constexpr std::size_t creditFor(std::size_t bytes) { return bytes + 128; }
+  static constexpr bool isSmall(std::size_t bytes) { return bytes <= kEagerLimit; }
   static constexpr bool canBeEager(std::size_t bytes, std::size_t creditInUse) {
-    return bytes <= kEagerLimit && creditInUse + creditFor(bytes) <= kEagerCredit;
+    return isSmall(bytes) && creditInUse + creditFor(bytes) <= kEagerCredit;
   }
 
   // What a poll brought about.

@@ -83,12 +83,18 @@ P2pRequestPtr TagMatcher::post(P2pRequestPtr request, const StridedArray* array)
     request->array = std::make_unique<StridedArray>(*array);
   const MutexLock lock(mutex_);
   posted_.push_back(request);
-  ++open_;
+  if (open_++ == 0 && !hasEndedCalls()) allowLazyHandOver();
   return request;
 }
 
+// No peer waits for a small receive, since its message is eager. A small send ends on this thread,
+// unless it has to wait for credit or for its link.
 Request TagMatcher::start(std::shared_ptr<progress::Completion> completion) {
-  handOver();
+  auto& request = static_cast<P2pRequest&>(*completion);
+  const bool mayWait = request.isSend
+                           ? P2pEndpoint::isSmall(request.outgoing.bytes()) && tryToFinish(request)
+                           : P2pEndpoint::isSmall(request.incoming.bytes());
+  mayWait ? handOverLazily() : handOver();
   return Request(std::move(completion));
 }
 

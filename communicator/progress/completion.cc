@@ -67,6 +67,17 @@ bool Completion::isDone() const noexcept {
          finisher_.load(std::memory_order_relaxed) == std::this_thread::get_id();
 }
 
+bool Completion::poll() const noexcept {
+  if (isDone()) return true;
+  requirePromptProgress();
+  return false;
+}
+
+void Completion::requirePromptProgress() const noexcept {
+  if (generation_ != os::forkGeneration()) return;
+  if (const std::shared_ptr<Pollable> owner = owner_.lock()) owner->requirePromptProgress();
+}
+
 std::shared_ptr<Pollable> Completion::ownerUnlessDone() const {
   if (isDone()) return nullptr;
   if (generation_ != os::forkGeneration())
@@ -101,6 +112,7 @@ void Completion::abandon() noexcept {
 }
 
 void Completion::onDone(Callback callback) {
+  if (!isDone()) requirePromptProgress();
   {
     const MutexLock lock(mutex_);
     if (!isDone()) return callbacks_.push_back(std::move(callback));

@@ -38,6 +38,8 @@ class Completion {
 
   // Inside the call's own callbacks it is already true.
   bool isDone() const noexcept;
+  // The same, for a program that may keep asking and never wait.
+  bool poll() const noexcept;
 
   // Waits until the call is done, and throws its error. False at the deadline.
   bool wait(Deadline deadline = Deadline::max());
@@ -84,6 +86,7 @@ class Completion {
   Wait*& linkTo(const Wait* wait) WIGWAG_REQUIRES(mutex_);
   void run(const Callback& callback) const noexcept;
   void markNeeded();
+  void requirePromptProgress() const noexcept;
 
   const std::weak_ptr<Pollable> owner_;  // it outlives its calls that are not done
   const unsigned generation_ = os::forkGeneration();

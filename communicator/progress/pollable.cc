@@ -97,7 +97,7 @@ void Pollable::driveUntil(const Completion& call, Deadline deadline) {
     if (deadline != Deadline::max() && Clock::now() >= deadline) break;
   }
   --drivingCallers_;
-  handOver();
+  call.isDone() ? handOverLazily() : handOver();
 }
 
 // One call of `advance`, unless another thread is driving.
@@ -183,7 +183,32 @@ std::shared_ptr<Completion> Pollable::findCallToFinish() {
 }
 
 void Pollable::handOver() {
-  if (hasWork()) engine_->add(shared_from_this());
+  isLazy_ = false;
+  handOverLazily();
+}
+
+void Pollable::handOverLazily() {
+  if (!hasWork() && !hasEndedCalls()) return;
+  isLazy_ ? engine_->addLazily(shared_from_this()) : engine_->add(shared_from_this());
+}
+
+// The engine lists this already, or the caller that is driving will add it.
+void Pollable::requirePromptProgress() noexcept {
+  if (isLazy_ && isLazy_.exchange(false)) engine_->wake();
+}
+
+bool Pollable::tryToFinish(Completion& call) {
+  if (!isLazy_ || !driver_.tryLock()) return false;
+  {
+    const MutexLock driving(driver_, std::adopt_lock);
+    disarm();
+    advance();
+    const MutexLock lock(endedMutex_);
+    if (ended_.erase(call.endOrder_) == 0) return false;
+    hasEndedCalls_.store(!ended_.empty() || !heldBack_.empty(), std::memory_order_relaxed);
+  }
+  call.finish();
+  return true;
 }
 
 Progress Pollable::serve() { return isCallerDriving() ? Progress::kDone : drive(); }

@@ -53,6 +53,9 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   // Leaves that work to the progress thread, and makes it plan its sleep again. Whoever has held
   // `driver_` on another thread calls this afterwards.
   void handOver();
+  // Something besides a caller's own wait depends on the calls now: a callback, or a program that
+  // asks whether one is done. This ends `allowLazyHandOver`.
+  void requirePromptProgress() noexcept;
 
   TimeoutTimer& timeouts() noexcept { return timeouts_; }
   // How many calls have been looked at by the steps that go through many. Tests bound it.
@@ -72,6 +75,16 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   virtual fault::BlockedCallers::Wait describeWait(const Completion& /*call*/) const { return {}; }
   // Withdraws all that can be, and returns any call that has not ended, or null.
   virtual std::shared_ptr<Completion> nextToDrain() WIGWAG_REQUIRES(driver_) = 0;
+
+  // Until the next `handOver` or `requirePromptProgress`, nothing needs the calls to move before
+  // their caller waits for them. The progress thread then begins with a delay, by which time that
+  // caller has usually finished them, and has saved the cost of waking it.
+  void allowLazyHandOver() noexcept { isLazy_ = true; }
+  // `handOver`, but with that delay where it is allowed.
+  void handOverLazily();
+  // Where that delay is allowed, advances once on this thread. It runs no callback, so it finishes
+  // only `call`, which has none yet. Returns whether it has.
+  bool tryToFinish(Completion& call);
 
   void endCall(std::shared_ptr<Completion> call, Completion::Outcome outcome)
       WIGWAG_REQUIRES(driver_);
@@ -108,6 +121,7 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
   const CallbackOrder callbackOrder_;
   std::atomic<int> drivingCallers_{0};
   std::atomic<int> pausedCallbacks_{0};
+  std::atomic<bool> isLazy_{false};
   std::atomic<bool> hasEndedCalls_{false};  // in ended_ or heldBack_, for reading with no lock
   std::atomic<std::uint64_t> visits_{0};
   TimeoutTimer timeouts_;

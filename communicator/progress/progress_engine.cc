@@ -50,13 +50,23 @@ void ProgressEngine::stop() noexcept {
   isCurrentThread() ? thread_.detach() : thread_.join();
 }
 
+void ProgressEngine::list(std::shared_ptr<Pollable> pollable) {
+  const MutexLock lock(mutex_);
+  if (!isStopping_ && !pollable->isServed_)
+    pollables_.emplace_back(std::move(pollable))->isServed_ = true;
+}
+
 void ProgressEngine::add(std::shared_ptr<Pollable> pollable) {
-  {
-    const MutexLock lock(mutex_);
-    if (isStopping_) return;
-    if (!pollable->isServed_) pollables_.emplace_back(std::move(pollable))->isServed_ = true;
-  }
+  list(std::move(pollable));
   wake();
+}
+
+// Sequentially consistent, with `sleep`: either it sees hasLazyWork_, or this sees that its sleep
+// may have no limit.
+void ProgressEngine::addLazily(std::shared_ptr<Pollable> pollable) {
+  list(std::move(pollable));
+  if (!hasLazyWork_) hasLazyWork_ = true;
+  if (!isSleepLimited_) wake();
 }
 
 // Sequentially consistent, with `sleep`: either it sees isWoken_, or this sees isAsleep_.
@@ -104,6 +114,11 @@ void ProgressEngine::sleep(Deadline deadline) {
   if (!isWoken_.exchange(false)) {
     plan_.descriptors.assign({{event_.get(), POLLIN, 0}, {doorbell_.descriptor(), POLLIN, 0}});
     plan_.until = deadline;
+    isSleepLimited_ = false;
+    if (hasLazyWork_.exchange(false)) {
+      isSleepLimited_ = true;
+      plan_.wakeBy(Clock::now() + timing::kLazyHandOverDelay);
+    }
     for (std::size_t index = 0; const auto pollable = pollableAt(index); ++index)
       pollable->prepareSleep(plan_);
     mergeDuplicates(plan_.descriptors, /*first=*/2);

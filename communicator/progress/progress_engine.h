@@ -32,6 +32,8 @@ class ProgressEngine {
 
   // Serves `pollable` until it has no work.
   void add(std::shared_ptr<Pollable> pollable);
+  // The same, but the thread may take kLazyHandOverDelay to begin. As a rule that spares waking it.
+  void addLazily(std::shared_ptr<Pollable> pollable);
 
   // Makes the thread look at its Pollables again.
   void wake() noexcept;
@@ -54,6 +56,7 @@ class ProgressEngine {
   void runUntil(const std::function<bool()>& isMet, Deadline deadline);
 
  private:
+  void list(std::shared_ptr<Pollable> pollable);
   Progress serveAll();
   void sleep(Deadline deadline);
   std::shared_ptr<Pollable> pollableAt(std::size_t index);
@@ -65,6 +68,8 @@ class ProgressEngine {
   std::atomic<bool> isStopping_{false};
   std::atomic<bool> isAsleep_{false};
   std::atomic<bool> isWoken_{false};
+  std::atomic<bool> hasLazyWork_{false};     // added since the last sleep began
+  std::atomic<bool> isSleepLimited_{false};  // to kLazyHandOverDelay
   Mutex mutex_;
   std::vector<std::shared_ptr<Pollable>> pollables_ WIGWAG_GUARDED_BY(mutex_);
   std::thread thread_;

@@ -23,7 +23,7 @@ Request::~Request() {
   if (completion_) completion_->abandon();
 }
 
-bool Request::isDone() const noexcept { return !completion_ || completion_->isDone(); }
+bool Request::isDone() const noexcept { return !completion_ || completion_->poll(); }
 
 void Request::wait() const { received(); }
 
