@@ -37,6 +37,8 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   mux/stream.cc
   p2p/arrays.cc
   p2p/match_queues.cc
+  p2p/message_offer.cc
+  p2p/message_reader.cc
   p2p/p2p_endpoint.cc
   p2p/tag_matcher.cc
   p2p/tag_matcher_failures.cc

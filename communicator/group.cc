@@ -73,7 +73,7 @@ Group::Group(setup::GroupResources resources, Options options)
       context.engine(), health_, options_.interruptCheck,
       std::make_unique<progress::CallRunner>(*health_, std::move(operation),
                                              workspace.fusionBytes()));
-  tagMatcher_ = std::make_shared<p2p::TagMatcher>(context, health_, options_);
+  tagMatcher_ = std::make_shared<p2p::TagMatcher>(context, health_, options_, resources.caches);
 }
 
 Group::~Group() {

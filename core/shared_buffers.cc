@@ -1,5 +1,6 @@
 #include "core/shared_buffers.h"
 
+#include <wigwag/error.h>
 #include <wigwag/shared_buffer.h>
 
 #include <iterator>
@@ -39,6 +40,11 @@ SharedLocation locateShared(const std::byte* start, std::size_t bytes) {
   const auto& [first, entry] = *std::prev(next);
   const std::size_t offset = addressOf(start) - first;
   return offset + bytes <= entry.bytes ? SharedLocation{entry.file, offset} : SharedLocation{};
+}
+
+void checkStillShared(const SharedLocation& located, const std::byte* start, std::size_t bytes) {
+  if (located && locateShared(start, bytes).file.id != located.file.id)
+    throw ArgumentError("a shared buffer was freed before its call had ended");
 }
 
 }  // namespace detail

@@ -18,4 +18,8 @@ struct SharedLocation {
 // False unless all of it lies in one. Thread-safe.
 SharedLocation locateShared(const std::byte* start, std::size_t bytes);
 
+// Throws ArgumentError if that memory was at `located`, and has been freed since. It then reads as
+// zeros to other ranks, and its owner need never touch it.
+void checkStillShared(const SharedLocation& located, const std::byte* start, std::size_t bytes);
+
 }  // namespace wigwag::detail

@@ -1,7 +1,5 @@
 #include "communicator/engines/single_copy.h"
 
-#include <wigwag/error.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -180,30 +178,19 @@ void SingleCopy::planSteps() {
   steps_ = schedule::divideRoundingUp(longest_, sliceBytes_);
 }
 
-// The input may be a file whose server does not answer. Then its owner is the one to hang, and to
-// be named by the others, whom no timeout could get out of the system call.
 void SingleCopy::touchInput(std::size_t step) const {
-  constexpr std::size_t kLeastPageBytes = 4096;
   if (offers_[rank_].input == 0 || offers_[rank_].sharedInput) return;
   for (int rank = 0; rank < (parts_ != nullptr ? size_ : 1); ++rank) {
     if (parts_ != nullptr && rank == rank_) continue;
     const Extent part = parts_ != nullptr ? (*parts_)[rank] : Extent{0, inputBytes_};
     const Extent slice = part.slice(step, sliceBytes_);
-    const volatile std::byte* const start = call_->input + slice.offset;
-    for (std::size_t offset = 0; offset < slice.bytes; offset += kLeastPageBytes)
-      static_cast<void>(start[offset]);
-    if (slice.bytes > 0) static_cast<void>(start[slice.bytes - 1]);
+    os::touchPages({call_->input + slice.offset, slice.bytes});
   }
 }
 
-// A buffer that is freed too early reads as zeros to the others, and this rank need never touch it.
 void SingleCopy::checkStillShared() const {
-  const auto isFreed = [this](const SharedLocation& offered, const std::byte* start) {
-    return offered && locateShared(start, inputBytes_).file.id != offered.file.id;
-  };
-  const Offer& own = offers_[rank_];
-  if (isFreed(own.sharedInput, call_->input) || isFreed(own.sharedOutput, call_->output))
-    throw ArgumentError("a shared buffer was freed before its call had ended");
+  detail::checkStillShared(offers_[rank_].sharedInput, call_->input, inputBytes_);
+  detail::checkStillShared(offers_[rank_].sharedOutput, call_->output, inputBytes_);
 }
 
 bool SingleCopy::mapBuffers() {

@@ -8,7 +8,7 @@
 #include <map>
 #include <vector>
 
-#include "communicator/p2p/p2p_endpoint.h"
+#include "communicator/p2p/p2p_request.h"
 
 namespace wigwag::detail::p2p {
 

@@ -9,25 +9,38 @@ namespace wigwag::detail::p2p {
 using enum P2pHeader::Kind;
 
 P2pEndpoint::P2pEndpoint(int peer, std::unique_ptr<mux::Lane> headers,
-                         std::unique_ptr<mux::Lane> payloads)
-    : peer_(peer), headers_(std::move(headers)), payloads_(std::move(payloads)) {
+                         std::unique_ptr<mux::Lane> payloads, std::unique_ptr<MessageReader> reader)
+    : peer_(peer),
+      reader_(std::move(reader)),
+      headers_(std::move(headers)),
+      payloads_(std::move(payloads)) {
   expect(&arrivedHeader_, sizeof(P2pHeader));
 }
 
 void P2pEndpoint::send(P2pRequestPtr request) {
-  const bool isEager = canBeEager(request->outgoing.bytes(), creditInUse_);
-  announce(isEager ? kEager : kRequestToSend, messagesSent_++, std::move(request));
+  const std::size_t bytes = request->outgoing.bytes();
+  P2pHeader::Kind kind = canBeEager(bytes, creditInUse_) ? kEager : kRequestToSend;
+  if (reader_ && !isSmall(bytes) && !request->array) {
+    kind = kOffer;
+    request->offer = MessageOffer::make(reader_->self(), request->sentBytes());
+  }
+  announce(kind, messagesSent_++, std::move(request));
   ++requestCount_;
 }
 
 void P2pEndpoint::announce(P2pHeader::Kind kind, std::uint64_t number, P2pRequestPtr request) {
   const std::size_t bytes = request->outgoing.bytes();
   sendHeader(request->header(kind, number));
-  if (kind != kRequestToSend) {
+  if (kind == kOffer) {
+    mux::Transfer& transfer = outgoingHeaders_.emplace_back().transfer;
+    transfer.header.bytes = sizeof(MessageOffer);
+    transfer.source = reinterpret_cast<const std::byte*>(&request->offer);
+    headers_->send(transfer);
+  } else if (kind != kRequestToSend) {
     creditInUse_ += creditFor(bytes);
     return sendPayload(*headers_, outgoingHeaders_, std::move(request));
   }
-  if (bytes <= kEagerLimit) awaitingCredit_.insert(number);
+  if (isSmall(bytes)) awaitingCredit_.insert(number);
   awaitingClear_.emplace(number, std::move(request));
 }
 
@@ -45,20 +58,60 @@ void P2pEndpoint::sendWaitingPayload(std::uint64_t number, Events& events) {
   awaitingClear_.erase(waiting);
 }
 
+void P2pEndpoint::fetch(const UnexpectedMessage& message, P2pRequestPtr receive) {
+  ++requestCount_;
+  if (reader_ && message.kind == kOffer && reader_->accept(message, receive)) return;
+  askForPayload(message.number, message.bytes, std::move(receive));
+}
+
 // The sender answers each kClearToSend in order, so payloads come in the order that they are asked
 // for.
-void P2pEndpoint::fetch(const UnexpectedMessage& message, P2pRequestPtr receive) {
-  if (message.bytes <= kEagerLimit) {
-    awaitingDeferred_.emplace(message.number, std::move(receive));
+void P2pEndpoint::askForPayload(std::uint64_t number, std::size_t bytes, P2pRequestPtr receive) {
+  if (isSmall(bytes)) {
+    awaitingDeferred_.emplace(number, std::move(receive));
   } else {
     PendingTransfer& pending = incomingPayloads_.emplace_back();
-    pending.transfer.header.bytes = message.bytes;
+    pending.transfer.header.bytes = bytes;
     pending.transfer.target = receive->target();
     pending.request = std::move(receive);
     payloads_->receive(pending.transfer);
   }
-  ++requestCount_;
-  sendHeader({.kind = kClearToSend, .number = message.number});
+  sendHeader({.kind = kClearToSend, .number = number});
+}
+
+void P2pEndpoint::readOfferedSlice(Events& events) {
+  const MessageReader::Read& read = reader_->current();
+  if (reader_->readSlice()) {
+    sendHeader({.kind = kRead, .bytes = read.bytesRead, .number = read.number});
+  } else {
+    askForPayload(read.number, read.bytes, read.receive);
+    reader_->dropCurrent();
+  }
+  events.moved = events.hasPayloadMoved = true;
+  lastMoved_ = Clock::now();
+}
+
+// The send ends only when its last confirmation is flushed, so the receive cannot lack that.
+void P2pEndpoint::confirmRead(const P2pHeader& read, Events& events) {
+  const auto waiting = awaitingClear_.find(read.number);
+  if (waiting == awaitingClear_.end() || waiting->second->offer.address == 0)
+    throw Error("a peer has read a message that was not on offer");
+  const P2pRequestPtr send = waiting->second;
+  send->offer.prepareToConfirm(send->sentBytes(), read.bytes);
+  const bool isLast = read.bytes == send->outgoing.bytes();
+  sendHeader({.kind = kConfirm, .bytes = read.bytes, .number = read.number},
+             isLast ? send : nullptr);
+  if (isLast) awaitingClear_.erase(waiting);
+  events.hasPayloadMoved = true;
+}
+
+void P2pEndpoint::takeConfirmation(const P2pHeader& confirmation, Events& events) {
+  if (!reader_) throw Error("a peer on another host confirmed a read");
+  events.finished.reserve(events.finished.size() + 1);  // so that no request is lost on the way
+  if (P2pRequestPtr receive = reader_->confirm(confirmation.number, confirmation.bytes)) {
+    events.finished.push_back(std::move(receive));
+    --requestCount_;
+  }
 }
 
 P2pRequestPtr P2pEndpoint::takeReceiveOf(const UnexpectedMessage& deferred) {
@@ -75,8 +128,9 @@ void P2pEndpoint::returnCredit(const UnexpectedMessage& message) {
   headers_->flush();  // this may have been the last request, after which nobody polls
 }
 
-void P2pEndpoint::sendHeader(const P2pHeader& header) {
+void P2pEndpoint::sendHeader(const P2pHeader& header, P2pRequestPtr request) {
   PendingTransfer& pending = outgoingHeaders_.emplace_back();
+  pending.request = std::move(request);
   pending.header = header;
   pending.transfer.header.bytes = sizeof header;
   pending.transfer.source = reinterpret_cast<const std::byte*>(&pending.header);
@@ -100,6 +154,7 @@ void P2pEndpoint::expect(void* target, std::size_t bytes) {
 
 void P2pEndpoint::poll(Events& events) {
   constexpr int kArrivalsPerPoll = 64;
+  if (reader_ && reader_->canRead()) readOfferedSlice(events);
   mux::LaneState state = pollLane(*headers_, events);
   for (int arrivals = 0; state.pendingReceives == 0 && arrivals < kArrivalsPerPoll; ++arrivals) {
     takeArrival(events);
@@ -116,6 +171,8 @@ void P2pEndpoint::poll(Events& events) {
   state = pollLane(*payloads_, events);
   retire(outgoingPayloads_, payloads_->unflushedSends(), events);
   retire(incomingPayloads_, state.pendingReceives, events);
+  if (!reader_) return;
+  for (const P2pRequestPtr& request : events.finished) reader_->noteEnd(*request);
 }
 
 mux::LaneState P2pEndpoint::pollLane(mux::Lane& lane, Events& events) {
@@ -144,11 +201,15 @@ void P2pEndpoint::takeArrival(Events& events) {
       sendWaitingPayload(*awaitingCredit_.begin(), events);
   } else if (header.kind == kClearToSend) {
     sendWaitingPayload(header.number, events);
-  } else if (header.elementSize == 0 || (header.hasPayload() && header.bytes > kEagerLimit)) {
+  } else if (header.kind == kRead) {
+    confirmRead(header, events);
+  } else if (header.kind == kConfirm) {
+    takeConfirmation(header, events);
+  } else if (header.elementSize == 0 || (header.hasPayload() && !isSmall(header.bytes))) {
     throw Error("a peer announced a message that cannot be");
-  } else if (header.hasPayload()) {
-    arriving_ = {header, peer_, std::vector<std::byte>(header.bytes)};
-    return expect(arriving_->payload.data(), header.bytes);
+  } else if (header.hasPayload() || header.kind == kOffer) {
+    arriving_ = {header, peer_, std::vector<std::byte>(header.attachedBytes())};
+    return expect(arriving_->payload.data(), header.attachedBytes());
   } else {
     events.arrived.push_back({header, peer_});
     ++messagesReceived_;
@@ -165,6 +226,7 @@ void P2pEndpoint::retire(std::deque<PendingTransfer>& transfers, std::size_t lef
 }
 
 void P2pEndpoint::arm(progress::SleepPlan& plan) {
+  if (reader_ && reader_->canRead()) plan.stayAwake();
   headers_->arm(plan);
   headers_->planFlush(plan);
   payloads_->planFlush(plan);
@@ -186,6 +248,7 @@ std::vector<P2pRequestPtr> P2pEndpoint::requests() const {
   for (const auto* numbered : {&awaitingClear_, &awaitingDeferred_}) {
     for (const auto& [number, request] : *numbered) all.push_back(request);
   }
+  if (reader_) reader_->appendRequests(all);
   return all;
 }
 
@@ -198,7 +261,7 @@ P2pRequestPtr P2pEndpoint::anyRequest() const {
       if (pending.request) return pending.request;
     }
   }
-  return nullptr;
+  return reader_ ? reader_->anyRequest() : nullptr;
 }
 
 }  // namespace wigwag::detail::p2p

@@ -1,98 +1,27 @@
 #pragma once
 
-#include <wigwag/buffer.h>
-
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "communicator/mux/multiplexer.h"
-#include "communicator/progress/completion.h"
+#include "communicator/p2p/message_reader.h"
+#include "communicator/p2p/p2p_request.h"
 
 namespace wigwag::detail::p2p {
-
-// The library's own messages, which form subgroups, never match a user's.
-struct Tag {
-  std::int64_t value = 0;
-  bool isInternal = false;
-  // For a receive: how long beyond the timeout it waits, so that its sender times out first.
-  std::chrono::milliseconds extraTime{};
-};
-
-// Goes before each message, and alone makes up the replies of the protocol.
-struct P2pHeader {
-  enum class Kind : std::uint8_t {
-    kEager,          // the payload follows
-    kRequestToSend,  // the payload waits at the sender
-    kDeferredEager,  // the small payload of an earlier kRequestToSend with this number follows
-    kClearToSend,    // a receive has matched the kRequestToSend with this number
-    kCredit,         // the sender may send `bytes` more eagerly
-  };
-
-  bool hasPayload() const { return kind == Kind::kEager || kind == Kind::kDeferredEager; }
-
-  Kind kind = Kind::kEager;
-  DataType type = DataType::kUInt8;
-  std::uint16_t isInternal = 0;
-  std::uint32_t typeLabel = 0;
-  std::uint64_t elementSize = 0;
-  std::int64_t tag = 0;
-  std::uint64_t bytes = 0;
-  std::uint64_t number = 0;
-};
-
-// A message whose header has arrived, and that no receive has taken yet.
-struct UnexpectedMessage : P2pHeader {
-  int source = 0;
-  std::vector<std::byte> payload{};
-};
-
-// A send or a receive.
-struct P2pRequest : progress::Completion {
-  using Completion::Completion;
-
-  call::ConstAddress source() const {
-    return {static_cast<const std::byte*>(outgoing.data()), array.get()};
-  }
-  call::Address target() const { return {static_cast<std::byte*>(incoming.data()), array.get()}; }
-  P2pHeader header(P2pHeader::Kind kind, std::uint64_t number) const {
-    return {kind,      outgoing.type(),  tag.isInternal, typeLabel, outgoing.elementSize(),
-            tag.value, outgoing.bytes(), number};
-  }
-  // What an error calls it.
-  std::string_view name() const {
-    if (tag.isInternal) return "forming a group";
-    return isSend ? "send" : "receive";
-  }
-  bool isMatched() const { return match.source >= 0; }
-
-  Tag tag;
-  std::uint32_t typeLabel = 0;  // CallLabel::type, as it was when this was posted
-  ConstBuffer outgoing;
-  Buffer incoming;
-  std::unique_ptr<const StridedArray> array;  // if set, it stands for the buffer
-  std::vector<int> peers;                     // the destination, or the sources in order
-  bool takesAnySource = false;                // then `peers` holds every rank
-  bool isSend = false;
-  std::uint64_t postOrder = 0;  // from 1, once it has been among the PostedReceives
-  Clock::time_point postedAt = Clock::now();
-  Received match;  // of a receive
-  bool hasEnded = false;
-};
-
-using P2pRequestPtr = std::shared_ptr<P2pRequest>;
 
 // Carries a group's tagged messages to and from one peer; it does not match them.
 //
 // A small message is eager: its payload follows its header at once, as long as the receiver holds
 // less than a fixed credit of this sender's. Without credit, the payload is deferred until there is
 // some again or a receive asks for it. A large message takes a rendezvous: its payload waits for
-// kClearToSend, and then goes straight into the receive's buffer, on a lane of its own.
+// kClearToSend, and then goes straight into the receive's buffer, on a lane of its own. On one
+// host, the receiver may instead read it where it lies, as message_offer.h describes.
 class P2pEndpoint {
  public:
   // Keeping a message takes memory even if it is empty.
@@ -111,7 +40,9 @@ class P2pEndpoint {
     bool hasPayloadMoved = false;  // of a large message
   };
 
-  P2pEndpoint(int peer, std::unique_ptr<mux::Lane> headers, std::unique_ptr<mux::Lane> payloads);
+  // `reader` is null unless the peer is on this host.
+  P2pEndpoint(int peer, std::unique_ptr<mux::Lane> headers, std::unique_ptr<mux::Lane> payloads,
+              std::unique_ptr<MessageReader> reader);
 
   void send(P2pRequestPtr request);
 
@@ -140,7 +71,8 @@ class P2pEndpoint {
   // Whether a payload that was asked for, or is being flushed, is under way. The receiver may be
   // done first.
   bool hasPayloadInFlight() const {
-    return hasLargePayloads() || !awaitingDeferred_.empty() || isFlushingHeaders_;
+    return hasLargePayloads() || !awaitingDeferred_.empty() || isFlushingHeaders_ ||
+           (reader_ && reader_->anyRequest());
   }
 
  private:
@@ -157,7 +89,12 @@ class P2pEndpoint {
   bool hasLargePayloads() const { return !incomingPayloads_.empty() || !outgoingPayloads_.empty(); }
   void announce(P2pHeader::Kind kind, std::uint64_t number, P2pRequestPtr request);
   void sendWaitingPayload(std::uint64_t number, Events& events);
-  void sendHeader(const P2pHeader& header);
+  void askForPayload(std::uint64_t number, std::size_t bytes, P2pRequestPtr receive);
+  void readOfferedSlice(Events& events);
+  void confirmRead(const P2pHeader& read, Events& events);
+  void takeConfirmation(const P2pHeader& confirmation, Events& events);
+  // `request` ends once the header is flushed.
+  void sendHeader(const P2pHeader& header, P2pRequestPtr request = nullptr);
   static void sendPayload(mux::Lane& lane, std::deque<PendingTransfer>& transfers,
                           P2pRequestPtr request);
   void expect(void* target, std::size_t bytes);
@@ -166,15 +103,16 @@ class P2pEndpoint {
   mux::LaneState pollLane(mux::Lane& lane, Events& events);
 
   const int peer_;
+  const std::unique_ptr<MessageReader> reader_;
   std::deque<PendingTransfer> outgoingHeaders_;  // and eager payloads
   std::deque<PendingTransfer> outgoingPayloads_;
   std::deque<PendingTransfer> incomingPayloads_;
   std::map<std::uint64_t, P2pRequestPtr> awaitingClear_;     // sends, by number
   std::set<std::uint64_t> awaitingCredit_;                   // the small ones among them
   std::map<std::uint64_t, P2pRequestPtr> awaitingDeferred_;  // receives
-  mux::Transfer arrival_;  // always posted: a header, or its eager payload
+  mux::Transfer arrival_;  // always posted: a header, or what is attached to it
   P2pHeader arrivedHeader_;
-  std::optional<UnexpectedMessage> arriving_;  // while its eager payload is being read
+  std::optional<UnexpectedMessage> arriving_;  // while what is attached to it is being read
   std::size_t requestCount_ = 0;
   std::size_t creditInUse_ = 0;
   std::size_t creditToReturn_ = 0;

@@ -26,11 +26,13 @@ std::string describeElements(std::size_t count, DataType type, std::uint32_t typ
 }  // namespace
 
 TagMatcher::TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
-                       const Options& options)
+                       const Options& options, os::CacheSizes caches)
     : progress::Pollable(context.engine(), std::move(health), options.interruptCheck,
                          CallbackOrder::kAny),
       context_(context),
-      exactReceives_(options.exactReceives) {}
+      exactReceives_(options.exactReceives),
+      sharesMemory_(options.transport == Transport::kAuto || options.transport == Transport::kShm),
+      readerSettings_{options.processVmReadv, caches.thirdShare} {}
 
 void TagMatcher::checkPeer(std::string_view where, int peer) const {
   const setup::Roster& roster = health().roster();
@@ -255,9 +257,14 @@ TagMatcher::PeerEntry& TagMatcher::entryOf(int peer) {
   const setup::Roster& roster = health().roster();
   PeerEntry& entry = peers_[peer];
   if (entry.endpoint || entry.isGone || peer == roster.rank) return entry;
-  entry.endpoint =
-      std::make_unique<P2pEndpoint>(peer, context_.openLane(roster, peer, setup::LaneKind::kNotes),
-                                    context_.openLane(roster, peer, setup::LaneKind::kPayloads));
+  std::unique_ptr<MessageReader> reader;
+  if (sharesMemory_ && roster.member(peer).hostKey == roster.member(roster.rank).hostKey) {
+    reader = std::make_unique<MessageReader>(context_.peerMappings(), roster.member(peer).id,
+                                             readerSettings_);
+  }
+  entry.endpoint = std::make_unique<P2pEndpoint>(
+      peer, context_.openLane(roster, peer, setup::LaneKind::kNotes),
+      context_.openLane(roster, peer, setup::LaneKind::kPayloads), std::move(reader));
   health().watch(peer);
   return entry;
 }

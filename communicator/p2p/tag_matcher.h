@@ -25,7 +25,7 @@ namespace wigwag::detail::p2p {
 class TagMatcher final : public progress::Pollable {
  public:
   TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
-             const Options& options);
+             const Options& options, os::CacheSizes caches);
 
   // These throw ArgumentError, or the group's error. The request moves once `start` is called or
   // somebody waits for it. An `array` stands for `data`, and is copied.
@@ -93,6 +93,8 @@ class TagMatcher final : public progress::Pollable {
 
   communicator::Context& context_;
   const bool exactReceives_;
+  const bool sharesMemory_;  // with the peers on this host
+  const MessageReader::Settings readerSettings_;
   std::atomic<std::size_t> open_{0};  // requests that have not ended
   Mutex mutex_;                       // taken under driver_, never around it
   std::vector<P2pRequestPtr> posted_ WIGWAG_GUARDED_BY(mutex_);

@@ -60,4 +60,12 @@ bool PeerProcess::hasOpen(const SharedFile& file) const {
   return leadsTo(pathOf(pid_, file), file);
 }
 
+void touchPages(std::span<const std::byte> memory) noexcept {
+  constexpr std::size_t kLeastPageBytes = 4096;
+  const volatile std::byte* const start = memory.data();
+  for (std::size_t offset = 0; offset < memory.size(); offset += kLeastPageBytes)
+    static_cast<void>(start[offset]);
+  if (!memory.empty()) static_cast<void>(start[memory.size() - 1]);
+}
+
 }  // namespace wigwag::detail::os

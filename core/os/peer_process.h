@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "core/os/shared_memory.h"
@@ -41,5 +42,10 @@ class PeerProcess {
   std::uint64_t pidNamespace_ = 0;  // its inode, or 0 if that is unknown
   int pid_ = 0;
 };
+
+// For memory that a peer is about to read. It may be a file whose server does not answer. Then its
+// owner is the one to hang, and to be named by the peer, whom no timeout could get out of the
+// system call.
+void touchPages(std::span<const std::byte> memory) noexcept;
 
 }  // namespace wigwag::detail::os

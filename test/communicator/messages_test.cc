@@ -111,6 +111,56 @@ TEST_P(Messages, MoveWithNobodyWaiting) {
   });
 }
 
+// Rank 1 neither waits nor asks, right after a run of messages for which it did wait. The sends are
+// more than its credit, so they end only if its progress thread takes the receives over.
+TEST_P(Messages, ThatAreSmallMoveWithNobodyWaitingOrAsking) {
+  constexpr int kMessages = 40;
+  std::atomic<int> roundsSent = 0;
+  runRanks(2, GetParam(), [&](Communicator& world) {
+    const std::vector<int> pattern = patternOf<int>(0, 4096);
+    const int other = 1 - world.rank();
+    for (int round = 0; round < 3; ++round) {
+      std::vector<std::vector<int>> arrived(kMessages, std::vector<int>(pattern.size()));
+      for (int i = 0; i < 100; ++i) {
+        const Request receive = world.receiveAsync(std::span(arrived[0]), other, 1);
+        world.sendAsync(std::span(pattern).first(1), other, 1).wait();
+        receive.wait();
+      }
+      if (world.rank() == 0) {
+        for (int i = 0; i < kMessages; ++i) world.send(std::span(pattern), 1);
+        ++roundsSent;
+        continue;
+      }
+      std::vector<Request> receives;
+      for (std::vector<int>& one : arrived)
+        receives.push_back(world.receiveAsync(std::span(one), 0));
+      waitUntil([&] { return roundsSent > round; });
+      for (const Request& receive : receives) receive.wait();
+      EXPECT_THAT(arrived, testing::Each(pattern));
+    }
+  });
+}
+
+// The caller may hold a lock that the callback takes.
+TEST_P(Messages, RunNoCallbackInsideTheCallThatStartsOne) {
+  runRanks(1, GetParam(), [](Communicator& world) {
+    const std::thread::id caller = std::this_thread::get_id();
+    for (int i = 0; i < 100; ++i) {
+      std::array<int, 1> sent{i};
+      std::array<int, 1> arrived{};
+      std::atomic<bool> isStarting = true;
+      const Request receive = world.receiveAsync(std::span(arrived), 0);
+      receive.onDone([&](const std::exception_ptr&) {
+        EXPECT_FALSE(std::this_thread::get_id() == caller && isStarting);
+      });
+      const Request send = world.sendAsync(std::span(sent), 0);
+      isStarting = false;
+      receive.wait();
+      EXPECT_EQ(arrived, sent);
+    }
+  });
+}
+
 TEST_P(Messages, ThatNobodyExpectsWaitAtTheSenderAndHoldUpNoCollective) {
   runRanks(2, GetParam(), [](Communicator& world) {
     constexpr int kMessages = 2000;
