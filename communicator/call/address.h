@@ -73,10 +73,9 @@ inline void copyAt(Address target, ConstAddress source, std::size_t bytes) {
   copyBytes(target.pointer(), source.pointer(), bytes);
 }
 
-// `copyAt`, for a slice of an output. One that cannot stay in the caches should bypass them, which
-// saves reading it from memory.
-inline void copyToOutput(Address target, ConstAddress source, std::size_t bytes,
-                         bool bypassesCaches) {
+// The same, with non-temporal stores if it `bypassesCaches`. For an output that cannot stay in the
+// caches, that saves reading it from memory.
+inline void copyAt(Address target, ConstAddress source, std::size_t bytes, bool bypassesCaches) {
   constexpr std::size_t kLeastBytes = 4096;  // each such copy ends with a fence
   if (!bypassesCaches || bytes < kLeastBytes || target.isStrided() || source.isStrided())
     return copyAt(target, source, bytes);

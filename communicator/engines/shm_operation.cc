@@ -65,7 +65,7 @@ void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   stamp_ = call.shownSignature().stamp(sequence);
   bytes_ = call.signature.count * call.elementSize;
   step_ = 0;
-  wasOffered_ = isSingleCopy_ = isPublished_ = false;
+  wasOffered_ = isSingleCopy_ = stagesInMemory_ = isPublished_ = false;
   // Not by the traits: a collective with the buffers of one of these need not have its result.
   switch (call.signature.collective) {
     case Collective::kAllreduce:
@@ -133,6 +133,7 @@ void ShmOperation::offerSingleCopy(std::size_t inputBytes, std::size_t longest,
 Progress ShmOperation::endSingleCopyStep() {
   const SingleCopy::Outcome outcome = singleCopy_.get();
   isSingleCopy_ = outcome == SingleCopy::Outcome::kContinues;
+  stagesInMemory_ = outcome == SingleCopy::Outcome::kIsStagedInMemory;
   if (outcome != SingleCopy::Outcome::kDone) return Progress::kMoved;
   singleCopy_.finish();
   return Progress::kDone;
@@ -174,7 +175,7 @@ void ShmOperation::copyInput(std::byte* target, Extent ofInput) const {
   if (call_->reducer.needsPreparing()) {
     call::prepareAt(call_->reducer, target, call_->inputAt(ofInput.offset), ofInput.bytes);
   } else {
-    call::copyAt(target, call_->inputAt(ofInput.offset), ofInput.bytes);
+    call::copyAt(target, call_->inputAt(ofInput.offset), ofInput.bytes, stagesInMemory_);
   }
 }
 
@@ -228,7 +229,7 @@ void ShmOperation::getShared() {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputFrom(rank));
     if (slice.bytes == 0) continue;
-    call::copyToOutput(
+    call::copyAt(
         call_->outputAt(slice.offset),
         distance == 0 ? call_->inputAt(step_ * sliceBytes_) : buffer_.peerSlot(rank, filled_),
         slice.bytes, bypassesCaches_);
@@ -287,11 +288,10 @@ void ShmOperation::getExchange() {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputOfExchange(rank));
     if (slice.bytes == 0) continue;
-    call::copyToOutput(call_->output + slice.offset,
-                       distance == 0
-                           ? call_->input + sliceOf(partOf(rank_)).offset
-                           : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
-                       slice.bytes, bypassesCaches_);
+    call::copyAt(call_->output + slice.offset,
+                 distance == 0 ? call_->input + sliceOf(partOf(rank_)).offset
+                               : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
+                 slice.bytes, bypassesCaches_);
   }
 }
 
@@ -398,9 +398,9 @@ void ShmOperation::getTwoShot() {
   for (int distance = 1; distance < size_; ++distance) {
     const int owner = peer(distance);
     const StagedSlice theirs = twoShot().result(step_ - 1, owner);
-    call::copyToOutput(call_->outputAt(theirs.data.offset),
-                       buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes,
-                       bypassesCaches_);
+    call::copyAt(call_->outputAt(theirs.data.offset),
+                 buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes,
+                 bypassesCaches_);
   }
 }
 

@@ -131,6 +131,7 @@ class ShmOperation final : public Operation {
   bool bypassesCaches_ = false;  // in writing the output
   bool wasOffered_ = false;      // to `singleCopy_`
   bool isSingleCopy_ = false;    // it has not handed the call back
+  bool stagesInMemory_ = false;  // it has, for slots that are filled with non-temporal stores
   bool isPublished_ = false;
   bool hasFault_ = false;
   call::Combiner combiner_;

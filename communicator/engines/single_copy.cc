@@ -13,6 +13,7 @@ namespace wigwag::detail::engines {
 namespace {
 
 using schedule::Extent;
+using Way = SingleCopyTuner::Way;
 
 // A rank copies about this much in a step, so that one which has nothing to read still sees the
 // call move.
@@ -125,24 +126,31 @@ SingleCopy::Offer SingleCopy::offerOfThisRank() const {
 }
 
 SingleCopy::Outcome SingleCopy::getOffers() {
-  bool isPossible = true;
+  bool isPlain = true;
+  bool sharesPids = true;
   bool isShared = true;
   bool canReadPrivate = !reduces();
   for (int rank = 0; rank < size_; ++rank) {
     Offer& offer = offers_[rank];
     if (rank != rank_) std::memcpy(&offer, buffer_.peerMessage(rank), sizeof offer);
-    isPossible = isPossible && offer.isPlain && offer.process.sharesPidsWith(self_);
+    isPlain = isPlain && offer.isPlain;
+    sharesPids = sharesPids && offer.process.sharesPidsWith(self_);
     isShared =
         isShared && (offer.input == 0 || (isAllreduce() ? offer.sharedOutput : offer.sharedInput));
     canReadPrivate = canReadPrivate && offer.canReadPrivate;
   }
   recordLastCall();
-  if (!isPossible || !(isShared || canReadPrivate)) return Outcome::kIsStaged;
+  const bool isPossible = sharesPids && (isShared || canReadPrivate);
+  if (!isPlain || (reduces() && !isPossible)) return Outcome::kIsStaged;
 
   const Kind kind{call_->signature.collective, isShared, std::bit_width(longest_)};
-  chosen_ = {&tuners_[kind], kind, longest_};
+  SingleCopyTuner& tuner =
+      tuners_.try_emplace(kind, reduces() ? Way::kStaged : Way::kStagedInMemory).first->second;
+  if (!isPossible) tuner.noteRefusal();
+  chosen_ = {&tuner, kind, longest_};
   chosenAt_ = Clock::now();
-  if (!chosen_.tuner->choosesSingleCopy()) return Outcome::kIsStaged;
+  if (tuner.choice() == Way::kStaged) return Outcome::kIsStaged;
+  if (tuner.choice() == Way::kStagedInMemory) return Outcome::kIsStagedInMemory;
   hasFailed_ = !mapBuffers();
   phase_ = reduces() || hasFailed_ ? Phase::kMap : Phase::kRead;
   return Outcome::kContinues;
@@ -156,9 +164,10 @@ void SingleCopy::recordLastCall() {
   tuner->record(secondsOf(time) / static_cast<double>(chosen_.bytes));
   if (rank_ != 0 || !tuner->hasJustDecided()) return;
   log(log_, LogLevel::kDebug,
-      "{} in parts of {} KiB of {} memory: a single copy is {:.2f} times as fast as staging",
+      "{} in parts of {} KiB of {} memory: a single copy is {:.2f} times as fast as staging{}",
       nameOf(std::get<Collective>(chosen_.kind)), chosen_.bytes >> 10,
-      std::get<bool>(chosen_.kind) ? "shared" : "private", tuner->speedup());
+      std::get<bool>(chosen_.kind) ? "shared" : "private", tuner->speedup(),
+      tuner->staging() == Way::kStagedInMemory ? " with non-temporal stores" : "");
 }
 
 void SingleCopy::planSteps() {
@@ -224,7 +233,7 @@ bool SingleCopy::copySlice() {
     std::byte* const target = call_->output + slice.offset;
     const std::size_t offset = read.offsetInInput + step_ * sliceBytes_;
     if (const std::byte* const input = mapped_[rank].input) {
-      call::copyToOutput(target, input + offset, slice.bytes, buffer_.outgrowsCaches(outputBytes));
+      call::copyAt(target, input + offset, slice.bytes, buffer_.outgrowsCaches(outputBytes));
     } else if (!offers_[rank].process.read(target, offers_[rank].input + offset, slice.bytes)) {
       canReadPrivate_ = false;  // the kernel may log each refusal
       return false;

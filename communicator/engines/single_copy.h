@@ -36,7 +36,8 @@ class SingleCopy {
     schedule::Extent ofOutput;
   };
 
-  enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged };
+  // The last two hand the call back, to be staged in one of the `SingleCopyTuner`'s ways.
+  enum class Outcome : std::uint8_t { kContinues, kDone, kIsStaged, kIsStagedInMemory };
 
   // `id` is that of this rank's mesh.
   SingleCopy(ShmBuffer& buffer, PeerMappings& mappings, std::uint64_t id, int rank, int size,

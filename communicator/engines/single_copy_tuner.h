@@ -1,48 +1,72 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
 #include <limits>
 
 namespace wigwag::detail::engines {
 
-// Chooses between a single copy and staging for one kind and size of call, by trying both. Which is
-// faster depends on the kernel, on how far apart the cores are and on what the program does with
-// its buffers, so the trial is repeated now and then. Both ways give the same bits.
+// Chooses between a single copy and staging for one kind and size of call, by trying each way.
+// Which is fastest depends on the kernel, on how far apart the cores are and on what the program
+// does with its buffers, so the trial is repeated now and then. All ways give the same bits.
 class SingleCopyTuner {
  public:
-  // The first call of each way does not count, since it finds the caches as the other left them. Of
+  enum class Way : std::uint8_t {
+    kSingleCopy,
+    kStaged,
+    // With non-temporal stores. Between cores that share no cache, lines may pass through memory
+    // faster than from one cache to the other.
+    kStagedInMemory,
+  };
+
+  // The first call of each way does not count, since it finds the caches as another left them. Of
   // the rest the fastest counts, since any one may be held up.
   static constexpr unsigned kTrialCalls = 4;
   static constexpr unsigned kCallsPerTrial = 512;
 
+  // It tries the ways up to `last`.
+  explicit SingleCopyTuner(Way last = Way::kStaged) : last_(last) { least_.fill(kUntried); }
+
   // For the next call.
-  bool choosesSingleCopy() const {
-    if (isRefused_) return false;
-    return isTrial() ? calls_ < kTrialCalls : singleCopy_ <= staged_;
+  Way choice() const {
+    if (calls_ >= trialCalls()) return isRefused_ || speedup() < 1 ? staging() : Way::kSingleCopy;
+    return std::max(static_cast<Way>(calls_ / kTrialCalls),
+                    isRefused_ ? Way::kStaged : Way::kSingleCopy);
   }
+  bool choosesSingleCopy() const { return choice() == Way::kSingleCopy; }
 
   // Follows each call, with its time for a byte.
   void record(double time) {
-    if (isTrial() && calls_ % kTrialCalls != 0) {
-      double& least = choosesSingleCopy() ? singleCopy_ : staged_;
+    if (calls_ < trialCalls() && calls_ % kTrialCalls != 0) {
+      double& least = least_[static_cast<std::size_t>(choice())];
       least = std::min(least, time);
     }
-    if (++calls_ == kCallsPerTrial) *this = {};
+    if (++calls_ == kCallsPerTrial) *this = SingleCopyTuner(last_);
   }
 
-  // The single copy has failed. It is not tried again before the next trial.
+  // The single copy has failed, or is not possible. It is not tried again before the next trial.
   void noteRefusal() { isRefused_ = true; }
 
-  bool hasJustDecided() const { return !isRefused_ && calls_ == 2 * kTrialCalls; }
-  double speedup() const { return staged_ / singleCopy_; }
+  bool hasJustDecided() const { return !isRefused_ && calls_ == trialCalls(); }
+  // The faster way of staging, and how many times as fast as that a single copy is.
+  Way staging() const {
+    return timeOf(Way::kStagedInMemory) < timeOf(Way::kStaged) ? Way::kStagedInMemory
+                                                               : Way::kStaged;
+  }
+  double speedup() const { return timeOf(staging()) / timeOf(Way::kSingleCopy); }
 
  private:
-  bool isTrial() const { return calls_ < 2 * kTrialCalls; }
+  static constexpr double kUntried = std::numeric_limits<double>::infinity();
 
+  unsigned trialCalls() const { return (static_cast<unsigned>(last_) + 1) * kTrialCalls; }
+  double timeOf(Way way) const { return least_[static_cast<std::size_t>(way)]; }
+
+  Way last_;
   unsigned calls_ = 0;
   bool isRefused_ = false;
-  double singleCopy_ = std::numeric_limits<double>::infinity();
-  double staged_ = std::numeric_limits<double>::infinity();
+  std::array<double, 3> least_{};  // by way
 };
 
 }  // namespace wigwag::detail::engines

@@ -49,8 +49,8 @@ bool MessageReader::readSlice() {
   std::byte* const target = read.receive->target().pointer() + read.bytesRead;
   const std::size_t bytes = std::min(MessageOffer::kSliceBytes, read.bytes - read.bytesRead);
   if (read.mapping) {
-    call::copyToOutput(target, read.mapping->data() + read.offer.shared.offset + read.bytesRead,
-                       bytes, read.bytes >= settings_.cacheBytes);
+    call::copyAt(target, read.mapping->data() + read.offer.shared.offset + read.bytesRead, bytes,
+                 read.bytes >= settings_.cacheBytes);
   } else if (!settings_.canReadPrivate ||
              !read.offer.process.read(target, read.offer.address + read.bytesRead, bytes)) {
     settings_.canReadPrivate = false;  // the kernel may log each refusal

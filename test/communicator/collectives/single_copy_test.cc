@@ -135,14 +135,14 @@ void expectSumWorks(Communicator& world, std::span<float> values) {
 }
 
 // So that the tests above cannot pass by staging everything.
-TEST(SingleCopy, BothWaysAreTried) {
+TEST(SingleCopy, EveryWayIsTried) {
   const LogLines lines;
   Options options = testOptions();
   options.log = LogLevel::kDebug;
   const auto body = [](Communicator& world) {
     const SharedBuffer shared(2 * kLarge * sizeof(float));
     std::vector<float> own(2 * kLarge);
-    for (unsigned call = 0; call <= 2 * SingleCopyTuner::kTrialCalls + 1; ++call) {
+    for (unsigned call = 0; call <= 3 * SingleCopyTuner::kTrialCalls + 1; ++call) {
       expectAllgatherWorks(world, own);
       expectAllgatherWorks(world, shared.as<float>());
       expectSumWorks(world, shared.as<float>());
@@ -167,6 +167,30 @@ TEST(SingleCopyTuner, IsNotMisledByAFirstOrAHeldUpCallAndTriesAgainLater) {
   }
   tuner.noteRefusal();
   EXPECT_FALSE(tuner.choosesSingleCopy());
+}
+
+TEST(SingleCopyTuner, ChoosesTheFastestOfThreeWaysOrOfTheTwoThatAreLeft) {
+  using enum SingleCopyTuner::Way;
+  for (const bool isRefused : {false, true}) {
+    for (const auto faster : {kStaged, kStagedInMemory}) {
+      SingleCopyTuner tuner(kStagedInMemory);
+      if (isRefused) tuner.noteRefusal();
+      for (unsigned call = 0; call < 3 * SingleCopyTuner::kTrialCalls; ++call) {
+        EXPECT_FALSE(isRefused && tuner.choosesSingleCopy());
+        tuner.record(tuner.choosesSingleCopy() ? 1 : tuner.choice() == faster ? 2 : 3);
+      }
+      EXPECT_EQ(tuner.choice(), isRefused ? faster : kSingleCopy);
+    }
+  }
+}
+
+TEST(SingleCopy, CallsAreRightThroughoutATrial) {
+  for (const int ranks : {2, 3}) {
+    for (const Call call : {Call::kBroadcast, Call::kScatterv, Call::kAlltoallv}) {
+      const Scenario scenario{.call = call, .count = kLarge, .misaligned = true};
+      checkInNewGroup(std::vector(3 * SingleCopyTuner::kTrialCalls + 1, scenario), ranks);
+    }
+  }
 }
 
 // A broadcast from rank 0 to rank 1, of which the test takes each step.
