@@ -13,8 +13,9 @@ endfunction()
 
 # QEMU cannot run these.
 set(needs_madv_dontfork SharedMemory.IsUnmappedByItsLastOwnerAndAbsentFromAChild)
-set(needs_process_vm_readv SingleCopy.BothWaysAreTried SteppedBroadcast.TheRootTouches*)
-set(needs_seccomp SingleCopy.CallsAreStaged*)
+set(needs_process_vm_readv SingleCopy.EveryWayIsTried SteppedBroadcast.TheRootTouches*
+  SingleCopyMessages.*InMidCopy*)
+set(needs_seccomp SingleCopy.CallsAreStaged* SingleCopyMessages.AreStaged* SingleCopyMessages.DoNotAsk*)
 set(needs_rlimit_as Limits.OnMemoryAreNamedToEveryRank)
 set(needs_tcp_info Stripes.CanBeAddedWhileBytesFlow)
 
@@ -25,10 +26,11 @@ wigwag_emulate(transport WITHOUT ${needs_tcp_info})
 wigwag_emulate(provider WITHOUT *Chaos* Tls/*)
 wigwag_emulate(algorithms WITHOUT Geometry.* Schedules.* Selection.*InTheSimulator)
 wigwag_emulate(collectives WITHOUT ${needs_process_vm_readv} ${needs_seccomp}
-  SingleCopy.Every* Property.* *Ranks.*/6 *Ranks.*/7 *Ranks.*/8 *.SixtyFour*
+  SingleCopy.Every* *.CallsAreRightThroughoutATrial Property.* *Ranks.*/6 *Ranks.*/7 *Ranks.*/8 *.SixtyFour*
   *.AreRightWhenCutIntoSlices *.AreRightUnderEveryAlgorithm *.HaveAtMostOneAndAHalf*)
 # UnevenHosts has links of both kinds.
-wigwag_emulate(communicator WITHOUT ${needs_rlimit_as} */ShmLinks */Tcp */Tls
+wigwag_emulate(communicator WITHOUT ${needs_rlimit_as} ${needs_process_vm_readv} ${needs_seccomp}
+  */ShmLinks */Tcp */Tls
   Chaos.* IdleGroups.* LargeSetUp.* ManyGroups.* Pending* SetUpDeaths.* UnusedConnections.*)
 wigwag_emulate(c_api WITHOUT Gpu*)
 if(TARGET verbs_model)
