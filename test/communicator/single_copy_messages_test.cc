@@ -9,7 +9,7 @@
 #include <deque>
 #include <thread>
 
-#include "communicator/p2p/message_offer.h"
+#include "communicator/p2p/message_reader.h"
 #include "test/communicator/helpers.h"
 #include "test/support/system_calls.h"
 
@@ -297,6 +297,25 @@ TEST(SingleCopyMessage, IsNotConfirmedByASenderThatHasFreedItsSharedBuffer) {
   offer.prepareToConfirm(message, message.size());
   buffer = {};
   EXPECT_THROW(offer.prepareToConfirm(message, message.size()), ArgumentError);
+}
+
+// There the sender's pid may be that of another process.
+TEST(SingleCopyMessage, IsNotReadFromAnotherPidNamespace) {
+  using namespace detail::p2p;
+  detail::engines::PeerMappings mappings;
+  const std::vector<std::byte> message(MessageOffer::kSliceBytes);
+  for (const bool isSame : {false, true}) {
+    MessageReader reader(mappings, 1, {});
+    const MessageOffer offer =
+        MessageOffer::make(isSame ? reader.self() : detail::os::PeerProcess(), message);
+    const auto bytes = std::as_bytes(std::span(&offer, 1));
+    const UnexpectedMessage offered{{.kind = P2pHeader::Kind::kOffer, .bytes = message.size()},
+                                    0,
+                                    {bytes.begin(), bytes.end()}};
+    EXPECT_EQ(reader.accept(offered, std::make_shared<P2pRequest>(
+                                         std::weak_ptr<detail::progress::Pollable>())),
+              isSame);
+  }
 }
 
 // So it is the sender, and not the receiver, that hangs on a file whose server does not answer.
