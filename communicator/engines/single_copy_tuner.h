@@ -24,7 +24,10 @@ class SingleCopyTuner {
   // The first call of each way does not count, since it finds the caches as another left them. Of
   // the rest the fastest counts, since any one may be held up.
   static constexpr unsigned kTrialCalls = 4;
+  // From one trial to the next. There are more where a trial would otherwise take over 1% of the
+  // time, as when many ranks have the kernel copy the same pages.
   static constexpr unsigned kCallsPerTrial = 512;
+  static constexpr unsigned kMostCallsPerTrial = 8192;
 
   // It tries the ways up to `last`.
   explicit SingleCopyTuner(Way last = Way::kStaged) : last_(last) { least_.fill(kUntried); }
@@ -43,7 +46,7 @@ class SingleCopyTuner {
       double& least = least_[static_cast<std::size_t>(choice())];
       least = std::min(least, time);
     }
-    if (++calls_ == kCallsPerTrial) *this = SingleCopyTuner(last_);
+    if (++calls_ >= kCallsPerTrial && !isTrialTooCostly()) *this = SingleCopyTuner(last_);
   }
 
   // The single copy has failed, or is not possible. It is not tried again before the next trial.
@@ -62,6 +65,14 @@ class SingleCopyTuner {
 
   unsigned trialCalls() const { return (static_cast<unsigned>(last_) + 1) * kTrialCalls; }
   double timeOf(Way way) const { return least_[static_cast<std::size_t>(way)]; }
+
+  bool isTrialTooCostly() const {
+    const double fastest = std::ranges::min(least_);
+    double callsLost = 0;
+    for (const double time : least_)
+      callsLost += time == kUntried ? 0 : kTrialCalls * (time / fastest - 1);
+    return calls_ < kMostCallsPerTrial && 100 * callsLost > calls_;
+  }
 
   Way last_;
   unsigned calls_ = 0;

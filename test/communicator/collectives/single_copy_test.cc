@@ -169,6 +169,17 @@ TEST(SingleCopyTuner, IsNotMisledByAFirstOrAHeldUpCallAndTriesAgainLater) {
   EXPECT_FALSE(tuner.choosesSingleCopy());
 }
 
+TEST(SingleCopyTuner, TriesAMuchSlowerWayLessOftenButNeverStops) {
+  for (const auto& [slower, period] :
+       {std::pair(10.0, 3600U), std::pair(1e6, SingleCopyTuner::kMostCallsPerTrial)}) {
+    SingleCopyTuner tuner;
+    unsigned calls = 0;
+    for (; calls < SingleCopyTuner::kTrialCalls || !tuner.choosesSingleCopy(); ++calls)
+      tuner.record(tuner.choosesSingleCopy() ? slower : 1);
+    EXPECT_EQ(calls, period);
+  }
+}
+
 TEST(SingleCopyTuner, ChoosesTheFastestOfThreeWaysOrOfTheTwoThatAreLeft) {
   using enum SingleCopyTuner::Way;
   for (const bool isRefused : {false, true}) {
