@@ -65,7 +65,7 @@ void ShmOperation::start(const call::Call& call, std::uint64_t sequence) {
   stamp_ = call.shownSignature().stamp(sequence);
   bytes_ = call.signature.count * call.elementSize;
   step_ = 0;
-  wasOffered_ = isSingleCopy_ = isPublished_ = false;
+  wasOffered_ = isSingleCopy_ = stagesInMemory_ = isPublished_ = false;
   // Not by the traits: a collective with the buffers of one of these need not have its result.
   switch (call.signature.collective) {
     case Collective::kAllreduce:
@@ -133,6 +133,7 @@ void ShmOperation::offerSingleCopy(std::size_t inputBytes, std::size_t longest,
 Progress ShmOperation::endSingleCopyStep() {
   const SingleCopy::Outcome outcome = singleCopy_.get();
   isSingleCopy_ = outcome == SingleCopy::Outcome::kContinues;
+  stagesInMemory_ = outcome == SingleCopy::Outcome::kIsStagedInMemory;
   if (outcome != SingleCopy::Outcome::kDone) return Progress::kMoved;
   singleCopy_.finish();
   return Progress::kDone;
@@ -174,7 +175,7 @@ void ShmOperation::copyInput(std::byte* target, Extent ofInput) const {
   if (call_->reducer.needsPreparing()) {
     call::prepareAt(call_->reducer, target, call_->inputAt(ofInput.offset), ofInput.bytes);
   } else {
-    call::copyAt(target, call_->inputAt(ofInput.offset), ofInput.bytes);
+    call::copyAt(target, call_->inputAt(ofInput.offset), ofInput.bytes, stagesInMemory_);
   }
 }
 
@@ -201,6 +202,7 @@ void ShmOperation::startShared(std::size_t longest, std::size_t sliceBytes) {
   filled_ = std::min(sliceBytes, longest);
   steps_ = stepsFor(longest, sliceBytes);
   pattern_ = {&ShmOperation::putShared, &ShmOperation::getShared, &ShmOperation::firstReadOfShared};
+  bypassesCaches_ = buffer_.outgrowsCaches(traits_.gathers() ? layout_.total() : bytes_);
   if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank)
     singleCopy_.readFrom(rank) = {0, hasOutput_ ? outputFrom(rank) : Extent{}};
@@ -223,15 +225,14 @@ void ShmOperation::putShared() {
 
 void ShmOperation::getShared() {
   if (!hasOutput_) return;
-  const std::size_t outputBytes = traits_.gathers() ? layout_.total() : bytes_;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputFrom(rank));
     if (slice.bytes == 0) continue;
-    call::copyToOutput(
+    call::copyAt(
         call_->outputAt(slice.offset),
         distance == 0 ? call_->inputAt(step_ * sliceBytes_) : buffer_.peerSlot(rank, filled_),
-        slice.bytes, outputBytes);
+        slice.bytes, bypassesCaches_);
   }
 }
 
@@ -243,6 +244,8 @@ void ShmOperation::startExchange(std::size_t longest) {
   pattern_ = {&ShmOperation::putExchange,
               traits_.reduces ? &ShmOperation::getReduceScatter : &ShmOperation::getExchange,
               &ShmOperation::firstReadOfExchange};
+  const Extent last = outputOfExchange(traits_.hasRoot() ? call_->signature.root : size_ - 1);
+  bypassesCaches_ = buffer_.outgrowsCaches(last.offset + last.bytes);
   if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank) {
     // With counts of its own, a rank has them in the slot of the step that has just ended.
@@ -281,18 +284,14 @@ void ShmOperation::putExchange() {
 }
 
 void ShmOperation::getExchange() {
-  const std::size_t outputBytes = traits_.scatters()
-                                      ? partOf(rank_).bytes
-                                      : (traits_.hasOwnCounts ? outputLayout_ : layout_).total();
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = peer(distance);
     const Extent slice = sliceOf(outputOfExchange(rank));
     if (slice.bytes == 0) continue;
-    call::copyToOutput(call_->output + slice.offset,
-                       distance == 0
-                           ? call_->input + sliceOf(partOf(rank_)).offset
-                           : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
-                       slice.bytes, outputBytes);
+    call::copyAt(call_->output + slice.offset,
+                 distance == 0 ? call_->input + sliceOf(partOf(rank_)).offset
+                               : buffer_.peerSlot(rank, filled_) + exchangeOffset(rank, rank_),
+                 slice.bytes, bypassesCaches_);
   }
 }
 
@@ -352,6 +351,8 @@ void ShmOperation::startReduction() {
   sliceBytes_ = slicing.twoShot(size_, bytes_).sliceBytes;
   filled_ = twoShot().slotBytes();
   steps_ = twoShot().steps();
+  // In place, the output's lines have just been read.
+  bypassesCaches_ = call_->output != call_->input && buffer_.outgrowsCaches(bytes_);
   pattern_ = {&ShmOperation::putTwoShot, &ShmOperation::getTwoShot,
               &ShmOperation::firstReadOfTwoShot};
   if (buffer_.swapsSlots(filled_) && !traits_.hasRoot() && !call_->inputAt(0).isStrided() &&
@@ -398,7 +399,8 @@ void ShmOperation::getTwoShot() {
     const int owner = peer(distance);
     const StagedSlice theirs = twoShot().result(step_ - 1, owner);
     call::copyAt(call_->outputAt(theirs.data.offset),
-                 buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes);
+                 buffer_.peerSlot(owner, filled_) + theirs.offsetInSlot, theirs.data.bytes,
+                 bypassesCaches_);
   }
 }
 

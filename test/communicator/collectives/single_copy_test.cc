@@ -4,10 +4,7 @@
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -20,6 +17,7 @@
 #include "test/communicator/helpers.h"
 #include "test/core/children.h"
 #include "test/support/log_lines.h"
+#include "test/support/system_calls.h"
 
 namespace wigwag::test {
 namespace {
@@ -82,7 +80,9 @@ TEST(SingleCopy, CallsOfSeveralStepsAreRight) {
 
 // Those are written with non-temporal stores, whether the call is staged or not.
 TEST(SingleCopy, OutputsLargerThanTheCachesAreRight) {
-  const std::size_t cache = os::lastLevelCacheBytes();
+  cpu_set_t cores;
+  ASSERT_EQ(sched_getaffinity(0, sizeof cores, &cores), 0);
+  const std::size_t cache = os::cacheSizesOf(cores, std::array{cores, cores}).thirdShare;
   if (cache > std::size_t{64} << 20) GTEST_SKIP() << "they would take too long on this processor";
   const std::size_t part = cache / sizeof(std::int64_t) / 2 + 3;
   Options options = testOptions();
@@ -97,6 +97,8 @@ TEST(SingleCopy, OutputsLargerThanTheCachesAreRight) {
                             .memory = memory};
     checkScenarios({&scenario, 1}, 2, kOneHost, options);
   }
+  const Scenario allreduce{.count = 2 * part, .type = DataType::kInt64, .misaligned = true};
+  checkScenarios({&allreduce, 1}, 3, kOneHost, options);
 }
 
 TEST(SingleCopy, EveryKindOfReductionIsRightOnSharedBuffers) {
@@ -133,14 +135,14 @@ void expectSumWorks(Communicator& world, std::span<float> values) {
 }
 
 // So that the tests above cannot pass by staging everything.
-TEST(SingleCopy, BothWaysAreTried) {
+TEST(SingleCopy, EveryWayIsTried) {
   const LogLines lines;
   Options options = testOptions();
   options.log = LogLevel::kDebug;
   const auto body = [](Communicator& world) {
     const SharedBuffer shared(2 * kLarge * sizeof(float));
     std::vector<float> own(2 * kLarge);
-    for (unsigned call = 0; call <= 2 * SingleCopyTuner::kTrialCalls + 1; ++call) {
+    for (unsigned call = 0; call <= 3 * SingleCopyTuner::kTrialCalls + 1; ++call) {
       expectAllgatherWorks(world, own);
       expectAllgatherWorks(world, shared.as<float>());
       expectSumWorks(world, shared.as<float>());
@@ -165,6 +167,41 @@ TEST(SingleCopyTuner, IsNotMisledByAFirstOrAHeldUpCallAndTriesAgainLater) {
   }
   tuner.noteRefusal();
   EXPECT_FALSE(tuner.choosesSingleCopy());
+}
+
+TEST(SingleCopyTuner, TriesAMuchSlowerWayLessOftenButNeverStops) {
+  for (const auto& [slower, period] :
+       {std::pair(10.0, 3600U), std::pair(1e6, SingleCopyTuner::kMostCallsPerTrial)}) {
+    SingleCopyTuner tuner;
+    unsigned calls = 0;
+    for (; calls < SingleCopyTuner::kTrialCalls || !tuner.choosesSingleCopy(); ++calls)
+      tuner.record(tuner.choosesSingleCopy() ? slower : 1);
+    EXPECT_EQ(calls, period);
+  }
+}
+
+TEST(SingleCopyTuner, ChoosesTheFastestOfThreeWaysOrOfTheTwoThatAreLeft) {
+  using enum SingleCopyTuner::Way;
+  for (const bool isRefused : {false, true}) {
+    for (const auto faster : {kStaged, kStagedInMemory}) {
+      SingleCopyTuner tuner(kStagedInMemory);
+      if (isRefused) tuner.noteRefusal();
+      for (unsigned call = 0; call < 3 * SingleCopyTuner::kTrialCalls; ++call) {
+        EXPECT_FALSE(isRefused && tuner.choosesSingleCopy());
+        tuner.record(tuner.choosesSingleCopy() ? 1 : tuner.choice() == faster ? 2 : 3);
+      }
+      EXPECT_EQ(tuner.choice(), isRefused ? faster : kSingleCopy);
+    }
+  }
+}
+
+TEST(SingleCopy, CallsAreRightThroughoutATrial) {
+  for (const int ranks : {2, 3}) {
+    for (const Call call : {Call::kBroadcast, Call::kScatterv, Call::kAlltoallv}) {
+      const Scenario scenario{.call = call, .count = kLarge, .misaligned = true};
+      checkInNewGroup(std::vector(3 * SingleCopyTuner::kTrialCalls + 1, scenario), ranks);
+    }
+  }
 }
 
 // A broadcast from rank 0 to rank 1, of which the test takes each step.
@@ -281,16 +318,6 @@ TEST(SingleCopy, AnAbortAtAnyMomentYieldsNoWrongData) {
     };
     runRanks(3, Placement::kOneHost, body);
   }
-}
-
-// As a container's profile may.
-void refuseSystemCall(unsigned number, unsigned action = SECCOMP_RET_ERRNO | EPERM) {
-  std::array<sock_filter, 4> filter = {
-      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
-       BPF_STMT(BPF_RET | BPF_K, action), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
-  const sock_fprog program{filter.size(), filter.data()};
-  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-  ASSERT_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
 }
 
 TEST(SingleCopy, CallsAreStagedIfOneRankMayNeitherReadNorMap) {
