@@ -11,6 +11,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   control/acknowledgements.cc
   control/agreement.cc
   control/allgather.cc
+  control/bootstrap.cc
   control/call_probes.cc
   control/diagnosis.cc
   control/gossip.cc
@@ -46,16 +47,16 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   progress/pollable.cc
   progress/progress_engine.cc
   progress/request.cc
-  setup/failure_detector.cc
   setup/group_label.cc
   setup/host_check.cc
   setup/member_exchange.cc
   setup/membership.cc
-  setup/neighbour_exchange.cc
+  setup/mesh_neighbours.cc
   setup/peer_info.cc
   setup/roster.cc
   setup/setup.cc
   setup/step_votes.cc
+  setup/store_exchange.cc
   setup/store_setup.cc
   shrink.cc
   status/activity.cc

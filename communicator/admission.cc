@@ -69,7 +69,7 @@ void invite(Store& store, Invitation& invitation, const Options& options) {
     invitation.hasExpired = !invitation.isFull() && waiter.expired();
     // Also with no change, which shows a newcomer with another secret that the invitation is live.
     if (isNew || invitation.hasExpired || Clock::now() >= nextWrite) {
-      nextWrite = Clock::now() + timing::kBootstrapScanInterval;
+      nextWrite = Clock::now() + timing::kInvitationInterval;
       store.set(kInvitationKey, invitation.serialise());
     }
     if (!invitation.isOpen()) return;

@@ -6,7 +6,6 @@
 #include <wigwag/error.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "core/hmac.h"
 #include "core/openssl.h"
@@ -49,10 +48,6 @@ bool finishCipher(const CipherContext& context) {
 }
 
 }  // namespace
-
-CipherKey makeCipherKey() {
-  return std::bit_cast<CipherKey>(std::array{makeChallenge(), makeChallenge()});
-}
 
 std::string encrypt(const CipherKey& key, std::string_view text) {
   const Challenge nonce = makeChallenge();

@@ -18,9 +18,6 @@ namespace wigwag::detail {
 using CipherKey = std::array<std::uint8_t, 32>;
 using PublicKey = std::array<std::uint8_t, 64>;  // a point's two coordinates
 
-// From the kernel's generator.
-CipherKey makeCipherKey();
-
 // AES-256-GCM, with a random nonce. The result is 28 bytes longer than `text`.
 std::string encrypt(const CipherKey& key, std::string_view text);
 // Nothing unless `bytes` came from `encrypt` with this key, unchanged.

@@ -76,26 +76,22 @@ inline constexpr std::chrono::milliseconds kStoreServerTick = 50ms;
 inline constexpr Duration kStoreErrorBackoff = kStoreServerTick / 5;
 static_assert(kStorePoll.longest < kStoreIdleTimeout && kStoreIdleTimeout < kStoreLinger);
 
-// The bootstrap (rendezvous/bootstrap/).
+// The bootstrap (communicator/control/bootstrap.h).
 
-// The more ranks poll one store, the less often each may, or their requests would queue up before
-// rank 0's. A rank pauses at least this long for each rank of the job. All wait for rank 0, so it
-// pauses less.
+// The more ranks poll one store, the less often each may. A rank pauses at least this long for each
+// rank of the group.
 inline constexpr Duration kBootstrapPausePerRank = 25us;
-inline constexpr Duration kBootstrapRootPausePerRank = kBootstrapPausePerRank / 25;
-// The same for the time between two rounds of the extra reads that look for a failure.
-inline constexpr Duration kBootstrapCheckPerRank = 16 * kBootstrapPausePerRank;
-// A round that lasts this long is worth the extra reads that look for a failure.
-inline constexpr Duration kBootstrapSlowRound = 20ms;
-// Rank 0 holds back a failure this long after the last arrival, so that late ranks learn of it too.
+// The same for the time between two scans, which read more keys.
+inline constexpr Duration kBootstrapScanPerRank = 16 * kBootstrapPausePerRank;
+// Within that limit, how often a rank scans. A small group that is healthy is formed before the
+// first scan.
+inline constexpr PollRate kBootstrapScan{20ms, 100ms, 1};
+// A rank that has had to stop listening writes its reason to the store. This is the time for that.
+inline constexpr Duration kBootstrapSuspicionDelay = kInterruptInterval * 3 / 2;
+// A running rank answers a query within this time, beside kBootstrapScanPerRank for each rank.
+inline constexpr Duration kBootstrapAnswerTime = 700ms;
+// A wrong rank or size is reported this long after the last answer, so that late ranks hear of it.
 inline constexpr Duration kBootstrapStragglerWait = 2s;
-// How long a duplicate rank 0 waits for the other one to publish the failure.
-inline constexpr Duration kBootstrapDuplicateRootWait = 2 * kBootstrapStragglerWait;
-// How long a rank waits past its timeout for rank 0 to say who is missing, beside
-// kBootstrapCheckPerRank for each rank.
-inline constexpr Duration kBootstrapResultWait = 700ms;
-// If rank 0 does not say, how long the rank may read the store to find out by itself.
-inline constexpr Duration kBootstrapScanTime = 200ms;
 
 // Connections (transport/connect/, transport/mesh/).
 
@@ -187,13 +183,8 @@ inline constexpr std::chrono::milliseconds kCloseAfterFailure = 100ms;
 inline constexpr Duration kGroupTick = 50ms;
 // A wait for a connection also depends on things that cannot wake it, such as the store.
 inline constexpr Duration kPeerEventPoll = 5ms;
-// How often a rank that waits at the store looks for new ranks and for the record of a death,
-// unless kBootstrapCheckPerRank allows less.
-inline constexpr Duration kBootstrapScanInterval = 100ms;
-// A rank that left set-up on purpose wrote its reason to the store. This is the time to read it.
-inline constexpr Duration kBootstrapSuspicionDelay = kBootstrapScanInterval * 3 / 2;
-// A liveness connection is kept for so many more scans, so that its successor is up first.
-inline constexpr int kLivenessHandOverScans = 10;
+// How often the leader of a grow writes its invitation again.
+inline constexpr Duration kInvitationInterval = 100ms;
 // Only the leader of a subgroup or of a grow can tell who is missing, so the others time out this
 // much later.
 inline constexpr std::chrono::milliseconds kSubgroupLeaderGrace = 2s;

@@ -18,10 +18,9 @@ wigwag_report(hiredis hiredis_works "yes" "no (not found), so no RedisStore")
 
 wigwag_add_part(rendezvous USES core transport SOURCES
   ${resp}
+  bootstrap/answers.cc
   bootstrap/rendezvous_keys.cc
-  bootstrap/store_allgather.cc
-  bootstrap/store_allgather_non_root.cc
-  bootstrap/store_allgather_root.cc
+  bootstrap/setup_diagnosis.cc
   launch/job.cc
   launch/job_identity.cc
   launch/launcher.cc

@@ -1,7 +1,7 @@
 wigwag_add_part(transport
   SOURCES
     connect/acceptor.cc connect/addresses.cc connect/dial.cc connect/endpoint.cc
-    connect/framed_socket.cc connect/handshake.cc connect/liveness_connections.cc connect/poller.cc
+    connect/framed_socket.cc connect/handshake.cc connect/poller.cc
     connect/socket_stream.cc connect/status_clients.cc
     connect/tcp_socket.cc connect/tls.cc doorbell.cc
     mesh/control_channel.cc mesh/data_channel.cc mesh/idle_connection.cc mesh/mesh.cc

@@ -25,6 +25,7 @@ enum class ControlMessage : std::uint8_t {
   kHasLeft,           // the answer
   kLongCalls,         // from a status::Activity
   kAcknowledgements,  // the state of a control::Acknowledgements
+  kBootstrap,         // of a control::Bootstrap, under the receiver's nonce as the id
 };
 
 inline WireWriter startControlMessage(std::uint64_t groupId, ControlMessage kind) {

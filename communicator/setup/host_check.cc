@@ -25,7 +25,9 @@ std::string transcriptFor(std::span<const PeerInfo> infos, const PeerInfo& prove
   return writer.put(prover.rank).put(prover.endpoint.networkKey).bytes();
 }
 
-std::string secretOf(const Options& options) try {
+}  // namespace
+
+std::string secretForOtherHosts(const Options& options) try {
   return options.secret.empty() ? stores::readSecretFile() : options.secret;
 } catch (const SetupError& error) {
   throw SetupError(fmt::format(
@@ -34,7 +36,13 @@ std::string secretOf(const Options& options) try {
       error.what(), stores::kSecretRemedy));
 }
 
-}  // namespace
+void refuseOtherHost(int ownRank, int rank, std::string_view name) {
+  throw SetupError(
+      fmt::format("set-up on rank {}: the launcher says that this job is on one host, but {} is on "
+                  "another host or in another container, and does not share this rank's secret. {}",
+                  ownRank, name, stores::kSecretRemedy),
+      {rank});
+}
 
 void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
                                std::span<const PeerInfo> infos, const PeerInfo& own,
@@ -46,7 +54,7 @@ void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
 
   std::string secret;
   const std::vector<std::string> proofs = allOrNone(exchange, own.rank, [&] {
-    secret = secretOf(options);
+    secret = secretForOtherHosts(options);
     return WireWriter().put(prove(secret, kMemberRole, transcriptFor(infos, own))).bytes();
   });
   // In a round of its own, so that ranks which find nothing wrong hear of those that do.
@@ -55,13 +63,7 @@ void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
       const auto proof = WireReader(proofs[static_cast<std::size_t>(info.rank)]).get<Proof>();
       if (!isOfAnotherHost(info) || verify(proof, secret, kMemberRole, transcriptFor(infos, info)))
         continue;
-      throw SetupError(
-          fmt::format("set-up on rank {}: the launcher says that this job is on one host, but rank "
-                      "{} ({}, pid {}) is on another host or in another container, and does not "
-                      "share this rank's secret. {}",
-                      own.rank, info.rank, info.endpoint.hostName, info.endpoint.pid,
-                      stores::kSecretRemedy),
-          {info.rank});
+      refuseOtherHost(own.rank, info.rank, identifyRank(info.rank, info.endpoint));
     }
     return std::string();
   });

@@ -19,29 +19,13 @@
 namespace wigwag::detail::setup {
 namespace {
 
-// `valueOf(rank)` must be the same for all ranks. The error blames those outside the largest set
-// that agrees.
+// `valueOf(rank)` must be the same for all ranks.
 template <class ValueOf>
 void requireAgreement(int size, int ownRank, ValueOf valueOf) {
   std::map<std::string, std::vector<int>> ranksByValue;
   for (int rank = 0; rank < size; ++rank) ranksByValue[valueOf(rank)].push_back(rank);
-  if (ranksByValue.size() == 1) return;
-
-  const auto usual = std::ranges::max_element(ranksByValue, {}, [](const auto& entry) {
-    return std::pair(entry.second.size(), -entry.second.front());
-  });
-  std::string message = fmt::format("set-up on rank {}: the ranks must agree, but", ownRank);
-  std::vector<int> odd;
-  for (const auto& [value, ranks] : ranksByValue) {
-    if (value == usual->first) continue;
-    message +=
-        fmt::format(" {} {} {},", describeRanks(ranks), ranks.size() == 1 ? "has" : "have", value);
-    odd.insert(odd.end(), ranks.begin(), ranks.end());
-  }
-  std::ranges::sort(odd);
-  message += fmt::format(" and the others {}", usual->first);
-  if (std::ranges::binary_search(odd, ownRank)) throw SetupError(message, odd);
-  throw bootstrap::IndirectError(message, odd);
+  const auto diagnosis = bootstrap::SetupDiagnosis::ofSetting(ranksByValue);
+  if (!diagnosis.text.empty()) diagnosis.raise(ownRank, fmt::format("set-up on rank {}", ownRank));
 }
 
 // A store that is not Wigwag's own, such as torch's, admits the ranks of any job.

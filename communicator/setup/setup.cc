@@ -12,7 +12,6 @@
 
 #include "communicator/engines/on_demand_executor.h"
 #include "communicator/engines/shm_buffer.h"
-#include "communicator/setup/failure_detector.h"
 #include "communicator/setup/host_check.h"
 #include "communicator/setup/peer_info.h"
 #include "core/interface_defaults.h"
@@ -228,7 +227,6 @@ os::SharedMemory SharedBlock::map(const std::function<void()>& whileWaiting) {
 // cost.
 GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   const int rank = args.rank;
-  BootstrapFailureDetector* const detector = args.detector;
   const auto exchange = [&](const std::string& part) {
     std::vector<std::string> parts = args.exchange(part);
     if (parts.size() == static_cast<std::size_t>(args.size)) return parts;
@@ -237,8 +235,6 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   };
   const std::function<void()> whileWaiting = [&] {
     if (const auto& check = args.whileWaiting ? args.whileWaiting : options.interruptCheck) check();
-    if (const auto death = detector != nullptr ? detector->findDeath() : std::nullopt)
-      death->raise(rank, args.size);
   };
 
   os::raiseDescriptorLimit();
@@ -247,7 +243,6 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
   PeerInfo own;
   std::vector<std::string> terms = allOrNone(exchange, rank, [&] {
     if (!context) context = communicator::Context::forThisThread(options);
-    if (detector != nullptr) detector->use(context);
     resources.grant = grantWorkspace(*context, args.size, options);
     own = PeerInfo::of(rank, resources.grant.bytes(), context->mesh().self());
     const GroupTerms ownTerms = GroupTerms::of(args.size, options, args.job, args.expectsOneHost);
@@ -287,7 +282,6 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
     if (!resources.membership)
       resources.membership =
           std::make_shared<Membership>(context, seed, rank, members, args.label, options);
-    if (detector != nullptr) detector->watch(resources.membership->health());
     if (usesShmBuffer) {
       shmBuffer.emplace(mesh, *resources.membership->health(), resources.topology, seed,
                         engines::ShmBuffer::bytesFor(
@@ -304,8 +298,7 @@ GroupResources agreeOnGroup(const GroupInitArgs& args, const Options& options) {
     return entry.bytes();
   });
 
-  const Communicator::Exchange last = args.lastExchange ? args.lastExchange : exchange;
-  const std::vector<std::string> estimates = allOrNone(last, rank, [&] {
+  const std::vector<std::string> estimates = allOrNone(exchange, rank, [&] {
     const Roster& roster = resources.membership->health()->roster();
     commitOffers(mesh, roster, entries, std::exchange(offers, {}));
     for (const int other : roster.neighbours()) roster.peer(other).connectControl();

@@ -4,11 +4,8 @@
 // each other's `PeerInfo`, open their listeners and transports, and connect to their neighbours.
 // The result is a `Membership`, which holds the `Roster` of the ranks, and the `GroupResources`.
 //
-// `agreeAtStore` runs these rounds for ranks that meet at a store. In a large group it moves the
-// long ones to a `NeighbourExchange`.
-//
-// All of it runs on the thread that makes the Communicator. Until there are control connections, a
-// `BootstrapFailureDetector` watches for ranks that die.
+// Groups differ only in the allgather. `agreeAtStore` gives it a `StoreExchange`, for ranks that
+// have no connections yet. All of it runs on the thread that makes the Communicator.
 
 #include <wigwag/communicator.h>
 
@@ -25,8 +22,6 @@
 #include "rendezvous/bootstrap/setup_diagnosis.h"
 
 namespace wigwag::detail::setup {
-
-class BootstrapFailureDetector;
 
 // What the ranks of a new group have agreed on.
 struct GroupResources {
@@ -45,10 +40,8 @@ struct GroupInitArgs {
   std::shared_ptr<communicator::Context> context = nullptr;  // null for this thread's
   std::shared_ptr<Membership> membership = nullptr;  // null unless the members are known already
   std::function<void()> whileWaiting = {};           // in place of the options' interruptCheck
-  BootstrapFailureDetector* detector = nullptr;      // if the ranks meet at a store
   std::string job = {};                              // as in GroupTerms
   bool expectsOneHost = false;                       // likewise
-  Communicator::Exchange lastExchange = {};  // if the last round, which is short, has another one
   GroupLabel label = GroupLabel();
 };
 

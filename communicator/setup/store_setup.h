@@ -19,9 +19,6 @@ struct StoreInitArgs {
   std::string job = {};                                      // as in GroupTerms
   bool expectsOneHost = false;                               // likewise
   bool isStoreFresh = false;  // it can hold nothing of an earlier run
-  // The store carries N² bytes for a group of up to this size. That is a few megabytes at most, and
-  // saves two rounds.
-  int largestSmallGroup = 64;
   GroupLabel label = GroupLabel();
 };
 

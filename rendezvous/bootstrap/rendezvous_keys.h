@@ -1,10 +1,14 @@
 #pragma once
 
+// rendezvous/bootstrap/ has what the ranks of a new group write to a store: a `RankRecord` each,
+// and if something goes wrong a `Query` and a `SetupFailure`. `Answers` draws the `SetupDiagnosis`
+// from the records. The protocol is in communicator/control/bootstrap.h.
+
 #include <wigwag/store.h>
 
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,117 +16,67 @@
 #include <vector>
 
 #include "core/cipher.h"
+#include "core/wire.h"
+#include "rendezvous/bootstrap/setup_diagnosis.h"
 
 namespace wigwag::detail::bootstrap {
 
-// The most that the bootstrap puts under one key. Torch's TCPStore takes 8 MiB.
-inline constexpr std::size_t kMaxPartBytes = std::size_t{4} << 20;
+// Why a rank cannot go on. A later one replaces an earlier one.
+enum class Problem : std::uint8_t { kNone, kOtherSettings, kCannotConnect, kFailed, kDuplicate };
 
-// An epoch is the set-up of one communicator. Rank 0 begins it with this record, and the records
-// below name it by its nonce. The default stands for "none yet".
-struct EpochRecord {
-  std::uint64_t nonce = 0;
+// What one rank keeps in the store during one set-up.
+struct RankRecord {
+  std::uint64_t nonce = 0;  // random
   std::int32_t size = 0;
-  std::uint32_t serial = 0;  // one more than that of the epoch before
-  PublicKey publicKey{};     // rank 0's, made for this epoch
+  std::vector<std::string> settings{};  // which all ranks must share
+  std::string name{};                   // "rank 2 (node-b, pid 4711)"
+  std::uint64_t meshId = 0;             // these two as in its connect::Endpoint
+  std::uint64_t networkKey = 0;
+  bool expectsOneHost = false;
+  PublicKey publicKey{};
+  // The nonces of the neighbours that it has seen. With each that has acknowledged it in turn, how
+  // to reach this rank, encrypted for that neighbour.
+  std::map<std::uint64_t, std::string> acknowledged{};
+  std::uint64_t answered = 0;  // the id of the latest query that it has read
+  std::int32_t awaited = -1;   // then, in an allgather after the first
+  Problem problem = Problem::kNone;
+  std::string error{};  // with kCannotConnect and kFailed
 };
 
-// One rank's input to one round of the allgather.
-struct JoinRecord {
-  std::uint64_t epoch = 0;  // shows that the record is not left from an earlier run
-  std::uint64_t nonce = 0;  // the rank's own, for the whole epoch
+// Asks all ranks to show that they are running. The default stands for none.
+struct Query {
+  std::uint64_t id = 0;
+  std::int64_t asker = 0;
+  std::uint64_t askerNonce = 0;         // 0 if it will read no answers
+  std::chrono::milliseconds timeout{};  // not zero if the asker has waited that out
+};
+
+// Ends the set-up on every rank that reads it.
+struct SetupFailure {
+  std::uint64_t id = 0;  // that of the query, or the nonce of the rank that has died or given up
   std::int32_t size = 0;
-  std::int32_t round = 0;
-  PublicKey publicKey{};  // the rank's own, for the whole epoch
-  // Encrypted: in the first round with the key that the rank shares with rank 0, and later with the
-  // group's key. Empty while there is no epoch.
-  std::string part;
+  SetupDiagnosis diagnosis{};
+
+  void write(WireWriter& writer) const;
+  static SetupFailure read(WireReader& reader);
 };
 
-// What a complete round gives to some consecutive ranks. A rank reads only its own page.
-struct RoundPage {
-  struct Member {
-    std::uint64_t nonce = 0;
-    // In the first round: the group's key, encrypted with the one that this rank shares with rank
-    // 0.
-    std::string groupKey;
-  };
-
-  std::vector<Member> members;
-  std::string parts;  // what these ranks get, encrypted with the group's key
-};
-
-// Rank 0's result of a round. It is polled, so all but a single short page lie in slices under
-// other keys.
-struct RoundResult {
-  std::int32_t round = 0;
-  std::string failure{};  // empty if the round is complete
-  std::vector<int> blamed{};
-  std::uint32_t ranksPerPage = 1;
-  std::uint32_t slices = 0;  // of each page
-  std::string onlyPage{};
-
-  friend bool operator==(const RoundResult&, const RoundResult&) = default;
-};
-
-// A rank's request that rank 0 end the round with a failure.
-struct AbortRequest {
-  enum class Cause : std::int64_t { kTimeout, kDuplicate, kInterrupt };
-  std::uint64_t epoch = 0;
-  std::int32_t round = 0;
-  std::int32_t rank = 0;
-  Cause cause = Cause::kTimeout;
-  std::chrono::milliseconds timeout{};
-};
-
-// Where a rank accepts the connections by which others notice its death during set-up.
-struct AddressRecord {
-  std::uint64_t nonce = 0;  // that of its JoinRecords
-  std::int32_t size = 0;
-  std::uint32_t version = 0;  // grows each time that the record is published
-  std::string endpoint;       // empty if the rank has had to stop listening
-};
-
-// Says that a rank has died since it arrived.
-struct DeathRecord {
-  std::uint64_t nonce = 0;  // that of its JoinRecords
-  std::int32_t size = 0;
-  std::int32_t rank = 0;
-  std::string cause;
-};
-
-// Reads and writes the bootstrap's records in a store. The keys are few and are used again, so a
-// store does not grow with the epochs that it has served. A malformed value reads as absent.
+// Reads and writes these in a store. Each set-up uses the same keys, so a store does not grow. A
+// malformed value reads as absent.
 class RendezvousKeys {
  public:
   explicit RendezvousKeys(std::shared_ptr<Store> store) : store_(std::move(store)) {}
 
-  EpochRecord readEpoch();
-  void publishEpoch(const EpochRecord& epoch);
+  std::optional<RankRecord> readRecord(int rank);
+  void publishRecord(int rank, const RankRecord& record);
 
-  std::optional<JoinRecord> readJoin(int rank);
-  void publishJoin(int rank, const JoinRecord& join);
+  Query readQuery();
+  void publishQuery(const Query& query);
 
-  std::optional<RoundResult> readResult(const EpochRecord& epoch);
-  // Of a result that is no failure.
-  RoundPage readPage(const EpochRecord& epoch, const RoundResult& result, int rank);
-  void publishResult(const EpochRecord& epoch, const RoundResult& result);
-  // All pages but the last have the same number of members.
-  void publishPages(const EpochRecord& epoch, int round, const std::vector<RoundPage>& pages);
-
-  // Only the latest request is kept, but each duplicated rank also sets a key of its own.
-  std::optional<AbortRequest> readAbortRequest(const EpochRecord& epoch);
-  void requestAbort(const AbortRequest& request);
-  bool isDuplicated(const EpochRecord& epoch, int rank);
-
-  std::optional<AddressRecord> readAddress(int rank);
-  void publishAddress(int rank, const AddressRecord& address);
-
-  // Only the latest is kept.
-  std::optional<DeathRecord> readDeath();
-  void publishDeath(const DeathRecord& death);
-  // The key and the value that `publishDeath` would set.
-  static std::pair<std::string, std::string> recordOf(const DeathRecord& death);
+  std::optional<SetupFailure> readFailure();
+  void publishFailure(const SetupFailure& failure);
+  // The key and the value that `publishFailure` would set.
+  static std::pair<std::string, std::string> entryOf(const SetupFailure& failure);
 
  private:
   std::shared_ptr<Store> store_;

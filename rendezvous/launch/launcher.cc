@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/hmac.h"
+#include "core/os/system.h"
 #include "core/timing.h"
 #include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "rendezvous/launch/job.h"
@@ -104,10 +105,8 @@ class StoreListener {
       bootstrap::RendezvousKeys keys(
           std::make_shared<stores::StoreClient>(address, options, job_.identity));
       for (Waiter waiter = stores::storeWaiter(options); !waiter.expired(); waiter.pause()) {
-        if (const std::uint64_t epoch = keys.readEpoch().nonce; epoch != 0) {
-          keys.requestAbort({epoch, 0, 0, bootstrap::AbortRequest::Cause::kDuplicate});
-          return;
-        }
+        // It takes a query in its own name for that of a duplicate, unless that was there first.
+        if (keys.readRecord(0)) return keys.publishQuery({.id = os::randomId(), .asker = 0});
       }
     } catch (const SetupError&) {
       // That store has closed, or has another secret. Either way it admits no rank of this job.

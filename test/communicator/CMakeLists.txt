@@ -2,7 +2,7 @@ wigwag_add_test(communicator USES test_support rendezvous_fixtures test_certific
   SOURCES arrays_test.cc chaos_test.cc collective_op_test.cc cost_test.cc deaths_test.cc
     early_exit_test.cc failures_test.cc findings_test.cc groups_test.cc grow_test.cc
     messages_test.cc requests_test.cc setup_deaths_test.cc setup_large_test.cc setup_test.cc
-    status_test.cc unreported_errors_test.cc unused_connections_test.cc)
+    status_test.cc store_exchange_test.cc unreported_errors_test.cc unused_connections_test.cc)
 
 if(WIGWAG_TOOLS)
   add_test(NAME example_survive COMMAND example_survive)

@@ -96,7 +96,7 @@ class FatalStore final : public Store {
 
   void set(const std::string& key, const std::string& value) override {
     store_.set(key, value);
-    if (key.find("/join/") != std::string::npos && --writesLeft_ == 0) (void)raise(SIGKILL);
+    if (key.find("/rank/") != std::string::npos && --writesLeft_ == 0) (void)raise(SIGKILL);
   }
   std::optional<std::string> get(const std::string& key) override { return store_.get(key); }
 
@@ -182,14 +182,15 @@ TEST(Growing, NamesANewcomerThatStopsAtTheLastMoment) {
   const ScopedTestClock clock;
   const auto store = std::make_shared<MemoryStore>();
   std::latch named(2);
-  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 2, [&](const Options& options) {
-    const auto stopping =
-        std::make_shared<ObservedStore>(store, [&, joins = 0](const std::string& key) mutable {
-          if (key.find("/join/") == key.npos || ++joins != 3) return;
-          named.wait();
-          advanceClock(options.timeout);  // or it would wait for the next grow
-        });
-    EXPECT_THROW(Communicator::join(stopping, options), SetupError);
+  const std::jthread newcomer = startNewcomer(Placement::kOneHost, 2, [&](Options options) {
+    options.log = LogLevel::kInfo;
+    setLogSink([&](LogLevel /*level*/, std::string_view line) {
+      if (!line.starts_with("rank 2 of 3: 1 host(s)")) return;  // the last thing that set-up does
+      named.wait();
+      advanceClock(options.timeout);  // or it would wait for the next grow
+    });
+    EXPECT_THROW(Communicator::join(store, options), SetupError);
+    setLogSink({});
   });
   const auto body = [&](Communicator& world) {
     world.setTimeout(4s);  // also for the admission and the set-up

@@ -14,7 +14,9 @@
 #include <string>
 
 #include "communicator/group.h"
-#include "communicator/setup/store_setup.h"
+#include "communicator/setup/mesh_neighbours.h"
+#include "communicator/setup/peer_info.h"
+#include "communicator/setup/setup.h"
 #include "test/support/processes.h"
 #include "test/support/ranks.h"
 #include "test/support/test_clock.h"
@@ -53,15 +55,23 @@ inline void expectAllreduceWorks(Communicator& group, std::size_t count = 1001) 
   EXPECT_TRUE(values == sumOfPatterns<float>(group.size(), count));
 }
 
-// By the way of a large group, whatever its size. A short timeout applies only to the waits for
-// other ranks, and not to dials.
-inline Communicator formAsLargeGroup(const std::shared_ptr<Store>& store, int rank, int size,
-                                     const Options& options) {
-  Options ofGroup = options;
-  ofGroup.timeout = std::max(options.timeout, testOptions().timeout);
-  return detail::communicator::Group::formAt(
-      {.store = store, .rank = rank, .size = size, .waiting = options, .largestSmallGroup = 1},
-      ofGroup);
+// Does what a Communicator does at a store, and calls `after` with the number of each allgather of
+// set-up that has ended.
+inline Communicator formInSteps(const std::shared_ptr<Store>& store, int rank, int size,
+                                const Options& options, const std::function<void(int)>& after) {
+  using namespace detail::setup;
+  MeshNeighbours connections(nullptr, options);
+  StoreExchange exchange(
+      {store, rank, size, options, GroupTerms::of(size, options, {}, false).settings}, connections);
+  int ended = 0;
+  const auto allgather = [&](const std::string& part) {
+    std::vector<std::string> parts = exchange.allgather(part);
+    after(++ended);
+    return parts;
+  };
+  return detail::communicator::Group::form(
+      {.exchange = allgather, .rank = rank, .size = size, .whileWaiting = [&] { exchange.poll(); }},
+      options);
 }
 
 inline detail::fault::GroupHealth& healthOf(const Communicator& group) {

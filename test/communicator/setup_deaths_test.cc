@@ -11,7 +11,7 @@
 #include <list>
 #include <thread>
 
-#include "communicator/setup/store_setup.h"
+#include "communicator/setup/setup.h"
 #include "core/os/socket_address.h"
 #include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "test/communicator/helpers.h"
@@ -61,13 +61,11 @@ class SetUpDeaths : public testing::Test {
   std::shared_ptr<Store> files() const { return std::make_shared<FileStore>(folder_.path()); }
 
   void awaitArrivalOf(int rank) const {
-    waitUntil([&] { return files()->get(fmt::format("wigwag/join/{}", rank)).has_value(); });
+    waitUntil([&] { return files()->get(fmt::format("wigwag/rank/{}", rank)).has_value(); });
   }
 
   void form(const std::shared_ptr<Store>& store, int rank, int size) const {
-    const Options options = place(testOptions(), placement_, rank);
-    isLarge_ ? formAsLargeGroup(store, rank, size, options)
-             : Communicator(store, rank, size, options);
+    Communicator(store, rank, size, place(testOptions(), placement_, rank));
   }
 
   void expectDeathOf(int victim, const std::shared_ptr<Store>& store, int rank, int size) const {
@@ -82,28 +80,25 @@ class SetUpDeaths : public testing::Test {
     expectAllreduceWorks(world);
   }
 
-  // The victim dies the moment that it has written to the store for the nth time.
+  // The victim comes last. It dies once it has written its first record, or has given its part to
+  // the first or the second allgather.
   void killInEachRound(int size) {
-    for (const auto& [victim, key] : {std::pair{2, "wigwag/join/"}, {0, "wigwag/result/"}}) {
-      for (const int fatal : {1, 2}) {
+    for (const int victim : {2, 0}) {
+      for (const int rounds : {0, 1, 2}) {
         const auto store =
-            std::make_shared<PrefixStore>(fmt::format("{}{}", victim, fatal), files());
+            std::make_shared<PrefixStore>(fmt::format("{}{}", victim, rounds), files());
         for (int rank = 0; rank < size; ++rank) {
           if (rank == victim) continue;
-          others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, size); });
+          others_.emplace_back([&] { expectDeathOf(victim, store, rank, size); });
+          waitUntil([&] { return store->get(fmt::format("wigwag/rank/{}", rank)).has_value(); });
         }
-        if (victim != 0) waitUntil([&] { return store->get("wigwag/epoch").has_value(); });
-        RankProcess dying([&, victim = victim, key = key] {
+        RankProcess dying([&] {
           *victimPid_ = getpid();
-          int writes = 0;
-          form(std::make_shared<ObservedStore>(
-                   store,
-                   [&](const std::string& written) {
-                     const bool isPage = written.find('-') != written.npos;
-                     if (written.starts_with(key) && !isPage && ++writes == fatal)
-                       (void)raise(SIGKILL);
-                   }),
-               victim, size);
+          const auto dieAfter = [&](int ended) {
+            if (ended == rounds) (void)raise(SIGKILL);
+          };
+          formInSteps(std::make_shared<ObservedStore>(store, [&](const auto&) { dieAfter(0); }),
+                      victim, size, place(testOptions(), placement_, victim), dieAfter);
         });
         expectAllToEndWell();
       }
@@ -118,7 +113,6 @@ class SetUpDeaths : public testing::Test {
   const ScratchDirectory folder_;
   const Shared<std::atomic<pid_t>> victimPid_;
   std::list<RankProcess> others_;
-  bool isLarge_ = false;
   Placement placement_ = Placement::kOneHost;
 };
 
@@ -130,13 +124,8 @@ TEST_F(SetUpDeaths, WhileRanksAreMissingAreToldToAllDespiteAForkedChild) {
     for (const int rank : present) {
       others_.emplace_back([&, victim = victim] { expectDeathOf(victim, store, rank, 7); });
     }
-    // A rank publishes its address again once it has looked for the others.
-    detail::bootstrap::RendezvousKeys keys(store);
-    for (const int rank : present) {
-      waitUntil([&] {
-        return keys.readAddress(rank).value_or(detail::bootstrap::AddressRecord{}).version > 1;
-      });
-    }
+    for (const int rank : present)
+      waitUntil([&] { return store->get(fmt::format("wigwag/rank/{}", rank)).has_value(); });
     const Shared<std::atomic<bool>> isOver;
     RankProcess dying([&, victim = victim] {
       *victimPid_ = getpid();
@@ -158,7 +147,6 @@ TEST_F(SetUpDeaths, AreToldWhicheverRoundTheyComeIn) { killInEachRound(4); }
 
 // Most ranks are no neighbours of the victim, and wait for it only through others.
 TEST_F(SetUpDeaths, AreToldWhicheverRoundOfALargeGroupTheyComeIn) {
-  isLarge_ = true;
   placement_ = Placement::kUnevenHosts;
   killInEachRound(12);
 }
@@ -167,7 +155,7 @@ TEST_F(SetUpDeaths, OfAnEarlierRunAreHeldAgainstNobody) {
   // That run leaves the addresses of dead ranks, and the record of a death.
   for (const int rank : {0, 1}) others_.emplace_back([&] { expectDeathOf(2, files(), rank, 4); });
   awaitArrivalOf(1);
-  waitUntil([&] { return files()->get("wigwag/epoch").has_value(); });
+  awaitArrivalOf(0);
   RankProcess earlier([&] {
     *victimPid_ = getpid();
     formAndWork(2, 4);
@@ -189,13 +177,11 @@ TEST_F(SetUpDeaths, AreNotSeenInAStoppedRankOrInOneThatHasFinishedAndLeft) {
   awaitArrivalOf(1);
   std::this_thread::sleep_for(250ms);
   slow.signal(SIGSTOP);
-  // This one reads the last round's result long after the others have gone.
+  // This one leaves the last round long after the others have gone.
   others_.emplace_back([&] {
-    int entries = 0;
-    const auto observed = std::make_shared<ObservedStore>(files(), [&](const std::string& key) {
-      if (key.starts_with("wigwag/join/") && ++entries == 3) std::this_thread::sleep_for(400ms);
+    formInSteps(files(), 2, 3, testOptions(), [](int ended) {
+      if (ended == 3) std::this_thread::sleep_for(400ms);
     });
-    Communicator(observed, 2, 3, testOptions());
   });
   std::this_thread::sleep_for(500ms);
   slow.signal(SIGCONT);
@@ -203,7 +189,7 @@ TEST_F(SetUpDeaths, AreNotSeenInAStoppedRankOrInOneThatHasFinishedAndLeft) {
   expectAllToEndWell();
 }
 
-// Rank 1 cannot take rank 0's liveness connection, and stops listening after a second. Rank 2 comes
+// Rank 1 cannot take rank 0's connection, and stops listening after a second. Rank 2 comes
 // later.
 TEST_F(SetUpDeaths, AreNotSeenInARankThatIsOutOfDescriptors) {
   const SparePort port;
@@ -217,14 +203,14 @@ TEST_F(SetUpDeaths, AreNotSeenInARankThatIsOutOfDescriptors) {
   };
   others_.emplace_back([&] {
     const auto store = connect(TcpStore::Role::kServer);
-    waitUntil([&] { return store->get("wigwag/join/1").has_value(); });
+    waitUntil([&] { return store->get("wigwag/rank/1").has_value(); });
     expectLimitError(store, 0);
   });
   others_.emplace_back([&] {
     std::vector<int> held;
     const auto observed = std::make_shared<ObservedStore>(
         connect(TcpStore::Role::kClient), [&](const std::string& key) {
-          if (!key.starts_with("wigwag/address/")) return;
+          if (!key.starts_with("wigwag/rank/")) return;
           for (int spare = dup(1); spare >= 0; spare = dup(1)) held.push_back(spare);
         });
     const rlimit limit{64, 64};
@@ -240,8 +226,8 @@ TEST_F(SetUpDeaths, AreNotSeenInARankThatIsOutOfDescriptors) {
   others_.emplace_back([&] {
     const auto store = connect(TcpStore::Role::kClient);
     waitUntil([keys = detail::bootstrap::RendezvousKeys(store)]() mutable {
-      const auto address = keys.readAddress(1);
-      return address && address->endpoint.empty();
+      const auto record = keys.readRecord(1);
+      return record && record->problem == detail::bootstrap::Problem::kFailed;
     });
     std::this_thread::sleep_for(400ms);
     expectLimitError(store, 2);

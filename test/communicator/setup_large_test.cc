@@ -1,10 +1,9 @@
-// The set-up of groups that are too large to exchange everything at the store.
+// The set-up of groups in which not all ranks are neighbours.
 
 #include <array>
 #include <atomic>
 #include <latch>
 
-#include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "test/communicator/helpers.h"
 #include "test/rendezvous/fixtures.h"
 
@@ -15,30 +14,13 @@ namespace {
 constexpr int kLargeSize = 13;
 constexpr int kOddRank = 5;
 
-class CountingStore final : public Store {
- public:
-  void set(const std::string& key, const std::string& value) override { values_.set(key, value); }
-
-  std::optional<std::string> get(const std::string& key) override {
-    std::optional<std::string> value = values_.get(key);
-    if (value && key.find('-') != key.npos) pageBytesRead += value->size();
-    return value;
-  }
-
-  std::atomic<std::size_t> pageBytesRead = 0;
-
- private:
-  MemoryStore values_;
-};
-
 TEST(LargeSetUp, GivesAWorkingGroupInEveryPlacement) {
   for (const Placement placement : kPlacements) {
     for (const int size : {2, 7}) {
       const auto store = std::make_shared<MemoryStore>();
       runThreads(size, [&](int rank) {
         for (int turn = 0; turn < 2; ++turn) {
-          Communicator world =
-              formAsLargeGroup(store, rank, size, place(testOptions(), placement, rank));
+          Communicator world(store, rank, size, place(testOptions(), placement, rank));
           expectAllreduceWorks(world);
           EXPECT_EQ(detail::communicator::Group::of(world).context().groupCount(), 1U);
         }
@@ -47,21 +29,19 @@ TEST(LargeSetUp, GivesAWorkingGroupInEveryPlacement) {
   }
 }
 
-TEST(LargeSetUp, ReadsNoMoreOfTheStoreOnEachRankAsTheGroupGrows) {
+// It keeps a record for each rank, whose length grows at most with the number of neighbours.
+TEST(LargeSetUp, PutsNoMoreIntoTheStoreThanEachRanksNeighboursNeed) {
   if (WIGWAG_SANITIZED) GTEST_SKIP() << "too many threads";
-  const auto bytesPerRank = [](int size) {
-    const auto store = std::make_shared<CountingStore>();
-    runThreads(size, [&](int rank) {
-      Options options = testOptions();
-      options.hostId = std::to_string(rank / 8);
-      Communicator world(store, rank, size, options);
-      expectAllreduceWorks(world);
-    });
-    return store->pageBytesRead / size;
-  };
-  const std::size_t few = bytesPerRank(65);
-  EXPECT_GT(few, 0U);
-  EXPECT_LT(bytesPerRank(130), few * 5 / 4);
+  constexpr int kSize = 130;
+  const auto store = std::make_shared<MemoryStore>();
+  runThreads(kSize, [&](int rank) {
+    Options options = testOptions();
+    options.hostId = std::to_string(rank / 8);
+    Communicator world(store, rank, kSize, options);
+    expectAllreduceWorks(world);
+    EXPECT_LT(store->get("wigwag/rank/" + std::to_string(rank)).value().size(),
+              512 * (1 + detail::control::neighboursOf(rank, kSize).size()));
+  });
 }
 
 // Each rank but the odd one must fail with `text`, and blame that rank.
@@ -72,8 +52,7 @@ void expectAllToBlameTheOddRank(
   runThreads(kLargeSize, [&](int rank) {
     const Options options = place(usual, placement, rank);
     if (rank == kOddRank) return odd(store, options);
-    const auto error =
-        errorOf<SetupError>([&] { formAsLargeGroup(store, rank, kLargeSize, options); });
+    const auto error = errorOf<SetupError>([&] { Communicator(store, rank, kLargeSize, options); });
     EXPECT_THAT(error.what(), HasSubstr(text));
     EXPECT_THAT(error.ranks(), ElementsAre(kOddRank)) << error.what();
   });
@@ -83,7 +62,7 @@ TEST(LargeSetUp, NamesARankWithOtherSettingsBeforeAnyConnects) {
   expectAllToBlameTheOddRank(
       "rank 5 has WIGWAG_REPRODUCIBLE=1", [](const auto& store, Options own) {
         own.reproducible = true;
-        EXPECT_THROW(formAsLargeGroup(store, kOddRank, kLargeSize, own), SetupError);
+        EXPECT_THROW(Communicator(store, kOddRank, kLargeSize, own), SetupError);
       });
 }
 
@@ -91,17 +70,7 @@ TEST(LargeSetUp, NamesARankThatFailsOnceTheNeighboursAreConnected) {
   expectAllToBlameTheOddRank("WIGWAG_MEMORY_LIMIT", [](const auto& store, Options own) {
     const auto context = detail::communicator::Context::forThisThread(own);
     const auto all = context->budget().grant(0, context->budget().left(), 1);
-    EXPECT_THROW(formAsLargeGroup(store, kOddRank, kLargeSize, own), ResourceError);
-  });
-}
-
-// The odd rank's store, which calls `then` once that rank has given its part of the second round.
-std::shared_ptr<Store> afterSecondRound(const std::shared_ptr<Store>& store,
-                                        const std::function<void()>& then) {
-  return std::make_shared<ObservedStore>(store, [=, keys = detail::bootstrap::RendezvousKeys(store),
-                                                 isDone = false](const std::string&) mutable {
-    const auto join = keys.readJoin(kOddRank);
-    if (join && join->round == 1 && !std::exchange(isDone, true)) then();
+    EXPECT_THROW(Communicator(store, kOddRank, kLargeSize, own), ResourceError);
   });
 }
 
@@ -111,16 +80,10 @@ TEST(LargeSetUp, NamesARankThatStopsAnsweringAndNotThoseThatWaitForIt) {
   expectAllToBlameTheOddRank(
       "rank 5 arrived, but then did not answer",
       [](const auto& store, const Options& own) {
-        detail::bootstrap::RendezvousKeys keys(store);
-        const auto untilFailure = [&] {
-          waitUntil([&] {
-            const auto result = keys.readResult(keys.readEpoch());
-            return result && !result->failure.empty();
-          });
+        const auto stopAfterFirst = [&](int /*ended*/) {
+          waitUntil([&] { return store->get("wigwag/failure").has_value(); });
         };
-        EXPECT_THROW(
-            formAsLargeGroup(afterSecondRound(store, untilFailure), kOddRank, kLargeSize, own),
-            SetupError);
+        EXPECT_THROW(formInSteps(store, kOddRank, kLargeSize, own, stopAfterFirst), SetupError);
       },
       brief);
 }
@@ -138,19 +101,17 @@ TEST(LargeSetUp, EndsForAllWhenARankIsInterruptedAmongItsNeighbours) {
       options.interruptCheck = [&, checks = 0]() mutable {
         if (isHeldUp && ++checks > 1) throw CtrlC{};
       };
-      EXPECT_THROW(formAsLargeGroup(store, rank, kLargeSize, options), CtrlC);
+      EXPECT_THROW(Communicator(store, rank, kLargeSize, options), CtrlC);
       isInterrupted = true;
       return;
     }
-    const auto own =
-        std::make_shared<ObservedStore>(store, [&, results = 0](const auto& key) mutable {
-          if (!key.starts_with("wigwag/result/") || key.find('-') != key.npos || ++results != 2)
-            return;
-          isHeldUp = true;
-          waitUntil([&] { return isInterrupted.load(); });
-        });
+    const auto holdUp = [&](int /*ended*/) {
+      if (rank != 0) return;
+      isHeldUp = true;
+      waitUntil([&] { return isInterrupted.load(); });
+    };
     const auto error =
-        errorOf<SetupError>([&] { formAsLargeGroup(own, rank, kLargeSize, options); });
+        errorOf<SetupError>([&] { formInSteps(store, rank, kLargeSize, options, holdUp); });
     EXPECT_THAT(error.what(), HasSubstr("rank 5 was interrupted"));
     EXPECT_THAT(error.ranks(), ElementsAre(kOddRank));
   });
@@ -161,7 +122,7 @@ TEST(LargeSetUp, TellsAllWhyARankCannotBeReached) {
   runThreads(kLargeSize, [&](int rank) {
     Options own = testOptions();
     own.secret = rank == kOddRank ? "wrong" : "right";
-    EXPECT_THAT(errorOf<SetupError>([&] { formAsLargeGroup(store, rank, kLargeSize, own); }).what(),
+    EXPECT_THAT(errorOf<SetupError>([&] { Communicator(store, rank, kLargeSize, own); }).what(),
                 HasSubstr("WIGWAG_SECRET"));
   });
 }
@@ -189,26 +150,11 @@ TEST(LargeSetUp, TellsAllOfAWrongSecretThoughItsTimeEndsBeforeTheDials) {
       if (rank != 0 || isLate || !hasFoundOut(0, 1) || !hasFoundOut(1, 0) || !hasFoundOut(2, 1))
         return;
       isLate = peerOf(2, 0) && peerOf(2, 0)->isControlConnected();
-      if (isLate) advanceClock(own.timeout * 3 / 5);
+      if (isLate) advanceClock(own.timeout);
     };
-    EXPECT_THAT(errorOf<SetupError>([&] { formAsLargeGroup(store, rank, 3, own); }).what(),
+    EXPECT_THAT(errorOf<SetupError>([&] { Communicator(store, rank, 3, own); }).what(),
                 HasSubstr("WIGWAG_SECRET"));
   });
-}
-
-TEST(LargeSetUp, StaysAtTheStoreIfARankExpectsOneHost) {
-  const auto store = std::make_shared<MemoryStore>();
-  runThreads(5, [&](int rank) {
-    Communicator world = detail::communicator::Group::formAt({.store = store,
-                                                              .rank = rank,
-                                                              .size = 5,
-                                                              .waiting = testOptions(),
-                                                              .expectsOneHost = rank == 3,
-                                                              .largestSmallGroup = 1},
-                                                             testOptions());
-    expectAllreduceWorks(world);
-  });
-  EXPECT_EQ(detail::bootstrap::RendezvousKeys(store).readJoin(1).value().round, 3);
 }
 
 }  // namespace

@@ -10,7 +10,6 @@
 #include "communicator/group.h"
 #include "communicator/setup/peer_info.h"
 #include "core/mutex.h"
-#include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "test/rendezvous/fixtures.h"
 #include "test/support/processes.h"
 #include "transport/connect/handshake.h"
@@ -20,7 +19,6 @@ namespace {
 
 using detail::Oversubscription;
 using detail::connect::Endpoint;
-using detail::connect::Purpose;
 
 // Keeps every value that it was ever given, as torch's FileStore does.
 class RecordingStore final : public Store {
@@ -45,13 +43,11 @@ class RecordingStore final : public Store {
 };
 
 // Whether the handshake of `acceptor` lets in a caller that knows it as `known`.
-bool admitsCaller(const Endpoint& acceptor, const Endpoint& known, Purpose purpose,
-                  std::uint64_t key) try {
+bool admitsCaller(const Endpoint& acceptor, const Endpoint& known) try {
   using namespace detail::connect;
   const std::string hello = makeHello(known);
   const std::string challenge = answerHello(acceptor, hello);
-  checkRequest(acceptor, hello, challenge,
-               makeRequest(known, hello, challenge, {purpose, key, {}}));
+  checkRequest(acceptor, hello, challenge, makeRequest(known, hello, challenge, {}));
   return true;
 } catch (const Error&) {
   return false;
@@ -65,17 +61,7 @@ TEST(SetUp, PutsNoSecretIntoTheStoreThatAdmitsARank) {
     const auto& group = detail::communicator::Group::of(world);
     const Endpoint self = group.context().mesh().self();
     EXPECT_EQ(store->history().find(self.secret), std::string::npos);
-    EXPECT_TRUE(admitsCaller(self, group.roster().member(rank), Purpose::kControl, 0));
-
-    const auto address = detail::bootstrap::RendezvousKeys(store).readAddress(rank).value();
-    Endpoint left = Endpoint::parse(address.endpoint);
-    EXPECT_TRUE(admitsCaller(self, left, Purpose::kLiveness, address.nonce));
-    EXPECT_FALSE(admitsCaller(self, left, Purpose::kLiveness, address.nonce + 1));
-    for (const std::uint64_t livenessKey : {address.nonce, std::uint64_t{0}}) {
-      left.livenessKey = livenessKey;
-      for (const Purpose purpose : {Purpose::kControl, Purpose::kLink, Purpose::kFile})
-        EXPECT_FALSE(admitsCaller(self, left, purpose, address.nonce));
-    }
+    EXPECT_TRUE(admitsCaller(self, group.roster().member(rank)));
   });
 }
 

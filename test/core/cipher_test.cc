@@ -7,13 +7,13 @@ namespace wigwag::detail {
 namespace {
 
 TEST(Cipher, GivesATextBackOnlyUnchangedAndForItsKey) {
-  const CipherKey key = makeCipherKey();
+  const CipherKey key{1};
   for (const std::string& text : {std::string(), std::string("a secret\0of a rank", 18)}) {
     const std::string bytes = encrypt(key, text);
     EXPECT_EQ(decrypt(key, bytes), text);
     EXPECT_NE(bytes, encrypt(key, text));
     EXPECT_THAT(bytes, testing::Not(testing::HasSubstr("secret")));
-    EXPECT_EQ(decrypt(makeCipherKey(), bytes), std::nullopt);
+    EXPECT_EQ(decrypt(CipherKey{2}, bytes), std::nullopt);
     for (std::size_t at = 0; at < bytes.size(); ++at) {
       std::string changed = bytes;
       changed[at] ^= 1;

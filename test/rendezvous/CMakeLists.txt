@@ -5,7 +5,6 @@ target_link_libraries(wigwag_rendezvous_fixtures PUBLIC wigwag_test_support)
 wigwag_add_test(rendezvous USES rendezvous_fixtures SOURCES
   job_test.cc
   secret_file_test.cc
-  store_allgather_test.cc
   stores_test.cc
   tcp_store_test.cc)
 

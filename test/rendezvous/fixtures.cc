@@ -10,9 +10,9 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "communicator/setup/mesh_neighbours.h"
 #include "core/os/socket.h"
 #include "core/wait.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/support/ranks.h"
 
 namespace wigwag::test {
@@ -44,9 +44,10 @@ std::string bytesOf(int seed, std::size_t count) {
 
 Exchange allgatherThrough(std::shared_ptr<Store> store, int rank, int size,
                           const Options& options) {
-  const std::shared_ptr allgather =
-      detail::bootstrap::StoreAllgather::make({std::move(store), rank, size, options});
-  return [allgather](const std::string& part) { return allgather->exchange(part).parts(); };
+  const auto connections = std::make_shared<detail::setup::MeshNeighbours>(nullptr, options);
+  const auto exchange = std::make_shared<detail::setup::StoreExchange>(
+      detail::setup::StoreExchange::Args{std::move(store), rank, size, options}, *connections);
+  return [connections, exchange](const std::string& part) { return exchange->allgather(part); };
 }
 
 void bootstrapAndCheck(const std::shared_ptr<Store>& store, int rank, int size, int seed,

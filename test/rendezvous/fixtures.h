@@ -26,7 +26,7 @@ SetupError setupErrorOf(const std::function<void()>& body);
 // Bytes of every value, that depend on `seed` and on position.
 std::string bytesOf(int seed, std::size_t count);
 
-// A StoreAllgather in which each part goes to all ranks.
+// A StoreExchange on the mesh of the thread that first calls it.
 using Exchange = std::function<std::vector<std::string>(const std::string&)>;
 Exchange allgatherThrough(std::shared_ptr<Store> store, int rank, int size, const Options& options);
 

@@ -67,19 +67,10 @@ class ConstantStore final : public Store {
 
 void fuzzRecords(std::string_view bytes) {
   bootstrap::RendezvousKeys keys(std::make_shared<ConstantStore>(bytes));
-  const bootstrap::EpochRecord epoch = keys.readEpoch();
-  keys.readAbortRequest(epoch);
-  if (const auto address = keys.readAddress(1)) require(address->endpoint.size() < bytes.size());
-  if (const auto death = keys.readDeath()) require(death->cause.size() < bytes.size());
-  if (const auto join = keys.readJoin(1)) require(join->part.size() < bytes.size());
-  if (auto result = keys.readResult(epoch)) {
-    result->slices %= 4;  // a real store runs out of slices
-    try {
-      keys.readPage(epoch, *result, 1);
-    } catch (const Error& error) {
-      require(error.ranks().empty());
-    }
-  }
+  keys.readQuery();
+  if (const auto failure = keys.readFailure())
+    require(failure->diagnosis.text.size() < bytes.size());
+  if (const auto record = keys.readRecord(1)) require(record->error.size() < bytes.size());
 }
 
 }  // namespace

@@ -58,15 +58,6 @@ std::vector<os::FileDescriptor> listenOnOnePort(std::span<const os::SocketAddres
       ports.first, ports.last, os::hostName(), reason));
 }
 
-// Nothing should come on a liveness connection, but TLS may have records of its own to read.
-bool hasEnded(FramedSocket& connection) {
-  try {
-    return connection.receive(0).has_value();
-  } catch (const Error&) {
-    return true;
-  }
-}
-
 }  // namespace
 
 Acceptor::Acceptor(Poller& poller, const Endpoint& self, const Options& options, const Tls* tls,
@@ -159,8 +150,6 @@ void Acceptor::pause(const std::string& why) {
     for (Listener& listener : listeners_) listener.watch.reset();
   } else {
     shortage_ = why;
-    while (!livenessConnections_.empty())
-      releaseLivenessConnections(livenessConnections_.begin()->first);
     close();  // so that callers are refused, and do not wait for ever
   }
 }
@@ -200,10 +189,6 @@ bool Acceptor::handle(PendingConnection& pending, const Frame& frame) {
   }
   const ConnectRequest request = checkRequest(self_, pending.hello, pending.challenge,
                                               frame.payload, pending.connection->binding());
-  if (request.purpose == Purpose::kLiveness) {
-    holdLivenessConnection(request.key, std::move(pending.connection));
-    return false;
-  }
   if (request.purpose != Purpose::kFile) {
     onRequest_(request, std::move(pending.connection));
     return false;
@@ -229,27 +214,6 @@ void Acceptor::offerFile(std::uint64_t key, os::FileDescriptor file) {
   pending_.remove_if([this](PendingConnection& pending) { return serveFile(pending); });
 }
 
-void Acceptor::holdLivenessConnection(std::uint64_t key, std::unique_ptr<FramedSocket> connection) {
-  const auto offer = livenessConnections_.find(key);
-  if (offer == livenessConnections_.end())
-    return connection->send(FrameType::kRefused, "no such liveness connection");
-  auto& held = offer->second;
-  const auto entry = held.insert(held.end(), std::move(connection));
-  (*entry)->onReadable([&held, entry] {
-    if (hasEnded(**entry)) held.erase(entry);
-  });
-  (*entry)->send(FrameType::kAccepted);
-}
-
-void Acceptor::releaseLivenessConnections(std::uint64_t key) noexcept {
-  const auto offer = livenessConnections_.extract(key);
-  if (!offer) return;
-  try {
-    for (const auto& held : offer.mapped()) held->send(FrameType::kGoodbye);
-  } catch (const std::bad_alloc&) {  // it will pass for a death
-  }
-}
-
 void Acceptor::tick(Clock::time_point now) {
   pending_.remove_if([&](const PendingConnection& pending) {
     return !pending.awaitedFile && now - pending.since > timing::kHandshakeTimeout;
@@ -267,7 +231,6 @@ void Acceptor::close() noexcept {
   isPaused_ = false;
   listeners_.clear();
   pending_.clear();
-  livenessConnections_.clear();
 }
 
 }  // namespace wigwag::detail::connect

@@ -20,7 +20,7 @@
 namespace wigwag::detail::connect {
 
 // A mesh's listeners, and the connections that are still in their handshake. It serves requests for
-// files and for liveness connections itself, and passes the others on.
+// files itself, and passes the others on.
 class Acceptor {
  public:
   // Takes an authenticated connection for the control channel or for a link.
@@ -40,9 +40,6 @@ class Acceptor {
 
   void offerFile(std::uint64_t key, os::FileDescriptor file);
   void withdrawFile(std::uint64_t key) noexcept { files_.erase(key); }
-
-  void offerLivenessConnections(std::uint64_t key) { livenessConnections_[key]; }
-  void releaseLivenessConnections(std::uint64_t key) noexcept;
 
   // Drops silent callers, and tries again to accept after a shortage.
   void tick(Clock::time_point now);
@@ -78,7 +75,6 @@ class Acceptor {
   // Whether the connection is still pending.
   bool handle(PendingConnection& pending, const Frame& frame);
   bool serveFile(PendingConnection& pending);
-  void holdLivenessConnection(std::uint64_t key, std::unique_ptr<FramedSocket> connection);
 
   Poller& poller_;
   const Endpoint& self_;
@@ -94,7 +90,6 @@ class Acceptor {
   bool listensOnLoopback_ = false;
   PendingConnections pending_;  // oldest first
   std::unordered_map<std::uint64_t, os::FileDescriptor> files_;
-  std::unordered_map<std::uint64_t, std::list<std::unique_ptr<FramedSocket>>> livenessConnections_;
 
   bool isPaused_ = false;
   int failuresInARow_ = 0;

@@ -97,14 +97,6 @@ Endpoint Endpoint::ofThisRank(const Options& options) {
   return self;
 }
 
-Endpoint Endpoint::forLivenessOnly(std::uint64_t key) const {
-  Endpoint limited = *this;
-  const Proof derived = prove(secret, "liveness secret", WireWriter().put(key).bytes());
-  limited.secret.assign(derived.begin(), derived.end());
-  limited.livenessKey = key;
-  return limited;
-}
-
 os::SocketAddress Endpoint::unixAddress() const {
   return os::SocketAddress::abstractUnix(fmt::format("wigwag-mesh-{:016x}", id));
 }
@@ -132,7 +124,7 @@ std::vector<Endpoint> Endpoint::ofThisHost() {
 std::string Endpoint::serialise() const {
   WireWriter writer;
   writer.put(id).putString(hostName).put(pid).put(hostKey).put(processKey).put(networkKey);
-  writer.putString(secret).put(livenessKey).put(static_cast<std::uint8_t>(addresses.size()));
+  writer.putString(secret).put(static_cast<std::uint8_t>(addresses.size()));
   for (const os::SocketAddress& address : addresses)
     writer.putString(address.host()).put(address.port());
   return writer.bytes();
@@ -148,7 +140,6 @@ Endpoint Endpoint::parse(std::string_view bytes) {
   endpoint.processKey = reader.get<std::uint64_t>();
   endpoint.networkKey = reader.get<std::uint64_t>();
   endpoint.secret = getText(reader);
-  endpoint.livenessKey = reader.get<std::uint64_t>();
   const std::size_t count = reader.get<std::uint8_t>();
   if (count > kMaxAddresses) throwMalformed();
   for (std::size_t index = 0; index < count; ++index) {

@@ -29,16 +29,10 @@ struct Endpoint {
   std::uint64_t networkKey = 0;
   // What a caller must prove that it knows. Only the job's ranks have been told it.
   std::string secret;
-  // If not 0, `secret` is only the one that `forLivenessOnly` derives for this key.
-  std::uint64_t livenessKey = 0;
   // Options::secret, which both ends must know as well. Only a rank's own endpoint holds it.
   std::string password;
   // For TCP, best first.
   std::vector<os::SocketAddress> addresses;
-
-  // A copy that may be left in a store. Its secret gives nothing away of this one's, and admits
-  // only liveness connections with `key`, so it is worthless once those are released.
-  Endpoint forLivenessOnly(std::uint64_t key) const;
 
   // False for a peer that is known only from its own request, in which it gives no secret.
   bool isDiallable() const { return !secret.empty(); }

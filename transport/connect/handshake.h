@@ -10,9 +10,9 @@ namespace wigwag::detail::connect {
 
 // The first frames of every connection, as pure functions of bytes:
 //
-//   caller    kHello      the protocol, the identity that it wants, which secret it has, a
-//   challenge acceptor  kChallenge  a challenge, and proof that it holds its secret caller kRequest
-//   proof that it holds that secret too, who it is, and what it wants
+//   caller    kHello      the protocol, the identity that it wants, and a challenge
+//   acceptor  kChallenge  a challenge, and proof that it holds its secret
+//   caller    kRequest    proof that it holds that secret too, who it is, and what it wants
 //
 // Each proof covers all that was said up to it, and `binding`, which ties it to one TLS session. A
 // caller that races several addresses sends the request on one of them only. Every function throws
@@ -20,7 +20,7 @@ namespace wigwag::detail::connect {
 
 constexpr std::size_t kMaxHandshakeBytes = 1024;
 
-enum class Purpose : std::uint8_t { kControl, kIdle, kLink, kFile, kLiveness };
+enum class Purpose : std::uint8_t { kControl, kIdle, kLink, kFile };
 
 struct ConnectRequest {
   Purpose purpose = Purpose::kControl;

@@ -403,23 +403,10 @@ os::FileDescriptor Mesh::fetchFile(const connect::Endpoint& owner, std::uint64_t
   }
 }
 
-void Mesh::offerLivenessConnections(std::uint64_t key) {
+void Mesh::checkListening() const {
   const MutexLock lock(state_->mutex_);
-  state_->acceptor_.offerLivenessConnections(key);
+  if (const auto& shortage = state_->acceptor_.shortage()) throw ResourceError(*shortage);
 }
-
-void Mesh::releaseLivenessConnections(std::uint64_t key) noexcept {
-  if (state_->isInherited()) return;
-  const MutexLock lock(state_->mutex_);
-  state_->acceptor_.releaseLivenessConnections(key);
-}
-
-bool Mesh::isListening() const {
-  const MutexLock lock(state_->mutex_);
-  return !state_->acceptor_.shortage();
-}
-
-const connect::Tls* Mesh::tls() const noexcept { return state_->dialContext().tls; }
 
 void Mesh::shutDown(Deadline deadline, Deadline outageDeadline) noexcept {
   if (state_->isInherited()) return;

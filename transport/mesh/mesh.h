@@ -184,13 +184,9 @@ class Mesh {
   os::FileDescriptor fetchFile(const connect::Endpoint& owner, std::uint64_t key, Deadline deadline,
                                const std::function<void()>& whileWaiting);
 
-  // Lets other ranks hold LivenessConnections to this mesh under `key`, until they are released.
-  void offerLivenessConnections(std::uint64_t key);
-  void releaseLivenessConnections(std::uint64_t key) noexcept;
-  // False for good once a lasting lack of descriptors or memory has made it refuse all connections.
-  bool isListening() const;
-  // What TCP connections must speak, or null.
-  const connect::Tls* tls() const noexcept;
+  // Throws ResourceError once a lasting lack of descriptors or memory has made it refuse all
+  // connections.
+  void checkListening() const;
 
   // Sends what is queued, says goodbye to every connected peer, and stops the thread, all by
   // `deadline`. For what `Peer::deliverBeforeLeaving` covers, it waits out an outage until

@@ -9,7 +9,6 @@
 #include "communicator/grow_protocol.h"
 #include "core/hash.h"
 #include "core/wire.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 
 namespace wigwag::test {
 
@@ -88,21 +87,26 @@ class ElasticPrograms::Program {
 
   // The three rounds of `agreeOnGroup`.
   void form(std::uint64_t parent, const detail::setup::StoreInitArgs& args) {
-    const auto allgather =
-        detail::bootstrap::StoreAllgather::make({args.store, args.rank, args.size, args.waiting});
+    const auto connections = all_.mesh_.connectionsOf(self_);
+    detail::setup::StoreExchange exchange({.store = args.store,
+                                           .rank = args.rank,
+                                           .size = args.size,
+                                           .options = args.waiting,
+                                           .isStoreFresh = args.isStoreFresh},
+                                          *connections);
     const auto allOrNone = [&](const std::function<std::string()>& step) {
       return detail::setup::allOrNone(
-          [&](const std::string& part) { return allgather->exchange(part).parts(); }, args.rank,
-          step);
+          std::bind_front(&detail::setup::StoreExchange::allgather, &exchange), args.rank, step);
     };
+    grown_ = 0;
     Simulation::Group group;
-    for (const std::string& part :
-         allOrNone([&] { return detail::WireWriter().put(self_).put(parent).bytes(); })) {
+    for (const std::string& part : allOrNone(
+             [&] { return detail::WireWriter().put(self_).put(parent).put(++setUps_).bytes(); })) {
       detail::WireReader reader(part);
       group.members.push_back(reader.get<int>());
       group.parent = std::max(group.parent, reader.get<std::uint64_t>());
+      grown_ = detail::mix(detail::mix(grown_, group.members.back()), reader.get<int>());
     }
-    grown_ = allgather->epoch();
     process_.enterGrown(grown_, group);
     try {
       allOrNone([] { return std::string(); });
@@ -110,6 +114,7 @@ class ElasticPrograms::Program {
         beforeStep(/*isWrite=*/false);
         process_.connectNeighbours(grown_, [&] {
           if (args.waiting.interruptCheck) args.waiting.interruptCheck();
+          exchange.poll();
         });
         return std::string();
       });
@@ -153,6 +158,7 @@ class ElasticPrograms::Program {
   const int self_;
   bool isJoining_ = false;
   bool hasJustWritten_ = false;
+  int setUps_ = 0;
   std::uint64_t grown_ = 0;
   std::map<std::uint64_t, std::uint64_t> calls_;  // finished, by group
 };
@@ -163,6 +169,7 @@ ElasticPrograms::ElasticPrograms(Simulation& job, const Simulation::Settings& se
       firstSize_(settings.size),
       wantedSize_(wantedSize),
       beforeStep_(std::move(beforeStep)),
+      mesh_(job.network(), settings.size + settings.newcomers),
       programs_(job.network()) {
   options_.timeout = std::chrono::ceil<std::chrono::milliseconds>(settings.timeout);
   options_.linkTimeout = std::chrono::ceil<std::chrono::milliseconds>(settings.network.linkTimeout);

@@ -3,9 +3,8 @@
 // The program of an elastic job, on the ranks of a simulation. A group that has too few ranks tries
 // twice to grow, and a newcomer tries a few times to join.
 //
-// The library's own protocol runs, with its admission, votes and rounds at the store. Only the
-// steps between those rounds, which open sockets and map memory, are imitated. So nothing watches
-// for a death during set-up, and that is found at the timeout.
+// The library's own protocol runs, with its admission, votes and bootstrap. Only the steps between
+// the rounds of set-up, which open sockets and map memory, are imitated.
 
 #include <wigwag/options.h>
 
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "test/communicator/control/programs.h"
+#include "test/communicator/control/simulated_mesh.h"
 #include "test/communicator/control/simulated_store.h"
 #include "test/communicator/control/simulation.h"
 
@@ -56,6 +56,7 @@ class ElasticPrograms {
   const std::function<void(int, Step)> beforeStep_;
   Options options_;
   SimulatedStore store_;
+  SimulatedMesh mesh_;
   std::map<Call, std::set<Outcome>> outcomes_;
   std::multimap<int, std::string> joinErrors_;
   Programs programs_;  // last, since they use the rest as they are unwound

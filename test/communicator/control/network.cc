@@ -94,6 +94,7 @@ void Network::handOver(Event event) {
   if (event.to >= 0 && !isAlive(event.to)) return;
   if (event.to >= 0 && isPaused(event.to))
     return nodes_[event.to].inbox.push_back(std::move(event));
+  if (onLoss_ && std::holds_alternative<Lost>(event.body)) onLoss_(event);
   const Action* action = std::get_if<Action>(&event.body);
   action != nullptr ? (**action)() : deliver_(event);
 }

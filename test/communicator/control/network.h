@@ -67,6 +67,9 @@ class Network {
 
   Network(int size, Settings settings, Random& random, std::function<void(const Event&)> deliver);
 
+  // Sees each `Lost` before it is delivered.
+  void onLoss(std::function<void(const Event&)> observer) { onLoss_ = std::move(observer); }
+
   Duration now() const { return now_; }
   // Until `isDone`, which is asked now and then. False if `limit` comes first.
   bool run(Duration limit, const std::function<bool()>& isDone);
@@ -129,6 +132,7 @@ class Network {
   const Settings settings_;
   Random& random_;
   const std::function<void(const Event&)> deliver_;
+  std::function<void(const Event&)> onLoss_;
   std::vector<Node> nodes_;
   std::priority_queue<Entry> queue_;
   std::uint64_t order_ = 0;

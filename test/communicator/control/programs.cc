@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <utility>
 
@@ -31,6 +32,7 @@ struct Programs::Program {
   int rank = 0;
   std::function<void()> body;  // empty once it has ended
   bool isWaiting = false;
+  std::uint64_t sleeps = 0;  // those that have ended
   ExceptionState exceptions{};
   ucontext_t context{};
   ucontext_t caller{};
@@ -73,9 +75,18 @@ void Programs::poll(int rank) {
 }
 
 void Programs::sleep(Duration time) {
+  std::function<void()> wake;
+  sleepUnlessWoken(time, wake);
+}
+
+void Programs::sleepUnlessWoken(Duration time, std::function<void()>& wake) {
   Program& program = *current->running_;
-  current->network_.schedule(current->network_.now() + time, program.rank,
-                             [&program] { current->resume(program); });
+  wake = [&program, sleeps = program.sleeps] {
+    if (program.sleeps != sleeps) return;
+    ++program.sleeps;
+    current->resume(program);
+  };
+  current->network_.schedule(current->network_.now() + time, program.rank, wake);
   current->suspend();
 }
 

@@ -26,6 +26,8 @@ class Programs {
 
   // For a program.
   static void sleep(Duration time);
+  // It ends early if `wake` is called meanwhile.
+  static void sleepUnlessWoken(Duration time, std::function<void()>& wake);
   static void waitUntil(const std::function<bool()>& isMet);
 
  private:

@@ -1,15 +1,18 @@
-// The rounds of set-up that go through the store, run as they are in simulated time.
+// The bootstrap's promises, in seeded simulations. CHAOS_ROUNDS sets how many of each.
 
 #include <fmt/core.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
 #include "communicator/control/gossip.h"
-#include "rendezvous/bootstrap/store_allgather.h"
 #include "test/communicator/control/programs.h"
+#include "test/communicator/control/simulated_mesh.h"
 #include "test/communicator/control/simulated_store.h"
 #include "test/support/chaos.h"
 
@@ -17,100 +20,419 @@ namespace wigwag::test {
 namespace {
 
 using namespace std::chrono_literals;
+using testing::HasSubstr;
 
-constexpr auto kSetUpTimeout = 10s;
+constexpr auto kTimeout = 10s;
+constexpr Duration kLongestOutage = 4s;
+constexpr Duration kFreezeTime = 1h;
+constexpr int kAllgathers = 3;
+constexpr unsigned kSeeds = 60;
 
-// Runs `body(0)` to `body(count - 1)` to their ends, and returns how long that took.
-Duration runPrograms(Network& network, int count, const std::function<void(int)>& body) {
-  const Duration start = network.now();
-  Programs programs(network);
-  for (int index = 0; index < count; ++index) programs.start(-1, std::bind_front(body, index));
-  network.run(Duration::max(), [] { return false; });
-  return network.now() - start;
+struct CtrlC {};
+
+// One call of set-up, and what came of it.
+struct Process {
+  int rank = 0;
+  int size = 0;
+  std::chrono::milliseconds timeout = kTimeout;
+  Duration delay{};
+  std::string setting = "the usual";
+  int allgathers = kAllgathers;
+  std::size_t partBytes = 0;
+  bool isInterrupted = false;
+
+  int node = -1;
+  bool hasArrived = false;
+  int allgathersEnded = 0;
+  std::optional<SetupError> error{};
+  std::optional<Duration> endedAt{};
+};
+
+// Processes that use one store, one job after another. Each job finds what the last has left.
+class Cluster {
+ public:
+  Cluster(int nodes, Network::Settings settings, unsigned seed = 1)
+      : random(seed), network(nodes, settings, random, [](const Event&) {}), mesh(network, nodes) {
+    mesh.beforeSending = [this](int node) { step(node); };
+  }
+
+  // With delays, resets and hosts of any size.
+  static Cluster ofSeed(int nodes, unsigned seed) {
+    Random random(~seed);
+    return {nodes,
+            {50us, (1 << draw(random, 15)) * 1us, draw(random, 2) * (20 << draw(random, 6)),
+             kLongestOutage},
+            seed};
+  }
+
+  Duration upTo(Duration most) { return most * draw(random, 1000) / 1000; }
+
+  std::vector<Process> makeJob(int size, Duration spread = {}) {
+    mesh.nodesPerHost = 1 << draw(random, 7);
+    std::vector<Process> job;
+    for (int rank = 0; rank < size; ++rank) job.push_back({rank, size, kTimeout, upTo(spread)});
+    return job;
+  }
+
+  // On the program of its node.
+  void setUp(Process& own, bool servesStore = false) {
+    Programs::sleep(own.delay);
+    Options options;
+    options.timeout = own.timeout;
+    options.interruptCheck = [&] {
+      if (own.isInterrupted) throw CtrlC{};
+    };
+    const auto beforeRequest = [&](bool isWrite) {
+      step(own.node);
+      own.hasArrived = own.hasArrived || isWrite;
+    };
+    const auto connections = mesh.connectionsOf(own.node);
+    detail::setup::StoreExchange exchange(
+        {store.connect(servesStore, beforeRequest), own.rank, own.size, options, {own.setting}},
+        *connections);
+    const auto partOf = [&](int rank) {
+      return fmt::format("{} {}", rank, own.allgathersEnded) + std::string(own.partBytes, ' ');
+    };
+    try {
+      for (; own.allgathersEnded < own.allgathers; ++own.allgathersEnded) {
+        const std::vector<std::string> parts = exchange.allgather(partOf(own.rank));
+        ASSERT_EQ(std::ssize(parts), own.size);
+        for (int rank = 0; rank < own.size; ++rank) ASSERT_EQ(parts[rank], partOf(rank));
+      }
+    } catch (const SetupError& error) {
+      own.error = error;
+    } catch (const CtrlC&) {
+    }
+    own.endedAt = network.now();
+  }
+
+  // Each on a new node, until all have ended or `isDone`. Returns when that began.
+  Duration run(std::vector<Process>& job, const std::function<bool()>& isDone = {}) {
+    const Duration start = network.now();
+    Programs programs(network);
+    for (Process& process : job) {
+      process.node = nextNode_++;
+      programs.start(process.node, [&] {
+        setUp(process, process.rank == 0);
+        mesh.exit(process.node);
+      });
+    }
+    EXPECT_TRUE(network.run(start + 2 * kFreezeTime, [&] { return isDone && isDone(); }));
+    beforeStep = {};
+    return start;
+  }
+
+  // Stops ranks now and then, and cuts the network once. Each is brief beside the timeouts.
+  void addLoad(int node, int size) {
+    if (draw(random, 20 * size) == 0) network.pause(node, upTo(300ms));
+    if (draw(random, 500 * size) == 0) network.partition({node, node ^ 1}, upTo(500ms));
+  }
+
+  Random random;
+  Network network;
+  SimulatedStore store;
+  SimulatedMesh mesh;
+  // Before each request to the store and each message.
+  std::function<void(int node)> beforeStep;
+
+ private:
+  void step(int node) {
+    if (!beforeStep) return;
+    beforeStep(node);
+    Programs::sleep({});  // a pause or a death takes effect here
+  }
+
+  int nextNode_ = 0;
+};
+
+// Up to 64, and mostly few.
+int drawSize(unsigned seed, int fewest = 2) {
+  Random random(seed * 7919);
+  return fewest + draw(random, (draw(random, 4) == 0 ? 65 : 12) - fewest);
 }
 
-// With parts as long as the real ones.
-void runStoreRounds(const std::shared_ptr<Store>& store, int rank, int size) {
-  Options options;
-  options.timeout = kSetUpTimeout;
-  const auto allgather = detail::bootstrap::StoreAllgather::make(
-      {store, rank, size, options, nullptr, detail::control::neighboursOf});
-  for (int round = 0; round < 3; ++round) {
-    const std::string toAll(round == 0 ? 200 : 18, static_cast<char>('a' + round));
-    const auto endpointOf = [&](int owner) {
-      return round == 2 ? std::string() : fmt::format("{:>150}{}", owner, round);
-    };
-    const detail::bootstrap::Gathered gathered = allgather->exchange(toAll, endpointOf(rank));
+bool haveAllArrived(const std::vector<Process>& job) {
+  return std::ranges::all_of(job, &Process::hasArrived);
+}
 
-    std::map<int, std::string> expected;
-    for (const int other : detail::control::neighboursOf(rank, size))
-      if (round < 2) expected[other] = endpointOf(other);
-    EXPECT_TRUE(gathered.fromNeighbours == expected);
-    ASSERT_EQ(gathered.runs.size(), 1U);
-    EXPECT_TRUE(gathered.runs[0].part == toAll && std::cmp_equal(gathered.runs[0].ranks, size));
-  }
+void expectSuccess(const Process& process) {
+  EXPECT_EQ(process.allgathersEnded, process.allgathers)
+      << "rank " << process.rank << ": " << (process.error ? process.error->what() : "no end");
+}
+
+void expectFailure(const Process& process, const std::string& text,
+                   const std::vector<int>& blamed) {
+  ASSERT_TRUE(process.error) << "rank " << process.rank << " has not heard that: " << text;
+  EXPECT_THAT(process.error->what(), HasSubstr(text));
+  EXPECT_EQ(process.error->ranks(), blamed) << process.error->what();
 }
 
 class SimulatedSetUp : public testing::Test {
+ protected:
   void SetUp() override {
     if (WIGWAG_SANITIZED) GTEST_SKIP() << "sanitizers do not follow a switch of stacks";
   }
+
+  // Returns how long the last one took.
+  Duration expectAllToFail(std::vector<Process> job, const std::string& text,
+                           const std::vector<int>& blamed) {
+    const Duration start = cluster_.run(job);
+    Duration longest{};
+    for (const Process& process : job) {
+      expectFailure(process, text, blamed);
+      longest = std::max(longest, process.endedAt.value_or(kFreezeTime) - start);
+    }
+    return longest;
+  }
+
+  Cluster cluster_{64, {50us, {}, 0, kLongestOutage}};
 };
 
-// Three jobs use one store in turn, so each finds what the last has left. Ranks come late, pause
-// before any request, and may die before any.
-TEST_F(SimulatedSetUp, NamesOnlyRanksThatHaveDiedAndAlwaysEnds) {
-  struct Killed {};
-  runChaosRounds(40, [](unsigned seed) {
-    Random random(seed);
-    Network network(0, {}, random, {});
-    SimulatedStore store;
-    const int size = 2 + draw(random, 1 + draw(random, 63));
-    for (int job = 0; job < 3; ++job) {
-      const int victim = draw(random, 2) == 0 ? draw(random, size) : -1;
-      const bool isServedByRoot = draw(random, 2) == 0;
-      bool hasDied = false;
-      std::set<std::vector<int>> blamed;
-      const Duration time = runPrograms(network, size, [&](int rank) {
-        Programs::sleep(draw(random, 1000) * 1ms);
-        int requestsLeft = rank == victim ? draw(random, 40) : -1;
-        int pausesLeft = 3;
-        const auto beforeRequest = [&](bool /*isWrite*/) {
-          if (requestsLeft-- == 0) throw Killed{};
-          if (draw(random, 50) == 0 && pausesLeft-- > 0) Programs::sleep(draw(random, 200) * 1ms);
-        };
-        try {
-          runStoreRounds(store.connect(isServedByRoot && rank == 0, beforeRequest), rank, size);
-        } catch (const Killed&) {
-          hasDied = true;
-        } catch (const SetupError& error) {
-          blamed.insert(error.ranks());
-          EXPECT_EQ(error.ranks(), std::vector{victim}) << error.what();
+TEST_F(SimulatedSetUp, SucceedsThroughLoadInOneGroupAfterAnother) {
+  runChaosRounds(kSeeds, [](unsigned seed) {
+    const int size = drawSize(seed, 3);
+    Cluster cluster = Cluster::ofSeed(size + 1, seed);
+    cluster.mesh.nodesPerHost = 1 << draw(cluster.random, 7);
+    cluster.beforeStep = [&](int node) { cluster.addLoad(node, size); };
+    // The processes change ranks. Then some wait while the others form a smaller group.
+    const int fewer = 1 + draw(cluster.random, size - 1);
+    Programs programs(cluster.network);
+    for (int node = 0; node < size; ++node) {
+      programs.start(node, [&, node] {
+        for (const auto& [rank, ranks] :
+             {std::pair{(node + 1) % size, size}, {node, size}, {node, fewer}, {node, size}}) {
+          if (rank >= ranks) continue;
+          Process own{rank, ranks, 10 * kTimeout, draw(cluster.random, 2) * cluster.upTo(300ms)};
+          own.node = node;
+          cluster.setUp(own);
+          expectSuccess(own);
         }
+        cluster.mesh.exit(node);
       });
-      EXPECT_TRUE(hasDied || blamed.empty());
-      EXPECT_LT(time, kSetUpTimeout + 10s);
+    }
+    EXPECT_TRUE(cluster.network.run(kFreezeTime, [] { return false; }));
+  });
+}
+
+// It dies, freezes or is interrupted at any step. Only in the last allgather may some finish.
+TEST_F(SimulatedSetUp, NamesToAllTheRankThatStops) {
+  runChaosRounds(kSeeds, [](unsigned seed) {
+    const int size = drawSize(seed);
+    Cluster cluster = Cluster::ofSeed(3 * size + 1, seed);
+    for (const std::string text : {"", "did not", "was interrupted"}) {
+      std::vector<Process> job = cluster.makeJob(size, cluster.upTo(1s));
+      Process& victim = job[draw(cluster.random, size)];
+      int stepsLeft = draw(cluster.random, 8 << draw(cluster.random, 5));
+      cluster.beforeStep = [&](int node) {
+        cluster.addLoad(node, size);
+        if (node != victim.node || !haveAllArrived(job) || stepsLeft-- != 0) return;
+        if (text.empty()) cluster.network.kill(node);
+        if (text == "did not") cluster.network.pause(node, kFreezeTime);
+        victim.isInterrupted = true;
+      };
+      const Duration start = cluster.run(job);
+      for (const Process& process : job) {
+        if (&process == &victim) continue;
+        EXPECT_LT(process.endedAt.value_or(Duration::max()), start + 2 * kTimeout);
+        if (process.error) {
+          expectFailure(process, text, {victim.rank});
+        } else {
+          expectSuccess(process);
+        }
+      }
+      if (stepsLeft >= 0) expectSuccess(victim);
     }
   });
 }
 
-// Returns the bytes that the store serves for each rank.
-std::uint64_t setUpHealthyJob(int size) {
-  Random random;
-  Network network(0, {}, random, {});
-  SimulatedStore store;
-  const Duration time = runPrograms(network, size, [&](int rank) {
-    EXPECT_NO_THROW(runStoreRounds(store.connect(/*isLocal=*/rank == 0), rank, size));
+TEST_F(SimulatedSetUp, NamesExactlyTheRanksThatDoNotCome) {
+  runChaosRounds(kSeeds / 3, [](unsigned seed) {
+    const int size = drawSize(seed);
+    Cluster cluster = Cluster::ofSeed(3 * size + 1, seed);
+    for (int turn = 0; turn < 3; ++turn) {
+      std::set<int> missing;
+      for (int left = draw(cluster.random, size); left > 0; --left)
+        missing.insert(draw(cluster.random, size));
+      std::vector<Process> job = cluster.makeJob(size, 1s);
+      std::erase_if(job, [&](const Process& process) { return missing.contains(process.rank); });
+      if (!missing.empty()) job[draw(cluster.random, std::ssize(job))].timeout = 3s;
+      cluster.beforeStep = [&](int node) {
+        if (!haveAllArrived(job)) cluster.addLoad(node, size);
+      };
+      cluster.run(job);
+      for (const Process& process : job) {
+        missing.empty()
+            ? expectSuccess(process)
+            : expectFailure(process, "did not arrive within 3 s", {missing.begin(), missing.end()});
+      }
+    }
   });
-  EXPECT_LT(time, 5s);
-  fmt::print("{} simulated ranks: {} ms at the store, which serves {} bytes for each\n", size,
-             time / 1ms, store.bytesServed() / size);
-  return store.bytesServed() / size;
+}
+
+TEST_F(SimulatedSetUp, TellsAllOfADeathWithinASecondWhileRanksAreMissing) {
+  runChaosRounds(kSeeds / 3, [](unsigned seed) {
+    const int size = drawSize(seed, 3);
+    Cluster cluster(size, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(size, 1s);
+    // One of its neighbours has come, and any of the other ranks but not all.
+    const int victim = draw(cluster.random, size);
+    const std::vector<int> neighbours = control::neighboursOf(victim, size);
+    const int witness = neighbours[draw(cluster.random, std::ssize(neighbours))];
+    const int oneIn = 1 + draw(cluster.random, 4);
+    std::erase_if(job, [&](const Process& process) {
+      return process.rank != victim && process.rank != witness && draw(cluster.random, oneIn) == 0;
+    });
+    if (std::ssize(job) == size) return;
+    cluster.network.schedule(2s, -1, [&] {
+      cluster.network.kill(std::ranges::find(job, victim, &Process::rank)->node);
+    });
+    cluster.run(job);
+    for (const Process& process : job) {
+      if (process.rank == victim) continue;
+      expectFailure(process, ") died", {victim});
+      EXPECT_LT(process.endedAt, 3s);
+    }
+  });
+}
+
+// However late the others come.
+TEST_F(SimulatedSetUp, TellsAllOfARankThatCannotTakePart) {
+  runChaosRounds(kSeeds / 3, [](unsigned seed) {
+    const int size = drawSize(seed, 3);
+    Cluster cluster = Cluster::ofSeed(3 * size + 1, seed);
+    for (const std::string text : {"has another", "no ports", "gave the size"}) {
+      std::vector<Process> job = cluster.makeJob(size, text == "gave the size" ? 1s : 5s);
+      Process& odd = job[draw(cluster.random, size)];
+      if (text == "has another") odd.setting = "another";
+      if (text == "gave the size") odd.size += 1 + draw(cluster.random, 3);
+      int listenersLeft = cluster.mesh.nodesPerHost == 1 ? draw(cluster.random, 3) : 0;
+      cluster.mesh.beforeListening = [&](int node) {
+        if (text == "no ports" && node == odd.node && listenersLeft-- <= 0)
+          throw SetupError(text, {odd.rank});
+      };
+      cluster.beforeStep = [&](int node) { cluster.addLoad(node, size); };
+      const Duration start = cluster.run(job);
+      for (const Process& process : job) {
+        expectFailure(process, text, {odd.rank});
+        EXPECT_LT(process.endedAt, start + kTimeout);
+      }
+    }
+  });
+}
+
+TEST_F(SimulatedSetUp, EndsOnEveryRankWhateverHappens) {
+  runChaosRounds(kSeeds, [](unsigned seed) {
+    const int size = drawSize(seed);
+    Cluster cluster = Cluster::ofSeed(2 * size + 3, seed);
+    for (int turn = 0; turn < 2; ++turn) {
+      std::vector<Process> job = cluster.makeJob(size, cluster.upTo(2s));
+      if (draw(cluster.random, 4) == 0) job.push_back(job[draw(cluster.random, size)]);
+      int faultsLeft = 1 + draw(cluster.random, 5);
+      const int oneIn = size * (4 << draw(cluster.random, 5));
+      cluster.beforeStep = [&](int node) {
+        if (draw(cluster.random, oneIn) != 0 || faultsLeft-- <= 0) return;
+        const int kind = draw(cluster.random, 4);
+        const int other = job[draw(cluster.random, size)].node;
+        if (kind == 0) cluster.network.kill(node);
+        if (kind == 1) cluster.network.pause(node, cluster.upTo(2 * kTimeout));
+        if (kind == 2) cluster.network.partition({node, other}, cluster.upTo(2 * kLongestOutage));
+        if (kind == 3 && other != node) cluster.network.loseConnection(node, other);
+      };
+      const Duration start = cluster.run(job);
+      for (const Process& process : job) {
+        if (!process.endedAt) {
+          EXPECT_TRUE(cluster.mesh.hasDied(process.node));
+        } else {
+          EXPECT_LT(process.endedAt, start + 12 * kTimeout);
+          if (!process.error) expectSuccess(process);
+        }
+      }
+    }
+  });
+}
+
+TEST_F(SimulatedSetUp, TellsAllOfTwoRanksThatCannotConnect) {
+  std::vector<Process> job = cluster_.makeJob(13);
+  cluster_.network.loseConnection(4, 6);
+  cluster_.run(job);
+  for (const Process& process : job) {
+    ASSERT_TRUE(process.error);
+    EXPECT_THAT(process.error->what(), HasSubstr("cannot reach"));
+    EXPECT_LT(process.endedAt, kLongestOutage + 1s);
+  }
+}
+
+TEST_F(SimulatedSetUp, NamesMissingRanksToAllAtTheFirstTimeout) {
+  EXPECT_LT(expectAllToFail({{0, 4, 1s}, {1, 4}, {3, 4}}, "rank 2 did not arrive within 1 s", {2}),
+            2500ms);
+  expectAllToFail({{0, 5}, {2, 5, 1s}, {4, 5}}, "ranks 1 and 3 did not arrive within 1 s", {1, 3});
+}
+
+TEST_F(SimulatedSetUp, NamesAMissingRankZeroDespiteStaleRecords) {
+  expectAllToFail({{1, 3, 100ms}}, "ranks 0 and 2 did not arrive", {0, 2});
+  std::vector<Process> earlier = cluster_.makeJob(3);
+  cluster_.run(earlier);
+  expectAllToFail({{1, 3, 500ms}, {2, 3, 500ms}}, "rank 0 did not arrive", {0});
+}
+
+TEST_F(SimulatedSetUp, TellsARankThatComesTooLateWhatHadFailed) {
+  expectAllToFail({{0, 3, 1s}, {1, 3}}, "rank 2 did not arrive", {2});
+  expectAllToFail({{2, 3}}, "had already failed: rank 2 did not arrive within 1 s", {0, 1});
+}
+
+TEST_F(SimulatedSetUp, NamesADuplicatedRank) {
+  for (const int twice : {0, 1}) {
+    expectAllToFail({{0, 4}, {twice, 4}, {1, 4}, {2, 4}},
+                    "rank " + std::to_string(twice) + " was given to more than one process",
+                    {twice, 3});
+  }
+}
+
+TEST_F(SimulatedSetUp, NamesADuplicateThatComesAfterTheOtherHasConnected) {
+  expectAllToFail({{0, 4}, {1, 4}, {2, 4}, {1, 4, kTimeout, 1s}, {3, 4, kTimeout, 2s}},
+                  "rank 1 was given to more than one process", {1});
+}
+
+TEST_F(SimulatedSetUp, NamesTheRanksThatWereToldAnotherSize) {
+  expectAllToFail({{0, 3}, {1, 3}, {2, 4}}, "rank 2 gave the size as 4, but ranks 0 and 1 as 3",
+                  {2});
+  expectAllToFail({{0, 2}, {1, 3}, {2, 3}}, "rank 0 gave the size as 2", {0});
+  expectAllToFail({{0, 3}, {1, 2}, {2, 3}}, "rank 1 gave the size as 2", {1});
+}
+
+struct Cost {
+  std::uint64_t storeBytes;
+  std::int64_t messages;
+};
+
+// For each rank, until all have dialled all their neighbours. The allgathers that follow take
+// memory that grows with the square of the size, so their messages are dropped.
+Cost connectHealthyJob(int size) {
+  Cluster cluster(size, {50us, {}, 0, 2min});
+  std::vector<Process> job = cluster.makeJob(size);
+  cluster.mesh.nodesPerHost = 8;
+  cluster.mesh.longestMessage = 1000;
+  for (Process& process : job) process.partBytes = cluster.mesh.longestMessage;
+  const std::int64_t dials = size * std::ssize(control::neighboursOf(0, size));
+  Cost cost{};
+  cluster.run(job, [&] {
+    cost = {cluster.store.bytesServed() / size, cluster.network.sentBy(0)};
+    return cluster.mesh.dials() == dials;
+  });
+  EXPECT_EQ(cluster.mesh.dials(), dials);
+  EXPECT_LT(cluster.network.now(), 5s);
+  fmt::print(
+      "{} simulated ranks: connected in {} ms, with {} bytes at the store and {} messages "
+      "for each\n",
+      size, cluster.network.now() / 1ms, cost.storeBytes, cost.messages);
+  return cost;
 }
 
 TEST_F(SimulatedSetUp, CostsTheStoreTheSameForEachRankOfALargeJob) {
-  const std::uint64_t few = setUpHealthyJob(512);
-  EXPECT_LT(setUpHealthyJob(16384), few * 5 / 4);
+  const Cost few = connectHealthyJob(512);
+  const Cost many = connectHealthyJob(16384);
+  EXPECT_LT(many.storeBytes, few.storeBytes * 5 / 4);
+  EXPECT_LT(many.messages, few.messages * 27 / 17 * 5 / 4);  // as the neighbours grow
 }
 
 }  // namespace

@@ -217,10 +217,10 @@ TEST_F(Secrets, AJobThatWasLaunchedOnOneHostOpensNoPortForARankOfAnother) {
   job_.wrapper = [&](const auto&) {
     const auto store = std::make_shared<FileStore>(folder.path());
     Options options = Options::fromEnvironment();
-    // Rank 2 never comes. Rank 1 publishes its address again in each scan that finds rank 0's.
+    // Rank 2 never comes. Rank 0 has a problem once it has tried rank 1's address.
     options.interruptCheck = [&, keys = detail::bootstrap::RendezvousKeys(store)]() mutable {
-      const auto address = keys.readAddress(1);
-      if (ownRank() == 0 && address && address->version > 6)
+      const auto record = keys.readRecord(0);
+      if (ownRank() == 0 && record && record->problem != detail::bootstrap::Problem::kNone)
         throw std::runtime_error("traces:" + tcpTraces(hosts_[0]));
     };
     Communicator(store, ownRank(), 3, options);
@@ -262,7 +262,7 @@ class Bootstraps : public Lab {
   FileStore stages_{folder_.path()};
 };
 
-// No liveness connection can be made, since no rank has an interface to listen on.
+// No connection can be made, since no rank has an interface to listen on.
 TEST_F(Bootstraps, AtTheBuiltInStoreLearnOfADeathThatOnlyTheStoreCanSee) {
   const auto meet = [](Options options) {
     options.networkInterface = "none";

@@ -1,0 +1,402 @@
+#include "communicator/control/bootstrap.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "communicator/control/gossip.h"
+#include "core/hash.h"
+#include "rendezvous/bootstrap/answers.h"
+
+namespace wigwag::detail::control {
+namespace {
+
+using Address = Bootstrap::Address;
+
+// A rank that has timed out asks again itself after so many times the time for an answer.
+constexpr int kAnswerTimesForAsker = 3;
+
+WireWriter& writeAddress(WireWriter& writer, const Address& address) {
+  writer.put(address.rank).put(address.nonce).put(address.version);
+  return writer.putString(address.name).putString(address.endpoint);
+}
+
+Address readAddress(WireReader& reader) {
+  return {reader.get<int>(), reader.get<std::uint64_t>(), reader.get<std::uint32_t>(),
+          reader.getString(), reader.getString()};
+}
+
+template <class Map>
+auto* findIn(Map& map, const typename Map::key_type& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+Bootstrap::Bootstrap(int rank, Record own, bool isStoreFresh, Environment environment)
+    : rank_(rank),
+      isStoreFresh_(isStoreFresh),
+      environment_(std::move(environment)),
+      own_(std::move(own)),
+      address_{rank, own_.nonce, 0, own_.name},
+      allgather_(rank, own_.size),
+      ranksToAsk_(own_.size) {
+  for (const int other : neighboursOf(rank, own_.size)) neighbours_[other].wasRead = isStoreFresh;
+}
+
+void Bootstrap::startAllgather(std::string part, std::chrono::milliseconds timeout,
+                               Clock::time_point now) {
+  part_ = std::move(part);
+  timeout_ = timeout;
+  start_ = lastNews_ = now;
+  deadline_ = deadlineAfter(timeout, now);
+  wantsAbsent_ = false;
+  if (query_.timeout.count() != 0) earlierQuery_ = query_.id;  // that wait is over
+}
+
+std::vector<std::string> Bootstrap::takeParts() {
+  isGathering_ = false;
+  // All ranks have come. A built-in store that this process serves stays open only for the clients
+  // that it had at this process's last write.
+  if (++allgathersEnded_ == 1) hasRecordChanged_ = true;
+  deadline_ = Deadline::max();
+  return allgather_.takeParts();
+}
+
+bool Bootstrap::needsStore(Clock::time_point now) const {
+  return allgathersEnded_ == 0 || own_.problem != Problem::kNone || hasTimedOut(now);
+}
+
+std::vector<Address> Bootstrap::takeNewAddresses() {
+  std::vector<Address> addresses;
+  for (auto& [rank, neighbour] : neighbours_) {
+    if (std::exchange(neighbour.isAddressNew, false) && neighbour.address && !failure_)
+      addresses.push_back(*neighbour.address);
+  }
+  return addresses;
+}
+
+void Bootstrap::setEndpoint(std::string endpoint) {
+  if (endpoint == address_.endpoint) return;
+  address_.endpoint = std::move(endpoint);
+  ++address_.version;
+}
+
+void Bootstrap::learn(Address address) {
+  Neighbour* const neighbour = findIn(neighbours_, address.rank);
+  if (neighbour == nullptr) return;
+  const std::optional<Address>& known = neighbour->address;
+  if (known && (known->nonce != address.nonce || known->version >= address.version)) return;
+  own_.acknowledged.try_emplace(address.nonce);
+  neighbour->address = std::move(address);
+  neighbour->isAddressNew = !neighbour->isDialled;
+}
+
+// A neighbour sends its own address first. If two processes have its rank, only one is heard.
+void Bootstrap::receive(std::string_view message) {
+  WireReader reader(message);
+  const auto sender = reader.get<int>();
+  const auto nonce = reader.get<std::uint64_t>();
+  const auto kind = reader.get<Kind>();
+  const Neighbour* const neighbour = findIn(neighbours_, sender);
+  if (kind == Kind::kFailure) {
+    if (!failure_) failure_ = bootstrap::SetupFailure::read(reader);
+  } else if (kind == Kind::kAddress) {
+    learn(readAddress(reader));
+  } else if (neighbour != nullptr && neighbour->address && neighbour->address->nonce == nonce) {
+    std::vector<std::string> parts;
+    while (!reader.atEnd()) parts.push_back(reader.getString());
+    allgather_.receive(sender, std::move(parts));
+  }
+}
+
+void Bootstrap::noteEnd(int rank, bool isDeath) {
+  End& end = neighbours_.at(rank).end;
+  if (end == End::kNone) end = isDeath ? End::kDeath : End::kGone;
+}
+
+void Bootstrap::noteProblem(Problem problem, std::string error) {
+  if (problem <= own_.problem) return;
+  own_.problem = problem;
+  own_.error = std::move(error);
+  hasRecordChanged_ = true;
+}
+
+void Bootstrap::giveUp(bootstrap::SetupDiagnosis diagnosis,
+                       const std::optional<bootstrap::SetupFailure>& stored) {
+  if (!adopt(stored)) publish({own_.nonce, own_.size, std::move(diagnosis)});
+}
+
+// One of another size may be that of a smaller group, which some of the ranks form first.
+bool Bootstrap::adopt(const std::optional<bootstrap::SetupFailure>& stored) {
+  if (stored && (!earlierFailure_ || stored->id != earlierFailure_->id) &&
+      (stored->size == own_.size || stored->id == own_.answered))
+    failure_ = stored;
+  return failure_.has_value();
+}
+
+bool Bootstrap::agreesWith(const Record& other) const {
+  return other.size == own_.size && other.settings == own_.settings;
+}
+
+bool Bootstrap::awaitsNextRanks() const {
+  return own_.size > 1 &&
+         !(neighbours_.at(rankAt(1)).isDialled && neighbours_.at(rankAt(-1)).isDialled);
+}
+
+Duration Bootstrap::answerTime() const {
+  return timing::kBootstrapAnswerTime + own_.size * timing::kBootstrapScanPerRank;
+}
+
+// A neighbour may leave once it has finished an allgather, which may be before this rank has. So
+// from then on its end matters only to a rank that lacks its parts.
+void Bootstrap::suspectEnded(Clock::time_point now) {
+  for (const auto& [rank, neighbour] : neighbours_) {
+    const bool isDeath = neighbour.end == End::kDeath;
+    if (suspicion_ || (!isDeath && neighbour.end != End::kGone)) continue;
+    if (allgather_.awaited() != rank && (allgathersEnded_ > 0 || (isGathering_ && !isDeath)))
+      continue;
+    const auto& [nonce, name] =
+        neighbour.address
+            ? std::pair(neighbour.address->nonce, neighbour.address->name)
+            : std::pair(neighbour.record.value().nonce, neighbour.record.value().name);
+    const bootstrap::SetupFailure failure{
+        nonce, own_.size, {name + (isDeath ? " died" : " died, or gave up"), {rank}}};
+    suspicion_ = isDeath ? Suspicion{failure}
+                         : Suspicion{failure, now + timing::kBootstrapSuspicionDelay, rank};
+  }
+}
+
+Deadline Bootstrap::nextReads() const {
+  const Duration pause = std::max(own_.size * timing::kBootstrapPausePerRank,
+                                  timing::kStorePoll.after(readAt_ - lastNews_));
+  return std::min({awaitsNextRanks() ? readAt_ + pause : Deadline::max(), nextScan_,
+                   suspicion_ ? suspicion_->due : Deadline::max()});
+}
+
+std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
+  suspectEnded(now);
+  if (failure_ || now < nextReads()) return std::nullopt;
+  readAt_ = now;
+  reads_ = {{}, now >= nextScan_ || (suspicion_ && now >= suspicion_->due)};
+  if (reads_.isScan) {
+    nextScan_ = now + std::max(own_.size * timing::kBootstrapScanPerRank,
+                               timing::kBootstrapScan.after(now - start_));
+  }
+  if (areAnswersDue()) {
+    reads_.ranks.resize(static_cast<std::size_t>(ranksToAsk_));
+    std::iota(reads_.ranks.begin(), reads_.ranks.end(), 0);
+    return reads_;
+  }
+  // The first scan is only to learn what the store holds already.
+  const bool readsAll = reads_.isScan && hasRead_;
+  for (const auto& [rank, neighbour] : neighbours_) {
+    const bool isNext = rank == rankAt(1) || rank == rankAt(-1);
+    if ((!neighbour.isDialled && (isNext || readsAll)) || neighbour.end == End::kGone)
+      reads_.ranks.push_back(rank);
+  }
+  if (readsAll && allgathersEnded_ == 0) reads_.ranks.push_back(rank_);
+  return reads_;
+}
+
+void Bootstrap::onValues(Values values) {
+  const bool isFirst = !std::exchange(hasRead_, true);
+  hasRecordChanged_ = hasRecordChanged_ || isFirst;
+  if (isFirst && !isStoreFresh_) {
+    earlierQuery_ = values.query.id;
+    earlierFailure_ = values.failure;
+  }
+  if (adopt(values.failure)) return;
+  if (suspicion_ && readAt_ >= suspicion_->due) {
+    const std::optional<int> suspect = suspicion_->suspect;
+    const Record* const record = suspect ? findIn(values.records, *suspect) : nullptr;
+    if (record == nullptr || record->nonce != suspicion_->failure.id ||
+        record->problem < Problem::kFailed)
+      return publish(suspicion_->failure);
+    neighbours_.at(suspect.value()).end = End::kExplained;
+    suspicion_.reset();
+  }
+  for (const int rank : reads_.ranks) {
+    Neighbour* const neighbour = findIn(neighbours_, rank);
+    if (neighbour != nullptr && !neighbour->isDialled)
+      readNeighbour(rank, *neighbour, findIn(values.records, rank));
+  }
+  if (!reads_.isScan) return;
+  // Later, the key may belong to the next set-up.
+  if (!isFirst && allgathersEnded_ == 0) checkOwnRecord(findIn(values.records, rank_));
+  if (areAnswersDue()) readAnswers(values);
+  if (!failure_) answerAndAsk(values.query);
+}
+
+void Bootstrap::readNeighbour(int rank, Neighbour& neighbour, const Record* record) {
+  const bool wasRead = std::exchange(neighbour.wasRead, true);
+  if (record == nullptr || (neighbour.address && neighbour.address->nonce != record->nonce)) return;
+  if (!neighbour.record || neighbour.record->nonce != record->nonce) {
+    if (neighbour.record) own_.acknowledged.erase(neighbour.record->nonce);
+    own_.acknowledged.try_emplace(record->nonce);
+    neighbour.isOfThisRun = wasRead;
+    neighbour.isRunning = false;
+    neighbour.encryptedVersion = 0;
+    hasRecordChanged_ = true;
+    lastNews_ = readAt_;
+  }
+  neighbour.record = *record;
+
+  if (const std::string* const encrypted = findIn(record->acknowledged, own_.nonce)) {
+    neighbour.isOfThisRun = neighbour.isRunning = true;
+    if (!agreesWith(*record)) {
+      noteProblem(Problem::kOtherSettings);
+    } else if (!encrypted->empty()) {
+      const std::string text = environment_.decrypt(rank, *record, *encrypted);
+      if (WireReader reader(text); !text.empty()) {
+        // Otherwise it may be this rank's own, copied by someone who has no key.
+        if (Address address = readAddress(reader); address.rank == rank) learn(std::move(address));
+      }
+    }
+  }
+  if (reads_.isScan && neighbour.isOfThisRun && record->size == own_.size &&
+      environment_.isGone(*record))
+    noteEnd(rank, /*isDeath=*/false);
+}
+
+// It is also missing from a store that has been replaced since.
+void Bootstrap::checkOwnRecord(const Record* stored) {
+  if (stored != nullptr && stored->nonce == own_.nonce) return;
+  if (stored != nullptr) noteProblem(Problem::kDuplicate);
+  if (stored == nullptr || stored->problem != Problem::kDuplicate) hasRecordChanged_ = true;
+}
+
+bool Bootstrap::areAnswersDue() const {
+  if (!reads_.isScan || !isQueryFresh()) return false;
+  const bool haveAllAnswered = readAt_ >= querySeenAt_ + answerTime();
+  return (wantsAbsent_ && haveAllAnswered) ||
+         (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
+}
+
+// Until the timeout, a problem is held back for the ranks that are still to come.
+void Bootstrap::readAnswers(Values& values) {
+  const std::string earlierRun = describeEarlierRun(values);
+  values.records[rank_] = own_;
+  // Another rank may have asked while this one was reading.
+  const bootstrap::Answers answers(values.records, own_.size,
+                                   {own_.answered, values.query.id ? values.query.id : query_.id});
+  ranksToAsk_ = answers.size();
+  if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
+
+  if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {
+    wantsAbsent_ = false;
+    if (answers.lowestRank() == rank_) output_.absent = answers.absent();
+  }
+  if (query_.askerNonce != own_.nonce) return;
+  if (query_.timeout.count() != 0 || (answers.hasProblem() && answers.count() >= answers.size()) ||
+      (answers.hasWrongRankOrSize() && readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait)) {
+    bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
+    if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
+    publish({query_.id, own_.size, std::move(diagnosis)});
+  }
+}
+
+// For ranks that may have come too late.
+std::string Bootstrap::describeEarlierRun(const Values& values) const {
+  if (earlierFailure_)
+    return ". An earlier set-up in this store had already failed: " +
+           earlierFailure_->diagnosis.text.substr(0, earlierFailure_->diagnosis.text.find(". An "));
+  const Record* const root = findIn(values.records, 0);
+  if (root == nullptr || root->size == own_.size) return {};
+  return fmt::format(". The last rank 0 to use this store gave the size as {}", root->size);
+}
+
+void Bootstrap::answerAndAsk(const bootstrap::Query& query) {
+  if (std::exchange(query_, query).id != query.id) {
+    querySeenAt_ = lastAnswerAt_ = readAt_;
+    if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce)
+      noteProblem(Problem::kDuplicate);
+  }
+  wantsAbsent_ = wantsAbsent_ && std::ranges::none_of(neighbours_, [&](const auto& entry) {
+                   return entry.first < rank_ && (entry.second.isRunning || entry.second.address);
+                 });
+  // Answers from before the timeout do not show who has stopped since.
+  const bool isLate = hasTimedOut(readAt_);
+  const bool isQueryOfUse =
+      isQueryFresh() && query.askerNonce != 0 &&
+      (!isLate || (query.timeout.count() != 0 &&
+                   readAt_ < querySeenAt_ + kAnswerTimesForAsker * answerTime()));
+  if (!isQueryOfUse && (isLate || own_.problem != Problem::kNone || wantsAbsent_)) {
+    output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, own_.nonce,
+                     isLate ? timeout_ : std::chrono::milliseconds()};
+  }
+  const std::uint64_t latest = output_.query.value_or(query).id;
+  if (latest == 0 || std::exchange(own_.answered, latest) == latest) return;
+  own_.awaited = allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1;
+  hasRecordChanged_ = true;
+}
+
+void Bootstrap::publish(bootstrap::SetupFailure failure) {
+  failure_ = output_.failure = std::move(failure);
+}
+
+WireWriter Bootstrap::startMessage(Kind kind) const {
+  return WireWriter().put(rank_).put(own_.nonce).put(kind);
+}
+
+void Bootstrap::sendAddresses() {
+  const auto send = [&](const Address& address, int to) {
+    Neighbour& neighbour = neighbours_.at(to);
+    if (!neighbour.isDialled ||
+        std::exchange(neighbour.sentVersions[address.rank], address.version) == address.version)
+      return;
+    WireWriter message = startMessage(Kind::kAddress);
+    output_.messages.push_back({to, writeAddress(message, address).bytes()});
+  };
+  for (auto& [rank, neighbour] : neighbours_) {
+    send(address_, rank);
+    if (!neighbour.isRunning || !neighbour.record || !agreesWith(*neighbour.record) ||
+        std::exchange(neighbour.encryptedVersion, address_.version) == address_.version)
+      continue;
+    WireWriter text;
+    own_.acknowledged[neighbour.record->nonce] =
+        environment_.encrypt(*neighbour.record, writeAddress(text, address_).bytes());
+    hasRecordChanged_ = true;
+    lastNews_ = readAt_;
+  }
+  for (int distance = 1; 2 * distance < own_.size; distance *= 2) {
+    for (const int offset : {distance, -distance}) {
+      if (const auto& address = neighbours_.at(rankAt(-offset)).address)
+        send(*address, rankAt(offset));
+    }
+  }
+}
+
+// A rank with a problem holds its part back, so that no rank finishes without hearing of it.
+void Bootstrap::advanceAllgather() {
+  if (part_ && own_.problem == Problem::kNone &&
+      std::ranges::all_of(neighbours_, [](const auto& entry) { return entry.second.isDialled; })) {
+    allgather_.start(std::move(*part_));
+    part_.reset();
+    isGathering_ = true;
+  }
+  for (const auto& [to, parts] : allgather_.advance()) {
+    WireWriter message = startMessage(Kind::kParts);
+    for (const std::string& part : parts) message.putString(part);
+    output_.messages.push_back({to, message.bytes()});
+  }
+}
+
+Bootstrap::Output Bootstrap::takeOutput() {
+  if (!failure_) sendAddresses();
+  if (!failure_ || isGathering_) advanceAllgather();  // its parts may have come before the failure
+  if (!failure_ && hasRead_ && std::exchange(hasRecordChanged_, false)) output_.record = own_;
+  if (failure_ && !std::exchange(hasSentFailure_, true)) {
+    WireWriter message = startMessage(Kind::kFailure);
+    failure_->write(message);
+    for (const auto& [rank, neighbour] : neighbours_) {
+      if (neighbour.isDialled) output_.messages.push_back({rank, message.bytes()});
+    }
+  }
+  return std::exchange(output_, {});
+}
+
+}  // namespace wigwag::detail::control
