@@ -45,6 +45,10 @@ Bootstrap::Bootstrap(int rank, Record own, bool isStoreFresh, Environment enviro
       allgather_(rank, own_.size),
       ranksToAsk_(own_.size) {
   for (const int other : neighboursOf(rank, own_.size)) neighbours_[other].wasRead = isStoreFresh;
+  for (int distance = 1; 2 * distance < own_.size; distance *= 2) {
+    for (const int offset : {distance, -distance})
+      neighbours_.at(rankAt(offset)).opposite = &neighbours_.at(rankAt(-offset));
+  }
 }
 
 void Bootstrap::startAllgather(std::string part, std::chrono::milliseconds timeout,
@@ -104,8 +108,9 @@ void Bootstrap::receive(std::string_view message) {
   const Neighbour* const neighbour = findIn(neighbours_, sender);
   if (kind == Kind::kFailure) {
     if (!failure_) failure_ = bootstrap::SetupFailure::read(reader);
-  } else if (kind == Kind::kAddress) {
-    learn(readAddress(reader));
+  } else if (kind == Kind::kAddresses) {
+    while (!reader.atEnd()) learn(readAddress(reader));
+    hasGotAddresses_ = true;
   } else if (neighbour != nullptr && neighbour->address && neighbour->address->nonce == nonce) {
     std::vector<std::string> parts;
     while (!reader.atEnd()) parts.push_back(reader.getString());
@@ -191,14 +196,14 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
     std::iota(reads_.ranks.begin(), reads_.ranks.end(), 0);
     return reads_;
   }
-  // The first scan is only to learn what the store holds already.
-  const bool readsAll = reads_.isScan && hasRead_;
+  // The store is spared while the connections bring addresses.
+  const bool readsAll = reads_.isScan && hasRead_ && !std::exchange(hasGotAddresses_, false);
   for (const auto& [rank, neighbour] : neighbours_) {
     const bool isNext = rank == rankAt(1) || rank == rankAt(-1);
     if ((!neighbour.isDialled && (isNext || readsAll)) || neighbour.end == End::kGone)
       reads_.ranks.push_back(rank);
   }
-  if (readsAll && allgathersEnded_ == 0) reads_.ranks.push_back(rank_);
+  if (reads_.isScan && hasRead_ && allgathersEnded_ == 0) reads_.ranks.push_back(rank_);
   return reads_;
 }
 
@@ -289,6 +294,7 @@ void Bootstrap::readAnswers(Values& values) {
   if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {
     wantsAbsent_ = false;
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
+    std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
   if (query_.askerNonce != own_.nonce) return;
   if (query_.timeout.count() != 0 || (answers.hasProblem() && answers.count() >= answers.size()) ||
@@ -343,16 +349,17 @@ WireWriter Bootstrap::startMessage(Kind kind) const {
 }
 
 void Bootstrap::sendAddresses() {
-  const auto send = [&](const Address& address, int to) {
-    Neighbour& neighbour = neighbours_.at(to);
-    if (!neighbour.isDialled ||
-        std::exchange(neighbour.sentVersions[address.rank], address.version) == address.version)
-      return;
-    WireWriter message = startMessage(Kind::kAddress);
-    output_.messages.push_back({to, writeAddress(message, address).bytes()});
-  };
   for (auto& [rank, neighbour] : neighbours_) {
-    send(address_, rank);
+    std::optional<WireWriter> message;
+    const auto add = [&](const Address& address, std::uint32_t& sent) {
+      if (std::exchange(sent, address.version) == address.version) return;
+      writeAddress(message ? *message : message.emplace(startMessage(Kind::kAddresses)), address);
+    };
+    if (neighbour.isDialled) add(address_, neighbour.sentVersion);
+    if (neighbour.isDialled && neighbour.opposite != nullptr && neighbour.opposite->address)
+      add(*neighbour.opposite->address, neighbour.passedVersion);
+    if (message) output_.messages.push_back({rank, message->bytes()});
+
     if (!neighbour.isRunning || !neighbour.record || !agreesWith(*neighbour.record) ||
         std::exchange(neighbour.encryptedVersion, address_.version) == address_.version)
       continue;
@@ -361,12 +368,6 @@ void Bootstrap::sendAddresses() {
         environment_.encrypt(*neighbour.record, writeAddress(text, address_).bytes());
     hasRecordChanged_ = true;
     lastNews_ = readAt_;
-  }
-  for (int distance = 1; 2 * distance < own_.size; distance *= 2) {
-    for (const int offset : {distance, -distance}) {
-      if (const auto& address = neighbours_.at(rankAt(-offset)).address)
-        send(*address, rankAt(offset));
-    }
   }
 }
 

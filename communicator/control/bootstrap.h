@@ -87,6 +87,8 @@ class Bootstrap {
 
   // A fresh store can hold nothing of an earlier run.
   Bootstrap(int rank, Record own, bool isStoreFresh, Environment environment);
+  Bootstrap(const Bootstrap&) = delete;
+  Bootstrap& operator=(const Bootstrap&) = delete;
 
   // Each rank gives a part to all, equally often and at least twice. So when one goes on to its
   // next set-up, all have finished the first allgather, and need their records no more.
@@ -126,7 +128,7 @@ class Bootstrap {
   Output takeOutput();
 
  private:
-  enum class Kind : std::uint8_t { kAddress, kParts, kFailure };
+  enum class Kind : std::uint8_t { kAddresses, kParts, kFailure };
   enum class End : std::uint8_t { kNone, kGone, kDeath, kExplained };
 
   struct Neighbour {
@@ -138,7 +140,9 @@ class Bootstrap {
     std::optional<Address> address;  // its nonce never changes
     bool isAddressNew = false;
     bool isDialled = false;
-    std::map<int, std::uint32_t> sentVersions;  // of addresses, by rank
+    const Neighbour* opposite = nullptr;  // the one whose address it is passed, if any
+    std::uint32_t sentVersion = 0;        // of this rank's address
+    std::uint32_t passedVersion = 0;
     End end = End::kNone;
   };
 
@@ -191,6 +195,7 @@ class Bootstrap {
   Clock::time_point readAt_;    // before the latest reads
   Clock::time_point lastNews_;  // of a neighbour, whose next step will follow soon
   bool hasRead_ = false;
+  bool hasGotAddresses_ = false;  // in a message, since the last scan
   Deadline nextScan_;
 
   // What was in the store at first.

@@ -27,9 +27,9 @@ std::vector<std::string> ControlExchange::run(
   allgather_.start(std::move(part));
   for (bool hasChecked = false;; hasChecked = !hasChecked) {
     for (const auto& [to, parts] : allgather_.advance()) {
-      WireWriter message = startControlMessage(groupId_, ControlMessage::kParts);
+      WireWriter message = startControlMessage(roster_.id, ControlMessage::kParts);
       for (const std::string& next : parts) message.putString(next);
-      peerOf_(to).sendControl(message.bytes());
+      roster_.peer(to).sendControl(message.bytes());
     }
     const std::optional<int> awaited = allgather_.awaited();
     if (!awaited) return allgather_.takeParts();

@@ -276,8 +276,7 @@ class GroupHealth final : public ControlHandler, public std::enable_shared_from_
   BlockedCallers blockedCallers_;
   status::Activity activity_{history_, roster_.neighbours().size()};
   ShrinkAgreement shrinkAgreement_;
-  ControlExchange exchange_{roster_.id, roster_.rank, roster_.size(),
-                            std::bind_front(&setup::Roster::peer, &roster_)};
+  ControlExchange exchange_{roster_};
   std::vector<std::atomic<std::uint64_t>> messagesTo_;
   std::atomic<bool> hasFault_{false};
   std::atomic<bool> failed_{false};

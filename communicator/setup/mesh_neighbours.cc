@@ -86,7 +86,7 @@ void MeshNeighbours::open(bootstrap::RankRecord& own) {
   own.meshId = self.id;
   own.networkKey = self.networkKey;
   nonce_ = own.nonce;
-  members_.assign(static_cast<std::size_t>(own.size), self);
+  key_ = keyOfMessagesTo(self);
   dialled_ = {self};
   addHandler();
 }
@@ -103,11 +103,15 @@ std::string MeshNeighbours::endpoint() const {
 
 bool MeshNeighbours::connect(const control::Bootstrap::Address& address) {
   WireReader reader(address.endpoint);
-  connect::Endpoint& other = members_.at(static_cast<std::size_t>(address.rank));
-  other = connect::Endpoint::parse(reader.getString());
-  context_->mesh().admit(members_);
+  const connect::Endpoint other = connect::Endpoint::parse(reader.getString());
   const std::uint8_t needed = listenerBetween(dialled_.front(), other);
-  listensFor_ |= needed;
+  if ((listensFor_ & needed) != needed) {
+    // The mesh's errors give a member's place as its rank.
+    std::vector members(static_cast<std::size_t>(address.rank), dialled_.front());
+    members.push_back(other);
+    context_->mesh().admit(members);
+    listensFor_ |= needed;
+  }
   if ((reader.get<std::uint8_t>() & needed) != needed) return false;
 
   dialled_.push_back(other);
@@ -143,7 +147,7 @@ std::vector<NeighbourConnections::Event> MeshNeighbours::takeEvents(bool isLate)
   for (const Inbox::Entry& entry : entries) {
     const auto lost = std::ranges::find(neighbours_, entry.lost, &Neighbour::peer);
     if (lost == neighbours_.end()) {
-      if (auto message = decrypt(keyOfMessagesTo(dialled_.front()), entry.message))
+      if (auto message = decrypt(key_, entry.message))
         events.push_back({kMessage, 0, std::move(*message)});
     } else if (const mesh::Loss loss = lost->peer->loss().value(); provesGone(loss)) {
       events.push_back({loss.kind == mesh::Loss::Kind::kDied ? kDied : kGone, lost->rank});

@@ -51,9 +51,8 @@ class MeshNeighbours final : public NeighbourConnections {
   const Options options_;
   const std::shared_ptr<Inbox> inbox_;
   std::uint64_t nonce_ = 0;
+  CipherKey key_{};
   std::uint8_t listensFor_ = 0;
-  // By rank, for the sake of the mesh's errors. This rank stands in for those it does not know.
-  std::vector<connect::Endpoint> members_;
   std::vector<connect::Endpoint> dialled_;  // this rank, and then `neighbours_`
   std::vector<Neighbour> neighbours_;
 };
