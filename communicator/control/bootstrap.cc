@@ -318,7 +318,8 @@ std::string Bootstrap::describeEarlierRun(const Values& values) const {
 void Bootstrap::answerAndAsk(const bootstrap::Query& query) {
   if (std::exchange(query_, query).id != query.id) {
     querySeenAt_ = lastAnswerAt_ = readAt_;
-    if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce)
+    if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce &&
+        allgathersEnded_ == 0)
       noteProblem(Problem::kDuplicate);
   }
   wantsAbsent_ = wantsAbsent_ && std::ranges::none_of(neighbours_, [&](const auto& entry) {

@@ -26,8 +26,9 @@ void StepVotes::run(const std::function<void()>& step) {
 
 void StepVotes::throwIfAnyFailed() {
   if (!failed_ && Clock::now() >= nextVote_) {
-    nextVote_ = Clock::now() + timing::kInterruptInterval;
     vote(/*isDone=*/false, /*hasFailed=*/false);
+    // From its end, so that slow votes leave the step time to go on.
+    nextVote_ = Clock::now() + timing::kInterruptInterval;
   }
   if (failed_) throw SetupError("grow: it has failed on another member");
 }

@@ -174,7 +174,10 @@ void StoreExchange::throwIfFailed() {
   const Bootstrap& machine = machine_.value();
   if (const std::optional<bootstrap::SetupFailure>& failure = machine.failure()) {
     // If this process serves the store, that stays open for the ranks that can read the same.
-    useStore([&] { keys_.readFailure(); });
+    try {
+      if (!storeError_) keys_.readFailure();
+    } catch (const std::exception&) {  // the failure matters more
+    }
     if (error_ && machine.isFailureOfQuery()) std::rethrow_exception(error_);
     failure->diagnosis.raise(args_.rank,
                              fmt::format("set-up on rank {} of {}", args_.rank, args_.size));

@@ -187,6 +187,11 @@ TEST(Growing, NamesANewcomerThatStopsAtTheLastMoment) {
     setLogSink([&](LogLevel /*level*/, std::string_view line) {
       if (!line.starts_with("rank 2 of 3: 1 host(s)")) return;  // the last thing that set-up does
       named.wait();
+      const auto context = detail::communicator::Context::findForThisThread(options);
+      waitUntil([&] {
+        return std::ranges::any_of(context->router().handlers(),
+                                   &detail::fault::ControlHandler::hasFailed);
+      });
       advanceClock(options.timeout);  // or it would wait for the next grow
     });
     EXPECT_THROW(Communicator::join(store, options), SetupError);
