@@ -200,7 +200,8 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
   const bool readsAll = reads_.isScan && hasRead_ && !std::exchange(hasGotAddresses_, false);
   for (const auto& [rank, neighbour] : neighbours_) {
     const bool isNext = rank == rankAt(1) || rank == rankAt(-1);
-    if ((!neighbour.isDialled && (isNext || readsAll)) || neighbour.end == End::kGone)
+    if ((!neighbour.isDialled && (isNext || readsAll)) ||
+        (suspicion_ && suspicion_->suspect == rank))
       reads_.ranks.push_back(rank);
   }
   if (reads_.isScan && hasRead_ && allgathersEnded_ == 0) reads_.ranks.push_back(rank_);

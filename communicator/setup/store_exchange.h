@@ -72,8 +72,9 @@ class StoreExchange {
   StoreExchange(const StoreExchange&) = delete;
   StoreExchange& operator=(const StoreExchange&) = delete;
 
-  // Called equally often on every rank. Throws SetupError, listing the ranks concerned, if some are
-  // missing at the timeout, duplicated, dead, out of reach, or have other settings.
+  // Called equally often on every rank, and at least twice. Throws SetupError, listing the ranks
+  // concerned, if some are missing at the timeout, duplicated, dead, out of reach, or have other
+  // settings.
   std::vector<std::string> allgather(const std::string& part);
   // Due in any long wait between two allgathers. Throws in the same way.
   void poll();

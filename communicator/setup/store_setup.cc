@@ -2,8 +2,9 @@
 
 #include <wigwag/error.h>
 
-#include <functional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "communicator/setup/mesh_neighbours.h"
 #include "communicator/setup/peer_info.h"
@@ -32,8 +33,14 @@ GroupResources agreeAtStore(StoreInitArgs args, const Options& options) {
     if (args.waiting.interruptCheck) args.waiting.interruptCheck();
     exchange.poll();
   };
+  int ended = 0;
+  const auto allgather = [&](const std::string& part) {
+    std::vector<std::string> parts = exchange.allgather(part);
+    ++ended;
+    return parts;
+  };
   try {
-    return agreeOnGroup({.exchange = std::bind_front(&StoreExchange::allgather, &exchange),
+    return agreeOnGroup({.exchange = allgather,
                          .rank = args.rank,
                          .size = args.size,
                          .context = args.context,
@@ -43,6 +50,10 @@ GroupResources agreeAtStore(StoreInitArgs args, const Options& options) {
                          .label = args.label},
                         options);
   } catch (const Error&) {  // the other ranks have it too
+    try {
+      if (ended == 1) exchange.allgather({});  // it needs two
+    } catch (const Error&) {                   // the first error is the cause
+    }
     throw;
   } catch (...) {
     exchange.reportInterrupt();

@@ -65,6 +65,23 @@ TEST(SetUp, PutsNoSecretIntoTheStoreThatAdmitsARank) {
   });
 }
 
+TEST(SetUp, CanBeTriedAgainOnOnePortAfterItsFirstRoundHasFailed) {
+  const SparePort port;
+  runThreads(4, [&](int rank) {
+    const auto form = [&] {
+      const auto role = rank == 0 ? TcpStore::Role::kServer : TcpStore::Role::kClient;
+      const Communicator world(std::make_shared<TcpStore>("127.0.0.1", port, role, testOptions()),
+                               rank, 4, testOptions());
+    };
+    const auto context = detail::communicator::Context::forThisThread(testOptions());
+    for (int turn = 0; turn < 10; ++turn) {
+      const auto all = context->budget().grant(0, rank == 2 ? context->budget().left() : 0, 1);
+      EXPECT_THAT(form, testing::ThrowsMessage<Error>(testing::HasSubstr("WIGWAG_MEMORY_LIMIT")));
+    }
+    form();
+  });
+}
+
 TEST(SetUp, RaisesTheSoftLimitOnDescriptors) {
   RankProcesses process(1, Placement::kOneHost, [&](Communicator&) {
     rlimit limit{64, 512};

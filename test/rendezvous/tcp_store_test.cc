@@ -111,7 +111,7 @@ TEST(TcpStore, CanBeMadeAgainAndAgainOnOnePortByAnyRank) {
         ++begun;
         const auto role = rank == owner ? kServer : kClient;
         bootstrapAndCheck(std::make_shared<TcpStore>(kLoopback, port, role, withTimeout()), rank, 4,
-                          i, withTimeout(), 1 + i % 2);
+                          i, withTimeout(), 2 + i % 2);
       }
     });
   }
