@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "communicator/context.h"
 #include "communicator/group.h"
 #include "communicator/setup/peer_info.h"
 #include "core/mutex.h"
