@@ -7,10 +7,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "communicator/context.h"
 #include "communicator/group.h"
 #include "communicator/setup/peer_info.h"
 #include "core/mutex.h"
-#include "rendezvous/bootstrap/rendezvous_keys.h"
 #include "test/rendezvous/fixtures.h"
 #include "test/support/processes.h"
 #include "transport/connect/handshake.h"
@@ -20,7 +20,6 @@ namespace {
 
 using detail::Oversubscription;
 using detail::connect::Endpoint;
-using detail::connect::Purpose;
 
 // Keeps every value that it was ever given, as torch's FileStore does.
 class RecordingStore final : public Store {
@@ -45,13 +44,11 @@ class RecordingStore final : public Store {
 };
 
 // Whether the handshake of `acceptor` lets in a caller that knows it as `known`.
-bool admitsCaller(const Endpoint& acceptor, const Endpoint& known, Purpose purpose,
-                  std::uint64_t key) try {
+bool admitsCaller(const Endpoint& acceptor, const Endpoint& known) try {
   using namespace detail::connect;
   const std::string hello = makeHello(known);
   const std::string challenge = answerHello(acceptor, hello);
-  checkRequest(acceptor, hello, challenge,
-               makeRequest(known, hello, challenge, {purpose, key, {}}));
+  checkRequest(acceptor, hello, challenge, makeRequest(known, hello, challenge, {}));
   return true;
 } catch (const Error&) {
   return false;
@@ -65,17 +62,24 @@ TEST(SetUp, PutsNoSecretIntoTheStoreThatAdmitsARank) {
     const auto& group = detail::communicator::Group::of(world);
     const Endpoint self = group.context().mesh().self();
     EXPECT_EQ(store->history().find(self.secret), std::string::npos);
-    EXPECT_TRUE(admitsCaller(self, group.roster().member(rank), Purpose::kControl, 0));
+    EXPECT_TRUE(admitsCaller(self, group.roster().member(rank)));
+  });
+}
 
-    const auto address = detail::bootstrap::RendezvousKeys(store).readAddress(rank).value();
-    Endpoint left = Endpoint::parse(address.endpoint);
-    EXPECT_TRUE(admitsCaller(self, left, Purpose::kLiveness, address.nonce));
-    EXPECT_FALSE(admitsCaller(self, left, Purpose::kLiveness, address.nonce + 1));
-    for (const std::uint64_t livenessKey : {address.nonce, std::uint64_t{0}}) {
-      left.livenessKey = livenessKey;
-      for (const Purpose purpose : {Purpose::kControl, Purpose::kLink, Purpose::kFile})
-        EXPECT_FALSE(admitsCaller(self, left, purpose, address.nonce));
+TEST(SetUp, CanBeTriedAgainOnOnePortAfterItsFirstRoundHasFailed) {
+  const SparePort port;
+  runThreads(4, [&](int rank) {
+    const auto form = [&] {
+      const auto role = rank == 0 ? TcpStore::Role::kServer : TcpStore::Role::kClient;
+      const Communicator world(std::make_shared<TcpStore>("127.0.0.1", port, role, testOptions()),
+                               rank, 4, testOptions());
+    };
+    const auto context = detail::communicator::Context::forThisThread(testOptions());
+    for (int turn = 0; turn < 10; ++turn) {
+      const auto all = context->budget().grant(0, rank == 2 ? context->budget().left() : 0, 1);
+      EXPECT_THAT(form, testing::ThrowsMessage<Error>(testing::HasSubstr("WIGWAG_MEMORY_LIMIT")));
     }
+    form();
   });
 }
 
