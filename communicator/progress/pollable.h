@@ -50,6 +50,8 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
 
   // Whether a call has not ended yet.
   virtual bool hasWork() const noexcept = 0;
+  // Whether an ended call still waits for its turn to be finished.
+  bool hasEndedCalls() const noexcept { return hasEndedCalls_; }
   // Leaves that work to the progress thread, and makes it plan its sleep again. Whoever has held
   // `driver_` on another thread calls this afterwards.
   void handOver();
@@ -88,8 +90,6 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
 
   void endCall(std::shared_ptr<Completion> call, Completion::Outcome outcome)
       WIGWAG_REQUIRES(driver_);
-  // Whether an ended call still waits for its turn to be finished.
-  bool hasEndedCalls() const noexcept { return hasEndedCalls_; }
   // Runs the callbacks of the ended calls and wakes their waiters, unless another thread is doing
   // so. Returns whether it has finished any.
   bool finishEndedCalls() WIGWAG_EXCLUDES(driver_);

@@ -93,7 +93,8 @@ Progress ProgressEngine::serveAll() {
   for (std::size_t index = 0; const auto pollable = pollableAt(index);) {
     progress = std::max(progress, pollable->serve());
     const MutexLock lock(mutex_);
-    if (pollable->hasWork() || index >= pollables_.size() || pollables_[index] != pollable) {
+    if (pollable->hasWork() || pollable->hasEndedCalls() || index >= pollables_.size() ||
+        pollables_[index] != pollable) {
       ++index;
     } else {
       pollable->isServed_ = false;

@@ -248,6 +248,21 @@ TEST_P(Callbacks, AreWaitedForByTheirCommunicatorsDestructor) {
   });
 }
 
+// The send may end the receive just as the progress thread finds that it has no work left.
+TEST(SmallReceives, EndWithoutAWaitWhenASendHasMovedThem) {
+  runRanks(1, Placement::kOneHost, [](Communicator& world) {
+    for (int round = 0; round < (WIGWAG_SANITIZED ? 5'000 : 200'000); ++round) {
+      std::array sent{round};
+      std::array got{-1};
+      const Request receive = world.receiveAsync(std::span(got), 0);
+      for (int turn = 0; turn < round % 200; ++turn) detail::os::cpuRelax();
+      const Request send = world.sendAsync(std::span(sent), 0);
+      while (!receive.isDone()) std::this_thread::yield();
+      ASSERT_EQ(got, sent);
+    }
+  });
+}
+
 TEST_P(Callbacks, MayDestroyTheirCommunicator) {
   std::latch added(1);
   runRanks(2, GetParam(), [&](Communicator& world) {
