@@ -173,8 +173,8 @@ void KernelLauncher::runSpinning(KernelLaunch& launch) {
   if (!isWide && !plan.hasReduceTasks()) {
     return device_.launch(launch, blocksFor(plan, first.bytes, plan.barriers > 0), stream_);
   }
-  launch.endsInTask =
-      plan.hasReduceTasks() && plan.barriers == 1 && first.bytes <= kMostForOneBlock;
+  launch.endsInTask = plan.hasReduceTasks() && plan.barriers == 1 && plan.slices == 1 &&
+                      first.bytes <= kMostForOneBlock;
   if (launch.endsInTask) {
     device_.launch(launch, 1, stream_);
     return device_.runReduceTask(launch.at.counters->reduceTasks, plan, 1, stream_);

@@ -189,6 +189,20 @@ def test_a_failed_receive_that_was_seen_to_end_is_reported(me: Rank, how: str) -
         dist.destroy_process_group(group)
 
 
+@pytest.mark.jobs("cuda2")
+@pytest.mark.parametrize("count", [0, 9])
+def test_a_receive_that_was_waited_for_ends_before_its_group(me: Rank, count: int) -> None:
+    group, data = dist.new_group(), me.mine(count)
+    if me.rank == 1:
+        dist.recv(data, 0, group)
+    me.barrier()
+    if me.rank == 0:
+        torch.cuda._sleep(100_000_000)  # cycles: about 50 ms
+        dist.send(data, 1, group)
+    dist.destroy_process_group(group)
+    same(data, me.of(0, count))
+
+
 def test_an_unmatched_receive_holds_up_neither_a_barrier_nor_the_end(me: Rank) -> None:
     work = dist.irecv(me.blank(9), me.previous)
     dist.barrier()

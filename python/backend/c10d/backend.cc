@@ -118,6 +118,10 @@ WorkPtr Backend::coalesce(WorkPtr work) {
 // torch leaves a coalescing block open if it gets an exception inside, and from then on holds back
 // the group's collectives. So there a message's error waits for the end of the block.
 WorkPtr Backend::submitMessage(const std::function<WorkPtr()>& submit) try {
+  {
+    const MutexLock lock(mutex_);
+    if (coalescedError_ && coalescer_ == std::this_thread::get_id()) return nullptr;
+  }
   return submit();
 } catch (...) {
   const MutexLock lock(mutex_);

@@ -22,8 +22,9 @@ class DeviceBackend {
   // could block behind that wait.
   virtual bool mayBeWaitedFor() = 0;
 
-  // Waits for the collectives and sends so far. Receives may never be matched, so they are not
-  // waited for. It may throw the error of a call that it has seen end, and of no other.
+  // Waits for the collectives and sends so far. A receive may never be matched, so it counts only
+  // if the program has made a stream wait for it. It may throw the error of a call that it has seen
+  // end, and of no other.
   virtual void drain() = 0;
 
   virtual void check() = 0;

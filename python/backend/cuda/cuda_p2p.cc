@@ -136,6 +136,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   }
 
   const PinnedMessage& pinned() const { return *pinned_; }
+  bool isWaitedFor() const { return isWaitedFor_; }
 
   bool isCompleted() override {
     if (!pinned_->isRaised()) return false;
@@ -155,6 +156,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   }
 
   void synchronize() override {
+    isWaitedFor_ = true;
     relyOn();
     copy([this] { return currentStream(device_); }).synchronize();
   }
@@ -227,6 +229,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   const CudaPayload payload_;
   const c10::Event tensorFree_;
   const std::shared_ptr<PinnedMessage> pinned_;
+  std::atomic<bool> isWaitedFor_ = false;  // by a stream of the program's
   Mutex copyMutex_;
   c10::intrusive_ptr<CudaWork> copy_ WIGWAG_GUARDED_BY(copyMutex_);
 };
@@ -345,7 +348,8 @@ void CudaP2p::makeRoom() {
 bool CudaP2p::isIdle() {
   freeEnded();
   const MutexLock lock(mutex_);
-  return sends_.empty();
+  return sends_.empty() &&
+         std::ranges::none_of(receives_, [](const auto& work) { return work->isWaitedFor(); });
 }
 
 void CudaP2p::drain() {

@@ -99,7 +99,7 @@ void CudaPayload::copyTo(const at::Tensor& pinned) const {
 }
 
 void CudaPayload::copyFrom(const at::Tensor& pinned, const std::function<void()>& first) const {
-  if (!words_.defined()) return;
+  if (!words_.defined()) return first();
   const at::Tensor onDevice = isRow() ? at::Tensor() : scratch();
   first();
   if (isRow()) {
