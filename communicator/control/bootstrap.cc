@@ -20,12 +20,12 @@ constexpr int kAnswerTimesForAsker = 3;
 
 WireWriter& writeAddress(WireWriter& writer, const Address& address) {
   writer.put(address.rank).put(address.nonce).put(address.version);
-  return writer.putString(address.name).putString(address.endpoint);
+  return writer.putString(address.name).put(address.networkKey).putString(address.endpoint);
 }
 
 Address readAddress(WireReader& reader) {
-  return {reader.get<int>(), reader.get<std::uint64_t>(), reader.get<std::uint32_t>(),
-          reader.getString(), reader.getString()};
+  return {reader.get<int>(),  reader.get<std::uint64_t>(), reader.get<std::uint32_t>(),
+          reader.getString(), reader.get<std::uint64_t>(), reader.getString()};
 }
 
 template <class Map>
@@ -41,7 +41,7 @@ Bootstrap::Bootstrap(int rank, Record own, bool isStoreFresh, Environment enviro
       isStoreFresh_(isStoreFresh),
       environment_(std::move(environment)),
       own_(std::move(own)),
-      address_{rank, own_.nonce, 0, own_.name},
+      address_{rank, own_.nonce, 0, own_.name, own_.networkKey},
       allgather_(rank, own_.size),
       ranksToAsk_(own_.size) {
   for (const int other : neighboursOf(rank, own_.size)) neighbours_[other].wasRead = isStoreFresh;
@@ -137,7 +137,8 @@ void Bootstrap::giveUp(bootstrap::SetupDiagnosis diagnosis,
 
 // One of another size may be that of a smaller group, which some of the ranks form first.
 bool Bootstrap::adopt(const std::optional<bootstrap::SetupFailure>& stored) {
-  if (stored && (!earlierFailure_ || stored->id != earlierFailure_->id) &&
+  if (stored) latestGeneration_ = std::max(latestGeneration_, stored->generation);
+  if (stored && (!earlierFailure_ || stored->generation > earlierFailure_->generation) &&
       (stored->size == own_.size || stored->id == own_.answered))
     failure_ = stored;
   return failure_.has_value();
@@ -258,8 +259,11 @@ void Bootstrap::readNeighbour(int rank, Neighbour& neighbour, const Record* reco
     } else if (!encrypted->empty()) {
       const std::string text = environment_.decrypt(rank, *record, *encrypted);
       if (WireReader reader(text); !text.empty()) {
-        // Otherwise it may be this rank's own, copied by someone who has no key.
-        if (Address address = readAddress(reader); address.rank == rank) learn(std::move(address));
+        // Otherwise it may be this rank's own, copied by someone who has no key. And it is the
+        // record's network that decides whether the key takes the job's secret.
+        Address address = readAddress(reader);
+        if (address.rank == rank && address.networkKey == record->networkKey)
+          learn(std::move(address));
       }
     }
   }
@@ -343,6 +347,7 @@ void Bootstrap::answerAndAsk(const bootstrap::Query& query) {
 }
 
 void Bootstrap::publish(bootstrap::SetupFailure failure) {
+  failure.generation = nextGeneration();
   failure_ = output_.failure = std::move(failure);
 }
 

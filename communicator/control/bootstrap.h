@@ -15,11 +15,12 @@
 // neighbours that it lacks. So those that have arrived connect around those that have not, and see
 // each other die.
 //
-// Failing. One `SetupFailure` ends the set-up for all. It goes to the store, for the ranks that are
-// not connected, and is passed on over the connections. A rank that sees a neighbour end, or gives
-// up itself, publishes it at once. Any other cause takes a view of all ranks. A rank that has timed
-// out or has a `Problem` publishes a `Query`, which every rank answers in its record. The rank
-// whose query stays in the store reads all records, and publishes what they show.
+// Failing. Any `SetupFailure` ends the set-up for all, each with the first that it hears of. It
+// goes to the store, for the ranks that are not connected, and is passed on over the connections. A
+// rank that sees a neighbour end, or gives up itself, publishes it at once. Any other cause takes a
+// view of all ranks. A rank that has timed out or has a `Problem` publishes a `Query`, which every
+// rank answers in its record. The rank whose query stays in the store reads all records, and
+// publishes what they show.
 
 #include <chrono>
 #include <cstdint>
@@ -46,8 +47,9 @@ class Bootstrap {
     int rank = 0;
     std::uint64_t nonce = 0;
     std::uint32_t version = 0;  // grows as the rank opens listeners
-    std::string name{};         // as in its record
-    std::string endpoint{};     // only the driver reads it
+    std::string name{};         // these two as in its record
+    std::uint64_t networkKey = 0;
+    std::string endpoint{};  // only the driver reads it
   };
 
   struct Environment {
@@ -96,6 +98,10 @@ class Bootstrap {
   bool hasParts() const { return isGathering_ && !allgather_.awaited(); }
   std::vector<std::string> takeParts();
   const std::optional<bootstrap::SetupFailure>& failure() const { return failure_; }
+  // That of a failure which this rank published now. It is known from the first `onValues` on.
+  std::uint64_t nextGeneration() const { return latestGeneration_ + 1; }
+  // The rank whose parts it lacks, if it is in an allgather.
+  std::optional<int> awaited() const { return allgather_.awaited(); }
   // Whether the failure came from a query, and so has taken this rank's problem into account.
   bool isFailureOfQuery() const { return failure_ && failure_->id == own_.answered; }
   bool hasTimedOut(Clock::time_point now) const { return now >= deadline_; }
@@ -202,6 +208,7 @@ class Bootstrap {
   std::uint64_t earlierQuery_ = 0;
   std::optional<bootstrap::SetupFailure> earlierFailure_;
 
+  std::uint64_t latestGeneration_ = 0;  // the highest that it has seen there
   bootstrap::Query query_;
   Clock::time_point querySeenAt_;
   std::uint64_t queriesAsked_ = 0;

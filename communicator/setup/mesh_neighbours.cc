@@ -104,6 +104,8 @@ std::string MeshNeighbours::endpoint() const {
 bool MeshNeighbours::connect(const control::Bootstrap::Address& address) {
   WireReader reader(address.endpoint);
   const connect::Endpoint other = connect::Endpoint::parse(reader.getString());
+  if (other.networkKey != address.networkKey)
+    throw SetupError("set-up: the store has changed the record of " + address.name);
   const std::uint8_t needed = listenerBetween(dialled_.front(), other);
   if ((listensFor_ & needed) != needed) {
     // The mesh's errors give a member's place as its rank.

@@ -50,9 +50,14 @@ void StoreExchange::open() {
       Bootstrap::Environment{encryptFor, std::bind_front(&StoreExchange::decryptFrom, this),
                              std::bind_front(&NeighbourConnections::isGone, &connections_)});
   if (!error_) machine_->setEndpoint(connections_.endpoint());
-  const auto [key, value] = bootstrap::RendezvousKeys::entryOf(
-      {own_.nonce, args_.size, {own_.name + " died", {args_.rank}}});
-  if (args_.size > 1) onDisconnect_.emplace(args_.store, key, value);
+}
+
+void StoreExchange::reportDeathOnDisconnect() {
+  const auto [key, value] = bootstrap::RendezvousKeys::entryOf({own_.nonce,
+                                                                args_.size,
+                                                                {own_.name + " died", {args_.rank}},
+                                                                machine_.value().nextGeneration()});
+  onDisconnect_.emplace(args_.store, key, value);
 }
 
 std::vector<std::string> StoreExchange::allgather(const std::string& part) {
@@ -113,6 +118,7 @@ void StoreExchange::useStore(const std::function<void()>& requests) {
     if (!storeError_) requests();
   } catch (const Error&) {
     storeError_ = std::current_exception();
+    hasStoreClosed_ = !machine_.value().needsStore(Clock::now());
   }
 }
 
@@ -130,6 +136,7 @@ void StoreExchange::readStore() {
   });
   if (!storeError_ || !machine.needsStore(Clock::now())) {
     machine.onValues(storeError_ ? Bootstrap::Values() : std::move(values));
+    if (!onDisconnect_ && args_.size > 1) useStore([this] { reportDeathOnDisconnect(); });
     flush();
   }
 }
@@ -182,11 +189,22 @@ void StoreExchange::throwIfFailed() {
     failure->diagnosis.raise(args_.rank,
                              fmt::format("set-up on rank {} of {}", args_.rank, args_.size));
   }
+  // The store's server has finished, so it is not at fault, and the other ranks cannot be asked.
+  if (const std::optional<int> awaited = machine.awaited(); awaited && hasStoreClosed_ &&
+                                                            problem_ == Problem::kNone &&
+                                                            machine.hasTimedOut(Clock::now())) {
+    giveUp({fmt::format(
+                "rank {} has waited {:g} s for rank {}, which has stopped or waits for another",
+                args_.rank, secondsOf(args_.options.timeout), *awaited),
+            {*awaited}});
+    return throwIfFailed();
+  }
   try {
     if (storeError_ && machine.needsStore(Clock::now())) std::rethrow_exception(storeError_);
   } catch (const Error& error) {  // it names a rank if that one served the store
-    giveUp({fmt::format("rank {} failed: {}", args_.rank, error.what()),
-            error.ranks().empty() ? std::vector{args_.rank} : error.ranks()});
+    error.ranks().empty()
+        ? giveUp({fmt::format("rank {} failed: {}", args_.rank, error.what()), {args_.rank}})
+        : giveUp({error.what(), error.ranks()});
     throw;
   }
 }
@@ -212,13 +230,13 @@ bool StoreExchange::needsSecret(const RankRecord& other) const {
 }
 
 const CipherKey& StoreExchange::keyWith(const RankRecord& other) {
-  if (const auto known = sharedKeys_.find(other.nonce); known != sharedKeys_.end())
-    return known->second;
+  const std::pair index(other.nonce, needsSecret(other));
+  if (const auto known = sharedKeys_.find(index); known != sharedKeys_.end()) return known->second;
   std::optional<CipherKey> key = keyPair_.sharedKey(other.publicKey);
   if (!key) throw SetupError("set-up: the store has changed the record of " + other.name);
   if (needsSecret(other))
     key = prove(secretForOtherHosts(args_.options), "address", WireWriter().put(*key).bytes());
-  return sharedKeys_[other.nonce] = *key;
+  return sharedKeys_[index] = *key;
 }
 
 std::string StoreExchange::decryptFrom(int rank, const RankRecord& other, std::string_view bytes) {

@@ -88,6 +88,7 @@ class StoreExchange {
   void takeEvents();
   void useStore(const std::function<void()>& requests);
   void readStore();
+  void reportDeathOnDisconnect();
   void flush();
   void giveUp(bootstrap::SetupDiagnosis diagnosis);
   void throwIfFailed();
@@ -102,9 +103,9 @@ class StoreExchange {
   NeighbourConnections& connections_;
   bootstrap::RendezvousKeys keys_;
   const KeyPair keyPair_;
-  bootstrap::RankRecord own_;                      // as it was at first
-  std::map<std::uint64_t, CipherKey> sharedKeys_;  // by nonce
-  std::optional<control::Bootstrap> machine_;      // from the first allgather on
+  bootstrap::RankRecord own_;                                       // as it was at first
+  std::map<std::pair<std::uint64_t, bool>, CipherKey> sharedKeys_;  // by nonce and `needsSecret`
+  std::optional<control::Bootstrap> machine_;                       // from the first allgather on
   std::optional<stores::OnDisconnectKey> onDisconnect_;
   Waiter interrupts_;
   std::vector<int> absent_;
@@ -112,6 +113,7 @@ class StoreExchange {
   std::exception_ptr error_;  // of that problem
   std::string errorText_;
   std::exception_ptr storeError_;
+  bool hasStoreClosed_ = false;  // that error came when its server may just have finished
 };
 
 }  // namespace wigwag::detail::setup

@@ -34,13 +34,14 @@ auto read(Store& store, const std::string& key, Parse parse)
 }  // namespace
 
 void SetupFailure::write(WireWriter& writer) const {
-  writer.put(id).put(size).putString(diagnosis.text).putList(diagnosis.blamed);
+  writer.put(id).put(size).putString(diagnosis.text).putList(diagnosis.blamed).put(generation);
 }
 
 SetupFailure SetupFailure::read(WireReader& reader) {
   return {reader.get<std::uint64_t>(),
           reader.get<std::int32_t>(),
-          {reader.getString(), reader.getList<int>()}};
+          {reader.getString(), reader.getList<int>()},
+          reader.get<std::uint64_t>()};
 }
 
 std::optional<RankRecord> RendezvousKeys::readRecord(int rank) {

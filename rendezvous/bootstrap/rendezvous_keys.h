@@ -56,6 +56,9 @@ struct SetupFailure {
   std::uint64_t id = 0;  // that of the query, or the nonce of the rank that has died or given up
   std::int32_t size = 0;
   SetupDiagnosis diagnosis{};
+  // One more than that of the failure before it in the store. So a second failure of an earlier
+  // set-up, written late, is not taken for one of the next.
+  std::uint64_t generation = 1;
 
   void write(WireWriter& writer) const;
   static SetupFailure read(WireReader& reader);

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <map>
 
+#include "communicator/control/bootstrap.h"
 #include "core/mutex.h"
 #include "core/timing.h"
 #include "rendezvous/stores/store_client.h"
@@ -38,6 +39,10 @@ class WatchedStore final : public Store {
   std::optional<std::string> get(const std::string& key) override {
     const detail::MutexLock lock(mutex_);
     ++gets;
+    if (isClosed) {
+      hasRefused = true;
+      throw SetupError("the store of rank 0 is gone", {0});
+    }
     if (!values_.contains(key)) return std::nullopt;
     return values_[key];
   }
@@ -54,6 +59,8 @@ class WatchedStore final : public Store {
 
   std::atomic<int> sets = 0;
   std::atomic<int> gets = 0;
+  std::atomic<bool> isClosed = false;
+  std::atomic<bool> hasRefused = false;
   bool keepsHistory = false;
   std::vector<Values> history;
 
@@ -211,6 +218,77 @@ TEST(StoreExchange, KeepsTheBuiltInStoreOpenForARankThatIsSlowToFinish) {
     });
     EXPECT_TRUE(store->get("wigwag/rank/0"));
   });
+}
+
+TEST(StoreExchange, BlamesNotTheServerOfAClosedStoreForARankThatHasStopped) {
+  useTestClock();
+  const auto store = std::make_shared<WatchedStore>();
+  std::atomic<int> arrived = 0;
+  std::atomic<bool> hasFailed = false;
+  runThreads(2, [&](int rank) {
+    Options options = withTimeout();
+    options.interruptCheck = [&, timeout = options.timeout] {
+      if (store->hasRefused.exchange(false)) advanceClock(timeout);
+    };
+    const Exchange exchange = allgatherThrough(store, rank, 2, options);
+    exchange("first");
+    ++arrived;
+    waitUntil([&] { return rank == 0 ? arrived == 2 : hasFailed.load(); });
+    if (rank == 1) return;
+    store->isClosed = true;
+    EXPECT_THAT(setupErrorOf([&] { exchange("second"); }).ranks(), ElementsAre(1));
+    hasFailed = true;
+  });
+}
+
+// One of two ranks, with no encryption.
+class BootstrapOfTwo {
+ public:
+  using Machine = detail::control::Bootstrap;
+
+  explicit BootstrapOfTwo(int rank)
+      : machine(rank, {.nonce = 10U + rank, .size = 2, .networkKey = 20U + rank}, false,
+                {[](const auto&, std::string_view text) { return std::string(text); },
+                 [](int, const auto&, std::string_view bytes) { return std::string(bytes); },
+                 [](const auto&) { return false; }}) {
+    machine.setEndpoint("endpoint");
+    machine.startAllgather("part", 1h, now_);
+  }
+
+  Machine::Output read(const Machine::Values& values) {
+    EXPECT_TRUE(machine.takeReads(now_ += 1min));
+    machine.onValues(values);
+    return machine.takeOutput();
+  }
+
+  Machine machine;
+
+ private:
+  detail::Clock::time_point now_ = detail::Clock::now();
+};
+
+TEST(Bootstrap, TakesNoAddressOnAnotherNetworkThanItsRecordSays) {
+  for (const bool lies : {false, true}) {
+    BootstrapOfTwo ranks[] = {BootstrapOfTwo(0), BootstrapOfTwo(1)};
+    BootstrapOfTwo::Machine::Values store;
+    for (int turn = 0; turn < 8; ++turn) {
+      if (auto record = ranks[turn % 2].read(store).record) store.records[turn % 2] = *record;
+      if (lies && turn % 2 == 1) store.records[1].networkKey = store.records[0].networkKey;
+    }
+    EXPECT_EQ(ranks[0].machine.takeNewAddresses().size(), lies ? 0 : 1);
+  }
+}
+
+TEST(Bootstrap, IgnoresASecondFailureOfAnEarlierSetUp) {
+  BootstrapOfTwo rank(0);
+  const auto failure = [](std::uint64_t id, std::uint64_t generation) {
+    return BootstrapOfTwo::Machine::Values{.failure = {{id, 2, {"rank 1 died", {1}}, generation}}};
+  };
+  rank.read(failure(1, 7));
+  rank.read(failure(2, 7));
+  EXPECT_FALSE(rank.machine.failure());
+  rank.read(failure(3, rank.machine.nextGeneration()));
+  EXPECT_TRUE(rank.machine.failure());
 }
 
 TEST(StoreExchange, PollsSeldomInALongWait) {
