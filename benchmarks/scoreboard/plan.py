@@ -107,7 +107,8 @@ class Planner:
         run = self._launched("intelmpi", ranks, [name, "--shared"])
         # With this library, all that malloc gives lies in the heap.
         libraries = f"{run.environment['I_MPI_ROOT']}/lib"
-        run.environment |= {"I_MPI_SHM_HEAP": "1", "LD_LIBRARY_PATH": libraries}
+        search_path = f"{libraries}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+        run.environment |= {"I_MPI_SHM_HEAP": "1", "LD_LIBRARY_PATH": search_path}
         run.command[1:1] = ["-genv", "LD_PRELOAD", f"{libraries}/libmpi_shm_heap_proxy.so"]
         return run
 
