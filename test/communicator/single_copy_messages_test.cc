@@ -320,14 +320,14 @@ TEST(SingleCopyMessage, IsNotReadFromAnotherPidNamespace) {
 
 // So it is the sender, and not the receiver, that hangs on a file whose server does not answer.
 TEST(SingleCopyMessage, HasItsPagesTouchedBeforeTheyMayBeRead) {
-  const auto page = static_cast<std::size_t>(getpagesize());
+  constexpr std::size_t kSmallestPage = 4096;  // QEMU's `mincore` counts in the host's pages
   const detail::os::SharedMemory file(detail::os::SharedMemory::createSparseFile(5 << 20));
   const std::span<const std::byte> message(file.data(), file.size());
   const MessageOffer offer = MessageOffer::make(detail::os::PeerProcess::self(), message);
   for (std::size_t read = 0; read < message.size(); read += MessageOffer::kSliceBytes) {
     if (read > 0) offer.prepareToConfirm(message, read);
     const std::size_t readable = std::min(message.size(), read + MessageOffer::kWindowBytes);
-    std::vector<unsigned char> isResident(readable / page);
+    std::vector<unsigned char> isResident(readable / kSmallestPage, 1);
     ASSERT_EQ(mincore(file.data(), readable, isResident.data()), 0);
     EXPECT_THAT(isResident, testing::Each(1)) << read;
   }
