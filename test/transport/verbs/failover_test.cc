@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <barrier>
 #include <cstdlib>
 #include <latch>
 
@@ -118,10 +119,9 @@ TEST_F(ModelEvents, AFirstLinkThatFindsItsPortDownUsesItOnceItIsBack) {
     options.rdmaDevices = "roce0";
     options.log = LogLevel::kWarn;
     const LogLines lines;
-    std::latch formed(2);
+    std::barrier formed(2, [&]() noexcept { model_.setPortDown("roce0", true); });
     const auto body = [&](Communicator& world) {
       formed.arrive_and_wait();
-      model_.setPortDown("roce0", true);
       const std::jthread repair([&] {
         const auto& peer = detail::communicator::Group::of(world).roster().peer(1 - world.rank());
         if (world.rank() != 0) return;
