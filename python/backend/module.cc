@@ -78,7 +78,8 @@ void bindGates(py::module_& module) {
   module.def("gate_operators", &cuda::gateOperators);
   module.def("raise_cuda_failure", &cuda::throwCudaFailure);
   module.def("await_cuda_calls", &cuda::awaitCudaCalls);
-  module.def("gate_broadcasts", [](bool isOn) { return std::exchange(gatesBroadcasts, isOn); });
+  module.def("set_updating_weights",
+             [](bool isOn) { return std::exchange(cuda::isUpdatingWeights, isOn); });
   module.def("set_method", &setMethod);
 }
 

@@ -33,8 +33,19 @@ class _Step:
     optimizer: Any
     restore: Callable[[], None]
     known_state: set[int]
+    is_saved: bool = False
     found_inf: torch.Tensor | None = None  # ours
     earlier_found_inf: torch.Tensor | None = None  # a GradScaler's
+
+    def save(self) -> None:
+        weights = [
+            weight
+            for group in self.optimizer.param_groups
+            for weight in group["params"]
+            if weight.requires_grad or weight.grad is not None
+        ]
+        self.restore = save(weights + _state_of(self.optimizer), makes_calls=True)
+        self.is_saved = True
 
     def put_back_found_inf(self) -> None:
         attributes = vars(self.optimizer)
@@ -152,26 +163,28 @@ def before_step(optimizer: Any, makes_calls: bool) -> None:
     if capture is None:
         _drop_unfinished_steps()
         return
-    state = _state_of(optimizer)
-    step = _Step(optimizer, lambda: None, set(map(id, state)))
+    step = _Step(optimizer, lambda: None, set(map(id, _state_of(optimizer))))
     if capture.has_calls() and not makes_calls and _skips_on_found_inf(optimizer):
         step.found_inf = _C.enqueue_failure_test(_device()).float()
         step.earlier_found_inf = getattr(optimizer, "found_inf", None)
         if step.earlier_found_inf is not None:
             step.found_inf = torch.maximum(step.found_inf, step.earlier_found_inf)
         optimizer.found_inf = step.found_inf
+    elif makes_calls or capture.has_calls():
+        step.save()
     else:
-        weights = [
-            weight
-            for group in optimizer.param_groups
-            for weight in group["params"]
-            if weight.requires_grad or weight.grad is not None
-        ]
-        step.restore = save(weights + state, makes_calls)
+        capture.is_gate = True
     _thread.steps.append(step)
 
 
-def after_step(optimizer: Any, args: object, kwargs: object) -> None:
+def before_call_in_step() -> None:
+    if _current() is not None:
+        for step in _thread.steps:
+            if not step.is_saved:
+                step.save()
+
+
+def after_step(optimizer: Any) -> None:
     capture = _current()
     if capture is None or not _thread.steps or _thread.steps[-1].optimizer is not optimizer:
         return

@@ -1,45 +1,35 @@
 """Makes torch raise the error of a failed CUDA call before its output can be read or kept.
 
 backend/cuda/cuda_failures.h has the rule, and cuda_gates.cc there has the gates in torch's
-operators. These are the ones that no operator passes through. _captures.py and _compiled.py have
-those for CUDA graphs and for torch.compile.
+operators. These are the ones that no operator passes through. _steps.py, _captures.py and
+_compiled.py have those for optimizers, for CUDA graphs and for torch.compile.
 """
 
 import functools
-import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch._compile
 import torch.distributed as dist
 import torch.utils.dlpack
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from wigwag import _C, _captures, _compiled
+from wigwag import _C, _captures, _compiled, _steps
 from wigwag._errors import Error
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _followed_by(gate: Callable[[], None], function: Callable[P, T]) -> Callable[P, T]:
+def _raising_after(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def gated(*args: P.args, **kwargs: P.kwargs) -> T:
         result = function(*args, **kwargs)
-        gate()
+        _C.raise_cuda_failure()
         return result
 
     return gated
-
-
-def _raising_after(function: Callable[P, T]) -> Callable[P, T]:
-    return _followed_by(_C.raise_cuda_failure, function)
 
 
 def _waiting_before(function: Callable[P, T]) -> Callable[P, T]:
@@ -47,18 +37,6 @@ def _waiting_before(function: Callable[P, T]) -> Callable[P, T]:
     def gated(*args: P.args, **kwargs: P.kwargs) -> T:
         _C.await_cuda_calls()
         return function(*args, **kwargs)
-
-    return gated
-
-
-def _with_gated_broadcasts(function: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(function)
-    def gated(*args: P.args, **kwargs: P.kwargs) -> T:
-        was_on = _C.gate_broadcasts(True)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _C.gate_broadcasts(was_on)
 
     return gated
 
@@ -115,39 +93,9 @@ def _gate(owner: object, name: str, how: Callable[[Any], object]) -> None:
         setattr(owner, name, gated)
 
 
-@functools.cache
-def _gate_zero_once(kind: type) -> None:
-    _gate(kind, "_sync_params", _with_gated_broadcasts)
-
-
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _C.await_cuda_calls()
-
-    # ZeroRedundancyOptimizer broadcasts into the weights. Importing it here would take seconds.
-    if zero := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
-        _gate_zero_once(zero.ZeroRedundancyOptimizer)
-    is_sharded = zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
-
-    arguments = _with_gated_closure(optimizer, args, kwargs)
-    _captures.before_step(optimizer, makes_calls=is_sharded or arguments is not None)
-    return arguments
-
-
-def _with_gated_closure(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A closure runs inside the step, and may make calls of its own. None if there is none."""
-    if callable(closure := kwargs.get("closure")):
-        return args, kwargs | {"closure": _followed_by(_C.await_cuda_calls, closure)}
-    if len(args) > 1 and callable(args[1]):  # the first is the optimizer
-        names = list(inspect.signature(type(optimizer).step).parameters)
-        if names[1:2] == ["closure"]:
-            return (args[0], _followed_by(_C.await_cuda_calls, args[1]), *args[2:]), kwargs
-    return None
-
-
 def install() -> None:
     _C.gate_operators()
-    register_optimizer_step_pre_hook(torch._compile._disable_dynamo(_before_step))
-    register_optimizer_step_post_hook(torch._compile._disable_dynamo(_captures.after_step))
+    _steps.install()
     _compiled.install()
 
     for graph in (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)):
@@ -177,8 +125,8 @@ def install() -> None:
     _gate(torch.serialization, "_open_zipfile_writer", _waiting_before)
     torch.save = torch.serialization.save
 
-    # DDP broadcasts weights and buffers with this.
-    _gate(dist, "_broadcast_coalesced", _with_gated_broadcasts)
+    # DDP broadcasts weights and buffers with this, and in place if one is alone in its bucket.
+    _gate(dist, "_broadcast_coalesced", _steps.updating_weights(True))
     saving = functools.partial(_saving_in_graphs, _broadcast_tensors, True)
     _gate(dist, "_broadcast_coalesced", saving)
 

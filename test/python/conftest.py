@@ -15,7 +15,7 @@ import torch
 from ranks import Job
 
 JOBS = ("cpu2", "cpu3", "cuda2")
-ON_NCCL = ("test_collectives", "test_cuda_failures", "test_training")
+ON_NCCL = ("test_collectives", "test_cuda_failures", "test_cuda_steps", "test_training")
 _running: dict[str, Job] = {}
 
 

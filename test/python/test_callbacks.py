@@ -255,6 +255,30 @@ def test_a_callbacks_message_that_is_overtaken_fails_the_group(
         failing.wait(*[timedelta(seconds=20)] * me.rank)
 
 
+@pytest.mark.jobs("cuda2", "nccl2")
+@pytest.mark.ruins_ranks
+@pytest.mark.parametrize("kind", ["send", "receive"])
+def test_a_callbacks_cuda_message_that_is_overtaken_fails_the_group(me: Rank, kind: str) -> None:
+    me.start_group("bound", device_id=me.device)
+
+    def move() -> None:
+        with torch.cuda.device(me.device):
+            (dist.send if (kind == "send") == (me.rank == 0) else dist.recv)(me.mine(5), me.next)
+
+    def future() -> Any:
+        return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+    failing = future().then(lambda _: move()) if me.rank == 0 else None
+    move()
+    torch.cuda.synchronize()
+    me.barrier()
+    with pytest.raises(wigwag.MismatchError, match=r"rank 0 .* had overtaken it"):
+        (failing or future()).wait()
+        move()  # rank 1's side of the callback's message
+        torch.cuda.synchronize()
+        dist.barrier()
+
+
 def test_the_callback_of_a_reply_may_send_after_the_request(me: Rank) -> None:
     got = me.blank(2, 5)
     if me.rank == 0:

@@ -27,10 +27,6 @@
 
 namespace wigwag::python {
 
-// While this is set, this thread's broadcasts of CUDA tensors wait for the GPU, and leave the
-// tensor as it was if they fail. DDP broadcasts straight into a weight that is alone in its bucket.
-inline thread_local bool gatesBroadcasts = false;
-
 // One rank's end of a torch process group, for CPU and CUDA tensors.
 class Backend final : public c10d::Backend {
  public:

@@ -1,6 +1,5 @@
 // What each collective and message of c10d::Backend means in the library's terms.
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <wigwag/communicator.h>
 
 #include <algorithm>
@@ -11,7 +10,6 @@
 #include "python/backend/c10d/backend.h"
 #include "python/backend/c10d/work.h"
 #include "python/backend/common.h"
-#include "python/backend/cuda/cuda_failures.h"
 
 namespace wigwag::python {
 namespace {
@@ -169,19 +167,8 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
   const at::Tensor& tensor = only(tensors);
   const int root = checkedRank(options.rootRank, "root");
   const auto stage = rank_ == root ? &Staging::read : &Staging::write;
-  if (!gatesBroadcasts || !tensor.is_cuda()) {
-    addCallInPlace(operation, Collective::kBroadcast, tensor, stage).root = root;
-    return submit(std::move(operation), {"broadcast", tensors, tensors});
-  }
-
-  const at::AutoDispatchBelowADInplaceOrView noAutograd;
-  const at::Tensor copy = tensor.clone(at::MemoryFormat::Contiguous);
-  addCallInPlace(operation, Collective::kBroadcast, copy, stage).root = root;
-  operation.async = false;
-  submit(std::move(operation), {"broadcast", tensors, tensors});
-  cuda::awaitCudaCalls();
-  if (rank_ != root) tensor.copy_(copy);
-  return finishedWork(rank_, OpType::BROADCAST, tensors);
+  addCallInPlace(operation, Collective::kBroadcast, tensor, stage).root = root;
+  return submit(std::move(operation), {"broadcast", tensors, tensors});
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {

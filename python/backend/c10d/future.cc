@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/host/callback.h"
 #include "python/backend/interpreter/errors.h"
 #include "python/backend/interpreter/interpreter.h"
@@ -118,8 +119,20 @@ void awaitFuture(const FutureSource& source, const TorchFuture& future) {
   for (const auto& message : source.messages) message->noteEndSeen();
 }
 
+// A CUDA future is complete from the start, and waiting for it only orders the stream.
+bool isOfCudaCall(const TorchFuture& future) {
+  return !future.fut->devices().empty() && future.fut->completed();
+}
+
+void awaitIfUpdatingWeights(const TorchFuture& future) {
+  if (!cuda::isUpdatingWeights || !isOfCudaCall(future)) return;
+  future.fut->wait();
+  cuda::awaitCudaCalls();
+}
+
 // Python is about to get the value of `future`, which is its error if it has one.
 void noteRead(const TorchFuture& future) {
+  awaitIfUpdatingWeights(future);
   const std::shared_ptr<host::Callback>& reader = host::Callback::current();
   if (reader && reader->unreadError && reader->unreadError == future.fut->exception_ptr())
     reader->unreadError = nullptr;
@@ -134,12 +147,13 @@ bool passOnUnreadError(const TorchFuture& other) {
   return true;
 }
 
-// For a future with no source. A CUDA future is complete from the start, so all ranks run its
-// callback at the moment it is added, and it needs no origin. If `hasFuture`, the callback's
-// result completes a future, as with `then`.
+// For a future with no source. All ranks run the callback of a CUDA future at the moment it is
+// added, so it needs no origin. If `hasFuture`, the callback's result completes a future, as with
+// `then`.
 py::function withOrigin(const TorchFuture& future, const py::function& function,
                         const std::string& name, bool hasFuture) {
-  if (!future.fut->devices().empty() && future.fut->completed()) return function;
+  awaitIfUpdatingWeights(future);
+  if (isOfCudaCall(future)) return function;
   return py::cpp_function(
       [function, hasFuture, callback = host::Callback::add(name)](const py::object& done) {
         const host::Callback::Scope running(callback);

@@ -5,8 +5,12 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/where.h>
+
+#include <bit>
 
 #include "python/backend/common.h"
+#include "python/backend/cuda/cuda_failures.h"
 
 namespace wigwag::python {
 namespace {
@@ -32,6 +36,17 @@ bool lieBackToBack(at::TensorList tensors) {
     offset += tensor.numel();
   }
   return first.numel() > 0 || tensors.size() == 1;  // an empty tensor has no address
+}
+
+bool mayBeWeight(const at::Tensor& tensor) { return tensor.is_cuda() && cuda::isUpdatingWeights; }
+
+// `at::where` lacks some of the narrow dtypes.
+void copyUnless(const at::Tensor& condition, const at::Tensor& to, const at::Tensor& from) {
+  const at::ScalarType type = to.is_complex() || to.is_neg()
+                                  ? to.scalar_type()
+                                  : kWordTypes.at(std::countr_zero(to.itemsize()));
+  at::Tensor words = to.scalar_type() == type ? to : to.view(type);
+  at::where_out(words, condition, words, from.view(type));
 }
 
 }  // namespace
@@ -125,7 +140,9 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
     count += countOf(tensor);
   }
   const DataType type = dataTypeOf(first.scalar_type());
-  if (lieBackToBack(tensors)) return {first.data_ptr(), count, type};
+  const bool writesWeights = store && mayBeWeight(first);
+  if (!writesWeights && lieBackToBack(tensors)) return {first.data_ptr(), count, type};
+  mayWriteWeights_ |= writesWeights;
 
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   const at::Tensor flat = at::empty({numel}, first.options());
@@ -147,7 +164,7 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
 
 bool Staging::canDescribe(const at::Tensor& tensor) {
   return isDense(tensor) && !tensor.is_contiguous() && holdsWhatItShows(tensor) &&
-         tensor.dim() < kMaxDimensions;
+         tensor.dim() < kMaxDimensions && !mayBeWeight(tensor);
 }
 
 ArrayDescriptor Staging::describe(const at::Tensor& tensor) {
@@ -182,7 +199,21 @@ void Staging::writeBack() const {
   for (const auto& [to, from] : writeBacks_) to.copy_(from);
 }
 
+void Staging::writeBackUnless(const at::Tensor& hasFailed) const {
+  const at::AutoDispatchBelowADInplaceOrView noAutograd;
+  for (const auto& [to, from] : writeBacks_) copyUnless(hasFailed, to, from);
+}
+
+void Staging::loadKernels(at::Device device) {
+  const at::Tensor condition = at::empty({}, at::TensorOptions(at::kBool).device(device));
+  for (const at::ScalarType type : kWordTypes) {
+    const at::Tensor pair = at::empty({2, 2}, condition.options().dtype(type));
+    copyUnless(condition, pair[0], pair[1]);
+  }
+}
+
 void Staging::merge(const Staging& other) {
+  mayWriteWeights_ |= other.mayWriteWeights_;
   for (const at::Tensor& tensor : other.held_) hold(tensor);
   writeBacks_.insert(writeBacks_.end(), other.writeBacks_.begin(), other.writeBacks_.end());
 }

@@ -5,12 +5,16 @@
 #include <wigwag/array.h>
 #include <wigwag/buffer.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
 namespace wigwag::python {
+
+// The integers of 1, 2, 4 and 8 bytes, as which elements of any dtype can be moved.
+constexpr std::array kWordTypes{at::kByte, at::kShort, at::kInt, at::kLong};
 
 // `kOpaque` for a dtype that the library has no arithmetic for. Its elements travel as bytes.
 DataType dataTypeOf(at::ScalarType dtype) noexcept;
@@ -25,6 +29,7 @@ std::uint32_t typeLabelOf(const at::Tensor& tensor);
 // Turns the tensors of one call into buffers that hold their elements in row-major order, and keeps
 // them alive. Tensors that already lie that way, back to back, are used where they are. Any others
 // go through a copy, so ranks may differ in their strides and a view's neighbours are left alone.
+// So do the outputs that may be weights (see `cuda::isUpdatingWeights`).
 class Staging {
  public:
   // The call only reads this buffer, or only writes it, or does both.
@@ -43,6 +48,13 @@ class Staging {
 
   // Once the call is done, copies what it wrote to the tensors that were not used in place.
   void writeBack() const;
+
+  // Whether it has outputs that a failed call must leave as they were. Then the next one serves.
+  bool mayWriteWeights() const noexcept { return mayWriteWeights_; }
+  void writeBackUnless(const at::Tensor& hasFailed) const;
+
+  // Loads the kernels of `writeBackUnless`.
+  static void loadKernels(at::Device device);
 
   // Takes over the tensors of another call on the same device.
   void merge(const Staging& other);
@@ -63,6 +75,7 @@ class Staging {
   c10::SmallVector<at::Tensor, 2> held_;
   c10::SmallVector<c10::Storage, 2> storages_;
   std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
+  bool mayWriteWeights_ = false;
 };
 
 }  // namespace wigwag::python

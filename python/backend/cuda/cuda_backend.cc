@@ -14,6 +14,7 @@
 
 #include "python/backend/common.h"
 #include "python/backend/cuda/cuda_domain.h"
+#include "python/backend/cuda/cuda_failures.h"
 #include "python/backend/cuda/cuda_p2p.h"
 #include "python/backend/cuda/cuda_timeouts.h"
 #include "python/backend/cuda/cuda_work.h"
@@ -75,6 +76,7 @@ class StreamBackend final : public CudaBackend {
     RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
     const at::Device device = operation.staging.device();
     const c10::DeviceGuard onDevice(device);
+    if (isUpdatingWeights) prepareForUpdate(device);
     beginCudaCall(device);
     check();
     operation.carryOriginOfCallback();
@@ -89,7 +91,7 @@ class StreamBackend final : public CudaBackend {
     WIGWAG_REQUIRE(op.peer != kAnySource,
                    "NCCL carries this group's CUDA messages with tag 0, and cannot receive from "
                    "any source. Give the message another tag, on both sides");
-    return addToBatch(operation) ? nullptr : enqueue(operation);
+    return addToBatch(operation) ? nullptr : enqueueInOrder(operation);
   }
 
   void startBatch() override {
@@ -101,7 +103,7 @@ class StreamBackend final : public CudaBackend {
     const std::optional<Batch> batch = takeBatch();
     if (!batch || batch->merged.messages.empty()) return nullptr;
     const c10::DeviceGuard onDevice(batch->merged.staging.device());
-    WorkPtr work = enqueue(batch->merged);
+    WorkPtr work = enqueueInOrder(batch->merged);
     for (const RecordedCall& call : batch->recorded) call.completeWith(mark(connection()->side));
     return work;
   }
@@ -226,6 +228,13 @@ class StreamBackend final : public CudaBackend {
     return true;
   }
 
+  WorkPtr enqueueInOrder(const TorchOp& operation) {
+    WorkPtr work;
+    messages_.startInOrder(host_.communicator(), operation.messages,
+                           [&] { work = enqueue(operation); });
+    return work;
+  }
+
   WorkPtr enqueue(const TorchOp& operation) {
     const at::Device device = operation.staging.device();
     const std::shared_ptr<Connection> connected = connectionOn(device);
@@ -233,6 +242,7 @@ class StreamBackend final : public CudaBackend {
     const c10::Stream stream = operation.async ? connected->side : callers;
     if (operation.async) mark(callers).block(stream);
     const c10::StreamGuard onStream(stream);
+    const CudaFailureDomain::Epoch epoch = cudaDomain().epoch();
     try {
       operation.isMessage()
           ? enqueueMessages(connected->group, operation.messages, handleOf(stream))
@@ -244,10 +254,13 @@ class StreamBackend final : public CudaBackend {
     if (operation.hasOwnTimeout() && !isCapturing(stream)) {
       connected->timeouts.limit(operation.timeout, stream);
     }
-    operation.staging.writeBack();
+    writeBack(operation.staging, epoch);
     if (operation.recorded.slot && !isCapturing(stream))
       operation.recorded.completeWith(mark(stream));
-    if (!operation.async) return nullptr;
+    if (!operation.async) {
+      awaitCudaCallsIfUpdating();
+      return nullptr;
+    }
     const auto check = [weak = std::weak_ptr(connected)] {
       if (const auto alive = weak.lock()) alive->group.check();
     };
@@ -283,6 +296,7 @@ class StreamBackend final : public CudaBackend {
   }
 
   host::HostBackend& host_;
+  host::MessageStarter messages_;
   // Guards the making of `connection_`, which waits for the peers, so `abort` must not need it.
   Mutex connecting_;
   Mutex mutex_;

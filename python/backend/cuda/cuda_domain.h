@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "python/backend/c10d/staging.h"
 #include "python/backend/counter.h"
 
 // The side of cuda_failures.h that the code which makes CUDA calls uses.
@@ -19,6 +20,13 @@ bool hasUsedCuda() noexcept;
 // Before each CUDA call. Throws as `throwCudaFailure` does. In a backward pass, it arranges for
 // `awaitCudaCalls` at the end of the pass.
 void beginCudaCall(c10::Device device);
+
+// Before each CUDA call that is made while `isUpdatingWeights`.
+void prepareForUpdate(c10::Device device);
+
+// Enqueues the `writeBack` of a call of `epoch`. Outputs that may be weights take nothing if it
+// fails.
+void writeBack(const Staging& staging, CudaFailureDomain::Epoch epoch);
 
 // How many CUDA calls this process has captured in graphs.
 std::uint64_t capturedCalls() noexcept;

@@ -19,7 +19,16 @@ void throwCudaFailure();
 // The same, after waiting for the current stream if any call may still be running.
 void awaitCudaCalls();
 
-// That error, if no thread that could act on it has been told. Otherwise null.
+// Set while this thread updates weights in code that may make calls of its own, as an optimizer's
+// step does. Its calls then write their outputs only if they have succeeded, and whatever orders
+// its stream behind a call is a gate.
+inline thread_local bool isUpdatingWeights = false;
+
+inline void awaitCudaCallsIfUpdating() {
+  if (isUpdatingWeights) awaitCudaCalls();
+}
+
+// The error of a failed CUDA call, if no thread that could act on it has been told. Otherwise null.
 std::exception_ptr unseenCudaFailure();
 
 // An error with this cause is being raised on this thread. If that is why CUDA calls have failed,

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -109,9 +110,9 @@ void registerGates() {
   }
 }
 
-// Enqueues the test whether the epoch that is current now has failed, and returns its result.
-at::Tensor enqueueFailureTest(at::Device device) {
-  const std::uint64_t* const flag = cudaDomain().failureFlag(cudaDomain().epoch());
+// Enqueues the test whether `epoch` has failed, and returns its result.
+at::Tensor enqueueFailureTest(at::Device device, CudaFailureDomain::Epoch epoch) {
+  const std::uint64_t* const flag = cudaDomain().failureFlag(epoch);
   return at::for_blob(const_cast<std::uint64_t*>(flag), {})
       .options(at::TensorOptions(at::kLong).device(device))
       .target_device(device)
@@ -122,14 +123,35 @@ at::Tensor enqueueFailureTest(at::Device device) {
 void bindCaptures() {
   const pybind11::call_guard<pybind11::gil_scoped_release> releasingGil;
   const auto prepare = [] { return hasUsedCuda() && cudaDomain().failureFlag(0) != nullptr; };
+  const auto test = [](at::Device on) { return enqueueFailureTest(on, cudaDomain().epoch()); };
   pybind11::module_::import("wigwag._C")
       .def("prepare_for_capture", prepare, releasingGil)
       .def("captured_calls", &capturedCalls)
       .def("note_replay", &noteReplay, releasingGil)
-      .def("enqueue_failure_test", &enqueueFailureTest, releasingGil);
+      .def("enqueue_failure_test", test, releasingGil);
 }
 
 }  // namespace
+
+void prepareForUpdate(at::Device device) {
+  if (isCapturing(currentStream(device))) {
+    const pybind11::gil_scoped_acquire holdingGil;
+    pybind11::module_::import("wigwag._captures").attr("before_call_in_step")();
+    return;
+  }
+  // CUDA cannot load a kernel while a stream waits.
+  static std::atomic<std::uint64_t> loaded = 0;  // a bit for each device
+  const std::uint64_t bit = std::uint64_t{1} << device.index();
+  if ((loaded & bit) != 0) return;
+  enqueueFailureTest(device, cudaDomain().epoch());
+  Staging::loadKernels(device);
+  loaded |= bit;
+}
+
+void writeBack(const Staging& staging, CudaFailureDomain::Epoch epoch) {
+  if (!staging.mayWriteWeights()) return staging.writeBack();
+  staging.writeBackUnless(enqueueFailureTest(staging.device(), epoch));
+}
 
 void gateOperators() {
   static std::once_flag once;

@@ -133,6 +133,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
       pinned->end(error);
       pinned->raiseFlag();
     });
+    if (operation_.staging.mayWriteWeights()) relyOn();  // so that its failure is one of `epoch_`
   }
 
   const PinnedMessage& pinned() const { return *pinned_; }
@@ -217,7 +218,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
       if (stream == callers) return streamWaitFlag(flag, 1, handleOf(stream));
       waitFlag(flag, 1, handleOf(stream), {.timeout = timing::kTorchStreamReceiveTimeout});
     });
-    operation_.staging.writeBack();
+    writeBack(operation_.staging, epoch_);
     copy_ = c10::make_intrusive<CudaWork>(rank_, operation_, stream);
     return *copy_;
   }
@@ -225,6 +226,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   const TorchOp operation_;
   const at::Device device_;
   const std::chrono::milliseconds timeout_;
+  const CudaFailureDomain::Epoch epoch_ = cudaDomain().epoch();
   const Counter inFlight_;
   const CudaPayload payload_;
   const c10::Event tensorFree_;
@@ -254,8 +256,12 @@ CudaP2p::~CudaP2p() {
 WorkPtr CudaP2p::run(TorchOp&& operation) {
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
   makeRoom();
-  if (operation.type == c10d::OpType::SEND) return send(operation);
-  return receive(std::move(operation));
+  const P2pOp op = operation.messages.front();
+  WorkPtr work;
+  starter_.startInOrder(host_.communicator(), {&op, 1}, [&] {
+    work = op.isSend ? send(operation) : receive(std::move(operation));
+  });
+  return work;
 }
 
 WorkPtr CudaP2p::send(const TorchOp& operation) {

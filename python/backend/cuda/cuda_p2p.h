@@ -41,6 +41,7 @@ class CudaP2p {
   void makeRoom();
 
   host::HostBackend& host_;
+  host::MessageStarter starter_;
   const Counter inFlight_;
   std::atomic<std::size_t> pinnedLimit_ = std::size_t{256} << 20;  // bytes; see `makeRoom`
   std::atomic<bool> isStopping_ = false;                           // set under the mutex

@@ -5,7 +5,6 @@
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <span>
 #include <vector>
@@ -16,7 +15,6 @@ namespace wigwag::python::cuda {
 namespace {
 
 constexpr std::int64_t kSliceBytes = std::int64_t{4} << 20;
-constexpr std::array kWordTypes{at::kByte, at::kShort, at::kInt, at::kLong};
 
 at::Tensor wordsOf(const ConstArrayDescriptor& array, at::Device device) {
   const std::size_t wordBytes = std::min(array.elementSize, sizeof(std::int64_t));

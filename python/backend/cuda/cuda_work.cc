@@ -106,6 +106,12 @@ void CudaWork::keepUntilWaitedFor(const Staging& staging, c10::Stream origin) {
   if (!isCapturing(origin)) origin_ = origin;
 }
 
+bool CudaWork::isCompleted() {
+  if (!done_.query()) return false;
+  awaitCudaCallsIfUpdating();
+  return true;
+}
+
 std::exception_ptr CudaWork::exception() const {
   try {
     check_();
@@ -124,6 +130,7 @@ void CudaWork::synchronize() {
   if (origin_.value_or(stream) != stream) keepFor(stream_, kept);
   lock.unlock();
   Work::synchronize();
+  awaitCudaCallsIfUpdating();
 }
 
 std::vector<at::Tensor> CudaWork::result() {

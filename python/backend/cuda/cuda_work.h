@@ -49,7 +49,7 @@ class CudaWork final : public c10d::Work {
   // once.
   void keepUntilWaitedFor(const Staging& staging, c10::Stream origin);
 
-  bool isCompleted() override { return done_.query(); }
+  bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override;
   void synchronize() override;

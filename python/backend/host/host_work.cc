@@ -14,8 +14,6 @@
 namespace wigwag::python::host {
 namespace {
 
-std::atomic<std::uint64_t> registriesMade = 0;
-
 std::optional<std::vector<at::Tensor>> profiledInputs(const TorchOp& operation) {
   if (!at::hasCallbacks()) return std::nullopt;
   return operation.staging.held().vec();
@@ -55,8 +53,11 @@ class WorkRegistry::HostWork final : public OrderedWork {
   void setPosition(Works::iterator position) { position_ = position; }
 
   void makeCalls(Communicator& group) {
-    for (const P2pOp& op : operation_.messages)
-      requests_.push_back(registry_.lock()->startMessageInOrder(group, op));
+    if (operation_.isMessage()) {
+      registry_.lock()->messages_.startInOrder(group, operation_.messages, [&] {
+        requests_.push_back(startMessage(group, operation_.messages.front()));
+      });
+    }
     for (const OwnedCollectiveOp& op : operation_.collectives) {
       const ScopedCallLabel label(op.label);
       requests_.push_back(group.runAsync(op));
@@ -314,7 +315,7 @@ class WorkRegistry::HostWork final : public OrderedWork {
 
 WorkRegistry::WorkRegistry(std::shared_ptr<CallOrder> order,
                            std::shared_ptr<interpreter::ErrorLog> errors)
-    : id_(++registriesMade), order_(std::move(order)), errors_(std::move(errors)) {}
+    : order_(std::move(order)), errors_(std::move(errors)) {}
 
 WorkRegistry::~WorkRegistry() = default;
 
@@ -334,26 +335,6 @@ WorkPtr WorkRegistry::start(Communicator& group, TorchOp&& operation, bool isQue
     for (const auto& ahead : runningWorks()) ahead->shortenTimeout(timeout);
   }
   return work;
-}
-
-// The peer may have matched the message that has overtaken, so the group cannot go on.
-Request WorkRegistry::startMessageInOrder(Communicator& group, const P2pOp& op) {
-  auto& messages = processLocal<MessageOrder>();
-  if (!messages.hasCallbacks()) return startMessage(group, op);
-  const Channel channel{id_, op.isSend, op.tag, op.peer};
-  const MessageOrder::Position* const caller = Callback::currentPosition();
-  const MutexLock lock(startingMessage_);
-  if (messages.isOvertaken(caller, channel)) {
-    const char* const name = op.isSend ? "send" : "receive";
-    group.failWithMismatch(name,
-                           c10::str("began a ", name, " with tag ", op.tag,
-                                    " in a future's callback, but a later ", name,
-                                    " with that tag and peer had overtaken it. Give the callback's "
-                                    "messages a tag of their own, or wait for the callback"));
-  }
-  Request request = startMessage(group, op);
-  messages.noteStarted(caller, channel);
-  return request;
 }
 
 void WorkRegistry::retire(Works::iterator position) {

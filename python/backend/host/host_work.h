@@ -9,6 +9,7 @@
 
 #include "python/backend/c10d/torch_op.h"
 #include "python/backend/host/call_order.h"
+#include "python/backend/host/message_starter.h"
 #include "python/backend/interpreter/error_log.h"
 
 namespace wigwag::python::host {
@@ -44,17 +45,15 @@ class WorkRegistry : public std::enable_shared_from_this<WorkRegistry> {
   class HostWork;
   using Works = std::list<c10::intrusive_ptr<HostWork>>;
 
-  Request startMessageInOrder(Communicator& group, const P2pOp& op);
   Works runningWorks();
   void retire(Works::iterator position);
   c10::intrusive_ptr<HostWork> oldestToWaitFor();
 
-  const std::uint64_t id_;
   const std::shared_ptr<CallOrder> order_;
   const std::shared_ptr<interpreter::ErrorLog> errors_;
   const Counter collectivesInFlight_;
   std::atomic<std::uint64_t> startedSoFar_ = 0;
-  Mutex startingMessage_;  // so that messages start in the order that the MessageOrder is told
+  MessageStarter messages_;
   Mutex mutex_;
   Works running_ WIGWAG_GUARDED_BY(mutex_);
   Works ended_ WIGWAG_GUARDED_BY(mutex_);

@@ -11,7 +11,7 @@ namespace {
 
 bool anyOverlaps(const std::set<Channel>& used, const Channel& channel) {
   const auto withPeer = [&](int peer) {
-    return Channel{channel.group, channel.isSend, channel.tag, peer};
+    return Channel{channel.starter, channel.isSend, channel.tag, peer};
   };
   if (channel.peer != kAnySource)
     return used.contains(channel) || used.contains(withPeer(kAnySource));

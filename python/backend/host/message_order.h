@@ -11,7 +11,7 @@ namespace wigwag::python::host {
 
 // Messages of one channel are matched in the order in which they start.
 struct Channel {
-  std::uint64_t group = 0;  // unique in this process
+  std::uint64_t starter = 0;  // the id of a MessageStarter
   bool isSend = false;
   std::int64_t tag = 0;
   int peer = 0;  // kAnySource overlaps with every peer
