@@ -64,8 +64,8 @@ def check_replays(me: Rank, group: Any, step: Step, state: Callable[[], Any], ea
         same(state(), eager(), 1e-4)
     before = state()
     if me.rank == 0:
-        graph.replay()
-        graph.replay()
+        for _ in range(1 if graph._wigwag_capture.is_gate else 2):  # a gate would raise here
+            graph.replay()
     else:
         fail(me, group, me.mine(1000))
     with pytest.raises(wigwag.MismatchError):

@@ -93,10 +93,10 @@ def test_a_hook_of_the_step_makes_the_call(me: Rank) -> None:
 
 def check_written_weight(me: Rank, how: str, dtype: torch.dtype) -> None:
     group, count = connected_group(me), 4
-    start = me.mine(me.size, 8).to(dtype)
+    start = me.mine(me.size, 10).to(dtype)
 
     def update(weight: torch.Tensor) -> None:
-        parts = weight[:, :count] if how == "strided" else weight.view(-1)[: me.size * count]
+        parts = weight[:, : 2 * count : 2] if how == "strided" else weight.view(-1)[: me.size * count]
         mine = me.mine(count, salt=1).to(dtype)
         delay_stream()
         if how == "message":
@@ -116,7 +116,7 @@ def check_written_weight(me: Rank, how: str, dtype: torch.dtype) -> None:
     optimizer.step()
     want, gathered = start.float(), me.all(4, salt=1).to(dtype).float()
     if how == "strided":
-        want[:, :4] = gathered
+        want[:, :8:2] = gathered
     else:
         written = gathered[me.previous] if how == "message" else gathered.flatten()
         want.view(-1)[: len(written)] = written
@@ -133,9 +133,58 @@ def check_written_weight(me: Rank, how: str, dtype: torch.dtype) -> None:
 
 @pytest.mark.parametrize("how", ["gather", "strided", "message"])
 def test_a_call_writes_into_a_weight_only_if_it_succeeds(me: Rank, how: str) -> None:
+    me.start_group("bound", device_id=me.device)  # so that NCCL carries messages, where it can
     for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn):
         with noting(dtype):
             check_written_weight(me, how, dtype)
+
+
+def test_a_receive_in_a_step_outlasts_the_failure_of_another_group(me: Rank) -> None:
+    works = []
+    optimizer = Stepping(me.blank(9), lambda weight: works.append(dist.irecv(weight, me.previous)))
+    group = connected_group(me)
+    optimizer.step()
+    fail(me, group, me.mine(9))
+    with pytest.raises(wigwag.MismatchError):
+        torch.cuda.synchronize()
+    me.barrier()
+    dist.send(me.mine(9), me.next)
+    works[0].wait()
+    same(optimizer.weight.data, me.of(me.previous, 9))
+
+
+def test_the_calls_of_a_step_share_the_memory_for_their_outputs(me: Rank) -> None:
+    def update(weight: torch.Tensor) -> None:
+        for work in [dist.broadcast(row, 0, group, async_op=True) for row in weight]:
+            work.wait()
+
+    group, optimizer = connected_group(me), Stepping(me.mine(16, 1 << 18), update)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < 2 * optimizer.weight[0].nbytes
+    same(optimizer.weight.data, me.of(0, 16, 1 << 18))
+
+
+@pytest.mark.parametrize("is_second_async", [False, True])
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_a_call_reads_the_output_of_the_one_before_through_copies(
+    me: Rank, is_in_step: bool, is_second_async: bool
+) -> None:
+    def update(weight: torch.Tensor) -> None:
+        rows = list(weight.flip(0)[:, :9])  # they do not lie back to back
+        if me.rank == 1:
+            delay_stream()
+        dist.all_gather(rows, me.mine(9), group, async_op=True)
+        work = dist.reduce_scatter(weight[0, :9], rows, group=group, async_op=is_second_async)
+        if work:
+            work.wait()
+
+    group, optimizer = connected_group(me), Stepping(me.blank(me.size, 10), update)
+    for _ in range(2):  # the first round loads kernels, which makes the host wait
+        optimizer.weight.fill_(-1)
+        optimizer.step() if is_in_step else update(optimizer.weight)
+        same(optimizer.weight[0, :9], me.size * me.mine(9))
 
 
 def test_a_captured_step_takes_nothing_from_its_own_call(me: Rank) -> None:
@@ -173,7 +222,7 @@ def test_calls_wait_only_inside_a_step_and_outside_its_closure(me: Rank, is_comp
     def outer(_: object) -> None:
         inner.step()
         with contextlib.suppress(ZeroDivisionError):
-            Stepping(me.mine(1), raising).step()
+            failing.step()
         note()
 
     def run(optimizer: Stepping, **options: Any) -> None:
@@ -182,10 +231,10 @@ def test_calls_wait_only_inside_a_step_and_outside_its_closure(me: Rank, is_comp
 
         torch.compile(step, backend="eager", disable=not is_compiled)()
 
-    inner = Stepping(me.mine(1), note)
+    inner, failing = Stepping(me.mine(1), note), Stepping(me.mine(1), raising)
     run(Stepping(me.mine(1), outer), closure=note)
     note()
     with pytest.raises(ZeroDivisionError):
-        run(Stepping(me.mine(1), raising))
+        run(failing)
     note()
     assert seen == [False, True, True, False, False]

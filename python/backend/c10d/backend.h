@@ -174,6 +174,8 @@ class Backend final : public c10d::Backend {
   void attach(Communicator communicator);
   void leave();
 
+  template <class TorchOptions>
+  TorchOp makeOp(const char* name, c10d::OpType type, const TorchOptions& options);
   WorkPtr submit(TorchOp&& operation, const CallSummary& summary);
   RecordedCall record(const CallSummary& summary, bool isMessage, std::uint64_t sequence);
   WorkPtr coalesce(WorkPtr work);

@@ -10,6 +10,7 @@
 #include "python/backend/c10d/backend.h"
 #include "python/backend/c10d/work.h"
 #include "python/backend/common.h"
+#include "python/backend/cuda/cuda_failures.h"
 
 namespace wigwag::python {
 namespace {
@@ -162,8 +163,19 @@ TorchOp messageOp(OpType type, const at::Tensor& tensor, int peer, int tag) {
 
 }  // namespace
 
+// A sharded optimizer has calls for all of its weights in flight at once, each with a copy.
+template <class TorchOptions>
+TorchOp Backend::makeOp(const char* name, OpType type, const TorchOptions& options) {
+  TorchOp operation(name, type, options);
+  if (!operation.async || !cuda::isUpdatingWeights || cuda::isCapturingGraph()) return operation;
+  if (const auto open = groupIfOpen(); open && open->cuda()) {
+    if (const auto stream = open->cuda()->asyncStream()) operation.staging.allocateOn(*stream);
+  }
+  return operation;
+}
+
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  TorchOp operation("wigwag:broadcast", OpType::BROADCAST, options);
+  TorchOp operation = makeOp("wigwag:broadcast", OpType::BROADCAST, options);
   const at::Tensor& tensor = only(tensors);
   const int root = checkedRank(options.rootRank, "root");
   const auto stage = rank_ == root ? &Staging::read : &Staging::write;
@@ -174,7 +186,7 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = only(tensors);
   if (tensor.is_sparse()) return allreduce_sparse(tensors, options);
-  TorchOp operation("wigwag:all_reduce", OpType::ALLREDUCE, options);
+  TorchOp operation = makeOp("wigwag:all_reduce", OpType::ALLREDUCE, options);
   addCallInPlace(operation, Collective::kAllreduce, tensor, &Staging::update).reduction =
       reductionOf(options.reduceOp, tensor);
   return submit(std::move(operation), {"all_reduce", tensors, tensors});
@@ -183,7 +195,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   WIGWAG_REQUIRE(!tensors.empty(), "expected one or more tensors");
-  TorchOp operation("wigwag:all_reduce_coalesced", OpType::ALLREDUCE_COALESCED, options);
+  TorchOp operation = makeOp("wigwag:all_reduce_coalesced", OpType::ALLREDUCE_COALESCED, options);
   for (const at::Tensor& tensor : tensors) {
     const Buffer buffer = operation.staging.update(tensor);
     // The buffers of a batch have one type.
@@ -201,7 +213,7 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  TorchOp operation("wigwag:reduce", OpType::REDUCE, options);
+  TorchOp operation = makeOp("wigwag:reduce", OpType::REDUCE, options);
   const at::Tensor& tensor = only(tensors);
   const int root = checkedRank(options.rootRank, "root");
   const auto stage = rank_ == root ? &Staging::update : &Staging::read;
@@ -213,7 +225,7 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  TorchOp operation("wigwag:all_gather", OpType::ALLGATHER, options);
+  TorchOp operation = makeOp("wigwag:all_gather", OpType::ALLGATHER, options);
   addAllgather(operation, oneForEachRank(only(outputs), size_), only(inputs));
   return submit(std::move(operation), {"all_gather", inputs, outputs.front()});
 }
@@ -230,7 +242,7 @@ void Backend::allgatherForSparse(at::TensorList outputs, const at::Tensor& input
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
-  TorchOp operation("wigwag:all_gather", OpType::_ALLGATHER_BASE, options);
+  TorchOp operation = makeOp("wigwag:all_gather", OpType::_ALLGATHER_BASE, options);
   addCall(operation, Collective::kAllgather, output, input);
   return submit(std::move(operation), {"_all_gather_base", input, output});
 }
@@ -245,7 +257,7 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     checkPairs(ofRank, inputs);
     flat.insert(flat.end(), ofRank.begin(), ofRank.end());
   }
-  TorchOp operation("wigwag:all_gather_coalesced", OpType::ALLGATHER_COALESCED, options);
+  TorchOp operation = makeOp("wigwag:all_gather_coalesced", OpType::ALLGATHER_COALESCED, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Tensors parts;
     for (const Tensors& ofRank : outputs) parts.push_back(ofRank[i]);
@@ -257,7 +269,7 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
   checkPairs(outputs, inputs);
-  TorchOp operation("wigwag:all_gather_coalesced", OpType::COALESCED, options);
+  TorchOp operation = makeOp("wigwag:all_gather_coalesced", OpType::COALESCED, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     addCall(operation, Collective::kAllgather, outputs[i], inputs[i]);
   }
@@ -265,7 +277,7 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  TorchOp operation("wigwag:gather", OpType::GATHER, options);
+  TorchOp operation = makeOp("wigwag:gather", OpType::GATHER, options);
   const int root = checkedRank(options.rootRank, "root");
   at::TensorList parts;
   if (rank_ == root) parts = oneForEachRank(only(outputs), size_);
@@ -277,7 +289,7 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
 WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
-  TorchOp operation("wigwag:gather", OpType::GATHER, options);
+  TorchOp operation = makeOp("wigwag:gather", OpType::GATHER, options);
   const int root = checkedRank(options.rootRank, "root");
   const at::TensorList outputs = rank_ == root ? at::TensorList(output) : at::TensorList();
   addCall(operation, Collective::kGather, outputs, input).root = root;
@@ -287,7 +299,7 @@ WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ScatterOptions& options) {
-  TorchOp operation("wigwag:scatter", OpType::SCATTER, options);
+  TorchOp operation = makeOp("wigwag:scatter", OpType::SCATTER, options);
   const int root = checkedRank(options.rootRank, "root");
   at::TensorList parts;
   if (rank_ == root) parts = oneForEachRank(only(inputs), size_);
@@ -298,14 +310,14 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
-  TorchOp operation("wigwag:reduce_scatter", OpType::REDUCE_SCATTER, options);
+  TorchOp operation = makeOp("wigwag:reduce_scatter", OpType::REDUCE_SCATTER, options);
   addReduceScatter(operation, only(outputs), oneForEachRank(only(inputs), size_), options.reduceOp);
   return submit(std::move(operation), {"reduce_scatter", inputs.front(), outputs});
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
-  TorchOp operation("wigwag:reduce_scatter", OpType::_REDUCE_SCATTER_BASE, options);
+  TorchOp operation = makeOp("wigwag:reduce_scatter", OpType::_REDUCE_SCATTER_BASE, options);
   addReduceScatter(operation, output, input, options.reduceOp);
   return submit(std::move(operation), {"_reduce_scatter_base", input, output});
 }
@@ -313,7 +325,7 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
   checkPairs(outputs, inputs);
-  TorchOp operation("wigwag:reduce_scatter_coalesced", OpType::COALESCED, options);
+  TorchOp operation = makeOp("wigwag:reduce_scatter_coalesced", OpType::COALESCED, options);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     addReduceScatter(operation, outputs[i], inputs[i], options.reduceOp);
   }
@@ -324,7 +336,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& outputSplits,
                                std::vector<int64_t>& inputSplits,
                                const c10d::AllToAllOptions& options) {
-  TorchOp operation("wigwag:all_to_all", OpType::ALLTOALL_BASE, options);
+  TorchOp operation = makeOp("wigwag:all_to_all", OpType::ALLTOALL_BASE, options);
   // Always the general form: all ranks must make the same call, and others may pass splits where
   // this one does not.
   OwnedCollectiveOp& op = addCall(operation, Collective::kAlltoallv, output, input);
@@ -334,7 +346,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  TorchOp operation("wigwag:all_to_all", OpType::ALLTOALL, options);
+  TorchOp operation = makeOp("wigwag:all_to_all", OpType::ALLTOALL, options);
   OwnedCollectiveOp& op = addCall(operation, Collective::kAlltoallv, oneForEachRank(outputs, size_),
                                   oneForEachRank(inputs, size_));
   op.setCounts(countsOf(inputs));
@@ -344,7 +356,7 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   finishCudaCollectives(options.timeout);
-  TorchOp operation("wigwag:barrier", OpType::BARRIER, options);
+  TorchOp operation = makeOp("wigwag:barrier", OpType::BARRIER, options);
   operation.collectives.emplace_back(Collective::kBarrier);
   return submit(std::move(operation), {"barrier"});
 }

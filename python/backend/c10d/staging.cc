@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/where.h>
+#include <c10/core/StreamGuard.h>
 
 #include <bit>
 
@@ -127,6 +128,29 @@ void Staging::hold(const at::Tensor& tensor) {
   storages_.push_back(tensor.storage());
 }
 
+at::Tensor Staging::allocate(std::int64_t count, const at::TensorOptions& options) {
+  if (!stream_ || stream_->device() != options.device()) {
+    hold(at::empty({count}, options));
+    return held_.back();
+  }
+  const c10::StreamGuard onStream(*stream_);
+  return held_.emplace_back(at::empty({count}, options));
+}
+
+void Staging::addLoad(const at::Tensor& to, const at::Tensor& from) {
+  if (to.is_cpu()) {
+    to.copy_(from);
+  } else {
+    loads_.emplace_back(to, from);
+  }
+}
+
+void Staging::load() const {
+  if (loads_.empty()) return;
+  const at::AutoDispatchBelowADInplaceOrView noAutograd;
+  for (const auto& [to, from] : loads_) to.copy_(from);
+}
+
 Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
   const at::Tensor& first = tensors.front();
   std::int64_t numel = 0;
@@ -145,13 +169,12 @@ Buffer Staging::stage(at::TensorList tensors, bool load, bool store) {
   mayWriteWeights_ |= writesWeights;
 
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
-  const at::Tensor flat = at::empty({numel}, first.options());
-  hold(flat);
+  const at::Tensor flat = allocate(numel, first.options());
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor part = flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
     offset += tensor.numel();
-    if (load) part.copy_(tensor);
+    if (load) addLoad(part, tensor);
     if (store) {
       // `writeBack` would refuse it too, but only once the other ranks have their results.
       WIGWAG_REQUIRE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
@@ -187,8 +210,8 @@ Buffer Staging::copyOf(ConstBuffer buffer, bool isWrittenBack) {
           .options(at::TensorOptions(at::kByte).device(device()))
           .target_device(device())
           .make_tensor();
-  const at::Tensor copy = bytes.clone();
-  hold(copy);
+  const at::Tensor copy = allocate(bytes.numel(), bytes.options());
+  addLoad(copy, bytes);
   if (isWrittenBack) writeBacks_.emplace_back(bytes, copy);
   return {copy.data_ptr(), buffer.count(), buffer.type(), buffer.elementSize()};
 }
@@ -206,15 +229,19 @@ void Staging::writeBackUnless(const at::Tensor& hasFailed) const {
 
 void Staging::loadKernels(at::Device device) {
   const at::Tensor condition = at::empty({}, at::TensorOptions(at::kBool).device(device));
-  for (const at::ScalarType type : kWordTypes) {
-    const at::Tensor pair = at::empty({2, 2}, condition.options().dtype(type));
+  const auto loadFor = [&](at::ScalarType type) {
+    const at::Tensor pair = at::empty({2, 16}, condition.options().dtype(type));
     copyUnless(condition, pair[0], pair[1]);
-  }
+    copyUnless(condition, pair[0][0], pair[1][0]);  // a single element has a kernel of its own
+  };
+  for (const at::ScalarType type : kWordTypes) loadFor(type);
+  for (const at::ScalarType type : {at::kComplexFloat, at::kComplexDouble}) loadFor(type);
 }
 
 void Staging::merge(const Staging& other) {
   mayWriteWeights_ |= other.mayWriteWeights_;
   for (const at::Tensor& tensor : other.held_) hold(tensor);
+  loads_.insert(loads_.end(), other.loads_.begin(), other.loads_.end());
   writeBacks_.insert(writeBacks_.end(), other.writeBacks_.begin(), other.writeBacks_.end());
 }
 

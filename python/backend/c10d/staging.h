@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,10 @@ std::uint32_t typeLabelOf(const at::Tensor& tensor);
 // So do the outputs that may be weights (see `cuda::isUpdatingWeights`).
 class Staging {
  public:
+  // The call will run on `stream`. Copies that are allocated there need not outlive this object, so
+  // the next call can use their memory.
+  void allocateOn(c10::Stream stream) { stream_ = stream; }
+
   // The call only reads this buffer, or only writes it, or does both.
   Buffer read(at::TensorList tensors) { return stage(tensors, /*load=*/true, /*store=*/false); }
   Buffer write(at::TensorList tensors) { return stage(tensors, /*load=*/false, /*store=*/true); }
@@ -46,8 +51,14 @@ class Staging {
   // go back there afterwards.
   Buffer copyOf(ConstBuffer buffer, bool isWrittenBack);
 
+  // Enqueues the copies that fill the buffers on a GPU. They belong on the call's stream, since an
+  // earlier call there may still be writing the tensors. Those on the CPU are filled already.
+  void load() const;
+  bool hasLoads() const noexcept { return !loads_.empty(); }
+
   // Once the call is done, copies what it wrote to the tensors that were not used in place.
   void writeBack() const;
+  bool hasWriteBacks() const noexcept { return !writeBacks_.empty(); }
 
   // Whether it has outputs that a failed call must leave as they were. Then the next one serves.
   bool mayWriteWeights() const noexcept { return mayWriteWeights_; }
@@ -62,7 +73,8 @@ class Staging {
   // Every tensor that the call or `writeBack` touches.
   at::TensorList held() const noexcept { return held_; }
 
-  // The memory that they had, which outlives a change such as `tensor.data = other`.
+  // The memory that they had, which outlives a change such as `tensor.data = other`. It leaves out
+  // what was allocated on the call's stream.
   c10::ArrayRef<c10::Storage> storages() const noexcept { return storages_; }
 
   // The device of all those tensors. The CPU if there are none.
@@ -71,10 +83,14 @@ class Staging {
  private:
   Buffer stage(at::TensorList tensors, bool load, bool store);
   void hold(const at::Tensor& tensor);
+  at::Tensor allocate(std::int64_t count, const at::TensorOptions& options);
+  void addLoad(const at::Tensor& to, const at::Tensor& from);
 
+  std::optional<c10::Stream> stream_;
   c10::SmallVector<at::Tensor, 2> held_;
   c10::SmallVector<c10::Storage, 2> storages_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
+  std::vector<std::pair<at::Tensor, at::Tensor>> loads_;       // to, from
+  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // likewise
   bool mayWriteWeights_ = false;
 };
 

@@ -71,6 +71,11 @@ class StreamBackend final : public CudaBackend {
     return sendsOverNccl_ ? std::optional(connection()->side.device()) : std::nullopt;
   }
 
+  std::optional<c10::Stream> asyncStream() override {
+    const auto connected = connection();
+    return connected ? std::optional(connected->side) : std::nullopt;
+  }
+
   WorkPtr run(TorchOp&& operation) override {
     const at::TensorList held = operation.staging.held();
     RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
@@ -172,7 +177,8 @@ class StreamBackend final : public CudaBackend {
 
     CudaCommunicator group;
     CudaTimeouts timeouts;
-    const c10::Stream side;  // where asynchronous operations run
+    const c10::Stream side;                   // where asynchronous operations run
+    std::atomic<bool> isWritingBack = false;  // one of those may be, and no later call has waited
   };
 
   struct Batch {
@@ -228,6 +234,16 @@ class StreamBackend final : public CudaBackend {
     return true;
   }
 
+  // The library orders a group's calls across streams, but knows nothing of the copies around them.
+  static void orderCopies(Connection& connected, const TorchOp& operation, c10::Stream callers) {
+    if (operation.async) {
+      if (operation.staging.hasWriteBacks()) connected.isWritingBack = true;
+    } else if ((connected.isWritingBack.exchange(false) || operation.staging.hasLoads()) &&
+               isCapturing(connected.side) == isCapturing(callers)) {
+      mark(connected.side).block(callers);
+    }
+  }
+
   WorkPtr enqueueInOrder(const TorchOp& operation) {
     WorkPtr work;
     messages_.startInOrder(host_.communicator(), operation.messages,
@@ -241,20 +257,26 @@ class StreamBackend final : public CudaBackend {
     const c10::Stream callers = currentStream(device);
     const c10::Stream stream = operation.async ? connected->side : callers;
     if (operation.async) mark(callers).block(stream);
+    orderCopies(*connected, operation, callers);
     const c10::StreamGuard onStream(stream);
     const CudaFailureDomain::Epoch epoch = cudaDomain().epoch();
     try {
+      operation.staging.load();
       operation.isMessage()
           ? enqueueMessages(connected->group, operation.messages, handleOf(stream))
           : enqueueCollectives(connected->group, operation.collectives, handleOf(stream));
     } catch (...) {
-      if (operation.async && !isCapturing(stream)) keepFor(stream, operation.staging);
+      if (operation.async && !isCapturing(stream)) keepFor(stream, operation.staging.storages());
       throw;
     }
     if (operation.hasOwnTimeout() && !isCapturing(stream)) {
       connected->timeouts.limit(operation.timeout, stream);
     }
-    writeBack(operation.staging, epoch);
+    if (operation.staging.mayWriteWeights()) {
+      operation.staging.writeBackUnless(isRaised(cudaDomain().failureFlag(epoch), device));
+    } else {
+      operation.staging.writeBack();
+    }
     if (operation.recorded.slot && !isCapturing(stream))
       operation.recorded.completeWith(mark(stream));
     if (!operation.async) {
@@ -266,7 +288,7 @@ class StreamBackend final : public CudaBackend {
     };
     auto work = c10::make_intrusive<CudaWork>(connected->group.rank(), operation, stream, check,
                                               yieldToCallsSoFar(connected));
-    work->keepUntilWaitedFor(operation.staging, callers);
+    work->keepUntilWaitedFor(operation.staging.storages(), callers);
     return work;
   }
 

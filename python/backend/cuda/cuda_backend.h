@@ -30,6 +30,9 @@ class CudaBackend : public DeviceBackend {
   virtual void bind(at::Device device) = 0;
   virtual std::optional<at::Device> ncclDevice() = 0;
 
+  // Where asynchronous collectives run, once the group has connected its GPU.
+  virtual std::optional<c10::Stream> asyncStream() = 0;
+
   // Blocks until the GPU has run the collectives so far. A `timeout` that is positive is that of
   // the call which waits for them.
   virtual void finishCollectives(std::chrono::milliseconds timeout) = 0;

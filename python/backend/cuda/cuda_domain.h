@@ -5,7 +5,6 @@
 
 #include <cstdint>
 
-#include "python/backend/c10d/staging.h"
 #include "python/backend/counter.h"
 
 // The side of cuda_failures.h that the code which makes CUDA calls uses.
@@ -23,10 +22,6 @@ void beginCudaCall(c10::Device device);
 
 // Before each CUDA call that is made while `isUpdatingWeights`.
 void prepareForUpdate(c10::Device device);
-
-// Enqueues the `writeBack` of a call of `epoch`. Outputs that may be weights take nothing if it
-// fails.
-void writeBack(const Staging& staging, CudaFailureDomain::Epoch epoch);
 
 // How many CUDA calls this process has captured in graphs.
 std::uint64_t capturedCalls() noexcept;

@@ -6,7 +6,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/copy_ops.h>
-#include <ATen/ops/from_blob.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
@@ -110,25 +109,19 @@ void registerGates() {
   }
 }
 
-// Enqueues the test whether `epoch` has failed, and returns its result.
-at::Tensor enqueueFailureTest(at::Device device, CudaFailureDomain::Epoch epoch) {
-  const std::uint64_t* const flag = cudaDomain().failureFlag(epoch);
-  return at::for_blob(const_cast<std::uint64_t*>(flag), {})
-      .options(at::TensorOptions(at::kLong).device(device))
-      .target_device(device)
-      .make_tensor()
-      .ne(0);
+// Enqueues the test whether the epoch that is current now has failed, and returns its result.
+at::Tensor enqueueFailureTest(at::Device device) {
+  return isRaised(cudaDomain().failureFlag(cudaDomain().epoch()), device);
 }
 
 void bindCaptures() {
   const pybind11::call_guard<pybind11::gil_scoped_release> releasingGil;
   const auto prepare = [] { return hasUsedCuda() && cudaDomain().failureFlag(0) != nullptr; };
-  const auto test = [](at::Device on) { return enqueueFailureTest(on, cudaDomain().epoch()); };
   pybind11::module_::import("wigwag._C")
       .def("prepare_for_capture", prepare, releasingGil)
       .def("captured_calls", &capturedCalls)
       .def("note_replay", &noteReplay, releasingGil)
-      .def("enqueue_failure_test", test, releasingGil);
+      .def("enqueue_failure_test", &enqueueFailureTest, releasingGil);
 }
 
 }  // namespace
@@ -143,14 +136,9 @@ void prepareForUpdate(at::Device device) {
   static std::atomic<std::uint64_t> loaded = 0;  // a bit for each device
   const std::uint64_t bit = std::uint64_t{1} << device.index();
   if ((loaded & bit) != 0) return;
-  enqueueFailureTest(device, cudaDomain().epoch());
+  enqueueFailureTest(device);
   Staging::loadKernels(device);
   loaded |= bit;
-}
-
-void writeBack(const Staging& staging, CudaFailureDomain::Epoch epoch) {
-  if (!staging.mayWriteWeights()) return staging.writeBack();
-  staging.writeBackUnless(enqueueFailureTest(staging.device(), epoch));
 }
 
 void gateOperators() {

@@ -46,12 +46,13 @@ struct CudaP2p::PinnedMessage {
       : block(at::empty({kFlagBytes + static_cast<std::int64_t>(onDevice.bytes())},
                         at::TensorOptions(at::kByte).pinned_memory(true))),
         flag(static_cast<std::uint64_t*>(block.data_ptr())),
+        hasFailed(flag + 1),
         message(block.data_ptr<std::uint8_t>() + kFlagBytes, onDevice.count(), onDevice.type()),
         peer(op.peer),
         tag(kCudaTags + op.tag),
         label(op.label),
         recorded(call) {
-    *flag = 0;
+    *flag = *hasFailed = 0;
   }
 
   ~PinnedMessage() {
@@ -92,6 +93,7 @@ struct CudaP2p::PinnedMessage {
 
   const at::Tensor block;
   std::uint64_t* const flag;
+  std::uint64_t* const hasFailed;  // a receive sets it before the flag
   const Buffer message;
   const int peer;
   const std::int64_t tag;
@@ -130,10 +132,10 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
     const int filler = at::isIntegralType(dtype, /*includeBool=*/true) ? 0 : 0xff;
     pinned_->request.onDone([pinned = pinned_.get(), filler](const std::exception_ptr& error) {
       if (error) std::memset(pinned->message.data(), filler, pinned->message.bytes());
+      *pinned->hasFailed = error ? 1 : 0;
       pinned->end(error);
       pinned->raiseFlag();
     });
-    if (operation_.staging.mayWriteWeights()) relyOn();  // so that its failure is one of `epoch_`
   }
 
   const PinnedMessage& pinned() const { return *pinned_; }
@@ -199,6 +201,15 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
     }
   }
 
+  // A kernel that waits uses up this process's turn on a shared GPU. But beside the program's
+  // stream it must be one, since a stream's own wait could hold up what the peer waits for.
+  void awaitMessage(c10::Stream stream, c10::Stream callers) const {
+    if (pinned_->isRaised()) return;
+    const std::uint64_t* const flag = deviceView(pinned_->flag);
+    if (stream == callers) return streamWaitFlag(flag, 1, handleOf(stream));
+    waitFlag(flag, 1, handleOf(stream), {.timeout = timing::kTorchStreamReceiveTimeout});
+  }
+
   // Enqueues the wait for the message and its copy, the first time that it is called.
   CudaWork& copy(const std::function<c10::Stream()>& chooseStream) {
     const MutexLock lock(copyMutex_);
@@ -208,17 +219,19 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
     const c10::StreamGuard onStream(stream);
     WIGWAG_REQUIRE(!isCapturing(stream), "a receive from before a capture cannot end inside it");
     tensorFree_.block(stream);
-    keepFor(stream, operation_.staging);
+    keepFor(stream, operation_.staging.storages());
     const at::AutoDispatchBelowADInplaceOrView noAutograd;
+    at::Tensor hasFailed;  // read before the copy, after which the pool may reuse the block
     payload_.copyFrom(pinned_->bytes(), [&] {
-      if (pinned_->isRaised()) return;
-      // A kernel that waits uses up this process's turn on a shared GPU. But beside the program's
-      // stream it must be one, since a stream's own wait could hold up what the peer waits for.
-      const std::uint64_t* const flag = deviceView(pinned_->flag);
-      if (stream == callers) return streamWaitFlag(flag, 1, handleOf(stream));
-      waitFlag(flag, 1, handleOf(stream), {.timeout = timing::kTorchStreamReceiveTimeout});
+      awaitMessage(stream, callers);
+      if (operation_.staging.mayWriteWeights())
+        hasFailed = isRaised(deviceView(pinned_->hasFailed), device_);
     });
-    writeBack(operation_.staging, epoch_);
+    if (hasFailed.defined()) {
+      operation_.staging.writeBackUnless(hasFailed);
+    } else {
+      operation_.staging.writeBack();
+    }
     copy_ = c10::make_intrusive<CudaWork>(rank_, operation_, stream);
     return *copy_;
   }
@@ -226,7 +239,6 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
   const TorchOp operation_;
   const at::Device device_;
   const std::chrono::milliseconds timeout_;
-  const CudaFailureDomain::Epoch epoch_ = cudaDomain().epoch();
   const Counter inFlight_;
   const CudaPayload payload_;
   const c10::Event tensorFree_;
@@ -271,6 +283,7 @@ WorkPtr CudaP2p::send(const TorchOp& operation) {
   const CudaPayload payload(op, device);
   const auto pinned = std::make_shared<PinnedMessage>(op, payload.shape(), operation.recorded);
   pinned->joinEpoch({inFlight_.take()});
+  operation.staging.load();
   payload.copyTo(pinned->bytes());
   streamWriteFlag(deviceView(pinned->flag), 1, handleOf(stream));
   {

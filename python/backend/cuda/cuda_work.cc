@@ -1,5 +1,6 @@
 #include "python/backend/cuda/cuda_work.h"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
@@ -59,11 +60,17 @@ c10::Event mark(c10::Stream stream) {
   return event;
 }
 
-void keepFor(c10::Stream stream, const Staging& staging) {
+void keepFor(c10::Stream stream, c10::ArrayRef<c10::Storage> memory) {
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-  for (const c10::Storage& storage : staging.storages()) {
-    cuda.recordDataPtrOnStream(storage.data_ptr(), stream);
-  }
+  for (const c10::Storage& storage : memory) cuda.recordDataPtrOnStream(storage.data_ptr(), stream);
+}
+
+at::Tensor isRaised(const std::uint64_t* flag, at::Device device) {
+  return at::for_blob(const_cast<std::uint64_t*>(flag), {})
+      .options(at::TensorOptions(at::kLong).device(device))
+      .target_device(device)
+      .make_tensor()
+      .ne(0);
 }
 
 FuturePtr resultOnceCompleted(c10d::Work& work) {
@@ -100,9 +107,9 @@ CudaWork::CudaWork(int rank, const TorchOp& operation, c10::Stream stream,
 CudaWork::~CudaWork() { keepFor(stream_, kept_); }
 
 // In a capture, torch's cudaMallocAsync allocator cannot free what `keepFor` was given.
-void CudaWork::keepUntilWaitedFor(const Staging& staging, c10::Stream origin) {
+void CudaWork::keepUntilWaitedFor(c10::ArrayRef<c10::Storage> memory, c10::Stream origin) {
   const MutexLock lock(mutex_);
-  kept_ = staging;
+  kept_.assign(memory.begin(), memory.end());
   if (!isCapturing(origin)) origin_ = origin;
 }
 
@@ -126,7 +133,7 @@ void CudaWork::synchronize() {
   const c10::Stream stream = currentStream(device_);
   done_.block(stream);
   MutexLock lock(mutex_);
-  const Staging kept = std::exchange(kept_, {});
+  const auto kept = std::exchange(kept_, {});
   if (origin_.value_or(stream) != stream) keepFor(stream_, kept);
   lock.unlock();
   Work::synchronize();

@@ -24,8 +24,11 @@ bool isCapturing(c10::Stream stream);
 // An event that marks what has been enqueued on `stream` so far.
 c10::Event mark(c10::Stream stream);
 
-// Keeps torch's allocator from reusing the memory of `staging` until `stream` is done with it.
-void keepFor(c10::Stream stream, const Staging& staging);
+// Keeps torch's allocator from reusing `memory` until `stream` is done with it.
+void keepFor(c10::Stream stream, c10::ArrayRef<c10::Storage> memory);
+
+// Enqueues the test whether the word at this device address is not 0, and returns its result.
+at::Tensor isRaised(const std::uint64_t* flag, at::Device device);
 
 // The future for `getFutureResult`. A CUDA work's own future is complete from the start, so a
 // thread polls the work.
@@ -47,7 +50,7 @@ class CudaWork final : public c10d::Work {
   // Holds the memory until `origin`, the stream of the call, has waited for this work. Unlike
   // `keepFor`, which serves where it never does, that lets the allocator use the memory again at
   // once.
-  void keepUntilWaitedFor(const Staging& staging, c10::Stream origin);
+  void keepUntilWaitedFor(c10::ArrayRef<c10::Storage> memory, c10::Stream origin);
 
   bool isCompleted() override;
   bool isSuccess() const override { return exception() == nullptr; }
@@ -69,7 +72,7 @@ class CudaWork final : public c10d::Work {
   const std::function<void()> yield_;
   const std::uint64_t sequence_;
   Mutex mutex_;
-  Staging kept_ WIGWAG_GUARDED_BY(mutex_);
+  c10::SmallVector<c10::Storage, 2> kept_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<c10::Stream> origin_
       WIGWAG_GUARDED_BY(mutex_);  // nothing if any stream's wait will do
 };
