@@ -76,7 +76,7 @@ class StreamBackend final : public CudaBackend {
     return connected ? std::optional(connected->side) : std::nullopt;
   }
 
-  WorkPtr run(TorchOp&& operation) override {
+  WorkPtr run(TorchOp&& operation) override try {
     const at::TensorList held = operation.staging.held();
     RECORD_FUNCTION(operation.name, std::vector<c10::IValue>(held.begin(), held.end()));
     const at::Device device = operation.staging.device();
@@ -97,6 +97,9 @@ class StreamBackend final : public CudaBackend {
                    "NCCL carries this group's CUDA messages with tag 0, and cannot receive from "
                    "any source. Give the message another tag, on both sides");
     return addToBatch(operation) ? nullptr : enqueueInOrder(operation);
+  } catch (const Error&) {
+    host_.recordIfInCallback(std::current_exception());
+    throw;
   }
 
   void startBatch() override {
@@ -104,13 +107,16 @@ class StreamBackend final : public CudaBackend {
     batch_ = Batch();
   }
 
-  WorkPtr endBatch() override {
+  WorkPtr endBatch() override try {
     const std::optional<Batch> batch = takeBatch();
     if (!batch || batch->merged.messages.empty()) return nullptr;
     const c10::DeviceGuard onDevice(batch->merged.staging.device());
     WorkPtr work = enqueueInOrder(batch->merged);
     for (const RecordedCall& call : batch->recorded) call.completeWith(mark(connection()->side));
     return work;
+  } catch (const Error&) {
+    host_.recordIfInCallback(std::current_exception());
+    throw;
   }
 
   void dropBatch() override { takeBatch(); }

@@ -39,11 +39,13 @@ WorkPtr HostBackend::run(TorchOp&& operation) try {
   errors_->record(std::current_exception());  // so that, once raised, it stands for later calls too
   throw;
 } catch (const Error&) {
-  // In a callback, being raised does not mean that the program will see it.
-  if (Callback::current() &&
-      !interpreter::isAbortBy(communicator_.rank(), std::current_exception()))
-    errors_->record(std::current_exception());
+  recordIfInCallback(std::current_exception());
   throw;
+}
+
+void HostBackend::recordIfInCallback(const std::exception_ptr& error) {
+  if (Callback::current() && !interpreter::isAbortBy(communicator_.rank(), error))
+    errors_->record(error);
 }
 
 void HostBackend::runWithoutWork(const TorchOp& operation) {

@@ -30,6 +30,9 @@ class HostBackend final : public DeviceBackend {
   WorkRegistry& works() noexcept { return *registry_; }
   bool isInherited() const noexcept { return order_->isInherited(); }
 
+  // For an error that a call throws. If a callback raises it, the program may never see it.
+  void recordIfInCallback(const std::exception_ptr& error);
+
   WorkPtr run(TorchOp&& operation) override;
   bool isIdle() override { return registry_->isIdle(); }
   bool mayBeWaitedFor() override { return registry_->anyIsRunning(); }
