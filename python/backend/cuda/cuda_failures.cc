@@ -209,7 +209,9 @@ void awaitCudaCalls() {
       for (std::uint64_t devices = reports->devices; devices != 0; devices &= devices - 1) {
         const auto index = static_cast<c10::DeviceIndex>(std::countr_zero(devices));
         const c10::Stream stream = currentStream({c10::kCUDA, index});
-        if (!isCapturing(stream)) stream.synchronize();
+        if (isCapturing(stream)) continue;
+        // The work that follows the last call keeps the GPU busy while the host gets ahead again.
+        detail::waitUntil([&] { return areCallsIdle(*reports) || stream.query(); });
       }
     });
   }

@@ -16,7 +16,7 @@ namespace wigwag::python::cuda {
 // Throws the error of a failed CUDA call, unless this thread has been told of it. Never calls CUDA.
 void throwCudaFailure();
 
-// The same, after waiting for the current stream if any call may still be running.
+// The same, after waiting until no call is running, or the current stream is idle.
 void awaitCudaCalls();
 
 // Set while this thread updates weights in code that may make calls of its own, as an optimizer's
