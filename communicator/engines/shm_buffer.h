@@ -45,10 +45,8 @@ class ShmBuffer {
   // L1 and L2 are those of the rank that came first. A host may have cores of several kinds, and
   // all ranks must cut a call alike.
   os::CacheSizes caches() const noexcept { return caches_; }
-  // Whether an output of this rank's, and as large a one of each other rank's, overflow the L3.
-  bool outgrowsCaches(std::size_t outputBytes) const noexcept {
-    return outputBytes >= caches_.thirdShare;
-  }
+  // Whether buffers of this rank's, and as large ones of each other rank's, overflow the L3.
+  bool outgrowsCaches(std::size_t bytes) const noexcept { return bytes >= caches_.thirdShare; }
 
   // This rank's slot for the step that it publishes next. All ranks pass the same `bytes`, the most
   // that any of them puts there.

@@ -15,9 +15,10 @@ using schedule::StagedSlice;
 constexpr int kLongSlice = 16 << 10;
 
 // A broadcast's readers work while its root fills the next slice, so it pays to have several. A
-// single reader gains more from long copies.
+// single reader gains more from long copies. With more readers each step's barrier is slower, so
+// the shortest slice is longer.
 constexpr std::size_t broadcastSliceBytes(std::size_t bytes, int ranks) {
-  const std::size_t shortest = ranks == 2 ? 16 << 10 : 8 << 10;
+  const std::size_t shortest = ranks == 2 ? 16 << 10 : 64 << 10;
   const std::size_t slices = ranks == 2 ? 2 : 8;
   return std::max(shortest, schedule::roundUp(bytes / slices, os::kCacheLine));
 }
@@ -245,7 +246,8 @@ void ShmOperation::startExchange(std::size_t longest) {
               traits_.reduces ? &ShmOperation::getReduceScatter : &ShmOperation::getExchange,
               &ShmOperation::firstReadOfExchange};
   const Extent last = outputOfExchange(traits_.hasRoot() ? call_->signature.root : size_ - 1);
-  bypassesCaches_ = buffer_.outgrowsCaches(last.offset + last.bytes);
+  bypassesCaches_ = buffer_.outgrowsCaches(last.offset + last.bytes +
+                                           (traits_.exchanges() ? layout_.total() : 0));
   if (!singleCopy_.isWorthOffering(*call_, longest)) return;
   for (int rank = 0; rank < size_; ++rank) {
     // With counts of its own, a rank has them in the slot of the step that has just ended.

@@ -223,8 +223,8 @@ bool SingleCopy::mapBuffers() {
 }
 
 bool SingleCopy::copySlice() {
-  std::size_t outputBytes = 0;
-  for (const Read& read : reads_) outputBytes += read.ofOutput.bytes;
+  std::size_t bufferBytes = traitsOf(call_->signature.collective).exchanges() ? inputBytes_ : 0;
+  for (const Read& read : reads_) bufferBytes += read.ofOutput.bytes;
   for (int distance = 0; distance < size_; ++distance) {
     const int rank = schedule::RankOrder{size_}.peer(rank_, distance);
     const Read& read = reads_[rank];
@@ -233,7 +233,7 @@ bool SingleCopy::copySlice() {
     std::byte* const target = call_->output + slice.offset;
     const std::size_t offset = read.offsetInInput + step_ * sliceBytes_;
     if (const std::byte* const input = mapped_[rank].input) {
-      call::copyAt(target, input + offset, slice.bytes, buffer_.outgrowsCaches(outputBytes));
+      call::copyAt(target, input + offset, slice.bytes, buffer_.outgrowsCaches(bufferBytes));
     } else if (!offers_[rank].process.read(target, offers_[rank].input + offset, slice.bytes)) {
       canReadPrivate_ = false;  // the kernel may log each refusal
       return false;
