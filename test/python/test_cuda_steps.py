@@ -96,7 +96,9 @@ def check_written_weight(me: Rank, how: str, dtype: torch.dtype) -> None:
     start = me.mine(me.size, 10).to(dtype)
 
     def update(weight: torch.Tensor) -> None:
-        parts = weight[:, : 2 * count : 2] if how == "strided" else weight.view(-1)[: me.size * count]
+        parts = (
+            weight[:, : 2 * count : 2] if how == "strided" else weight.view(-1)[: me.size * count]
+        )
         mine = me.mine(count, salt=1).to(dtype)
         delay_stream()
         if how == "message":
