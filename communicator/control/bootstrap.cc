@@ -209,7 +209,25 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
   return reads_;
 }
 
+void Bootstrap::noteStoreError(bootstrap::SetupDiagnosis error, Clock::time_point now) {
+  storeError_ = {std::move(error), !needsStore(now)};
+  nextScan_ = now;
+}
+
+void Bootstrap::failWithoutStore(const StoreError& error) {
+  const std::optional<int> awaited = allgather_.awaited();
+  if (!error.mayHaveFinished || !awaited || own_.problem != Problem::kNone) {
+    isFailureOfStore_ = true;
+    return publish({own_.nonce, own_.size, error.diagnosis});
+  }
+  std::string text =
+      fmt::format("rank {} has waited {:g} s for rank {}, which has stopped or waits for another",
+                  rank_, secondsOf(timeout_), *awaited);
+  publish({own_.nonce, own_.size, {std::move(text), {*awaited}}});
+}
+
 void Bootstrap::onValues(Values values) {
+  if (storeError_ && needsStore(readAt_)) return failWithoutStore(*storeError_);
   const bool isFirst = !std::exchange(hasRead_, true);
   hasRecordChanged_ = hasRecordChanged_ || isFirst;
   if (isFirst && !isStoreFresh_) {

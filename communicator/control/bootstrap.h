@@ -21,6 +21,10 @@
 // view of all ranks. A rank that has timed out or has a `Problem` publishes a `Query`, which every
 // rank answers in its record. The rank whose query stays in the store reads all records, and
 // publishes what they show.
+//
+// A rank needs the store until its first allgather has ended, and afterwards only to fail. So an
+// error of the store fails the set-up only then, since its server may have finished. If it may, the
+// server is not blamed for a later timeout: each rank can then name only the one that it waits for.
 
 #include <chrono>
 #include <cstdint>
@@ -100,13 +104,11 @@ class Bootstrap {
   const std::optional<bootstrap::SetupFailure>& failure() const { return failure_; }
   // That of a failure which this rank published now. It is known from the first `onValues` on.
   std::uint64_t nextGeneration() const { return latestGeneration_ + 1; }
-  // The rank whose parts it lacks, if it is in an allgather.
-  std::optional<int> awaited() const { return allgather_.awaited(); }
   // Whether the failure came from a query, and so has taken this rank's problem into account.
   bool isFailureOfQuery() const { return failure_ && failure_->id == own_.answered; }
+  // Whether the failure is the one given to `noteStoreError`.
+  bool isFailureOfStore() const { return isFailureOfStore_; }
   bool hasTimedOut(Clock::time_point now) const { return now >= deadline_; }
-  // Otherwise a store that has closed is no error, since its server may have finished.
-  bool needsStore(Clock::time_point now) const;
 
   // The connections. The driver listens for the rank of each new address, and dials it if that
   // rank listens for this one.
@@ -129,6 +131,8 @@ class Bootstrap {
   std::optional<Reads> takeReads(Clock::time_point now);
   void onValues(Values values);
   Deadline nextReads() const;
+  // A request has failed. The driver makes no more, and goes on as if they had found nothing.
+  void noteStoreError(bootstrap::SetupDiagnosis error, Clock::time_point now);
 
   // Due after any of the above.
   Output takeOutput();
@@ -159,9 +163,15 @@ class Bootstrap {
     std::optional<int> suspect{};  // if its record may yet give a better reason
   };
 
+  struct StoreError {
+    bootstrap::SetupDiagnosis diagnosis;
+    bool mayHaveFinished;  // its server
+  };
+
   int rankAt(int distance) const { return (rank_ + own_.size + distance) % own_.size; }
   bool agreesWith(const Record& other) const;
   bool awaitsNextRanks() const;
+  bool needsStore(Clock::time_point now) const;
   timing::Duration answerTime() const;
   bool isQueryFresh() const { return query_.id != 0 && query_.id != earlierQuery_; }
 
@@ -169,6 +179,7 @@ class Bootstrap {
   void learn(Address address);
   void readNeighbour(int rank, Neighbour& neighbour, const Record* record);
   void suspectEnded(Clock::time_point now);
+  void failWithoutStore(const StoreError& error);
   void checkOwnRecord(const Record* stored);
   bool areAnswersDue() const;
   void readAnswers(Values& values);
@@ -218,7 +229,9 @@ class Bootstrap {
   bool wantsAbsent_ = false;
 
   std::optional<Suspicion> suspicion_;
+  std::optional<StoreError> storeError_;
   std::optional<bootstrap::SetupFailure> failure_;
+  bool isFailureOfStore_ = false;
   bool hasSentFailure_ = false;
 };
 

@@ -116,9 +116,12 @@ void StoreExchange::takeEvents() {
 void StoreExchange::useStore(const std::function<void()>& requests) {
   try {
     if (!storeError_) requests();
-  } catch (const Error&) {
+  } catch (const Error& error) {  // it names a rank if that one served the store
     storeError_ = std::current_exception();
-    hasStoreClosed_ = !machine_.value().needsStore(Clock::now());
+    bootstrap::SetupDiagnosis diagnosis{error.what(), error.ranks()};
+    if (error.ranks().empty())
+      diagnosis = {fmt::format("rank {} failed: {}", args_.rank, error.what()), {args_.rank}};
+    machine_.value().noteStoreError(std::move(diagnosis), Clock::now());
   }
 }
 
@@ -134,11 +137,9 @@ void StoreExchange::readStore() {
     if (reads->isScan) values.query = keys_.readQuery();
     if (reads->isScan || !values.records.empty()) values.failure = keys_.readFailure();
   });
-  if (!storeError_ || !machine.needsStore(Clock::now())) {
-    machine.onValues(storeError_ ? Bootstrap::Values() : std::move(values));
-    if (!onDisconnect_ && args_.size > 1) useStore([this] { reportDeathOnDisconnect(); });
-    flush();
-  }
+  machine.onValues(storeError_ ? Bootstrap::Values() : std::move(values));
+  if (!onDisconnect_ && args_.size > 1) useStore([this] { reportDeathOnDisconnect(); });
+  flush();
 }
 
 void StoreExchange::flush() {
@@ -162,51 +163,30 @@ void StoreExchange::flush() {
 }
 
 // A failure that is in the store already stands.
-void StoreExchange::giveUp(bootstrap::SetupDiagnosis diagnosis) {
-  std::optional<bootstrap::SetupFailure> stored;
-  useStore([&] { stored = keys_.readFailure(); });
-  machine_.value().giveUp(std::move(diagnosis), stored);
-  flush();
-}
-
 void StoreExchange::reportInterrupt() noexcept {
   try {
-    if (machine_ && !machine_->failure())
-      giveUp({fmt::format("rank {} was interrupted", args_.rank), {args_.rank}});
+    if (!machine_ || machine_->failure()) return;
+    std::optional<bootstrap::SetupFailure> stored;
+    useStore([&] { stored = keys_.readFailure(); });
+    machine_->giveUp({fmt::format("rank {} was interrupted", args_.rank), {args_.rank}}, stored);
+    flush();
   } catch (...) {  // the interrupt matters more
   }
 }
 
 void StoreExchange::throwIfFailed() {
   const Bootstrap& machine = machine_.value();
-  if (const std::optional<bootstrap::SetupFailure>& failure = machine.failure()) {
-    // If this process serves the store, that stays open for the ranks that can read the same.
-    try {
-      if (!storeError_) keys_.readFailure();
-    } catch (const std::exception&) {  // the failure matters more
-    }
-    if (error_ && machine.isFailureOfQuery()) std::rethrow_exception(error_);
-    failure->diagnosis.raise(args_.rank,
-                             fmt::format("set-up on rank {} of {}", args_.rank, args_.size));
-  }
-  // The store's server has finished, so it is not at fault, and the other ranks cannot be asked.
-  if (const std::optional<int> awaited = machine.awaited(); awaited && hasStoreClosed_ &&
-                                                            problem_ == Problem::kNone &&
-                                                            machine.hasTimedOut(Clock::now())) {
-    giveUp({fmt::format(
-                "rank {} has waited {:g} s for rank {}, which has stopped or waits for another",
-                args_.rank, secondsOf(args_.options.timeout), *awaited),
-            {*awaited}});
-    return throwIfFailed();
-  }
+  const std::optional<bootstrap::SetupFailure>& failure = machine.failure();
+  if (!failure) return;
+  if (machine.isFailureOfStore()) std::rethrow_exception(storeError_);
+  // If this process serves the store, that stays open for the ranks that can read the same.
   try {
-    if (storeError_ && machine.needsStore(Clock::now())) std::rethrow_exception(storeError_);
-  } catch (const Error& error) {  // it names a rank if that one served the store
-    error.ranks().empty()
-        ? giveUp({fmt::format("rank {} failed: {}", args_.rank, error.what()), {args_.rank}})
-        : giveUp({error.what(), error.ranks()});
-    throw;
+    if (!storeError_) keys_.readFailure();
+  } catch (const std::exception&) {  // the failure matters more
   }
+  if (error_ && machine.isFailureOfQuery()) std::rethrow_exception(error_);
+  failure->diagnosis.raise(args_.rank,
+                           fmt::format("set-up on rank {} of {}", args_.rank, args_.size));
 }
 
 void StoreExchange::attempt(const std::function<void()>& step, Problem problem) {

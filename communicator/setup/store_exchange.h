@@ -90,7 +90,6 @@ class StoreExchange {
   void readStore();
   void reportDeathOnDisconnect();
   void flush();
-  void giveUp(bootstrap::SetupDiagnosis diagnosis);
   void throwIfFailed();
   // An Error of `step` becomes this rank's problem.
   void attempt(const std::function<void()>& step, Problem problem = Problem::kFailed);
@@ -113,7 +112,6 @@ class StoreExchange {
   std::exception_ptr error_;  // of that problem
   std::string errorText_;
   std::exception_ptr storeError_;
-  bool hasStoreClosed_ = false;  // that error came when its server may just have finished
 };
 
 }  // namespace wigwag::detail::setup

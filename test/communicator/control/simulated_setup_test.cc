@@ -351,6 +351,54 @@ TEST_F(SimulatedSetUp, EndsOnEveryRankWhateverHappens) {
   });
 }
 
+TEST_F(SimulatedSetUp, NamesToAllTheServerOfAStoreThatClosesWhileRanksMeet) {
+  runChaosRounds(kSeeds / 3, [](unsigned seed) {
+    const int size = drawSize(seed, 3);
+    Cluster cluster(size, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(size, 1s);
+    job.erase(job.begin() + 2 + draw(cluster.random, size - 2));
+    cluster.network.schedule(2s, -1, [&] { cluster.store.close(); });
+    cluster.run(job);
+    for (const Process& process : job) {
+      expectFailure(process, "the store of rank 0 is gone", {0});
+      EXPECT_LT(process.endedAt, 3s);
+    }
+  });
+}
+
+// The store closes once all have ended their first allgather. Then a rank pauses or freezes.
+TEST_F(SimulatedSetUp, DoesNotBlameTheServerOfAStoreThatClosesLater) {
+  int failures = 0;
+  runChaosRounds(kSeeds, [&](unsigned seed) {
+    const int size = drawSize(seed);
+    Cluster cluster(size, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(size, 1s);
+    const Process& victim = job[1 + draw(cluster.random, size - 1)];
+    const bool freezes = draw(cluster.random, 3) != 0;
+    bool hasStopped = false;
+    cluster.beforeStep = [&](int node) {
+      if (node != victim.node || victim.allgathersEnded < kAllgathers - 1 ||
+          std::exchange(hasStopped, true))
+        return;
+      cluster.store.close();
+      cluster.network.pause(node, freezes ? kFreezeTime : kTimeout / 2);
+    };
+    const Duration start = cluster.run(job);
+    for (const Process& process : job) {
+      if (!freezes) expectSuccess(process);
+      if (!freezes || &process == &victim) continue;
+      EXPECT_LT(process.endedAt.value_or(Duration::max()), start + kTimeout + 2s);
+      if (!process.error) continue;
+      ++failures;
+      EXPECT_THAT(process.error->what(), HasSubstr("which has stopped or waits for another"));
+      ASSERT_EQ(process.error->ranks().size(), 1U);
+      const Process& blamed = job[process.error->ranks()[0]];
+      EXPECT_TRUE(&blamed == &victim || blamed.error) << process.error->what();
+    }
+  });
+  EXPECT_GT(failures, 0);
+}
+
 TEST_F(SimulatedSetUp, TellsAllOfTwoRanksThatCannotConnect) {
   std::vector<Process> job = cluster_.makeJob(13);
   cluster_.network.loseConnection(4, 6);

@@ -1,5 +1,7 @@
 #include "test/communicator/control/simulated_store.h"
 
+#include <wigwag/error.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -22,14 +24,14 @@ class SimulatedStore::Handle final : public Store {
       : store_(store), isLocal_(isLocal), beforeRequest_(std::move(beforeRequest)) {}
 
   void set(const std::string& key, const std::string& value) override {
-    if (beforeRequest_) beforeRequest_(/*isWrite=*/true);
+    beginRequest(/*isWrite=*/true);
     if (!isLocal_) store_.serve(value.size());
     store_.values_[key] = value;
     if (!isLocal_) Clock::sleepFor(kHop);
   }
 
   std::optional<std::string> get(const std::string& key) override {
-    if (beforeRequest_) beforeRequest_(/*isWrite=*/false);
+    beginRequest(/*isWrite=*/false);
     if (!isLocal_) store_.serve(find(key).value_or("").size());
     std::optional<std::string> value = find(key);
     if (!isLocal_) Clock::sleepFor(kHop);
@@ -37,6 +39,11 @@ class SimulatedStore::Handle final : public Store {
   }
 
  private:
+  void beginRequest(bool isWrite) const {
+    if (beforeRequest_) beforeRequest_(isWrite);
+    if (store_.isClosed_) throw SetupError("the store of rank 0 is gone", {0});
+  }
+
   std::optional<std::string> find(const std::string& key) const {
     const auto found = store_.values_.find(key);
     return found == store_.values_.end() ? std::nullopt : std::optional(found->second);

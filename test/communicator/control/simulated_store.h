@@ -22,6 +22,9 @@ class SimulatedStore {
   std::shared_ptr<Store> connect(bool isLocal,
                                  std::function<void(bool isWrite)> beforeRequest = {});
 
+  // Later requests throw a SetupError that names rank 0, as the built-in store's clients do.
+  void close() { isClosed_ = true; }
+
   std::uint64_t bytesServed() const { return bytesServed_; }
 
  private:
@@ -32,6 +35,7 @@ class SimulatedStore {
   std::unordered_map<std::string, std::string> values_;
   detail::Clock::time_point busyUntil_;
   std::uint64_t bytesServed_ = 0;
+  bool isClosed_ = false;
 };
 
 }  // namespace wigwag::test
