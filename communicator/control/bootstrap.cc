@@ -189,8 +189,11 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
   readAt_ = now;
   reads_ = {{}, now >= nextScan_ || (suspicion_ && now >= suspicion_->due)};
   if (reads_.isScan) {
-    nextScan_ = now + std::max(own_.size * timing::kBootstrapScanPerRank,
-                               timing::kBootstrapScan.after(now - start_));
+    // The timeout ends one wait, and begins that for the answers to a query.
+    const Deadline due =
+        hasTimedOut(now) ? now + timing::kBootstrapScan.after(now - deadline_)
+                         : std::min(now + timing::kBootstrapScan.after(now - start_), deadline_);
+    nextScan_ = std::max<Deadline>(due, now + own_.size * timing::kBootstrapScanPerRank);
   }
   if (areAnswersDue()) {
     reads_.ranks.resize(static_cast<std::size_t>(ranksToAsk_));
@@ -298,10 +301,8 @@ void Bootstrap::checkOwnRecord(const Record* stored) {
 }
 
 bool Bootstrap::areAnswersDue() const {
-  if (!reads_.isScan || !isQueryFresh()) return false;
-  const bool haveAllAnswered = readAt_ >= querySeenAt_ + answerTime();
-  return (wantsAbsent_ && haveAllAnswered) ||
-         (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
+  return reads_.isScan && isQueryFresh() &&
+         (query_.askerNonce == own_.nonce || (wantsAbsent_ && isAnswerTimeOver()));
 }
 
 // Until the timeout, a problem is held back for the ranks that are still to come.
@@ -314,13 +315,16 @@ void Bootstrap::readAnswers(Values& values) {
   ranksToAsk_ = answers.size();
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
 
-  if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {
+  if (wantsAbsent_ && isAnswerTimeOver()) {
     wantsAbsent_ = false;
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
     std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
   if (query_.askerNonce != own_.nonce) return;
-  if (query_.timeout.count() != 0 || (answers.hasProblem() && answers.count() >= answers.size()) ||
+  const bool lacksOnlyRanksWithoutRecord = allgathersEnded_ == 0 && !answers.absent().empty() &&
+                                           answers.count() == std::ssize(values.records);
+  if ((query_.timeout.count() != 0 && (lacksOnlyRanksWithoutRecord || isAnswerTimeOver())) ||
+      (answers.hasProblem() && answers.count() >= answers.size()) ||
       (answers.hasWrongRankOrSize() && readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait)) {
     bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
     if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
