@@ -418,7 +418,9 @@ void Bootstrap::advanceAllgather() {
 Bootstrap::Output Bootstrap::takeOutput() {
   if (!failure_) sendAddresses();
   if (!failure_ || isGathering_) advanceAllgather();  // its parts may have come before the failure
-  if (!failure_ && hasRead_ && std::exchange(hasRecordChanged_, false)) output_.record = own_;
+  // A rank alone reads nothing. Its record tells ranks that were given a greater size.
+  if (!failure_ && (hasRead_ || own_.size == 1) && std::exchange(hasRecordChanged_, false))
+    output_.record = own_;
   if (failure_ && !std::exchange(hasSentFailure_, true)) {
     WireWriter message = startMessage(Kind::kFailure);
     failure_->write(message);

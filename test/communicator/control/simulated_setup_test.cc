@@ -439,6 +439,14 @@ TEST_F(SimulatedSetUp, WaitsForTheAnswerOfASlowRankThatHasARecord) {
   expectAllToFail({{0, 8, 1s}, {3, 8}}, "did not arrive within 1 s", {1, 2, 4, 5, 6, 7});
 }
 
+TEST_F(SimulatedSetUp, TellsOfARankZeroThatWentOnAlone) {
+  std::vector<Process> job{{0, 1}, {1, 3}, {2, 3}};
+  cluster_.run(job);
+  expectSuccess(job[0]);
+  for (const int rank : {1, 2})
+    expectFailure(job[rank], "The last rank 0 to use this store gave the size as 1", {0});
+}
+
 TEST_F(SimulatedSetUp, NamesAMissingRankZeroDespiteStaleRecords) {
   expectAllToFail({{1, 3, 100ms}}, "ranks 0 and 2 did not arrive", {0, 2});
   std::vector<Process> earlier = cluster_.makeJob(3);
