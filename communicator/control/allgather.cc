@@ -4,6 +4,8 @@
 #include <iterator>
 #include <utility>
 
+#include "core/wire.h"
+
 namespace wigwag::detail::control {
 namespace {
 
@@ -21,8 +23,8 @@ void Allgather::start(std::string part) {
   hasSent_ = false;
 }
 
-void Allgather::receive(int sender, std::vector<std::string> parts) {
-  std::ranges::move(parts, std::back_inserter(arrived_[sender]));
+void Allgather::receive(int sender, std::string_view bytes) {
+  for (WireReader reader(bytes); !reader.atEnd();) arrived_[sender].push_back(reader.getString());
 }
 
 std::optional<int> Allgather::awaited() const {
@@ -34,13 +36,11 @@ std::vector<Allgather::Message> Allgather::advance() {
   std::vector<Message> messages;
   while (const std::optional<int> sender = awaited()) {
     const std::size_t count = std::min(held_.size(), size_ - held_.size());
-    std::size_t bytes = kMessageBytes;
-    for (std::size_t index = 0; index < count && !hasSent_; ++index) {
-      if (bytes >= kMessageBytes) {
-        messages.push_back({rankAt(size_ - held_.size()), {}});
-        bytes = 0;
-      }
-      bytes += sizeof(std::size_t) + messages.back().parts.emplace_back(held_[index]).size();
+    for (std::size_t index = 0; index < count && !hasSent_;) {
+      WireWriter message;
+      while (index < count && message.bytes().size() < kMessageBytes)
+        message.putString(held_[index++]);
+      messages.push_back({rankAt(size_ - held_.size()), message.bytes()});
     }
     hasSent_ = true;
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace wigwag::detail::control {
@@ -16,14 +17,14 @@ class Allgather {
  public:
   struct Message {
     int to;
-    std::vector<std::string> parts;
+    std::string bytes;
   };
 
   Allgather(int rank, int size) : rank_(rank), size_(static_cast<std::size_t>(size)) {}
 
   void start(std::string part);
-  // Parts may come before `start`.
-  void receive(int sender, std::vector<std::string> parts);
+  // A message may come before `start`.
+  void receive(int sender, std::string_view bytes);
   // Due after each of the two above.
   std::vector<Message> advance();
 

@@ -112,9 +112,7 @@ void Bootstrap::receive(std::string_view message) {
     while (!reader.atEnd()) learn(readAddress(reader));
     hasGotAddresses_ = true;
   } else if (neighbour != nullptr && neighbour->address && neighbour->address->nonce == nonce) {
-    std::vector<std::string> parts;
-    while (!reader.atEnd()) parts.push_back(reader.getString());
-    allgather_.receive(sender, std::move(parts));
+    allgather_.receive(sender, reader.getString());
   }
 }
 
@@ -408,11 +406,8 @@ void Bootstrap::advanceAllgather() {
     part_.reset();
     isGathering_ = true;
   }
-  for (const auto& [to, parts] : allgather_.advance()) {
-    WireWriter message = startMessage(Kind::kParts);
-    for (const std::string& part : parts) message.putString(part);
-    output_.messages.push_back({to, message.bytes()});
-  }
+  for (const auto& [to, bytes] : allgather_.advance())
+    output_.messages.push_back({to, startMessage(Kind::kParts).putString(bytes).bytes()});
 }
 
 Bootstrap::Output Bootstrap::takeOutput() {

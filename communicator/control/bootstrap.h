@@ -80,15 +80,10 @@ class Bootstrap {
 
   // To be written, and then sent, in this order.
   struct Output {
-    struct Message {
-      int to;
-      std::string bytes;
-    };
-
     std::optional<bootstrap::Query> query;
     std::optional<Record> record;
     std::optional<bootstrap::SetupFailure> failure;
-    std::vector<Message> messages;
+    std::vector<Allgather::Message> messages;
     std::vector<int> absent;  // for `findAbsent`
   };
 

@@ -7,10 +7,8 @@
 namespace wigwag::detail::fault {
 
 void ControlExchange::onMessage(int sender, WireReader& body) {
-  std::vector<std::string> parts;
-  while (!body.atEnd()) parts.push_back(body.getString());
   const MutexLock lock(mutex_);
-  allgather_.receive(sender, std::move(parts));
+  allgather_.receive(sender, body.getString());
   changed_.notifyAll();
 }
 
@@ -26,10 +24,9 @@ std::vector<std::string> ControlExchange::run(
   const Clock::time_point start = Clock::now();
   allgather_.start(std::move(part));
   for (bool hasChecked = false;; hasChecked = !hasChecked) {
-    for (const auto& [to, parts] : allgather_.advance()) {
-      WireWriter message = startControlMessage(roster_.id, ControlMessage::kParts);
-      for (const std::string& next : parts) message.putString(next);
-      roster_.peer(to).sendControl(message.bytes());
+    for (const auto& [to, bytes] : allgather_.advance()) {
+      roster_.peer(to).sendControl(
+          startControlMessage(roster_.id, ControlMessage::kParts).putString(bytes).bytes());
     }
     const std::optional<int> awaited = allgather_.awaited();
     if (!awaited) return allgather_.takeParts();

@@ -43,7 +43,7 @@ struct Lost {
 using DiagnosisState = std::shared_ptr<const control::Diagnosis::State>;
 using AgreementState = std::shared_ptr<const control::Agreement::State>;
 using Probe = std::shared_ptr<const control::Probe>;
-using Parts = std::shared_ptr<const std::vector<std::string>>;
+using Parts = std::shared_ptr<const std::string>;
 using Action = std::shared_ptr<const std::function<void()>>;
 
 struct Event {

@@ -383,8 +383,8 @@ class Simulation::Rank final : public Process {
 
   // Returns whether the group's allgather is complete.
   bool gather(Membership& group, Duration deadline) {
-    for (auto& [to, parts] : group.allgather.advance())
-      send(group, to, std::make_shared<const std::vector<std::string>>(std::move(parts)));
+    for (auto& [to, bytes] : group.allgather.advance())
+      send(group, to, std::make_shared<const std::string>(std::move(bytes)));
     const std::optional<int> awaited = group.allgather.awaited();
     if (awaited && (group.ended.contains(*awaited) || network_.now() >= deadline)) fail(group, {});
     return !awaited;
