@@ -251,10 +251,11 @@ def recent_calls(group: dist.ProcessGroup | None = None) -> str:
 
 
 def check() -> None:
-    """Waits for the current CUDA stream, and raises the error of any CUDA call that has failed.
+    """Waits for the CUDA calls on the current stream, and raises the error of any that failed.
 
     `backward()` and `optimizer.step()` do this by themselves. Call it before an update of weights
     or other state that is written by hand, and that a collective has fed since the last of those.
+    It does not wait for the stream's other work.
     """
     _extension.load()
     from wigwag import _C

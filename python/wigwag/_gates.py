@@ -14,12 +14,19 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 import torch.utils.dlpack
+from torch.distributed.algorithms.model_averaging import utils as averaging
+from torch.nn.parallel import DistributedDataParallel
 
 from wigwag import _C, _captures, _compiled, _steps
 from wigwag._errors import Error
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_OPTIMIZER_HOOKS = (
+    "torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook",
+    "torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks",
+)
 
 
 def _raising_after(function: Callable[P, T]) -> Callable[P, T]:
@@ -85,6 +92,16 @@ def _noting_batch(check: Callable[[list[dist.P2POp]], None]) -> Callable[[list[d
     return noting
 
 
+def _gating_optimizer_hooks(register: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(register)
+    def gated(model: object, state: object, hook: Callable[..., Any]) -> None:
+        if getattr(hook, "__module__", None) in _OPTIMIZER_HOOKS:
+            hook = _steps.updating_weights(True)(hook)
+        register(model, state, hook)
+
+    return gated
+
+
 def _gate(owner: object, name: str, how: Callable[[Any], object]) -> None:
     gated = how(getattr(owner, name))
     if isinstance(owner, type):
@@ -129,6 +146,10 @@ def install() -> None:
     _gate(dist, "_broadcast_coalesced", _steps.updating_weights(True))
     saving = functools.partial(_saving_in_graphs, _broadcast_tensors, True)
     _gate(dist, "_broadcast_coalesced", saving)
+
+    # Here torch updates weights from a call's output outside any optimizer's step.
+    _gate(DistributedDataParallel, "register_comm_hook", _gating_optimizer_hooks)
+    _gate(averaging, "average_parameters", _steps.updating_weights(True))
 
     # `batch_isend_irecv` calls this first, however the program has imported it.
     _gate(dist.distributed_c10d, "_check_p2p_op_list", _noting_batch)

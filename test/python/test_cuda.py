@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -182,3 +183,31 @@ def test_the_first_call_of_a_group_cannot_be_captured(me: Rank) -> None:
         data += 1
         with pytest.raises(wigwag.ArgumentError, match="Run a collective first"):
             dist.all_reduce(data, group=group)
+
+
+def test_an_empty_message_keeps_its_flag_until_the_stream_has_waited(me: Rank) -> None:
+    empty = me.blank(0)
+    for _ in range(3):
+        if me.rank == 1:
+            me.barrier()
+            dist.send(empty, 0)
+            dist.recv(empty, 0)
+            continue
+        torch.cuda._sleep(200_000_000)  # cycles: so the stream comes to its wait after the send
+        (work := dist.irecv(empty, 1)).wait()
+        me.barrier()
+        work.wait(timedelta(seconds=60))
+        del work
+        dist.send(empty, 1)
+    torch.cuda.synchronize()
+
+
+def test_the_future_of_a_receive_holds_up_no_collective(me: Rank) -> None:
+    me.start_group("prompt", timeout=timedelta(seconds=20))
+    data, received = me.mine(9), me.blank(9)
+    dist.all_reduce(data)
+    for salt in range(40):  # more than a pool of torch's has streams
+        future = dist.irecv(received, 1).get_future() if me.rank == 0 else None
+        dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True).wait()
+        future.wait() if future else dist.send(me.mine(9, salt=salt), 0)
+        same(received, me.of(1, 9, salt=salt) if future else me.blank(9))

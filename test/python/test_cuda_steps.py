@@ -189,6 +189,31 @@ def test_a_call_reads_the_output_of_the_one_before_through_copies(
         same(optimizer.weight[0, :9], me.size * me.mine(9))
 
 
+def test_torchs_model_averaging_takes_nothing_from_a_failed_call(me: Rank) -> None:
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    weight = nn.Parameter(me.mine(9 + me.rank))
+    weight.grad = torch.zeros_like(weight)
+    with pytest.raises(wigwag.MismatchError):
+        PeriodicModelAverager(2, process_group=connected_group(me)).average_parameters([weight])
+    same(weight.data, me.mine(9 + me.rank))
+
+
+def test_an_optimizer_in_a_ddp_hook_takes_nothing_from_a_failed_call(me: Rank) -> None:
+    group, module = connected_group(me), nn.Linear(4, 4, bias=False, device=me.device)
+    model = nn.parallel.DistributedDataParallel(module, process_group=group)
+    model._register_fused_optim(optim.SGD, lr=1.0)
+    for _ in range(3):
+        want = module.weight.data - me.all(4).mean(0)
+        model.zero_grad()
+        model(me.mine(4)).sum().backward()
+        same(module.weight.data, want)
+    with pytest.raises(wigwag.MismatchError):
+        model(me.mine(4)).sum().backward() if me.rank == 0 else fail(me, group, me.mine(9))
+        torch.cuda.synchronize()
+    same(module.weight.data, want)
+
+
 def test_a_captured_step_takes_nothing_from_its_own_call(me: Rank) -> None:
     def stepping(group: Any) -> Stepping:
         def update(weight: torch.Tensor) -> None:

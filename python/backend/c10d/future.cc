@@ -127,7 +127,7 @@ bool isOfCudaCall(const TorchFuture& future) {
 void awaitIfUpdatingWeights(const TorchFuture& future) {
   if (!cuda::isUpdatingWeights || !isOfCudaCall(future)) return;
   future.fut->wait();
-  cuda::awaitCudaCalls();
+  cuda::awaitCudaCallsIfUpdating();
 }
 
 // Python is about to get the value of `future`, which is its error if it has one.

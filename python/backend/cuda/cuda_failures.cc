@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -94,6 +95,21 @@ void throwIfDue(const CudaReports& reports, std::uint64_t toAnyCaller) {
 
 bool areCallsIdle(const CudaReports& reports) {
   return reports.awaitedReceives.isZero() && reports.domain.isIdle();
+}
+
+// `wait` gets the current stream of each GPU that calls were made on.
+void throwAfterWaiting(const CudaReports& reports, const std::function<void(c10::Stream)>& wait) {
+  const std::uint64_t toAnyCaller = reports.toAnyCaller;
+  throwIfDue(reports, toAnyCaller);
+  interpreter::withoutGil([&] {
+    const interpreter::WaitScope waiting;
+    for (std::uint64_t devices = reports.devices; devices != 0; devices &= devices - 1) {
+      const auto index = static_cast<c10::DeviceIndex>(std::countr_zero(devices));
+      const c10::Stream stream = currentStream({c10::kCUDA, index});
+      if (!isCapturing(stream)) wait(stream);
+    }
+  });
+  throwIfDue(reports, toAnyCaller);
 }
 
 bool hasCause(const std::exception_ptr& error, const std::string& cause) {
@@ -198,24 +214,20 @@ void beginCudaCall(c10::Device device) {
   engine.queue_callback([&engine] { engine.queue_callback(awaitCudaCalls); });
 }
 
+// The work that follows the last call keeps the GPU busy while the host gets ahead again.
 void awaitCudaCalls() {
   const CudaReports* const reports = cudaReports;
   if (reports == nullptr) return;
-  const std::uint64_t toAnyCaller = reports->toAnyCaller;
-  throwIfDue(*reports, toAnyCaller);
-  if (!areCallsIdle(*reports)) {
-    interpreter::withoutGil([reports] {
-      const interpreter::WaitScope waiting;
-      for (std::uint64_t devices = reports->devices; devices != 0; devices &= devices - 1) {
-        const auto index = static_cast<c10::DeviceIndex>(std::countr_zero(devices));
-        const c10::Stream stream = currentStream({c10::kCUDA, index});
-        if (isCapturing(stream)) continue;
-        // The work that follows the last call keeps the GPU busy while the host gets ahead again.
-        detail::waitUntil([&] { return areCallsIdle(*reports) || stream.query(); });
-      }
-    });
-  }
-  throwIfDue(*reports, toAnyCaller);
+  if (areCallsIdle(*reports)) return throwCudaFailure();
+  throwAfterWaiting(*reports, [reports](c10::Stream stream) {
+    detail::waitUntil([&] { return areCallsIdle(*reports) || stream.query(); });
+  });
+}
+
+void awaitCudaCallsIfUpdating() {
+  const CudaReports* const reports = cudaReports;
+  if (reports != nullptr && isUpdatingWeights)
+    throwAfterWaiting(*reports, [](c10::Stream stream) { stream.synchronize(); });
 }
 
 std::exception_ptr unseenCudaFailure() {

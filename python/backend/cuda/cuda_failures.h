@@ -24,9 +24,9 @@ void awaitCudaCalls();
 // its stream behind a call is a gate.
 inline thread_local bool isUpdatingWeights = false;
 
-inline void awaitCudaCallsIfUpdating() {
-  if (isUpdatingWeights) awaitCudaCalls();
-}
+// That gate. It waits for the whole stream: a failure that came between a call's end and the
+// writing of its outputs has left them as they were.
+void awaitCudaCallsIfUpdating();
 
 // The error of a failed CUDA call, if no thread that could act on it has been told. Otherwise null.
 std::exception_ptr unseenCudaFailure();

@@ -189,7 +189,7 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
 
   CudaWork& copyAside() {
     return copy(
-        [this] { return pinned_->isRaised() ? localWorkStream(device_) : sideStream(device_); });
+        [this] { return pinned_->isRaised() ? localWorkStream(device_) : receiveStream(device_); });
   }
 
  private:
@@ -221,12 +221,17 @@ class CudaP2p::ReceiveWork final : public c10d::Work {
     tensorFree_.block(stream);
     keepFor(stream, operation_.staging.storages());
     const at::AutoDispatchBelowADInplaceOrView noAutograd;
+    // Only a copy keeps the pool from reusing the block, and its flag, while the stream waits.
+    const at::Tensor byte = pinned_->message.bytes() == 0
+                                ? at::empty({1}, at::TensorOptions(at::kByte).device(device_))
+                                : at::Tensor();
     at::Tensor hasFailed;  // read before the copy, after which the pool may reuse the block
     payload_.copyFrom(pinned_->bytes(), [&] {
       awaitMessage(stream, callers);
       if (operation_.staging.mayWriteWeights())
         hasFailed = isRaised(deviceView(pinned_->hasFailed), device_);
     });
+    if (byte.defined()) byte.copy_(pinned_->block.slice(0, 0, 1), /*non_blocking=*/true);
     if (hasFailed.defined()) {
       operation_.staging.writeBackUnless(hasFailed);
     } else {

@@ -48,6 +48,11 @@ c10::Stream localWorkStream(at::Device device) {
   return reserved.streams.at(device.index());
 }
 
+// Each priority has a pool. `drawStream` takes -3, and programs take 0 or -1.
+c10::Stream receiveStream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getNewStream(device, /*priority=*/-2);
+}
+
 cudaStream_t handleOf(c10::Stream stream) {
   return static_cast<cudaStream_t>(stream.native_handle());
 }

@@ -18,6 +18,8 @@ c10::Stream currentStream(at::Device device);
 c10::Stream sideStream(at::Device device);
 // Never a side stream, so that work which needs no peer does not queue behind a collective.
 c10::Stream localWorkStream(at::Device device);
+// For a receive to wait on. It is from another of torch's pools, so it holds up neither of those.
+c10::Stream receiveStream(at::Device device);
 cudaStream_t handleOf(c10::Stream stream);
 bool isCapturing(c10::Stream stream);
 

@@ -8,6 +8,7 @@ bool isCapturingGraph() { return false; }
 
 void throwCudaFailure() {}
 void awaitCudaCalls() {}
+void awaitCudaCallsIfUpdating() {}
 std::exception_ptr unseenCudaFailure() { return nullptr; }
 void noteRaisedForCuda(const std::string& /*cause*/) {}
 void noteEscapedForCuda(const std::string& /*message*/) {}
