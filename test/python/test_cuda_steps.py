@@ -200,8 +200,8 @@ def test_torchs_model_averaging_takes_nothing_from_a_failed_call(me: Rank) -> No
 
 
 def test_an_optimizer_in_a_ddp_hook_takes_nothing_from_a_failed_call(me: Rank) -> None:
-    group, module = connected_group(me), nn.Linear(4, 4, bias=False, device=me.device)
-    model = nn.parallel.DistributedDataParallel(module, process_group=group)
+    module = nn.Linear(4, 4, bias=False, device=me.device)
+    model = nn.parallel.DistributedDataParallel(module)
     model._register_fused_optim(optim.SGD, lr=1.0)
     for _ in range(3):
         want = module.weight.data - me.all(4).mean(0)
@@ -209,7 +209,7 @@ def test_an_optimizer_in_a_ddp_hook_takes_nothing_from_a_failed_call(me: Rank) -
         model(me.mine(4)).sum().backward()
         same(module.weight.data, want)
     with pytest.raises(wigwag.MismatchError):
-        model(me.mine(4)).sum().backward() if me.rank == 0 else fail(me, group, me.mine(9))
+        model(me.mine(4)).sum().backward() if me.rank == 0 else fail(me, None, me.mine(9))
         torch.cuda.synchronize()
     same(module.weight.data, want)
 
