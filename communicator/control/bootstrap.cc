@@ -187,11 +187,8 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
   readAt_ = now;
   reads_ = {{}, now >= nextScan_ || (suspicion_ && now >= suspicion_->due)};
   if (reads_.isScan) {
-    // The timeout ends one wait, and begins that for the answers to a query.
-    const Deadline due =
-        hasTimedOut(now) ? now + timing::kBootstrapScan.after(now - deadline_)
-                         : std::min(now + timing::kBootstrapScan.after(now - start_), deadline_);
-    nextScan_ = std::max<Deadline>(due, now + own_.size * timing::kBootstrapScanPerRank);
+    nextScan_ = now + std::max(own_.size * timing::kBootstrapScanPerRank,
+                               timing::kBootstrapScan.after(now - start_));
   }
   if (areAnswersDue()) {
     reads_.ranks.resize(static_cast<std::size_t>(ranksToAsk_));
@@ -299,8 +296,10 @@ void Bootstrap::checkOwnRecord(const Record* stored) {
 }
 
 bool Bootstrap::areAnswersDue() const {
-  return reads_.isScan && isQueryFresh() &&
-         (query_.askerNonce == own_.nonce || (wantsAbsent_ && isAnswerTimeOver()));
+  if (!reads_.isScan || !isQueryFresh()) return false;
+  const bool haveAllAnswered = readAt_ >= querySeenAt_ + answerTime();
+  return (wantsAbsent_ && haveAllAnswered) ||
+         (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
 }
 
 // Until the timeout, a problem is held back for the ranks that are still to come.
@@ -313,16 +312,13 @@ void Bootstrap::readAnswers(Values& values) {
   ranksToAsk_ = answers.size();
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
 
-  if (wantsAbsent_ && isAnswerTimeOver()) {
+  if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {
     wantsAbsent_ = false;
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
     std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
   if (query_.askerNonce != own_.nonce) return;
-  const bool lacksOnlyRanksWithoutRecord = allgathersEnded_ == 0 && !answers.absent().empty() &&
-                                           answers.count() == std::ssize(values.records);
-  if ((query_.timeout.count() != 0 && (lacksOnlyRanksWithoutRecord || isAnswerTimeOver())) ||
-      (answers.hasProblem() && answers.count() >= answers.size()) ||
+  if (query_.timeout.count() != 0 || (answers.hasProblem() && answers.count() >= answers.size()) ||
       (answers.hasWrongRankOrSize() && readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait)) {
     bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
     if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
@@ -413,9 +409,7 @@ void Bootstrap::advanceAllgather() {
 Bootstrap::Output Bootstrap::takeOutput() {
   if (!failure_) sendAddresses();
   if (!failure_ || isGathering_) advanceAllgather();  // its parts may have come before the failure
-  // A rank alone reads nothing. Its record tells ranks that were given a greater size.
-  if (!failure_ && (hasRead_ || own_.size == 1) && std::exchange(hasRecordChanged_, false))
-    output_.record = own_;
+  if (!failure_ && hasRead_ && std::exchange(hasRecordChanged_, false)) output_.record = own_;
   if (failure_ && !std::exchange(hasSentFailure_, true)) {
     WireWriter message = startMessage(Kind::kFailure);
     failure_->write(message);

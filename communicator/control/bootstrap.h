@@ -20,8 +20,7 @@
 // rank that sees a neighbour end, or gives up itself, publishes it at once. Any other cause takes a
 // view of all ranks. A rank that has timed out or has a `Problem` publishes a `Query`, which every
 // rank answers in its record. The rank whose query stays in the store reads all records, and
-// publishes what they show. Only an answer tells a running rank from a record of an earlier run or
-// of a rank that has stopped, so it gives the ranks that have a record time to answer.
+// publishes what they show.
 //
 // A rank needs the store until its first allgather has ended, and afterwards only to fail. So an
 // error of the store fails the set-up only then, since its server may have finished. If it may, the
@@ -169,7 +168,6 @@ class Bootstrap {
   bool awaitsNextRanks() const;
   bool needsStore(Clock::time_point now) const;
   timing::Duration answerTime() const;
-  bool isAnswerTimeOver() const { return readAt_ >= querySeenAt_ + answerTime(); }
   bool isQueryFresh() const { return query_.id != 0 && query_.id != earlierQuery_; }
 
   bool adopt(const std::optional<bootstrap::SetupFailure>& stored);

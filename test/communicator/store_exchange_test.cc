@@ -3,7 +3,6 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <wigwag/communicator.h>
 
 #include <atomic>
 #include <map>
@@ -176,14 +175,6 @@ TEST(StoreExchange, CanBeTriedAgainAfterAFailure) {
     setupErrorOf([&] { bootstrapAndCheck(store, rank, rank == 1 ? 2 : 3); });
     bootstrapAndCheck(store, rank, 3, 1);
   });
-}
-
-TEST(StoreExchange, TellsOfARankZeroThatWasGivenASizeOfOne) {
-  const auto store = std::make_shared<MemoryStore>();
-  const Communicator alone(store, 0, 1);
-  const SetupError error = setupErrorOf([&] { Communicator(store, 1, 2, withTimeout(100ms)); });
-  EXPECT_THAT(error.what(), HasSubstr("The last rank 0 to use this store gave the size as 1"));
-  EXPECT_THAT(error.ranks(), ElementsAre(0));
 }
 
 TEST(StoreExchange, EndsForAllWhenOneRankIsInterrupted) {

@@ -416,37 +416,6 @@ TEST_F(SimulatedSetUp, NamesMissingRanksToAllAtTheFirstTimeout) {
   expectAllToFail({{0, 5}, {2, 5, 1s}, {4, 5}}, "ranks 1 and 3 did not arrive within 1 s", {1, 3});
 }
 
-TEST_F(SimulatedSetUp, WaitsForNoAnswerOfARankThatHasNoRecord) {
-  runChaosRounds(kSeeds / 3, [](unsigned seed) {
-    const int size = drawSize(seed);
-    Cluster cluster(size, {50us, 1ms, 0, kLongestOutage}, seed);
-    std::vector<Process> job = cluster.makeJob(size, cluster.upTo(1s));
-    const int missing = draw(cluster.random, size);
-    job.erase(job.begin() + missing);
-    const Duration firstTimeout = std::ranges::min(job, {}, &Process::delay).delay + kTimeout;
-    cluster.run(job);
-    for (const Process& process : job) {
-      expectFailure(process, "did not arrive within 10 s", {missing});
-      EXPECT_GE(process.endedAt, firstTimeout);
-      EXPECT_LT(process.endedAt, firstTimeout + 350ms);
-    }
-  });
-}
-
-// No neighbour of rank 3 comes, so only its answer shows that its record is of this run.
-TEST_F(SimulatedSetUp, WaitsForTheAnswerOfASlowRankThatHasARecord) {
-  cluster_.network.schedule(950ms, -1, [&] { cluster_.network.pause(1, 500ms); });
-  expectAllToFail({{0, 8, 1s}, {3, 8}}, "did not arrive within 1 s", {1, 2, 4, 5, 6, 7});
-}
-
-TEST_F(SimulatedSetUp, TellsOfARankZeroThatWentOnAlone) {
-  std::vector<Process> job{{0, 1}, {1, 3}, {2, 3}};
-  cluster_.run(job);
-  expectSuccess(job[0]);
-  for (const int rank : {1, 2})
-    expectFailure(job[rank], "The last rank 0 to use this store gave the size as 1", {0});
-}
-
 TEST_F(SimulatedSetUp, NamesAMissingRankZeroDespiteStaleRecords) {
   expectAllToFail({{1, 3, 100ms}}, "ranks 0 and 2 did not arrive", {0, 2});
   std::vector<Process> earlier = cluster_.makeJob(3);
