@@ -309,7 +309,8 @@ void Bootstrap::readAnswers(Values& values) {
   // Another rank may have asked while this one was reading.
   const bootstrap::Answers answers(values.records, own_.size,
                                    {own_.answered, values.query.id ? values.query.id : query_.id});
-  ranksToAsk_ = answers.size();
+  // The ranks beyond those that were read would pass for missing.
+  if (std::exchange(ranksToAsk_, answers.size()) < answers.size()) return;
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
 
   if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {

@@ -179,9 +179,13 @@ void StoreExchange::throwIfFailed() {
   const std::optional<bootstrap::SetupFailure>& failure = machine.failure();
   if (!failure) return;
   if (machine.isFailureOfStore()) std::rethrow_exception(storeError_);
-  // If this process serves the store, that stays open for the ranks that can read the same.
+  // The rank that found the failure may have lost the store. And if this process serves the store,
+  // that stays open for the ranks that can read what it has read.
   try {
-    if (!storeError_) keys_.readFailure();
+    if (!storeError_) {
+      const std::optional<bootstrap::SetupFailure> stored = keys_.readFailure();
+      if (!stored || stored->generation < failure->generation) keys_.publishFailure(*failure);
+    }
   } catch (const std::exception&) {  // the failure matters more
   }
   if (error_ && machine.isFailureOfQuery()) std::rethrow_exception(error_);

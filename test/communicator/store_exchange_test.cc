@@ -241,6 +241,33 @@ TEST(StoreExchange, BlamesNotTheServerOfAClosedStoreForARankThatHasStopped) {
   });
 }
 
+// Ranks that are not yet connected have only the store to hear of it.
+TEST(StoreExchange, StoresTheFailureOfARankWhoseStoreIsBroken) {
+  struct CtrlC {};
+  const auto store = std::make_shared<WatchedStore>();
+  std::atomic<int> stage = 0;
+  runThreads(2, [&](int rank) {
+    Options options = withTimeout();
+    options.interruptCheck = [&] {
+      if (store->isClosed) throw CtrlC{};
+    };
+    const Exchange exchange = allgatherThrough(store, rank, 2, options);
+    exchange("first");
+    ++stage;
+    waitUntil([&] { return stage >= 3 - rank; });
+    store->isClosed = rank == 1;
+    if (rank == 1) {
+      EXPECT_THROW(exchange("second"), CtrlC);
+    } else {
+      EXPECT_THAT(setupErrorOf([&] { exchange(exchange("second").front()); }).ranks(),
+                  ElementsAre(1));
+      EXPECT_THAT(store->values()["wigwag/failure"], HasSubstr("rank 1 was interrupted"));
+    }
+    ++stage;
+    waitUntil([&] { return stage == 4; });
+  });
+}
+
 // One of two ranks, with no encryption.
 class BootstrapOfTwo {
  public:

@@ -448,6 +448,12 @@ TEST_F(SimulatedSetUp, NamesTheRanksThatWereToldAnotherSize) {
   expectAllToFail({{0, 3}, {1, 2}, {2, 3}}, "rank 1 gave the size as 2", {1});
 }
 
+// The asker knows of ranks 0 to 3 alone, until it reads that the others were told more.
+TEST_F(SimulatedSetUp, DoesNotTakeTheRanksBeyondAWrongSizeForMissing) {
+  expectAllToFail({{1, 4, 1ms}, {2, 8}, {3, 8}, {4, 8}, {5, 8}, {6, 8}, {7, 8}},
+                  "rank 1 gave the size as 4", {0, 1});
+}
+
 struct Cost {
   std::uint64_t storeBytes;
   std::int64_t messages;
