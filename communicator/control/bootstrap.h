@@ -22,9 +22,9 @@
 // rank answers in its record. The rank whose query stays in the store reads all records, and
 // publishes what they show.
 //
-// A rank needs the store until its first allgather has ended, and afterwards only to fail. So an
-// error of the store fails the set-up only then, since its server may have finished. If it may, the
-// server is not blamed for a later timeout: each rank can then name only the one that it waits for.
+// A rank needs the store until its first allgather has ended, and after that only to report a
+// failure. A store that closes in between is no error, since its server may have finished. If the
+// rank then times out, it cannot ask the others, so it names the one that it waits for.
 
 #include <chrono>
 #include <cstdint>
