@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "core/mutex.h"
 #include "core/os/shared_memory.h"
@@ -33,10 +36,22 @@ class RingPool : public std::enable_shared_from_this<RingPool> {
 
   // Blocks get smaller as the pool empties. After that each is the smallest, and is taken from the
   // rank's budget. Throws ResourceError.
-  std::unique_ptr<RingBlock> takeBlock();
+  //
+  // A link is replaced while it still has its block. The new block is as large, if the limits let
+  // both be pinned, and is taken from the rank's budget until one of the two has gone.
+  std::unique_ptr<RingBlock> takeBlock(std::uint64_t peer);
 
  private:
   friend class RingBlock;
+
+  // What the blocks for one peer count towards.
+  struct Share {
+    std::size_t bytes = 0;                           // of the pool, for one of them
+    std::vector<MemoryBudget::Grant> furtherBlocks;  // a grant for each of the others
+  };
+
+  std::unique_ptr<RingBlock> takeFurtherBlock(Share& share) WIGWAG_REQUIRES(mutex_);
+  void giveBack(std::uint64_t peer);
 
   const Devices devices_;
   const std::size_t peers_;
@@ -45,7 +60,7 @@ class RingPool : public std::enable_shared_from_this<RingPool> {
   MemoryBudget::Grant grant_;
   Mutex mutex_;
   std::size_t takenBytes_ WIGWAG_GUARDED_BY(mutex_) = 0;
-  std::size_t takenBlocks_ WIGWAG_GUARDED_BY(mutex_) = 0;
+  std::map<std::uint64_t, Share> shares_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 // Pinned memory for one link. It has keys of its own, so no write for an earlier link can reach it.
@@ -61,8 +76,9 @@ class RingBlock {
  private:
   friend class RingPool;
 
-  // What it counts towards: one of these.
+  // What it counts towards: a peer's share of a pool, or else a grant.
   std::shared_ptr<RingPool> pool_;
+  std::uint64_t peer_ = 0;
   MemoryBudget::Grant grant_;
   os::SharedMemory memory_;
   Pin pin_;

@@ -158,7 +158,7 @@ class VerbsConnector final : public transport::Connector {
   void beginRound() {
     try {
       if (!event_) event_ = std::make_shared<LinkEvent>();
-      if (!block_) block_ = rings_->takeBlock();
+      if (!block_) block_ = rings_->takeBlock(hooks_.peer.id);
       for (const PortPair& ports : takeBestPairs(candidates_))
         trials_.push_back({Rail(*devices_[ports.local], ports)});
     } catch (const Error& error) {

@@ -238,6 +238,22 @@ TEST_F(LowLockedMemory, MakesAllRanksUseTcp) {
   });
 }
 
+using ModelLowLockedMemory = LowLockedMemory;
+
+TEST_F(ModelLowLockedMemory, GivesALinkThatIsReplacedTheSmallestRing) {
+  using detail::verbs::RingPool;
+  detail::verbs::VerbsProvider provider(optionsOf(0, Transport::kVerbs));
+  detail::MemoryBudget budget(Options().memoryLimit);
+  auto grant = budget.grant(3 * RingPool::kMostBlock, 0, 1);
+  const auto pool = std::make_shared<RingPool>(provider.openDevices(), 1, grant, budget);
+  const auto block = pool->takeBlock(0);
+  ASSERT_TRUE(setLimit(32 << 10));
+  runThreads(1, [&](int /*rank*/) {
+    fabric().holdThisThreadToTheLimit();
+    EXPECT_EQ(pool->takeBlock(0)->bytes().size(), RingPool::kLeastBlock);
+  });
+}
+
 TEST_F(LowLockedMemory, IsAnErrorOnEveryRankIfRdmaIsForced) {
   ASSERT_TRUE(setLimit(32 << 10));
   runThreads(3, [&](int rank) {
@@ -433,6 +449,7 @@ TEST(ModelJobs, MoveUnregisteredBuffersOfACollectiveWithNoCopyWithinTheMemoryLim
       const std::size_t granted = Group::of(world).budget().granted();
       world.allreduce(std::span(values[world.rank()]));
       EXPECT_EQ(Group::of(world).budget().granted(), granted);
+      world.barrier();  // a link that its peer closes may look broken, and get a second ring
     };
     options.algorithm = Algorithm::kRing;
     runRanks(2, Placement::kTcp, reduceOnce, options);

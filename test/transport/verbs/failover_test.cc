@@ -92,6 +92,17 @@ TEST_F(ModelEvents, TakeTrafficOffAPortThatIsDownAndBringItBack) {
               ElementsAre(HasSubstr("the port is down on roce1:2 to roce1:2")));
 }
 
+TEST_F(ModelEvents, LeaveTheRingsAsLargeAsTheyWere) {
+  std::size_t pinned = 0;
+  const auto measure = [&](Communicator& world) {
+    if (world.rank() == 0) pinned = model_.pinnedBytes();
+    world.barrier();
+  };
+  runThroughEvents([&] { model_.setPortDown("roce1", true); },
+                   [&] { model_.setPortDown("roce1", false); }, measure);
+  EXPECT_GE(pinned, 2 * 2 * detail::verbs::RingPool::kMostBlock) << "two ranks, two devices";
+}
+
 TEST_F(ModelEvents, MoveARailToItsNewAddress) {
   EXPECT_THAT(runThroughEvents([&] { model_.moveAddress("roce1", true); }, [] {}),
               ElementsAre(HasSubstr("the port's address has changed on roce1:2")));

@@ -42,7 +42,7 @@ TEST_F(ModelMemory, RingsAreAsLargeInAnyGroupAndPinnedOnlyForLinks) {
     EXPECT_EQ(model_.pinnedBytes(), 0);
     EXPECT_GE(pool->unused(), 2 << 20) << "for pinning single transfers";
     std::vector<std::unique_ptr<RingBlock>> blocks;
-    while (blocks.size() < 28) blocks.push_back(pool->takeBlock());
+    while (blocks.size() < 28) blocks.push_back(pool->takeBlock(blocks.size()));
     EXPECT_EQ(blocks.front()->bytes().size(), 512 << 10) << ranks;
     EXPECT_EQ(blocks.back()->bytes().size(), 128 << 10) << ranks;
   }
@@ -52,13 +52,34 @@ TEST_F(ModelMemory, RingsGoOnFromTheMemoryLimitOnceTheirPoolIsEmptyAndComeBack) 
   const auto pool = formGroup(16'384);
   const std::size_t granted = budget_.granted();
   std::vector<std::unique_ptr<RingBlock>> blocks;
-  EXPECT_THROW(for (;;) blocks.push_back(pool->takeBlock()), ResourceError);
+  EXPECT_THROW(for (;;) blocks.push_back(pool->takeBlock(blocks.size())), ResourceError);
   EXPECT_GT(blocks.size(), 3000);
   EXPECT_LE(model_.pinnedBytes(), 2 * Options().memoryLimit) << "two devices";
   const std::size_t first = blocks.front()->bytes().size();
   blocks.clear();
   EXPECT_EQ(budget_.granted(), granted);
-  EXPECT_EQ(pool->takeBlock()->bytes().size(), first);
+  EXPECT_EQ(pool->takeBlock(0)->bytes().size(), first);
+}
+
+TEST_F(ModelMemory, ARingThatReplacesAnotherIsAsLargeAndCostsMoreOnlyWhileBothLast) {
+  const auto pool = formGroup(2);
+  const std::size_t granted = budget_.granted();
+  std::unique_ptr<RingBlock> block = pool->takeBlock(0);
+  for (const bool isLinkMade : {true, false, true}) {
+    std::unique_ptr<RingBlock> next = pool->takeBlock(0);
+    EXPECT_EQ(next->bytes().size(), RingPool::kMostBlock);
+    EXPECT_EQ(budget_.granted(), granted + RingPool::kMostBlock);
+    if (isLinkMade) block.swap(next);
+    next.reset();
+    EXPECT_EQ(budget_.granted(), granted);
+  }
+}
+
+TEST_F(ModelMemory, ARingIsReplacedAlsoWithNothingLeftOfTheMemoryLimit) {
+  const auto pool = formGroup(2);
+  const std::unique_ptr<RingBlock> block = pool->takeBlock(0);
+  const MemoryBudget::Grant rest = budget_.grant(0, budget_.left(), 1);
+  EXPECT_EQ(pool->takeBlock(0)->bytes().size(), RingPool::kLeastBlock);
 }
 
 TEST_F(ModelMemory, ACallPinsOnlyOnTheDevicesOfItsLinksAndWithRelaxedOrdering) {
