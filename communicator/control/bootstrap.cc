@@ -8,14 +8,14 @@
 
 #include "communicator/control/gossip.h"
 #include "core/hash.h"
-#include "rendezvous/bootstrap/answers.h"
 
 namespace wigwag::detail::control {
 namespace {
 
 using Address = Bootstrap::Address;
 
-// A rank that has timed out asks again itself after so many times the time for an answer.
+// A rank that has timed out asks again itself after so many times the time for an answer, beside
+// the time for which the asker may wait for slow ranks.
 constexpr int kAnswerTimesForAsker = 3;
 
 WireWriter& writeAddress(WireWriter& writer, const Address& address) {
@@ -36,9 +36,11 @@ auto* findIn(Map& map, const typename Map::key_type& key) {
 
 }  // namespace
 
-Bootstrap::Bootstrap(int rank, Record own, bool isStoreFresh, Environment environment)
+Bootstrap::Bootstrap(int rank, Record own, bool isStoreFresh, std::chrono::milliseconds linkTimeout,
+                     Environment environment)
     : rank_(rank),
       isStoreFresh_(isStoreFresh),
+      linkTimeout_(linkTimeout),
       environment_(std::move(environment)),
       own_(std::move(own)),
       address_{rank, own_.nonce, 0, own_.name, own_.networkKey},
@@ -57,6 +59,7 @@ void Bootstrap::startAllgather(std::string part, std::chrono::milliseconds timeo
   timeout_ = timeout;
   start_ = lastNews_ = now;
   deadline_ = deadlineAfter(timeout, now);
+  answerDeadline_ = Deadline::max();
   wantsAbsent_ = false;
   if (query_.timeout.count() != 0) earlierQuery_ = query_.id;  // that wait is over
 }
@@ -302,13 +305,13 @@ bool Bootstrap::areAnswersDue() const {
          (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
 }
 
-// Until the timeout, a problem is held back for the ranks that are still to come.
 void Bootstrap::readAnswers(Values& values) {
   const std::string earlierRun = describeEarlierRun(values);
   values.records[rank_] = own_;
   // Another rank may have asked while this one was reading.
-  const bootstrap::Answers answers(values.records, own_.size,
-                                   {own_.answered, values.query.id ? values.query.id : query_.id});
+  const bootstrap::Answers answers(
+      values.records, own_.size, {own_.answered, values.query.id ? values.query.id : query_.id},
+      query_.timeout.count() != 0 ? std::optional(query_.allgather) : std::nullopt);
   // The ranks beyond those that were read would pass for missing.
   if (std::exchange(ranksToAsk_, answers.size()) < answers.size()) return;
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
@@ -318,13 +321,21 @@ void Bootstrap::readAnswers(Values& values) {
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
     std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
-  if (query_.askerNonce != own_.nonce) return;
-  if (query_.timeout.count() != 0 || (answers.hasProblem() && answers.count() >= answers.size()) ||
-      (answers.hasWrongRankOrSize() && readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait)) {
-    bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
-    if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
-    publish({query_.id, own_.size, std::move(diagnosis)});
+  if (query_.askerNonce != own_.nonce || !isVerdictDue(answers)) return;
+  bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
+  if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
+  publish({query_.id, own_.size, std::move(diagnosis)});
+}
+
+// Until the timeout, a problem is held back for the ranks that are still to come.
+bool Bootstrap::isVerdictDue(const bootstrap::Answers& answers) const {
+  if (query_.timeout.count() != 0) {
+    return answers.areComplete() ||
+           readAt_ >= std::min(answerDeadline_, deadlineAfter(timeout_, lastAnswerAt_));
   }
+  return (answers.hasProblem() && answers.count() >= answers.size()) ||
+         (answers.hasWrongRankOrSize() &&
+          readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait);
 }
 
 // For ranks that may have come too late.
@@ -349,16 +360,19 @@ void Bootstrap::answerAndAsk(const bootstrap::Query& query) {
                  });
   // Answers from before the timeout do not show who has stopped since.
   const bool isLate = hasTimedOut(readAt_);
-  const bool isQueryOfUse =
-      isQueryFresh() && query.askerNonce != 0 &&
-      (!isLate || (query.timeout.count() != 0 &&
-                   readAt_ < querySeenAt_ + kAnswerTimesForAsker * answerTime()));
+  if (isLate) answerDeadline_ = std::min(answerDeadline_, deadlineAfter(linkTimeout_, readAt_));
+  const Deadline askerDeadline = deadlineAfter(std::min(timeout_, linkTimeout_),
+                                               querySeenAt_ + kAnswerTimesForAsker * answerTime());
+  const bool isQueryOfUse = isQueryFresh() && query.askerNonce != 0 &&
+                            (!isLate || (query.timeout.count() != 0 && readAt_ < askerDeadline));
   if (!isQueryOfUse && (isLate || own_.problem != Problem::kNone || wantsAbsent_)) {
-    output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, own_.nonce,
+    output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, allgathersEnded_, own_.nonce,
                      isLate ? timeout_ : std::chrono::milliseconds()};
   }
-  const std::uint64_t latest = output_.query.value_or(query).id;
-  if (latest == 0 || std::exchange(own_.answered, latest) == latest) return;
+  const bootstrap::Query latest = output_.query.value_or(query);
+  if (latest.id == 0 || std::exchange(own_.answered, latest.id) == latest.id) return;
+  if (latest.timeout.count() != 0 && latest.id != earlierQuery_)
+    own_.answeredTimeout = std::max(own_.answeredTimeout, latest.allgather);
   own_.awaited = allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1;
   hasRecordChanged_ = true;
 }

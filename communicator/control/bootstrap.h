@@ -20,7 +20,8 @@
 // rank that sees a neighbour end, or gives up itself, publishes it at once. Any other cause takes a
 // view of all ranks. A rank that has timed out or has a `Problem` publishes a `Query`, which every
 // rank answers in its record. The rank whose query stays in the store reads all records, and
-// publishes what they show.
+// publishes what they show. After a timeout it first waits for the ranks that are known to have
+// arrived, which may only be slow: for the link timeout, or until no answer has come for a timeout.
 //
 // A rank needs the store until its first allgather has ended, and after that only to report a
 // failure. A store that closes in between is no error, since its server may have finished. If the
@@ -37,6 +38,7 @@
 
 #include "communicator/control/allgather.h"
 #include "core/clock.h"
+#include "rendezvous/bootstrap/answers.h"
 #include "rendezvous/bootstrap/rendezvous_keys.h"
 
 namespace wigwag::detail::control {
@@ -87,7 +89,8 @@ class Bootstrap {
   };
 
   // A fresh store can hold nothing of an earlier run.
-  Bootstrap(int rank, Record own, bool isStoreFresh, Environment environment);
+  Bootstrap(int rank, Record own, bool isStoreFresh, std::chrono::milliseconds linkTimeout,
+            Environment environment);
   Bootstrap(const Bootstrap&) = delete;
   Bootstrap& operator=(const Bootstrap&) = delete;
 
@@ -178,6 +181,7 @@ class Bootstrap {
   void checkOwnRecord(const Record* stored);
   bool areAnswersDue() const;
   void readAnswers(Values& values);
+  bool isVerdictDue(const bootstrap::Answers& answers) const;
   std::string describeEarlierRun(const Values& values) const;
   void answerAndAsk(const bootstrap::Query& query);
   void publish(bootstrap::SetupFailure failure);
@@ -188,6 +192,7 @@ class Bootstrap {
 
   const int rank_;
   const bool isStoreFresh_;
+  const std::chrono::milliseconds linkTimeout_;
   const Environment environment_;
   Record own_;
   bool hasRecordChanged_ = false;
@@ -202,6 +207,7 @@ class Bootstrap {
   std::chrono::milliseconds timeout_{};
   Clock::time_point start_;
   Deadline deadline_ = Deadline::max();
+  Deadline answerDeadline_ = Deadline::max();  // a link timeout after the first scan that was late
 
   Reads reads_;
   Clock::time_point readAt_;    // before the latest reads

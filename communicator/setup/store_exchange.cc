@@ -46,7 +46,7 @@ void StoreExchange::open() {
     return bytes;
   };
   machine_.emplace(
-      args_.rank, own_, args_.isStoreFresh,
+      args_.rank, own_, args_.isStoreFresh, args_.options.linkTimeout,
       Bootstrap::Environment{encryptFor, std::bind_front(&StoreExchange::decryptFrom, this),
                              std::bind_front(&NeighbourConnections::isGone, &connections_)});
   if (!error_) machine_->setEndpoint(connections_.endpoint());

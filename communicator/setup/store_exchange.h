@@ -61,7 +61,7 @@ class StoreExchange {
     std::shared_ptr<Store> store;
     int rank = 0;
     int size = 1;
-    Options options{};                    // its timeout, interruptCheck, secret and stall warning
+    Options options{};                    // its timeouts, interruptCheck, secret and stall warning
     std::vector<std::string> settings{};  // these three as in control::Bootstrap and its record
     bool expectsOneHost = false;
     bool isStoreFresh = false;

@@ -18,23 +18,29 @@ constexpr int kMaxSurplusRanks = 1024;
 }  // namespace
 
 Answers::Answers(const std::map<int, RankRecord>& records, int size,
-                 const std::vector<std::uint64_t>& queries)
+                 const std::vector<std::uint64_t>& queries, std::optional<int> lateAllgather)
     : size_(size) {
+  const auto answersById = [&](const RankRecord& record) {
+    return std::ranges::count(queries, record.answered) != 0;
+  };
   std::multimap<std::uint64_t, int> acknowledgedBy;
   std::vector<int> found;
   for (const auto& [rank, record] : records) {
     for (const auto& entry : record.acknowledged) acknowledgedBy.emplace(entry.first, rank);
-    if (std::ranges::count(queries, record.answered) == 0) continue;
-    answered_[rank] = &record;
-    ranksBySize_[record.size].push_back(rank);
-    size_ = std::clamp(record.size, size_, size + kMaxSurplusRanks);
-    found.push_back(rank);
+    if (answersById(record)) found.push_back(rank);
   }
   for (std::size_t next = 0; next < found.size(); ++next) {
     const RankRecord& record = records.at(found[next]);
     if (!arrived_.emplace(found[next], &record).second) continue;
     for (auto [entry, end] = acknowledgedBy.equal_range(record.nonce); entry != end; ++entry)
       found.push_back(entry->second);
+  }
+  for (const auto& [rank, record] : arrived_) {
+    const bool hasAnsweredAnother = lateAllgather && record->answeredTimeout >= *lateAllgather;
+    if (!answersById(*record) && !hasAnsweredAnother) continue;
+    answered_[rank] = record;
+    ranksBySize_[record->size].push_back(rank);
+    size_ = std::clamp(record->size, size_, size + kMaxSurplusRanks);
   }
   usualSize_ = std::ranges::max_element(ranksBySize_, {}, [](const auto& entry) {
                  return std::pair(entry.second.size(), -entry.second.front());

@@ -39,6 +39,8 @@ struct RankRecord {
   std::map<std::uint64_t, std::string> acknowledged{};
   std::uint64_t answered = 0;  // the id of the latest query that it has read
   std::int32_t awaited = -1;   // then, in an allgather after the first
+  // The highest `allgather` of the queries with a timeout that it has answered in this set-up.
+  std::int32_t answeredTimeout = -1;
   Problem problem = Problem::kNone;
   std::string error{};  // with kCannotConnect and kFailed
 };
@@ -46,7 +48,8 @@ struct RankRecord {
 // Asks all ranks to show that they are running. The default stands for none.
 struct Query {
   std::uint64_t id = 0;
-  std::int64_t asker = 0;
+  std::int32_t asker = 0;
+  std::int32_t allgather = 0;           // how many the asker has ended
   std::uint64_t askerNonce = 0;         // 0 if it will read no answers
   std::chrono::milliseconds timeout{};  // not zero if the asker has waited that out
 };

@@ -274,7 +274,7 @@ class BootstrapOfTwo {
   using Machine = detail::control::Bootstrap;
 
   explicit BootstrapOfTwo(int rank)
-      : machine(rank, {.nonce = 10U + rank, .size = 2, .networkKey = 20U + rank}, false,
+      : machine(rank, {.nonce = 10U + rank, .size = 2, .networkKey = 20U + rank}, false, 1h,
                 {[](const auto&, std::string_view text) { return std::string(text); },
                  [](int, const auto&, std::string_view bytes) { return std::string(bytes); },
                  [](const auto&) { return false; }}) {

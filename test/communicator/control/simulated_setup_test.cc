@@ -40,6 +40,7 @@ struct Process {
   int allgathers = kAllgathers;
   std::size_t partBytes = 0;
   bool isInterrupted = false;
+  std::chrono::milliseconds linkTimeout = std::chrono::floor<std::chrono::seconds>(kLongestOutage);
 
   int node = -1;
   bool hasArrived = false;
@@ -79,6 +80,7 @@ class Cluster {
     Programs::sleep(own.delay);
     Options options;
     options.timeout = own.timeout;
+    options.linkTimeout = own.linkTimeout;
     options.interruptCheck = [&] {
       if (own.isInterrupted) throw CtrlC{};
     };
@@ -269,6 +271,32 @@ TEST_F(SimulatedSetUp, NamesExactlyTheRanksThatDoNotCome) {
   });
 }
 
+// Once all have come, every step takes so long that the timeout passes. The store's server is
+// spared in some runs, and so reads the answers long before they are there.
+TEST_F(SimulatedSetUp, BlamesNoRankWhenAllAreSlow) {
+  int failures = 0;
+  runChaosRounds(kSeeds, [&](unsigned seed) {
+    const int size = drawSize(seed, 3);
+    Cluster cluster(size + 1, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(size, 100ms);
+    for (Process& process : job) process.linkTimeout = Options().linkTimeout;
+    const Duration longestStep = 200ms + cluster.upTo(800ms);
+    const int spared = -draw(cluster.random, 2);
+    cluster.beforeStep = [&](int node) {
+      if (node != spared && haveAllArrived(job))
+        cluster.network.pause(node, cluster.upTo(longestStep));
+    };
+    const Duration start = cluster.run(job);
+    for (const Process& process : job) {
+      EXPECT_LT(process.endedAt.value_or(Duration::max()), start + 3 * process.linkTimeout);
+      failures += process.error.has_value();
+      process.error ? expectFailure(process, "did not finish within 10 s", {})
+                    : expectSuccess(process);
+    }
+  });
+  EXPECT_GT(failures, 0);
+}
+
 TEST_F(SimulatedSetUp, TellsAllOfADeathWithinASecondWhileRanksAreMissing) {
   runChaosRounds(kSeeds / 3, [](unsigned seed) {
     const int size = drawSize(seed, 3);
@@ -414,6 +442,24 @@ TEST_F(SimulatedSetUp, NamesMissingRanksToAllAtTheFirstTimeout) {
   EXPECT_LT(expectAllToFail({{0, 4, 1s}, {1, 4}, {3, 4}}, "rank 2 did not arrive within 1 s", {2}),
             2500ms);
   expectAllToFail({{0, 5}, {2, 5, 1s}, {4, 5}}, "ranks 1 and 3 did not arrive within 1 s", {1, 3});
+}
+
+TEST_F(SimulatedSetUp, WaitsForASilentRankUntilTheLinkTimeoutOrAnotherTimeout) {
+  for (const std::chrono::seconds linkTimeout : {4s, 120s}) {
+    std::vector<Process> job = cluster_.makeJob(5);
+    for (Process& process : job) process.linkTimeout = linkTimeout;
+    bool isFrozen = false;
+    cluster_.beforeStep = [&](int node) {
+      if (node == job[3].node && job[3].allgathersEnded == 1 && !std::exchange(isFrozen, true))
+        cluster_.network.pause(node, kFreezeTime);
+    };
+    const Duration due = cluster_.run(job) + kTimeout + std::min(linkTimeout, kTimeout);
+    job.erase(job.begin() + 3);
+    for (const Process& process : job) {
+      expectFailure(process, "rank 3 arrived, but then did not answer", {3});
+      EXPECT_THAT(process.endedAt.value(), testing::AllOf(testing::Gt(due), testing::Lt(due + 2s)));
+    }
+  }
 }
 
 TEST_F(SimulatedSetUp, NamesAMissingRankZeroDespiteStaleRecords) {
