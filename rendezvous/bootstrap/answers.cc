@@ -115,10 +115,11 @@ SetupDiagnosis Answers::diagnose(std::chrono::milliseconds timeout) const {
 
   if (timeout.count() == 0) {
     diagnosis.add(missingFrom(arrived_), "had not arrived by then");
+  } else if (silent().empty()) {
+    diagnosis.add(absent(), "did not arrive within " + describeSeconds(timeout));
   } else {
-    diagnosis.add(absent(), (silent().empty() ? "did not arrive within "
-                                              : "arrived, but then did not answer for ") +
-                                describeSeconds(timeout));
+    diagnosis.add(silent(), fmt::format("arrived, but then did not answer (the timeout is {})",
+                                        describeSeconds(timeout)));
   }
   if (diagnosis.text.empty()) addFirstWith(Problem::kCannotConnect);  // else it may be an effect
   if (diagnosis.text.empty()) {
