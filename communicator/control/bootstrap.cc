@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "communicator/control/gossip.h"
@@ -14,9 +13,8 @@ namespace {
 
 using Address = Bootstrap::Address;
 
-// A rank that has timed out asks again itself after so many times the time for an answer, beside
-// the time for which the asker may wait for slow ranks.
-constexpr int kAnswerTimesForAsker = 3;
+// A batch takes about as long as a scan of the neighbours.
+constexpr int kRecordsPerBatch = 16;
 
 WireWriter& writeAddress(WireWriter& writer, const Address& address) {
   writer.put(address.rank).put(address.nonce).put(address.version);
@@ -59,8 +57,8 @@ void Bootstrap::startAllgather(std::string part, std::chrono::milliseconds timeo
   timeout_ = timeout;
   start_ = lastNews_ = now;
   deadline_ = deadlineAfter(timeout, now);
-  answerDeadline_ = Deadline::max();
   wantsAbsent_ = false;
+  pass_.reset();
   if (query_.timeout.count() != 0) earlierQuery_ = query_.id;  // that wait is over
 }
 
@@ -178,6 +176,7 @@ void Bootstrap::suspectEnded(Clock::time_point now) {
 }
 
 Deadline Bootstrap::nextReads() const {
+  if (pass_) return readAt_;
   const Duration pause = std::max(own_.size * timing::kBootstrapPausePerRank,
                                   timing::kStorePoll.after(readAt_ - lastNews_));
   return std::min({awaitsNextRanks() ? readAt_ + pause : Deadline::max(), nextScan_,
@@ -188,18 +187,15 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
   suspectEnded(now);
   if (failure_ || now < nextReads()) return std::nullopt;
   readAt_ = now;
-  reads_ = {{}, now >= nextScan_ || (suspicion_ && now >= suspicion_->due)};
-  if (reads_.isScan) {
+  const bool isScanDue = now >= nextScan_ || (suspicion_ && now >= suspicion_->due);
+  if (isScanDue) {
     nextScan_ = now + std::max(own_.size * timing::kBootstrapScanPerRank,
                                timing::kBootstrapScan.after(now - start_));
+    if (!pass_ && areAnswersDue()) pass_ = {now};
   }
-  if (areAnswersDue()) {
-    reads_.ranks.resize(static_cast<std::size_t>(ranksToAsk_));
-    std::iota(reads_.ranks.begin(), reads_.ranks.end(), 0);
-    return reads_;
-  }
+  reads_ = {{}, isScanDue || pass_};
   // The store is spared while the connections bring addresses.
-  const bool readsAll = reads_.isScan && hasRead_ && !std::exchange(hasGotAddresses_, false);
+  const bool readsAll = isScanDue && hasRead_ && !std::exchange(hasGotAddresses_, false);
   for (const auto& [rank, neighbour] : neighbours_) {
     const bool isNext = rank == rankAt(1) || rank == rankAt(-1);
     if ((!neighbour.isDialled && (isNext || readsAll)) ||
@@ -207,6 +203,10 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
       reads_.ranks.push_back(rank);
   }
   if (reads_.isScan && hasRead_ && allgathersEnded_ == 0) reads_.ranks.push_back(rank_);
+  for (int left = kRecordsPerBatch; pass_ && pass_->nextRank < ranksToAsk_ && left > 0; --left) {
+    const int rank = pass_->nextRank++;
+    if (std::ranges::count(reads_.ranks, rank) == 0) reads_.ranks.push_back(rank);
+  }
   return reads_;
 }
 
@@ -253,8 +253,11 @@ void Bootstrap::onValues(Values values) {
   if (!reads_.isScan) return;
   // Later, the key may belong to the next set-up.
   if (!isFirst && allgathersEnded_ == 0) checkOwnRecord(findIn(values.records, rank_));
-  if (areAnswersDue()) readAnswers(values);
-  if (!failure_) answerAndAsk(values.query);
+  readAnswers(values);
+  if (failure_) return;
+  noteQuery(values.query);
+  ask();
+  answer();
 }
 
 void Bootstrap::readNeighbour(int rank, Neighbour& neighbour, const Record* record) {
@@ -299,81 +302,108 @@ void Bootstrap::checkOwnRecord(const Record* stored) {
 }
 
 bool Bootstrap::areAnswersDue() const {
-  if (!reads_.isScan || !isQueryFresh()) return false;
+  if (!isQueryFresh()) return false;
   const bool haveAllAnswered = readAt_ >= querySeenAt_ + answerTime();
   return (wantsAbsent_ && haveAllAnswered) ||
          (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
 }
 
 void Bootstrap::readAnswers(Values& values) {
-  const std::string earlierRun = describeEarlierRun(values);
-  values.records[rank_] = own_;
+  if (!pass_) return;
+  values.records.merge(pass_->records);  // keeps the newer of two
+  pass_->records = std::move(values.records);
+  if (pass_->nextRank < ranksToAsk_) return;
+  Pass pass = std::move(*pass_);
+  pass_.reset();
+  const std::string earlierRun = describeEarlierRun(pass.records);
+  pass.records[rank_] = own_;
   // Another rank may have asked while this one was reading.
-  const bootstrap::Answers answers(
-      values.records, own_.size, {own_.answered, values.query.id ? values.query.id : query_.id},
-      query_.timeout.count() != 0 ? std::optional(query_.allgather) : std::nullopt);
+  const bootstrap::Answers answers(pass.records, own_.size,
+                                   {own_.answered, values.query.id ? values.query.id : query_.id});
   // The ranks beyond those that were read would pass for missing.
   if (std::exchange(ranksToAsk_, answers.size()) < answers.size()) return;
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
 
-  if (wantsAbsent_ && readAt_ >= querySeenAt_ + answerTime()) {
+  if (wantsAbsent_ && pass.start >= querySeenAt_ + answerTime()) {
     wantsAbsent_ = false;
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
     std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
-  if (query_.askerNonce != own_.nonce || !isVerdictDue(answers)) return;
+  if (query_.askerNonce != own_.nonce || !isDiagnosisDue(answers, pass.start)) return;
   bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
   if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
   publish({query_.id, own_.size, std::move(diagnosis)});
 }
 
-// Until the timeout, a problem is held back for the ranks that are still to come.
-bool Bootstrap::isVerdictDue(const bootstrap::Answers& answers) const {
-  if (query_.timeout.count() != 0) {
-    return answers.areComplete() ||
-           readAt_ >= std::min(answerDeadline_, deadlineAfter(timeout_, lastAnswerAt_));
+bool Bootstrap::isDiagnosisDue(const bootstrap::Answers& answers,
+                               Clock::time_point readSince) const {
+  if (query_.timeout.count() == 0) {  // a problem is held back for the ranks that are still to come
+    return (answers.hasProblem() && answers.count() >= answers.size()) ||
+           (answers.hasWrongRankOrSize() &&
+            readSince > lastAnswerAt_ + timing::kBootstrapStragglerWait);
   }
-  return (answers.hasProblem() && answers.count() >= answers.size()) ||
-         (answers.hasWrongRankOrSize() &&
-          readAt_ > lastAnswerAt_ + timing::kBootstrapStragglerWait);
+  if (!answers.areComplete()) {
+    return readSince >= std::min(deadlineAfter(linkTimeout_, querySeenAt_),
+                                 deadlineAfter(timeout_, lastAnswerAt_));
+  }
+  // With nothing else wrong, the rank that answered last may be about to let the set-up finish.
+  return answers.hasProblem() || !answers.absent().empty() ||
+         readSince >= lastAnswerAt_ + answerTime();
 }
 
 // For ranks that may have come too late.
-std::string Bootstrap::describeEarlierRun(const Values& values) const {
+std::string Bootstrap::describeEarlierRun(const std::map<int, Record>& records) const {
   if (earlierFailure_)
     return ". An earlier set-up in this store had already failed: " +
            earlierFailure_->diagnosis.text.substr(0, earlierFailure_->diagnosis.text.find(". An "));
-  const Record* const root = findIn(values.records, 0);
+  const Record* const root = findIn(records, 0);
   if (root == nullptr || root->size == own_.size) return {};
   return fmt::format(". The last rank 0 to use this store gave the size as {}", root->size);
 }
 
-void Bootstrap::answerAndAsk(const bootstrap::Query& query) {
-  if (std::exchange(query_, query).id != query.id) {
-    querySeenAt_ = lastAnswerAt_ = readAt_;
-    if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce &&
-        allgathersEnded_ == 0)
-      noteProblem(Problem::kDuplicate);
-  }
+void Bootstrap::noteQuery(const bootstrap::Query& query) {
+  const bootstrap::Query before = std::exchange(query_, query);
+  if (before.heartbeats != query.heartbeats) heartbeatSeenAt_ = readAt_;
+  if (before.id == query.id) return;
+  querySeenAt_ = heartbeatSeenAt_ = lastAnswerAt_ = readAt_;
+  pass_.reset();
+  if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce &&
+      allgathersEnded_ == 0)
+    noteProblem(Problem::kDuplicate);
+}
+
+// An asker gets as long as it would give a silent rank, and what the askers before it have taken.
+// So however slow they all are, one gets enough time in the end.
+bool Bootstrap::hasAskerStopped() const {
+  const Duration taken = std::max(querySeenAt_, deadline_) - deadline_;
+  return readAt_ >=
+         deadlineAfter(std::min(timeout_, linkTimeout_), heartbeatSeenAt_ + answerTime() + taken);
+}
+
+void Bootstrap::ask() {
   wantsAbsent_ = wantsAbsent_ && std::ranges::none_of(neighbours_, [&](const auto& entry) {
                    return entry.first < rank_ && (entry.second.isRunning || entry.second.address);
                  });
-  // Answers from before the timeout do not show who has stopped since.
   const bool isLate = hasTimedOut(readAt_);
-  if (isLate) answerDeadline_ = std::min(answerDeadline_, deadlineAfter(linkTimeout_, readAt_));
-  const Deadline askerDeadline = deadlineAfter(std::min(timeout_, linkTimeout_),
-                                               querySeenAt_ + kAnswerTimesForAsker * answerTime());
-  const bool isQueryOfUse = isQueryFresh() && query.askerNonce != 0 &&
-                            (!isLate || (query.timeout.count() != 0 && readAt_ < askerDeadline));
-  if (!isQueryOfUse && (isLate || own_.problem != Problem::kNone || wantsAbsent_)) {
-    output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, allgathersEnded_, own_.nonce,
+  // Answers from before the timeout do not show who has stopped since.
+  const bool needsNewQuery =
+      isLate ? !isQueryAboutTimeout() || hasAskerStopped()
+             : !isQueryFresh() && (own_.problem != Problem::kNone || wantsAbsent_);
+  if (needsNewQuery) {
+    output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, own_.nonce,
                      isLate ? timeout_ : std::chrono::milliseconds()};
+  } else if (isQueryAboutTimeout() && query_.askerNonce == own_.nonce) {
+    ++output_.query.emplace(query_).heartbeats;
   }
-  const bootstrap::Query latest = output_.query.value_or(query);
-  if (latest.id == 0 || std::exchange(own_.answered, latest.id) == latest.id) return;
-  if (latest.timeout.count() != 0 && latest.id != earlierQuery_)
-    own_.answeredTimeout = std::max(own_.answeredTimeout, latest.allgather);
-  own_.awaited = allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1;
+}
+
+void Bootstrap::answer() {
+  const std::uint64_t latest = output_.query.value_or(query_).id;
+  const int awaited = allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1;
+  const bool isOutdated = isQueryAboutTimeout() && own_.awaited != awaited;
+  if (latest == 0 || (own_.answered == latest && !isOutdated)) return;
+  own_.answered = latest;
+  own_.awaited = awaited;
   hasRecordChanged_ = true;
 }
 

@@ -20,8 +20,12 @@
 // rank that sees a neighbour end, or gives up itself, publishes it at once. Any other cause takes a
 // view of all ranks. A rank that has timed out or has a `Problem` publishes a `Query`, which every
 // rank answers in its record. The rank whose query stays in the store reads all records, and
-// publishes what they show. After a timeout it first waits for the ranks that are known to have
-// arrived, which may only be slow: for the link timeout, or until no answer has come for a timeout.
+// publishes what they show.
+//
+// Slow ranks. After a timeout, the asker waits for the answers of the ranks that have arrived: for
+// the link timeout, or until none has come for another timeout. A new query would void the answers,
+// so another rank asks only once the asker's heartbeats have stopped. The asker reads the records
+// in batches, and so keeps up its heartbeats and its own set-up however slow the store is.
 //
 // A rank needs the store until its first allgather has ended, and after that only to report a
 // failure. A store that closes in between is no error, since its server may have finished. If the
@@ -161,6 +165,13 @@ class Bootstrap {
     std::optional<int> suspect{};  // if its record may yet give a better reason
   };
 
+  // One reading of the records of all ranks.
+  struct Pass {
+    Clock::time_point start;
+    int nextRank = 0;
+    std::map<int, Record> records{};
+  };
+
   struct StoreError {
     bootstrap::SetupDiagnosis diagnosis;
     bool mayHaveFinished;  // its server
@@ -172,6 +183,7 @@ class Bootstrap {
   bool needsStore(Clock::time_point now) const;
   timing::Duration answerTime() const;
   bool isQueryFresh() const { return query_.id != 0 && query_.id != earlierQuery_; }
+  bool isQueryAboutTimeout() const { return isQueryFresh() && query_.timeout.count() != 0; }
 
   bool adopt(const std::optional<bootstrap::SetupFailure>& stored);
   void learn(Address address);
@@ -181,9 +193,12 @@ class Bootstrap {
   void checkOwnRecord(const Record* stored);
   bool areAnswersDue() const;
   void readAnswers(Values& values);
-  bool isVerdictDue(const bootstrap::Answers& answers) const;
-  std::string describeEarlierRun(const Values& values) const;
-  void answerAndAsk(const bootstrap::Query& query);
+  bool isDiagnosisDue(const bootstrap::Answers& answers, Clock::time_point readSince) const;
+  std::string describeEarlierRun(const std::map<int, Record>& records) const;
+  void noteQuery(const bootstrap::Query& query);
+  bool hasAskerStopped() const;
+  void ask();
+  void answer();
   void publish(bootstrap::SetupFailure failure);
 
   WireWriter startMessage(Kind kind) const;
@@ -207,7 +222,6 @@ class Bootstrap {
   std::chrono::milliseconds timeout_{};
   Clock::time_point start_;
   Deadline deadline_ = Deadline::max();
-  Deadline answerDeadline_ = Deadline::max();  // a link timeout after the first scan that was late
 
   Reads reads_;
   Clock::time_point readAt_;    // before the latest reads
@@ -223,7 +237,9 @@ class Bootstrap {
   std::uint64_t latestGeneration_ = 0;  // the highest that it has seen there
   bootstrap::Query query_;
   Clock::time_point querySeenAt_;
+  Clock::time_point heartbeatSeenAt_;
   std::uint64_t queriesAsked_ = 0;
+  std::optional<Pass> pass_;
   int ranksToAsk_;
   int answerCount_ = 0;
   Clock::time_point lastAnswerAt_;

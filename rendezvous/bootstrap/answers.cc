@@ -18,16 +18,17 @@ constexpr int kMaxSurplusRanks = 1024;
 }  // namespace
 
 Answers::Answers(const std::map<int, RankRecord>& records, int size,
-                 const std::vector<std::uint64_t>& queries, std::optional<int> lateAllgather)
+                 const std::vector<std::uint64_t>& queries)
     : size_(size) {
-  const auto answersById = [&](const RankRecord& record) {
-    return std::ranges::count(queries, record.answered) != 0;
-  };
   std::multimap<std::uint64_t, int> acknowledgedBy;
   std::vector<int> found;
   for (const auto& [rank, record] : records) {
     for (const auto& entry : record.acknowledged) acknowledgedBy.emplace(entry.first, rank);
-    if (answersById(record)) found.push_back(rank);
+    if (std::ranges::count(queries, record.answered) == 0) continue;
+    answered_[rank] = &record;
+    ranksBySize_[record.size].push_back(rank);
+    size_ = std::clamp(record.size, size_, size + kMaxSurplusRanks);
+    found.push_back(rank);
   }
   for (std::size_t next = 0; next < found.size(); ++next) {
     const RankRecord& record = records.at(found[next]);
@@ -35,16 +36,15 @@ Answers::Answers(const std::map<int, RankRecord>& records, int size,
     for (auto [entry, end] = acknowledgedBy.equal_range(record.nonce); entry != end; ++entry)
       found.push_back(entry->second);
   }
-  for (const auto& [rank, record] : arrived_) {
-    const bool hasAnsweredAnother = lateAllgather && record->answeredTimeout >= *lateAllgather;
-    if (!answersById(*record) && !hasAnsweredAnother) continue;
-    answered_[rank] = record;
-    ranksBySize_[record->size].push_back(rank);
-    size_ = std::clamp(record->size, size_, size + kMaxSurplusRanks);
-  }
   usualSize_ = std::ranges::max_element(ranksBySize_, {}, [](const auto& entry) {
                  return std::pair(entry.second.size(), -entry.second.front());
                })->first;
+  mayMoreHaveArrived_ = std::ranges::any_of(missing(), [&](int rank) {
+    const auto record = records.find(rank);
+    return record != records.end() &&
+           std::ranges::all_of(record->second.acknowledged,
+                               [](const auto& entry) { return entry.second.empty(); });
+  });
 }
 
 std::vector<int> Answers::ranksWith(Problem problem) const {
@@ -69,20 +69,31 @@ std::vector<int> Answers::missingFrom(const std::map<int, const RankRecord*>& pr
   return ranks;
 }
 
-// In a later allgather, the other ranks that do not answer may have finished.
-std::vector<int> Answers::silent() const {
+std::vector<int> Answers::awaitedAndSilent() const {
   std::set<int> awaited;
   for (const auto& [rank, record] : answered_) {
     if (record->awaited >= 0 && !answered_.contains(record->awaited))
       awaited.insert(record->awaited);
   }
-  if (!awaited.empty()) return {awaited.begin(), awaited.end()};
-  return missingFrom(arrived_).empty() ? missingFrom(answered_) : std::vector<int>();
+  return {awaited.begin(), awaited.end()};
+}
+
+// In a later allgather, the ranks that nobody waits for may have finished.
+std::vector<int> Answers::silent() const {
+  std::vector<int> ranks = awaitedAndSilent();
+  if (!ranks.empty()) return ranks;
+  ranks = missingFrom(answered_);
+  std::erase_if(ranks, [this](int rank) { return !arrived_.contains(rank); });
+  return ranks;
+}
+
+std::vector<int> Answers::missing() const {
+  return awaitedAndSilent().empty() ? missingFrom(arrived_) : std::vector<int>();
 }
 
 std::vector<int> Answers::absent() const {
-  std::vector<int> ranks = silent();
-  return ranks.empty() ? missingFrom(arrived_) : ranks;
+  std::vector<int> ranks = missing();
+  return ranks.empty() ? silent() : ranks;
 }
 
 SetupDiagnosis Answers::compareSettings() const {
@@ -115,9 +126,8 @@ SetupDiagnosis Answers::diagnose(std::chrono::milliseconds timeout) const {
 
   if (timeout.count() == 0) {
     diagnosis.add(missingFrom(arrived_), "had not arrived by then");
-  } else if (silent().empty()) {
-    diagnosis.add(absent(), "did not arrive within " + describeSeconds(timeout));
   } else {
+    diagnosis.add(missing(), "did not arrive within " + describeSeconds(timeout));
     diagnosis.add(silent(), fmt::format("arrived, but then did not answer (the timeout is {})",
                                         describeSeconds(timeout)));
   }

@@ -55,7 +55,6 @@ std::optional<RankRecord> RendezvousKeys::readRecord(int rank) {
                       .publicKey = reader.get<PublicKey>(),
                       .answered = reader.get<std::uint64_t>(),
                       .awaited = reader.get<std::int32_t>(),
-                      .answeredTimeout = reader.get<std::int32_t>(),
                       .problem = reader.get<Problem>(),
                       .error = reader.getString()};
     record.settings.resize(reader.get<std::uint8_t>());
@@ -72,8 +71,7 @@ void RendezvousKeys::publishRecord(int rank, const RankRecord& record) {
   WireWriter writer = startValue();
   writer.put(record.nonce).put(record.size).putString(record.name).put(record.meshId);
   writer.put(record.networkKey).put<std::uint8_t>(record.expectsOneHost).put(record.publicKey);
-  writer.put(record.answered).put(record.awaited).put(record.answeredTimeout);
-  writer.put(record.problem).putString(record.error);
+  writer.put(record.answered).put(record.awaited).put(record.problem).putString(record.error);
   writer.put(static_cast<std::uint8_t>(record.settings.size()));
   for (const std::string& setting : record.settings) writer.putString(setting);
   for (const auto& [nonce, encrypted] : record.acknowledged) writer.put(nonce).putString(encrypted);

@@ -38,9 +38,7 @@ struct RankRecord {
   // to reach this rank, encrypted for that neighbour.
   std::map<std::uint64_t, std::string> acknowledged{};
   std::uint64_t answered = 0;  // the id of the latest query that it has read
-  std::int32_t awaited = -1;   // then, in an allgather after the first
-  // The highest `allgather` of the queries with a timeout that it has answered in this set-up.
-  std::int32_t answeredTimeout = -1;
+  std::int32_t awaited = -1;   // for whom it waits since, in an allgather after the first
   Problem problem = Problem::kNone;
   std::string error{};  // with kCannotConnect and kFailed
 };
@@ -48,10 +46,10 @@ struct RankRecord {
 // Asks all ranks to show that they are running. The default stands for none.
 struct Query {
   std::uint64_t id = 0;
-  std::int32_t asker = 0;
-  std::int32_t allgather = 0;           // how many the asker has ended
-  std::uint64_t askerNonce = 0;         // 0 if it will read no answers
+  std::int64_t asker = 0;
+  std::uint64_t askerNonce = 0;
   std::chrono::milliseconds timeout{};  // not zero if the asker has waited that out
+  std::uint64_t heartbeats = 0;         // then the asker counts these up, for as long as it runs
 };
 
 // Ends the set-up on every rank that reads it.

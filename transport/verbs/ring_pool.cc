@@ -33,8 +33,7 @@ std::unique_ptr<RingBlock> RingPool::takeBlock(std::uint64_t peer) {
   } else {
     MemoryBudget::Grant grant = budget_.grant(kLeastBlock, kLeastBlock, 1);
     block = std::make_unique<RingBlock>(devices_, kLeastBlock);
-    block->grant_ = std::move(grant);
-    return block;
+    shares_[peer] = {kLeastBlock, std::move(grant)};
   }
   block->pool_ = shared_from_this();
   block->peer_ = peer;
@@ -58,9 +57,9 @@ std::unique_ptr<RingBlock> RingPool::takeFurtherBlock(Share& share) {
 // Whichever block has gone, the smallest grant is the one that the others do not need.
 void RingPool::giveBack(std::uint64_t peer) {
   const MutexLock lock(mutex_);
-  auto& [bytes, grants] = shares_.at(peer);
+  auto& [bytes, grant, grants] = shares_.at(peer);
   if (grants.empty()) {
-    takenBytes_ -= bytes;
+    takenBytes_ -= bytes - grant.bytes();
     shares_.erase(peer);
   } else {
     grants.erase(std::ranges::min_element(grants, {}, &MemoryBudget::Grant::bytes));

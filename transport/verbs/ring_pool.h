@@ -46,8 +46,9 @@ class RingPool : public std::enable_shared_from_this<RingPool> {
 
   // What the blocks for one peer count towards.
   struct Share {
-    std::size_t bytes = 0;                           // of the pool, for one of them
-    std::vector<MemoryBudget::Grant> furtherBlocks;  // a grant for each of the others
+    std::size_t bytes = 0;                             // of one of them
+    MemoryBudget::Grant grant{};                       // of those, if the pool was empty
+    std::vector<MemoryBudget::Grant> furtherBlocks{};  // a grant for each of the others
   };
 
   std::unique_ptr<RingBlock> takeFurtherBlock(Share& share) WIGWAG_REQUIRES(mutex_);
@@ -76,10 +77,9 @@ class RingBlock {
  private:
   friend class RingPool;
 
-  // What it counts towards: a peer's share of a pool, or else a grant.
+  // Whose share it counts towards.
   std::shared_ptr<RingPool> pool_;
   std::uint64_t peer_ = 0;
-  MemoryBudget::Grant grant_;
   os::SharedMemory memory_;
   Pin pin_;
 };

@@ -124,6 +124,10 @@ class Cluster {
     return start;
   }
 
+  void pauseAt(Duration time, int node, Duration length) {
+    network.schedule(time, -1, [=, this] { network.pause(node, length); });
+  }
+
   // Stops ranks now and then, and cuts the network once. Each is brief beside the timeouts.
   void addLoad(int node, int size) {
     if (draw(random, 20 * size) == 0) network.pause(node, upTo(300ms));
@@ -297,6 +301,24 @@ TEST_F(SimulatedSetUp, BlamesNoRankWhenAllAreSlow) {
   EXPECT_GT(failures, 0);
 }
 
+// The timeouts are shorter than the time between two heartbeats of an asker.
+TEST_F(SimulatedSetUp, EndsWhenAllAreFarSlowerThanTheirTimeouts) {
+  runChaosRounds(kSeeds / 10, [](unsigned seed) {
+    constexpr int kSize = 40;
+    Cluster cluster(kSize + 1, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(kSize);
+    for (Process& process : job) process.timeout = 100ms;
+    cluster.beforeStep = [&](int node) { cluster.network.pause(node, cluster.upTo(1s)); };
+    job.pop_back();
+    const Duration start = cluster.run(job);
+    for (const Process& process : job) {
+      ASSERT_TRUE(process.error);
+      EXPECT_THAT(process.error->ranks(), testing::Contains(kSize - 1));
+      EXPECT_LT(process.endedAt, start + 10min);
+    }
+  });
+}
+
 TEST_F(SimulatedSetUp, TellsAllOfADeathWithinASecondWhileRanksAreMissing) {
   runChaosRounds(kSeeds / 3, [](unsigned seed) {
     const int size = drawSize(seed, 3);
@@ -460,6 +482,34 @@ TEST_F(SimulatedSetUp, WaitsForASilentRankUntilTheLinkTimeoutOrAnotherTimeout) {
       EXPECT_THAT(process.endedAt.value(), testing::AllOf(testing::Gt(due), testing::Lt(due + 2s)));
     }
   }
+}
+
+TEST_F(SimulatedSetUp, NamesASilentRankBesideAMissingOne) {
+  cluster_.pauseAt(500ms, 2, kFreezeTime);
+  std::vector<Process> job{{0, 4}, {1, 4}, {2, 4}};
+  cluster_.run(job);
+  for (const int rank : {0, 1})
+    expectFailure(job[rank], "rank 3 did not arrive within 10 s; rank 2 arrived, but", {2, 3});
+}
+
+TEST_F(SimulatedSetUp, NamesAnAskerThatStops) {
+  cluster_.pauseAt(3400ms, 1, kFreezeTime);
+  std::vector<Process> job{{0, 4, 4s}, {1, 4, 3s}, {2, 4, 4s}, {3, 4, 4s, 3500ms}};
+  cluster_.run(job);
+  for (const int rank : {0, 2, 3}) expectFailure(job[rank], "rank 1 arrived, but then", {1});
+}
+
+// It stops before or after it has met a neighbour.
+TEST_F(SimulatedSetUp, SucceedsIfASilentRankGoesOnWhileItIsWaitedFor) {
+  runChaosRounds(kSeeds / 3, [](unsigned seed) {
+    Cluster cluster(9, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(8);
+    for (Process& process : job) process.delay = 1s;
+    job[3].delay = job[seed % 2 == 0 ? 0 : 2].delay = {};
+    cluster.pauseAt(500ms, 3, kTimeout + 1s + cluster.upTo(2s));
+    cluster.run(job);
+    for (const Process& process : job) expectSuccess(process);
+  });
 }
 
 TEST_F(SimulatedSetUp, NamesAMissingRankZeroDespiteStaleRecords) {

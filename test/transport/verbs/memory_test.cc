@@ -54,6 +54,7 @@ TEST_F(ModelMemory, RingsGoOnFromTheMemoryLimitOnceTheirPoolIsEmptyAndComeBack) 
   std::vector<std::unique_ptr<RingBlock>> blocks;
   EXPECT_THROW(for (;;) blocks.push_back(pool->takeBlock(blocks.size())), ResourceError);
   EXPECT_GT(blocks.size(), 3000);
+  EXPECT_NO_THROW(pool->takeBlock(blocks.size() - 1)) << "a link that is replaced";
   EXPECT_LE(model_.pinnedBytes(), 2 * Options().memoryLimit) << "two devices";
   const std::size_t first = blocks.front()->bytes().size();
   blocks.clear();
