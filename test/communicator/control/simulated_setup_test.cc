@@ -499,6 +499,20 @@ TEST_F(SimulatedSetUp, NamesAnAskerThatStops) {
   for (const int rank : {0, 2, 3}) expectFailure(job[rank], "rank 1 arrived, but then", {1});
 }
 
+// In the last allgather, rank 0 waits for rank 1 until after the timeout, and then for rank 2.
+TEST_F(SimulatedSetUp, NamesTheRankThatIsWaitedForInTheEnd) {
+  std::vector<Process> job = cluster_.makeJob(4);
+  std::map<int, int> steps;
+  cluster_.beforeStep = [&](int node) {
+    if (job[node].allgathersEnded < kAllgathers - 1 || ++steps[node] != node) return;
+    if (node == 1) cluster_.network.pause(node, kTimeout + 2s);
+    if (node == 2) cluster_.network.pause(node, kFreezeTime);
+  };
+  cluster_.run(job);
+  expectSuccess(job[1]);
+  EXPECT_THAT(job[0].error.value().ranks(), testing::Contains(2));
+}
+
 // It stops before or after it has met a neighbour.
 TEST_F(SimulatedSetUp, SucceedsIfASilentRankGoesOnWhileItIsWaitedFor) {
   runChaosRounds(kSeeds / 3, [](unsigned seed) {
