@@ -385,9 +385,11 @@ void Bootstrap::ask() {
                    return entry.first < rank_ && (entry.second.isRunning || entry.second.address);
                  });
   const bool isLate = hasTimedOut(readAt_);
-  // Answers from before the timeout do not show who has stopped since.
+  // Answers from before the timeout do not show who has stopped since. Nor do those from before the
+  // allgather moved on, which may name a rank that has finished.
+  const bool hasMovedOn = own_.answered == query_.id && own_.awaited != awaitedRank();
   const bool needsNewQuery =
-      isLate ? !isQueryAboutTimeout() || hasAskerStopped()
+      isLate ? !isQueryAboutTimeout() || hasMovedOn || hasAskerStopped()
              : !isQueryFresh() && (own_.problem != Problem::kNone || wantsAbsent_);
   if (needsNewQuery) {
     output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, own_.nonce,
@@ -399,11 +401,8 @@ void Bootstrap::ask() {
 
 void Bootstrap::answer() {
   const std::uint64_t latest = output_.query.value_or(query_).id;
-  const int awaited = allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1;
-  const bool isOutdated = isQueryAboutTimeout() && own_.awaited != awaited;
-  if (latest == 0 || (own_.answered == latest && !isOutdated)) return;
-  own_.answered = latest;
-  own_.awaited = awaited;
+  if (latest == 0 || std::exchange(own_.answered, latest) == latest) return;
+  own_.awaited = awaitedRank();
   hasRecordChanged_ = true;
 }
 

@@ -24,8 +24,9 @@
 //
 // Slow ranks. After a timeout, the asker waits for the answers of the ranks that have arrived: for
 // the link timeout, or until none has come for another timeout. A new query would void the answers,
-// so another rank asks only once the asker's heartbeats have stopped. The asker reads the records
-// in batches, and so keeps up its heartbeats and its own set-up however slow the store is.
+// so no other rank asks while the asker's heartbeats go on and nothing else moves. The asker reads
+// the records in batches, and so keeps up its heartbeats and its own set-up however slow the store
+// is.
 //
 // A rank needs the store until its first allgather has ended, and after that only to report a
 // failure. A store that closes in between is no error, since its server may have finished. If the
@@ -180,6 +181,7 @@ class Bootstrap {
   int rankAt(int distance) const { return (rank_ + own_.size + distance) % own_.size; }
   bool agreesWith(const Record& other) const;
   bool awaitsNextRanks() const;
+  int awaitedRank() const { return allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1; }
   bool needsStore(Clock::time_point now) const;
   timing::Duration answerTime() const;
   bool isQueryFresh() const { return query_.id != 0 && query_.id != earlierQuery_; }

@@ -38,7 +38,7 @@ struct RankRecord {
   // to reach this rank, encrypted for that neighbour.
   std::map<std::uint64_t, std::string> acknowledged{};
   std::uint64_t answered = 0;  // the id of the latest query that it has read
-  std::int32_t awaited = -1;   // for whom it waits since, in an allgather after the first
+  std::int32_t awaited = -1;   // then, in an allgather after the first
   Problem problem = Problem::kNone;
   std::string error{};  // with kCannotConnect and kFailed
 };

@@ -41,6 +41,7 @@ struct Process {
   std::size_t partBytes = 0;
   bool isInterrupted = false;
   std::chrono::milliseconds linkTimeout = std::chrono::floor<std::chrono::seconds>(kLongestOutage);
+  Duration delayOfLastAllgather{};
 
   int node = -1;
   bool hasArrived = false;
@@ -97,6 +98,7 @@ class Cluster {
     };
     try {
       for (; own.allgathersEnded < own.allgathers; ++own.allgathersEnded) {
+        if (own.allgathersEnded == own.allgathers - 1) Programs::sleep(own.delayOfLastAllgather);
         const std::vector<std::string> parts = exchange.allgather(partOf(own.rank));
         ASSERT_EQ(std::ssize(parts), own.size);
         for (int rank = 0; rank < own.size; ++rank) ASSERT_EQ(parts[rank], partOf(rank));
@@ -502,15 +504,16 @@ TEST_F(SimulatedSetUp, NamesAnAskerThatStops) {
 // In the last allgather, rank 0 waits for rank 1 until after the timeout, and then for rank 2.
 TEST_F(SimulatedSetUp, NamesTheRankThatIsWaitedForInTheEnd) {
   std::vector<Process> job = cluster_.makeJob(4);
-  std::map<int, int> steps;
+  job[0].timeout = kTimeout - 1s;  // so it asks
+  job[1].delayOfLastAllgather = kTimeout + 2s;
+  int steps = 0;
   cluster_.beforeStep = [&](int node) {
-    if (job[node].allgathersEnded < kAllgathers - 1 || ++steps[node] != node) return;
-    if (node == 1) cluster_.network.pause(node, kTimeout + 2s);
-    if (node == 2) cluster_.network.pause(node, kFreezeTime);
+    if (node == 2 && job[2].allgathersEnded == kAllgathers - 1 && ++steps == 2)
+      cluster_.network.pause(node, kFreezeTime);
   };
   cluster_.run(job);
   expectSuccess(job[1]);
-  EXPECT_THAT(job[0].error.value().ranks(), testing::Contains(2));
+  expectFailure(job[0], "rank 2 arrived, but then did not answer", {2});
 }
 
 // It stops before or after it has met a neighbour.
