@@ -58,7 +58,6 @@ void Bootstrap::startAllgather(std::string part, std::chrono::milliseconds timeo
   start_ = lastNews_ = now;
   deadline_ = deadlineAfter(timeout, now);
   wantsAbsent_ = false;
-  pass_.reset();
   if (query_.timeout.count() != 0) earlierQuery_ = query_.id;  // that wait is over
 }
 
@@ -68,6 +67,7 @@ std::vector<std::string> Bootstrap::takeParts() {
   // that it had at this process's last write.
   if (++allgathersEnded_ == 1) hasRecordChanged_ = true;
   deadline_ = Deadline::max();
+  pass_.reset();
   return allgather_.takeParts();
 }
 
@@ -194,6 +194,7 @@ std::optional<Bootstrap::Reads> Bootstrap::takeReads(Clock::time_point now) {
     if (!pass_ && areAnswersDue()) pass_ = {now};
   }
   reads_ = {{}, isScanDue || pass_};
+  reads_.wantsHeartbeat = reads_.isScan && isQueryAboutTimeout();
   // The store is spared while the connections bring addresses.
   const bool readsAll = isScanDue && hasRead_ && !std::exchange(hasGotAddresses_, false);
   for (const auto& [rank, neighbour] : neighbours_) {
@@ -253,9 +254,11 @@ void Bootstrap::onValues(Values values) {
   if (!reads_.isScan) return;
   // Later, the key may belong to the next set-up.
   if (!isFirst && allgathersEnded_ == 0) checkOwnRecord(findIn(values.records, rank_));
-  readAnswers(values);
-  if (failure_) return;
+  if (values.heartbeat && std::exchange(heartbeat_, *values.heartbeat) != *values.heartbeat)
+    heartbeatSeenAt_ = readAt_;
   noteQuery(values.query);
+  readAnswers(std::move(values.records));
+  if (failure_) return;
   ask();
   answer();
 }
@@ -301,25 +304,27 @@ void Bootstrap::checkOwnRecord(const Record* stored) {
   if (stored == nullptr || stored->problem != Problem::kDuplicate) hasRecordChanged_ = true;
 }
 
-bool Bootstrap::areAnswersDue() const {
-  if (!isQueryFresh()) return false;
-  const bool haveAllAnswered = readAt_ >= querySeenAt_ + answerTime();
-  return (wantsAbsent_ && haveAllAnswered) ||
-         (query_.askerNonce == own_.nonce && (query_.timeout.count() == 0 || haveAllAnswered));
+// It stops being one if the allgather whose timeout it asked about ends after all.
+bool Bootstrap::isAsker() const {
+  return isQueryFresh() && query_.askerNonce == own_.nonce &&
+         (query_.timeout.count() == 0 || hasTimedOut(readAt_));
 }
 
-void Bootstrap::readAnswers(Values& values) {
+bool Bootstrap::areAnswersDue() const {
+  const bool haveAllAnswered = isQueryFresh() && readAt_ >= querySeenAt_ + answerTime();
+  return (wantsAbsent_ && haveAllAnswered) ||
+         (isAsker() && (query_.timeout.count() == 0 || haveAllAnswered));
+}
+
+void Bootstrap::readAnswers(std::map<int, Record> records) {
   if (!pass_) return;
-  values.records.merge(pass_->records);  // keeps the newer of two
-  pass_->records = std::move(values.records);
+  for (auto& [rank, record] : records) pass_->records[rank] = std::move(record);
   if (pass_->nextRank < ranksToAsk_) return;
   Pass pass = std::move(*pass_);
   pass_.reset();
   const std::string earlierRun = describeEarlierRun(pass.records);
-  pass.records[rank_] = own_;
-  // Another rank may have asked while this one was reading.
-  const bootstrap::Answers answers(pass.records, own_.size,
-                                   {own_.answered, values.query.id ? values.query.id : query_.id});
+  (pass.records[rank_] = own_).answered = query_.id;
+  const bootstrap::Answers answers(pass.records, own_.size, query_.id);
   // The ranks beyond those that were read would pass for missing.
   if (std::exchange(ranksToAsk_, answers.size()) < answers.size()) return;
   if (std::exchange(answerCount_, answers.count()) != answers.count()) lastAnswerAt_ = readAt_;
@@ -329,7 +334,7 @@ void Bootstrap::readAnswers(Values& values) {
     if (answers.lowestRank() == rank_) output_.absent = answers.absent();
     std::erase_if(output_.absent, [&](int rank) { return rank >= own_.size; });
   }
-  if (query_.askerNonce != own_.nonce || !isDiagnosisDue(answers, pass.start)) return;
+  if (!isAsker() || !isDiagnosisDue(answers, pass.start)) return;
   bootstrap::SetupDiagnosis diagnosis = answers.diagnose(query_.timeout);
   if (answers.lowestRank() != 0 && allgathersEnded_ == 0) diagnosis.text += earlierRun;
   publish({query_.id, own_.size, std::move(diagnosis)});
@@ -362,9 +367,7 @@ std::string Bootstrap::describeEarlierRun(const std::map<int, Record>& records) 
 }
 
 void Bootstrap::noteQuery(const bootstrap::Query& query) {
-  const bootstrap::Query before = std::exchange(query_, query);
-  if (before.heartbeats != query.heartbeats) heartbeatSeenAt_ = readAt_;
-  if (before.id == query.id) return;
+  if (std::exchange(query_, query).id == query.id) return;
   querySeenAt_ = heartbeatSeenAt_ = lastAnswerAt_ = readAt_;
   pass_.reset();
   if (isQueryFresh() && query.asker == rank_ && query.askerNonce != own_.nonce &&
@@ -388,14 +391,15 @@ void Bootstrap::ask() {
   // Answers from before the timeout do not show who has stopped since. Nor do those from before the
   // allgather moved on, which may name a rank that has finished.
   const bool hasMovedOn = own_.answered == query_.id && own_.awaited != awaitedRank();
-  const bool needsNewQuery =
-      isLate ? !isQueryAboutTimeout() || hasMovedOn || hasAskerStopped()
-             : !isQueryFresh() && (own_.problem != Problem::kNone || wantsAbsent_);
+  const bool willBeRead = isQueryFresh() && query_.askerNonce != 0;
+  const bool needsNewQuery = isLate
+                                 ? !isQueryAboutTimeout() || hasMovedOn || hasAskerStopped()
+                                 : !willBeRead && (own_.problem != Problem::kNone || wantsAbsent_);
   if (needsNewQuery) {
     output_.query = {mix(own_.nonce, ++queriesAsked_), rank_, own_.nonce,
                      isLate ? timeout_ : std::chrono::milliseconds()};
-  } else if (isQueryAboutTimeout() && query_.askerNonce == own_.nonce) {
-    ++output_.query.emplace(query_).heartbeats;
+  } else if (isQueryAboutTimeout() && isAsker()) {
+    output_.heartbeat = heartbeat_ + 1;
   }
 }
 

@@ -77,16 +77,19 @@ class Bootstrap {
   struct Reads {
     std::vector<int> ranks;
     bool isScan = false;
+    bool wantsHeartbeat = false;  // at any point
   };
   struct Values {
     std::map<int, Record> records{};
     bootstrap::Query query{};
     std::optional<bootstrap::SetupFailure> failure{};
+    std::optional<std::uint64_t> heartbeat{};
   };
 
   // To be written, and then sent, in this order.
   struct Output {
     std::optional<bootstrap::Query> query;
+    std::optional<std::uint64_t> heartbeat;
     std::optional<Record> record;
     std::optional<bootstrap::SetupFailure> failure;
     std::vector<Allgather::Message> messages;
@@ -193,8 +196,9 @@ class Bootstrap {
   void suspectEnded(Clock::time_point now);
   void failWithoutStore(const StoreError& error);
   void checkOwnRecord(const Record* stored);
+  bool isAsker() const;
   bool areAnswersDue() const;
-  void readAnswers(Values& values);
+  void readAnswers(std::map<int, Record> records);
   bool isDiagnosisDue(const bootstrap::Answers& answers, Clock::time_point readSince) const;
   std::string describeEarlierRun(const std::map<int, Record>& records) const;
   void noteQuery(const bootstrap::Query& query);
@@ -239,6 +243,7 @@ class Bootstrap {
   std::uint64_t latestGeneration_ = 0;  // the highest that it has seen there
   bootstrap::Query query_;
   Clock::time_point querySeenAt_;
+  std::uint64_t heartbeat_ = 0;
   Clock::time_point heartbeatSeenAt_;
   std::uint64_t queriesAsked_ = 0;
   std::optional<Pass> pass_;

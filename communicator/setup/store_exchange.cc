@@ -134,6 +134,7 @@ void StoreExchange::readStore() {
     for (const int rank : reads->ranks) {
       if (auto record = keys_.readRecord(rank)) values.records.emplace(rank, std::move(*record));
     }
+    if (reads->wantsHeartbeat) values.heartbeat = keys_.readHeartbeat();
     if (reads->isScan) values.query = keys_.readQuery();
     if (reads->isScan || !values.records.empty()) values.failure = keys_.readFailure();
   });
@@ -156,6 +157,7 @@ void StoreExchange::flush() {
   if (!output.absent.empty()) absent_ = std::move(output.absent);
   useStore([&] {
     if (output.query) keys_.publishQuery(*output.query);
+    if (output.heartbeat) keys_.publishHeartbeat(*output.heartbeat);
     if (output.record) keys_.publishRecord(args_.rank, *output.record);
     if (output.failure) keys_.publishFailure(*output.failure);
   });

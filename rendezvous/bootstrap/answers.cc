@@ -17,14 +17,13 @@ constexpr int kMaxSurplusRanks = 1024;
 
 }  // namespace
 
-Answers::Answers(const std::map<int, RankRecord>& records, int size,
-                 const std::vector<std::uint64_t>& queries)
+Answers::Answers(const std::map<int, RankRecord>& records, int size, std::uint64_t query)
     : size_(size) {
   std::multimap<std::uint64_t, int> acknowledgedBy;
   std::vector<int> found;
   for (const auto& [rank, record] : records) {
     for (const auto& entry : record.acknowledged) acknowledgedBy.emplace(entry.first, rank);
-    if (std::ranges::count(queries, record.answered) == 0) continue;
+    if (record.answered != query) continue;
     answered_[rank] = &record;
     ranksBySize_[record.size].push_back(rank);
     size_ = std::clamp(record.size, size_, size + kMaxSurplusRanks);

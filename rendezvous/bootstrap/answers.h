@@ -17,8 +17,7 @@ namespace wigwag::detail::bootstrap {
 class Answers {
  public:
   // `size` is the asker's. `records` must outlive this object.
-  Answers(const std::map<int, RankRecord>& records, int size,
-          const std::vector<std::uint64_t>& queries);
+  Answers(const std::map<int, RankRecord>& records, int size, std::uint64_t query);
 
   // The greatest size that a rank was told.
   int size() const { return size_; }

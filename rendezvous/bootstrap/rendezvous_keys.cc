@@ -9,8 +9,9 @@
 namespace wigwag::detail::bootstrap {
 namespace {
 
-constexpr std::uint64_t kMagic = 0x3530'7465'656d'7777;  // "wwmeet05"
+constexpr std::uint64_t kMagic = 0x3430'7465'656d'7777;  // "wwmeet04"
 constexpr const char* kQueryKey = "wigwag/query";
+constexpr const char* kHeartbeatKey = "wigwag/heartbeat";
 constexpr const char* kFailureKey = "wigwag/failure";
 
 std::string keyOf(int rank) { return fmt::format("wigwag/rank/{}", rank); }
@@ -84,6 +85,14 @@ Query RendezvousKeys::readQuery() {
 
 void RendezvousKeys::publishQuery(const Query& query) {
   store_->set(kQueryKey, startValue().put(query).bytes());
+}
+
+std::uint64_t RendezvousKeys::readHeartbeat() {
+  return read(*store_, kHeartbeatKey, std::mem_fn(&WireReader::get<std::uint64_t>)).value_or(0);
+}
+
+void RendezvousKeys::publishHeartbeat(std::uint64_t heartbeat) {
+  store_->set(kHeartbeatKey, startValue().put(heartbeat).bytes());
 }
 
 std::optional<SetupFailure> RendezvousKeys::readFailure() {

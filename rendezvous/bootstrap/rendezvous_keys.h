@@ -47,9 +47,8 @@ struct RankRecord {
 struct Query {
   std::uint64_t id = 0;
   std::int64_t asker = 0;
-  std::uint64_t askerNonce = 0;
+  std::uint64_t askerNonce = 0;         // 0 if it will read no answers
   std::chrono::milliseconds timeout{};  // not zero if the asker has waited that out
-  std::uint64_t heartbeats = 0;         // then the asker counts these up, for as long as it runs
 };
 
 // Ends the set-up on every rank that reads it.
@@ -76,6 +75,11 @@ class RendezvousKeys {
 
   Query readQuery();
   void publishQuery(const Query& query);
+
+  // A number that the asker of a query keeps changing. It has a key of its own, so that one which
+  // is written late does not bring an earlier query back.
+  std::uint64_t readHeartbeat();
+  void publishHeartbeat(std::uint64_t heartbeat);
 
   std::optional<SetupFailure> readFailure();
   void publishFailure(const SetupFailure& failure);

@@ -68,6 +68,7 @@ class ConstantStore final : public Store {
 void fuzzRecords(std::string_view bytes) {
   bootstrap::RendezvousKeys keys(std::make_shared<ConstantStore>(bytes));
   keys.readQuery();
+  keys.readHeartbeat();
   if (const auto failure = keys.readFailure())
     require(failure->diagnosis.text.size() < bytes.size());
   if (const auto record = keys.readRecord(1)) require(record->error.size() < bytes.size());

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <set>
@@ -41,7 +42,8 @@ struct Process {
   std::size_t partBytes = 0;
   bool isInterrupted = false;
   std::chrono::milliseconds linkTimeout = std::chrono::floor<std::chrono::seconds>(kLongestOutage);
-  Duration delayOfLastAllgather{};
+  std::array<Duration, kAllgathers> delayOfAllgather{};  // in which it does not run
+  Duration pollTime{};                                   // before the last allgather
 
   int node = -1;
   bool hasArrived = false;
@@ -98,7 +100,12 @@ class Cluster {
     };
     try {
       for (; own.allgathersEnded < own.allgathers; ++own.allgathersEnded) {
-        if (own.allgathersEnded == own.allgathers - 1) Programs::sleep(own.delayOfLastAllgather);
+        Programs::sleep(own.delayOfAllgather.at(own.allgathersEnded));
+        for (Duration left = own.pollTime; own.allgathersEnded == kAllgathers - 1 && left > 0s;
+             left -= 50ms) {
+          exchange.poll();
+          Programs::sleep(50ms);
+        }
         const std::vector<std::string> parts = exchange.allgather(partOf(own.rank));
         ASSERT_EQ(std::ssize(parts), own.size);
         for (int rank = 0; rank < own.size; ++rank) ASSERT_EQ(parts[rank], partOf(rank));
@@ -501,11 +508,40 @@ TEST_F(SimulatedSetUp, NamesAnAskerThatStops) {
   for (const int rank : {0, 2, 3}) expectFailure(job[rank], "rank 1 arrived, but then", {1});
 }
 
+// Another rank may take over meanwhile.
+TEST_F(SimulatedSetUp, NamesNoRunningRankAfterAPauseOfTheAsker) {
+  runChaosRounds(kSeeds, [](unsigned seed) {
+    const int size = drawSize(seed, 4);
+    Cluster cluster(size + 1, {50us, 1ms, 0, kLongestOutage}, seed);
+    std::vector<Process> job = cluster.makeJob(size);
+    job[3].timeout = kTimeout - 500ms;
+    job[2].delayOfAllgather[1] = kFreezeTime;
+    int stepsLeft = draw(cluster.random, 60);
+    cluster.beforeStep = [&](int node) {
+      if (node == 3 && cluster.network.now() > kTimeout - 400ms && stepsLeft-- == 0)
+        cluster.network.pause(node, cluster.upTo(kTimeout));
+    };
+    cluster.run(job);
+    for (const Process& process : job) {
+      EXPECT_THAT(process.error.value().ranks(),
+                  testing::AnyOf(testing::ElementsAre(2), testing::ElementsAre(2, 3)));
+    }
+  });
+}
+
+TEST_F(SimulatedSetUp, SucceedsIfTheStepAfterALateAllgatherTakesLong) {
+  std::vector<Process> job = cluster_.makeJob(4);
+  job[2].delayOfAllgather[1] = kTimeout + 2s;
+  for (Process& process : job) process.pollTime = kTimeout / 2;
+  cluster_.run(job);
+  for (const Process& process : job) expectSuccess(process);
+}
+
 // In the last allgather, rank 0 waits for rank 1 until after the timeout, and then for rank 2.
 TEST_F(SimulatedSetUp, NamesTheRankThatIsWaitedForInTheEnd) {
   std::vector<Process> job = cluster_.makeJob(4);
   job[0].timeout = kTimeout - 1s;  // so it asks
-  job[1].delayOfLastAllgather = kTimeout + 2s;
+  job[1].delayOfAllgather.back() = kTimeout + 2s;
   int steps = 0;
   cluster_.beforeStep = [&](int node) {
     if (node == 2 && job[2].allgathersEnded == kAllgathers - 1 && ++steps == 2)
