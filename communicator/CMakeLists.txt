@@ -12,6 +12,7 @@ wigwag_add_part(communicator USES core rendezvous transport algorithms SOURCES
   control/agreement.cc
   control/allgather.cc
   control/bootstrap.cc
+  control/bootstrap_query.cc
   control/call_probes.cc
   control/diagnosis.cc
   control/gossip.cc

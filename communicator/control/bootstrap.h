@@ -186,7 +186,6 @@ class Bootstrap {
   bool awaitsNextRanks() const;
   int awaitedRank() const { return allgathersEnded_ > 0 ? allgather_.awaited().value_or(-1) : -1; }
   bool needsStore(Clock::time_point now) const;
-  timing::Duration answerTime() const;
   bool isQueryFresh() const { return query_.id != 0 && query_.id != earlierQuery_; }
   bool isQueryAboutTimeout() const { return isQueryFresh() && query_.timeout.count() != 0; }
 
@@ -196,6 +195,10 @@ class Bootstrap {
   void suspectEnded(Clock::time_point now);
   void failWithoutStore(const StoreError& error);
   void checkOwnRecord(const Record* stored);
+  void publish(bootstrap::SetupFailure failure);
+
+  // In bootstrap_query.cc.
+  timing::Duration answerTime() const;
   bool isAsker() const;
   bool areAnswersDue() const;
   void readAnswers(std::map<int, Record> records);
@@ -205,7 +208,6 @@ class Bootstrap {
   bool hasAskerStopped() const;
   void ask();
   void answer();
-  void publish(bootstrap::SetupFailure failure);
 
   WireWriter startMessage(Kind kind) const;
   void sendAddresses();

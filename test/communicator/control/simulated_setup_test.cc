@@ -479,11 +479,7 @@ TEST_F(SimulatedSetUp, WaitsForASilentRankUntilTheLinkTimeoutOrAnotherTimeout) {
   for (const std::chrono::seconds linkTimeout : {4s, 120s}) {
     std::vector<Process> job = cluster_.makeJob(5);
     for (Process& process : job) process.linkTimeout = linkTimeout;
-    bool isFrozen = false;
-    cluster_.beforeStep = [&](int node) {
-      if (node == job[3].node && job[3].allgathersEnded == 1 && !std::exchange(isFrozen, true))
-        cluster_.network.pause(node, kFreezeTime);
-    };
+    job[3].delayOfAllgather[1] = kFreezeTime;
     const Duration due = cluster_.run(job) + kTimeout + std::min(linkTimeout, kTimeout);
     job.erase(job.begin() + 3);
     for (const Process& process : job) {
