@@ -8,4 +8,7 @@ namespace wigwag::detail {
 // host arrays in its place gets a mismatch.
 inline constexpr CallLabel kGpuCallLabel{.type = ~std::uint32_t{0}};
 
+// The label of the header that stands for a large tagged message on GPU buffers.
+inline constexpr CallLabel kGpuHeaderLabel{.type = kGpuCallLabel.type - 1};
+
 }  // namespace wigwag::detail

@@ -310,10 +310,8 @@ inline constexpr std::chrono::milliseconds kPythonExitTimeout = 10s;
 inline constexpr Duration kTorchOrderWatchInterval = 50ms;
 // How often a CUDA call's own timeout is checked, and so how late it may take effect.
 inline constexpr Duration kTorchCudaTimeoutInterval = 5ms;
-// How long a CUDA message waits for pinned memory to come back before it takes more. The peer may
-// be waiting for this very message.
-inline constexpr Duration kTorchPinnedMemoryWait = 1s;
-// A stream's wait for a message. It never runs out, since the host times the receive itself.
-inline constexpr std::chrono::milliseconds kTorchStreamReceiveTimeout = 24h * 365;
+// How long a CUDA message waits for the memory of earlier ones to come back before it takes more.
+// The peer may be waiting for this very message.
+inline constexpr Duration kTorchMessageMemoryWait = 1s;
 
 }  // namespace wigwag::detail::timing

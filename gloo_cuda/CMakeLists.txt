@@ -22,6 +22,8 @@ wigwag_add_part(gpu USES communicator SOURCES
   group/exchange.cc
   group/failure_domain.cc
   group/path_choice.cc
+  group/slot_lease.cc
+  group/slot_pool.cc
   group/watchdog.cc
   group/workspace.cc
   kernels/kernels.cu
@@ -38,6 +40,12 @@ wigwag_add_part(gpu USES communicator SOURCES
   nccl/nccl_communicator.cc
   nccl/nccl_path.cc
   nccl/nccl_watch.cc
+  p2p/context.cc
+  p2p/incoming_message.cc
+  p2p/outgoing_message.cc
+  p2p/p2p.cc
+  p2p/peers.cc
+  p2p/staging_memory.cc
   proxy/proxy.cc
   runtime/compiled_reduction.cc
   runtime/compilers.cc

@@ -11,11 +11,11 @@ namespace wigwag::detail::p2p {
 namespace {
 
 MatchKey keyOf(const P2pRequest& receive, int source) {
-  return {receive.tag.value, receive.tag.isInternal, source, receive.postOrder};
+  return {receive.tag.value, receive.tag.space, source, receive.postOrder};
 }
 
 MatchKey keyOf(const UnexpectedMessage& message) {
-  return {message.tag, message.isInternal != 0, message.source, message.number};
+  return {message.tag, message.space, message.source, message.number};
 }
 
 std::span<const int> listedSources(const P2pRequest& receive) {
@@ -52,7 +52,7 @@ P2pRequestPtr PostedReceives::find(const UnexpectedMessage& message) const {
   P2pRequestPtr oldest;
   for (const int source : {message.source, kAnySource}) {
     const P2pRequestPtr* found =
-        findOldest(receives_, {message.tag, message.isInternal != 0, source});
+        findOldest(receives_, {message.tag, message.space, source});
     if (found != nullptr && (!oldest || (*found)->postOrder < oldest->postOrder)) oldest = *found;
   }
   return oldest;

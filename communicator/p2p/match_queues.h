@@ -14,7 +14,7 @@ namespace wigwag::detail::p2p {
 
 struct MatchKey {
   std::int64_t tag = 0;
-  bool isInternal = false;
+  TagSpace space = TagSpace::kUser;
   int source = 0;
   std::uint64_t order = 0;
 

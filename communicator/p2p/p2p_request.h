@@ -15,12 +15,23 @@
 
 namespace wigwag::detail::p2p {
 
-// The library's own messages, which form subgroups, never match a user's.
+// Messages match only within one of these.
+enum class TagSpace : std::uint16_t {
+  kUser,
+  kSetUp,       // the library's own, which form subgroups
+  kGpu,         // a user's message on GPU buffers, or the header of a large one: see gloo_cuda/p2p/
+  kGpuPayload,  // the chunks behind such a header
+  kGpuReply,    // from the receiver of such a message, to its sender
+};
+
 struct Tag {
+  bool isSetUp() const { return space == TagSpace::kSetUp; }
+
   std::int64_t value = 0;
-  bool isInternal = false;
+  TagSpace space = TagSpace::kUser;
   // For a receive: how long beyond the timeout it waits, so that its sender times out first.
   std::chrono::milliseconds extraTime{};
+  std::int64_t inErrors = value;  // the tag of the user's message that this one is a part of
 };
 
 // Goes before each message, and alone makes up the replies of the protocol.
@@ -44,7 +55,7 @@ struct P2pHeader {
 
   Kind kind = Kind::kEager;
   DataType type = DataType::kUInt8;
-  std::uint16_t isInternal = 0;
+  TagSpace space = TagSpace::kUser;
   std::uint32_t typeLabel = 0;
   std::uint64_t elementSize = 0;
   std::int64_t tag = 0;
@@ -69,14 +80,16 @@ struct P2pRequest : progress::Completion {
   std::span<const std::byte> sentBytes() const { return {source().pointer(), outgoing.bytes()}; }
   call::Address target() const { return {static_cast<std::byte*>(incoming.data()), array.get()}; }
   P2pHeader header(P2pHeader::Kind kind, std::uint64_t number) const {
-    return {kind,      outgoing.type(),  tag.isInternal, typeLabel, outgoing.elementSize(),
+    return {kind,      outgoing.type(),  tag.space, typeLabel, outgoing.elementSize(),
             tag.value, outgoing.bytes(), number};
   }
   // What an error calls it.
   std::string_view name() const {
-    if (tag.isInternal) return "forming a group";
-    return isSend ? "send" : "receive";
+    if (tag.isSetUp()) return "forming a group";
+    return servesSend() ? "send" : "receive";
   }
+  // Whether the user's call that it belongs to is a send.
+  bool servesSend() const { return isSend != (tag.space == TagSpace::kGpuReply); }
   bool isMatched() const { return match.source >= 0; }
 
   Tag tag;

@@ -17,13 +17,24 @@ namespace wigwag::detail::p2p {
 namespace {
 
 // "100 int32", or "8 opaque (type label 3)".
-std::string describeElements(std::size_t count, DataType type, std::uint32_t typeLabel) {
-  if (typeLabel == kGpuCallLabel.type) return fmt::format("a GPU array of {}", nameOf(type));
-  const std::string text = fmt::format("{} {}", count, nameOf(type));
-  return typeLabel == 0 ? text : fmt::format("{} (type label {})", text, typeLabel);
+std::string describe(MessageShape shape) {
+  if (shape.typeLabel == kGpuHeaderLabel.type) return "a large GPU message";
+  if (shape.typeLabel == kGpuCallLabel.type)
+    return fmt::format("a GPU array of {}", nameOf(shape.type));
+  const std::string text = fmt::format("{} {}", shape.count, nameOf(shape.type));
+  return shape.typeLabel == 0 ? text : fmt::format("{} (type label {})", text, shape.typeLabel);
 }
 
 }  // namespace
+
+fault::Failure messageMismatch(const setup::Roster& roster, int source, std::int64_t tag,
+                               MessageShape sent, MessageShape expected, bool isShort) {
+  return {fault::Failure::Kind::kMismatch,
+          {source},
+          fmt::format("{} sent {} with tag {}, but the receive on rank {} {} {}",
+                      roster.identify({source}), describe(sent), tag, roster.globalRank(),
+                      isShort ? "expects" : "has room for", describe(expected))};
+}
 
 TagMatcher::TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
                        const Options& options, os::CacheSizes caches)
@@ -80,7 +91,7 @@ std::shared_ptr<progress::Completion> TagMatcher::receive(Buffer data, std::span
 
 P2pRequestPtr TagMatcher::post(P2pRequestPtr request, const StridedArray* array) {
   health().check(request->name());
-  if (!request->tag.isInternal) request->typeLabel = CallLabel::current().type;
+  if (!request->tag.isSetUp()) request->typeLabel = CallLabel::current().type;
   if (array != nullptr && !array->isContiguous())
     request->array = std::make_unique<StridedArray>(*array);
   const MutexLock lock(mutex_);
@@ -103,8 +114,8 @@ Request TagMatcher::start(std::shared_ptr<progress::Completion> completion) {
 fault::BlockedCallers::Wait TagMatcher::describeWait(const progress::Completion& call) const {
   using enum status::MessageWait::Kind;
   const auto& request = static_cast<const P2pRequest&>(call);
-  return {request.tag.isInternal ? kFormingGroup
-          : request.isSend       ? kSend
+  return {request.tag.isSetUp() ? kFormingGroup
+          : request.servesSend() ? kSend
                                  : kReceive,
           request.peers.size() == 1 ? std::optional(request.peers[0]) : std::nullopt};
 }
@@ -207,19 +218,16 @@ void TagMatcher::deliver(UnexpectedMessage& message, const P2pRequestPtr& receiv
   const setup::Roster& roster = health().roster();
   const Buffer buffer = receive->incoming;
   const std::size_t count = message.bytes / message.elementSize;
-  const bool isShort = exactReceives_ && !message.isInternal && message.bytes < buffer.bytes();
+  const bool mustFit =
+      message.space == TagSpace::kUser ? exactReceives_ : message.space != TagSpace::kSetUp;
+  const bool isShort = mustFit && message.bytes < buffer.bytes();
   const bool isSameType = message.type == buffer.type() &&
                           message.typeLabel == receive->typeLabel &&
                           message.elementSize == buffer.elementSize();
   if (message.bytes > buffer.bytes() || isShort || (count > 0 && !isSameType)) {
-    health().fail(
-        {fault::Failure::Kind::kMismatch,
-         {message.source},
-         fmt::format("{} sent {} with tag {}, but the receive on rank {} {} {}",
-                     roster.identify({message.source}),
-                     describeElements(count, message.type, message.typeLabel), message.tag,
-                     roster.globalRank(), isShort ? "expects" : "has room for",
-                     describeElements(buffer.count(), buffer.type(), receive->typeLabel))});
+    health().fail(messageMismatch(roster, message.source, message.tag,
+                                  {count, message.type, message.typeLabel},
+                                  {buffer.count(), buffer.type(), receive->typeLabel}, isShort));
     return endInGroupsError(receive);
   }
 
@@ -304,7 +312,7 @@ std::vector<P2pRequestPtr> TagMatcher::admittedRequests() {
 void TagMatcher::end(const P2pRequestPtr& request, std::exception_ptr error,
                      fault::ReportedFlag reported) {
   if (request->hasEnded) return;
-  if (!error && !request->tag.isInternal) {
+  if (!error && !request->tag.isSetUp() && request->tag.space != TagSpace::kGpuReply) {
     const bool isSend = request->isSend;
     health().activity().addMessage(
         {.begin = request->postedAt,

@@ -22,6 +22,19 @@
 
 namespace wigwag::detail::p2p {
 
+// What a message and its receive are compared by.
+struct MessageShape {
+  std::size_t count = 0;
+  DataType type = DataType::kUInt8;
+  std::uint32_t typeLabel = 0;
+
+  friend bool operator==(MessageShape, MessageShape) = default;
+};
+
+// The failure for a message that does not fit its receive. `isShort` says that it is too short.
+fault::Failure messageMismatch(const setup::Roster& roster, int source, std::int64_t tag,
+                               MessageShape sent, MessageShape expected, bool isShort);
+
 class TagMatcher final : public progress::Pollable {
  public:
   TagMatcher(communicator::Context& context, std::shared_ptr<fault::GroupHealth> health,
@@ -34,6 +47,9 @@ class TagMatcher final : public progress::Pollable {
   std::shared_ptr<progress::Completion> receive(Buffer data, std::span<const int> sources, Tag tag,
                                                 const StridedArray* array = nullptr);
   Request start(std::shared_ptr<progress::Completion> completion);
+
+  // Throws ArgumentError if the group has no such rank.
+  void checkPeer(std::string_view where, int peer) const;
 
   // Only a receive that has met no message can be withdrawn.
   void withdraw(const progress::Completion& call) override;
@@ -61,7 +77,6 @@ class TagMatcher final : public progress::Pollable {
   fault::BlockedCallers::Wait describeWait(const progress::Completion& call) const override;
 
   int rank() const { return health().roster().rank; }
-  void checkPeer(std::string_view where, int peer) const;
   P2pRequestPtr post(P2pRequestPtr request, const StridedArray* array);
 
   void admitPosted() WIGWAG_REQUIRES(driver_);

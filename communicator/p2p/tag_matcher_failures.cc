@@ -15,10 +15,10 @@ namespace {
 
 // What the peers of a request that has timed out have not done.
 std::string describeOmission(const P2pRequest& request, const fault::GroupHealth& health) {
-  std::string text = request.tag.isInternal
+  std::string text = request.tag.isSetUp()
                          ? "joined the new group, with the same list of ranks"
                          : fmt::format("{} the message with tag {}",
-                                       request.isSend ? "received" : "sent", request.tag.value);
+                                       request.servesSend() ? "received" : "sent", request.tag.inErrors);
   std::vector<int> dead = request.isMatched() ? std::vector<int>() : request.peers;
   std::erase_if(dead, [&](int peer) { return !health.hasDied(peer); });
   return dead.empty() ? text : fmt::format("{}; {} died", text, health.roster().identify(dead));
@@ -82,7 +82,7 @@ void TagMatcher::endForLackOf(const std::vector<int>& gone, const P2pRequestPtr&
     const auto failGroup = [weak = health().weak_from_this(), peer = *dead] {
       if (const std::shared_ptr<fault::GroupHealth> held = weak.lock()) held->failOnDeath(peer);
     };
-    const bool isNeeded = request->isSend || request->tag.isInternal || request->isMatched();
+    const bool isNeeded = request->isSend || request->tag.isSetUp() || request->isMatched();
     isNeeded ? failGroup() : request->whenNeeded(failGroup);
   }
   if (health().hasFailed()) return endInGroupsError(request);
@@ -104,7 +104,7 @@ void TagMatcher::endInGroupsError(const P2pRequestPtr& request) {
 // The call that forms a group throws one error for all of its messages.
 void TagMatcher::endInOwnError(const P2pRequestPtr& request, const std::exception_ptr& error) {
   end(request, error,
-      request->tag.isInternal ? nullptr : health().trackError(fault::textOf(error)));
+      request->tag.isSetUp() ? nullptr : health().trackError(fault::textOf(error)));
 }
 
 // The group's timeout runs only for requests that a thread waits for. So a wait that begins after
@@ -132,7 +132,7 @@ void TagMatcher::checkStalls() {
       if (endpoint != nullptr || peers.size() == 1) awaited.push_back(peer);
     }
     // The call that forms a group waits for all of its messages from the moment that it posts them.
-    const auto awaitedSince = request->tag.isInternal ? since : request->awaitedSince();
+    const auto awaitedSince = request->tag.isSetUp() ? since : request->awaitedSince();
     std::optional<progress::StallLimit> limit = request->ownLimit(since);
     if (!limit && awaitedSince)
       limit = {timeout, std::max(since, *awaitedSince) + request->tag.extraTime};

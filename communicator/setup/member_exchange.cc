@@ -113,7 +113,7 @@ class MemberExchange {
   }
 
   p2p::Tag tagWith(std::chrono::milliseconds grace) const {
-    return {tag_, /*isInternal=*/true, grace};
+    return {tag_, p2p::TagSpace::kSetUp, grace};
   }
 
   void tellChildren(const std::string& text) {

@@ -86,7 +86,7 @@ class CudaDevice final : public Device {
   explicit CudaDevice(int ordinal) : ordinal_(ordinal), info_(infoOf(ordinal)), mark_(ordinal) {
     const CudaDeviceGuard onDevice(ordinal_);
     for (const void* kernel :
-         {kernels::callKernel(), kernels::uploadKernel(), kernels::flagKernel()})
+         {kernels::callKernel(), kernels::messageKernel(), kernels::uploadKernel(), kernels::flagKernel()})
       kernels_[kernel] = runtime::loadKernel(kernel);
     for (int type = 0; isValid(static_cast<DataType>(type)); ++type) {
       if (const void* kernel = kernels::shortSumKernel(static_cast<DataType>(type)))
@@ -99,11 +99,16 @@ class CudaDevice final : public Device {
 
   Memory allocate(std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
-    Memory memory = own(runtime::Allocation::kOnDevice, runtime::allocateOnDevice(bytes));
+    Memory memory = allocateUninitialised(bytes);
     const CudaStream& stream = *housekeeping_;
     require(cudaMemsetAsync(memory.get(), 0, bytes, *stream), "clear GPU memory");
     stream.synchronize();
     return memory;
+  }
+
+  Memory allocateUninitialised(std::size_t bytes) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    return own(runtime::Allocation::kOnDevice, runtime::allocateOnDevice(bytes));
   }
 
   Memory allocateOnStream(std::size_t bytes, Stream stream) override {
@@ -115,6 +120,11 @@ class CudaDevice final : public Device {
   Memory pin(Memory host, std::size_t bytes) override {
     const CudaDeviceGuard onDevice(ordinal_);
     return runtime::pin(host, bytes);
+  }
+
+  std::byte* viewOf(std::byte* pinned) override {
+    const CudaDeviceGuard onDevice(ordinal_);
+    return deviceView(pinned);
   }
 
   std::string exportMemory(const Memory& memory) override {
@@ -166,6 +176,11 @@ class CudaDevice final : public Device {
     runtime::launchKernel(
         kernels_.at(kernelFor(launch)), &launch, blocks, kernels::kBlockThreads, stream,
         launch.mayStartEarly && canStartEarly_ ? runtime::Start::kEarly : runtime::Start::kInOrder);
+  }
+
+  void copyMessage(const protocol::MessageCopy& copy, int blocks, Stream stream) override {
+    runtime::launchKernel(kernels_.at(kernels::messageKernel()), &copy, blocks,
+                          kernels::kBlockThreads, stream);
   }
 
   void requireRunnable(const KernelPlan& plan) override {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "gloo_cuda/gpu.h"
+#include "gloo_cuda/protocol/message_copy.h"
 
 struct CUstream_st;
 
@@ -65,10 +66,14 @@ class Device {
 
   // Zeroed memory of the device.
   virtual Memory allocate(std::size_t bytes) = 0;
+  // Not zeroed, and so it waits for no stream.
+  virtual Memory allocateUninitialised(std::size_t bytes) { return allocate(bytes); }
   // Memory for the work that is enqueued on `stream` while the result lives.
   virtual Memory allocateOnStream(std::size_t bytes, Stream /*stream*/) { return allocate(bytes); }
   // The device's view of host memory, which it keeps alive.
   virtual Memory pin(Memory host, std::size_t bytes) = 0;
+  // The same for host memory that is pinned already.
+  virtual std::byte* viewOf(std::byte* pinned) { return pinned; }
   // Lets another context on the same GPU use what `allocate` gave.
   virtual std::string exportMemory(const Memory& memory) = 0;
   virtual Memory importMemory(const std::string& handle) = 0;
@@ -81,6 +86,7 @@ class Device {
   virtual StreamState inspect(Stream stream) = 0;
 
   virtual void launch(const KernelLaunch& launch, int blocks, Stream stream) = 0;
+  virtual void copyMessage(const protocol::MessageCopy& copy, int blocks, Stream stream) = 0;
   // These two are for a user's reduction. The first throws ArgumentError if it cannot run here.
   virtual void requireRunnable(const KernelPlan& plan) = 0;
   virtual void runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int blocks,

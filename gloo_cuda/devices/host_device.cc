@@ -14,6 +14,27 @@
 #include "gloo_cuda/runtime/compiled_reduction.h"
 
 namespace wigwag::detail::gpu::devices {
+namespace {
+
+// The `Block` of protocol/message_copy.h, with one thread.
+struct HostMessageBlock {
+  static int thread() { return 0; }
+  static int index() { return 0; }
+  static void sync() {}
+  static void fenceForHost() {}
+  static void pause() { Clock::sleepFor(timing::kMemoryPoll.shortest); }
+  static Word load(const Word& word) { return loadWord(word); }
+  static Word share(const Word& word) { return loadWord(word); }
+  static void store(Word& word, Word value) { storeWord(word, value); }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, bool /*crossesBus*/) const {
+    copyOnHost(at.operandAt(to), at.operandAt(from), {0, bytes});
+  }
+
+  protocol::Addresses at;
+};
+
+}  // namespace
 
 HostDevice::HostDevice() : info_{.context = os::randomId(), .isHost = true} {}
 
@@ -32,6 +53,12 @@ Memory HostDevice::importMemory(const std::string& /*handle*/) {
 
 void HostDevice::launch(const KernelLaunch& launch, int /*blocks*/, Stream /*stream*/) {
   runBlockOnHost(launch, 0, 1);
+}
+
+void HostDevice::copyMessage(const protocol::MessageCopy& copy, int /*blocks*/, Stream /*stream*/) {
+  protocol::StridedLayout layout = copy.layout;
+  HostMessageBlock block{{.table = reinterpret_cast<Word*>(&layout)}};
+  protocol::runMessageCopy(block, copy);
 }
 
 void HostDevice::requireRunnable(const KernelPlan& plan) {

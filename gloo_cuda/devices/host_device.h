@@ -20,6 +20,7 @@ class HostDevice : public Device {
 
   StreamState inspect(Stream /*stream*/) override { return {.id = 1}; }
   void launch(const KernelLaunch& launch, int blocks, Stream stream) override;
+  void copyMessage(const protocol::MessageCopy& copy, int blocks, Stream stream) override;
   void requireRunnable(const KernelPlan& plan) override;
   void runReduceTask(protocol::ReduceTask* task, const KernelPlan& plan, int blocks,
                      Stream stream) override;

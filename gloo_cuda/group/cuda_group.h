@@ -105,7 +105,9 @@ class CudaGroup : public std::enable_shared_from_this<CudaGroup> {
                      const api::DeviceArray* array = nullptr);
   void attachToGraph(devices::Stream stream, std::uint64_t capture);
   void runCollectives(std::span<const nccl::PlannedCall> calls);
-  void runAlltoallv(const call::Call& call, const KernelPlan& plan);
+  void runWithLease(const call::Call& call, KernelPlan plan);
+  void runInSlots(const call::Call& call, const KernelPlan& plan, const protocol::Addresses& at);
+  void runAlltoallv(const call::Call& call, const KernelPlan& plan, const protocol::Addresses& at);
   void publishSignature(const call::Call& call);
 
   // A group of their own gives the GPU's calls an order apart from the host's.

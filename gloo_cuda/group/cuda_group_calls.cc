@@ -107,9 +107,28 @@ void CudaGroup::runCollectives(std::span<const nccl::PlannedCall> calls) {
     publishSignature(*call);
     launcher_->setTable(layout);
     if (plan.isUneven) launcher_->setBounds(call->counts, call->elementSize);
-    traitsOf(call->signature.collective).hasOwnCounts ? runAlltoallv(*call, plan)
-                                                      : launcher_->run(plan);
+    // The ranks of an alltoallv cannot agree on whether it is large.
+    const bool mayBeLarge = plan.slices > 1 || traitsOf(call->signature.collective).hasOwnCounts;
+    mayBeLarge && workspace_->lease() != nullptr ? runWithLease(*call, plan)
+                                                 : runInSlots(*call, plan, workspace_->onDevice());
   }
+}
+
+// If a launch throws, the call never ends for the lease, and so its slots stay taken.
+void CudaGroup::runWithLease(const call::Call& call, KernelPlan plan) {
+  SlotLease& lease = *workspace_->lease();
+  const bool isCaptured = launcher_->capture() != 0;
+  workspace_->offerPoolSlots();
+  protocol::Addresses at = workspace_->onDevice();
+  if (lease.beginCall(isCaptured, at)) launch::Planner(choice_, at).chooseAlgorithm(plan);
+  runInSlots(call, plan, at);
+  if (!isCaptured) lease.endCall(launcher_->ticket());
+}
+
+void CudaGroup::runInSlots(const call::Call& call, const KernelPlan& plan,
+                           const protocol::Addresses& at) {
+  traitsOf(call.signature.collective).hasOwnCounts ? runAlltoallv(call, plan, at)
+                                                   : launcher_->run(plan, at);
 }
 
 void CudaGroup::run(std::span<const CollectiveOp> ops, devices::Stream stream) {
@@ -148,7 +167,7 @@ void CudaGroup::run(std::span<const CollectiveOp> ops, devices::Stream stream) {
 
 // What `plan` does not move goes as messages. On the proxy path that is everything, and `plan` is a
 // barrier. The one after the messages keeps any rank from succeeding if one pair disagrees.
-void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan) {
+void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan, const protocol::Addresses& at) {
   std::vector<Word> from;
   std::vector<Word> to;
   launch::boundsOf(call.counts, call.elementSize, from);
@@ -169,10 +188,10 @@ void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan) {
   if (!usesProxy) launcher_->setTable(from);
   KernelPlan opening = plan;
   opening.isCounted = !usesProxy;
-  launcher_->run(opening);
+  launcher_->run(opening, at);
   if (sends.empty() && receives.empty()) return;
-  for (const KernelPlan& message : planMessages(*planner_, rank(), size(), sends, receives))
-    launcher_->run(message);
+  for (const KernelPlan& message : planMessages(launch::Planner(choice_, at), rank(), size(), sends, receives))
+    launcher_->run(message, at);
   // After a failure, either of these poisons the whole output.
   usesProxy ? launcher_->run(plan)
             : launcher_->runRegardless(launch::Planner::local(plan, nullptr, plan.output, 0));

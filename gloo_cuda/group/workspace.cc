@@ -1,6 +1,7 @@
 #include "gloo_cuda/group/workspace.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "communicator/group.h"
@@ -29,6 +30,14 @@ std::size_t tableBytes(int size) {
                    sizeof(protocol::StridedLayout)});
 }
 
+// Where processes take turns on a GPU, each slice costs a turn, so the slots are large.
+std::size_t preferredSlotBytes(bool isTimeSliced) { return (isTimeSliced ? 16 : 4) * kMebibyte; }
+
+// What the first group of a rank gets.
+std::size_t poolSlotBytes(const MemoryBudget& budget) {
+  return std::min(preferredSlotBytes(/*isTimeSliced=*/true), std::bit_floor(budget.limit() / 3));
+}
+
 std::size_t controlBytes(int peers) {
   return schedule::roundUp(peers * sizeof(protocol::HostControl), kPageBytes);
 }
@@ -53,7 +62,7 @@ Workspace::Workspace(Communicator& ranks, devices::Device& device,
   onDevice_.isOnHost = choice.path != PathChoice::Path::kDirect;
 
   const bool needsScratch = device.info().gpusInProcess > 1;
-  agreeOnSlots(ranks, choice, needsScratch);
+  const std::size_t leasedSlotBytes = agreeOnSlots(ranks, choice, needsScratch);
   onHost_ = onDevice_;
   onAllRanks(ranks, [&] {
     allocateOwn(device, needsScratch);
@@ -62,19 +71,18 @@ Workspace::Workspace(Communicator& ranks, devices::Device& device,
   });
   if (!usesProxy) layOutOnHost(ranks, device, choice.path == PathChoice::Path::kFused);
   if (choice.path == PathChoice::Path::kDirect) layOutOnGpu(ranks, device, devices);
+  if (leasedSlotBytes > 0) leaseFromPools(ranks, device, devices, leasedSlotBytes);
 }
 
 Workspace::~Workspace() {
-  if (!ownArea_) return;
+  if (shared_.empty()) return;
+  const bool hasFailed = loadWord(control().stop) != protocol::kNoError;
   // After a failure, another process may never release it. Its mapping then keeps the memory valid.
   std::vector<int> users = threads_;
-  for (int peer = 0; loadWord(control().stop) == protocol::kNoError && peer < onHost_.peers;
-       ++peer) {
-    users.push_back(peer);
-  }
+  for (int peer = 0; !hasFailed && peer < onHost_.peers; ++peer) users.push_back(peer);
   held_.clear();
   runtime::Reclaimer::adopt(
-      std::move(ownArea_), [users, block = hostBlock_, controls = onHost_.controls] {
+      std::make_shared<decltype(shared_)>(std::move(shared_)), [users, block = hostBlock_, controls = onHost_.controls] {
         return std::ranges::all_of(users,
                                    [&](int user) { return loadWord(controls[user].hasReleased); });
       });
@@ -83,31 +91,45 @@ Workspace::~Workspace() {
   storeWord(control().hasReleased, 1);
 }
 
-// Where processes take turns on a GPU, each slice costs a turn, so the slots are large. Later
-// groups take ever smaller parts of the budget.
-void Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choice, bool needsScratch) {
-  const std::size_t preferred = (choice.isTimeSliced ? 16 : 4) * kMebibyte;
+// Later groups take ever smaller parts of the budget. But GPU memory that processes share comes in
+// granules whatever the budget gives, so a group that would get little takes nothing, and fills one.
+std::size_t Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choice,
+                                    bool needsScratch) {
   const std::size_t least = std::max<std::size_t>(4 * kPageBytes, 1024 * ranks.size());
+  const bool mayLease = choice.path == PathChoice::Path::kDirect && choice.isTimeSliced;
   const std::vector<std::string> offers = onAllRanks(ranks, [&] {
     MemoryBudget& budget = communicator::Group::of(ranks).budget();
-    grants_.push_back(budget.grant(preferred, least, 3 + budget.granted() / (8 * kMebibyte)));
-    const std::size_t slot = grants_.front().bytes();
-    grants_.push_back(budget.grant(slot, slot, 1));
-    if (needsScratch) grants_.push_back(budget.grant(std::min(slot, 4 * kMebibyte), least, 4));
-    return WireWriter().put(slot).bytes();
+    const std::size_t divisor = 3 + budget.granted() / (8 * kMebibyte);
+    const std::size_t pooled = mayLease ? poolSlotBytes(budget) : 0;
+    const bool isCounted = budget.left() / divisor >= pooled / 4;
+    std::size_t slot =
+        std::max(least, std::min(pooled / 16, (kSharedGranule - protocol::kHeaderBytes) / 2));
+    if (isCounted) {
+      grants_.push_back(budget.grant(preferredSlotBytes(choice.isTimeSliced), least, divisor));
+      slot = grants_.front().bytes();
+      grants_.push_back(budget.grant(slot, slot, 1));
+      if (needsScratch) grants_.push_back(budget.grant(std::min(slot, 4 * kMebibyte), least, 4));
+    }
+    return WireWriter().put(slot).put(pooled).bytes();
   });
-  std::size_t slot = preferred;
+  std::size_t slot = SIZE_MAX;
+  std::size_t pooled = SIZE_MAX;
   for (const std::string& offer : offers) {
-    slot = std::min(slot, WireReader(offer).get<std::size_t>());
+    WireReader reader(offer);
+    slot = std::min(slot, reader.get<std::size_t>());
+    pooled = std::min(pooled, reader.get<std::size_t>());
   }
   onDevice_.slotBytes = slot / 1024 * 1024;
   for (MemoryBudget::Grant& grant : grants_) grant.shrinkTo(onDevice_.slotBytes);
+  return pooled > slot ? pooled : 0;
 }
 
 void Workspace::allocateOwn(devices::Device& device, bool needsScratch) {
   const std::size_t head =
       schedule::roundUp(sizeof(protocol::Counters) + tableBytes(onDevice_.size), kPageBytes);
-  const std::size_t scratchBytes = needsScratch ? grants_.back().bytes() : 0;
+  const std::size_t scratchBytes = !needsScratch     ? 0
+                                   : grants_.empty() ? onDevice_.slotBytes / 4
+                                                     : grants_.back().bytes();
   std::byte* const memory = held_.emplace_back(device.allocate(head + scratchBytes)).get();
   onDevice_.counters = reinterpret_cast<protocol::Counters*>(memory);
   onDevice_.table = reinterpret_cast<Word*>(memory + sizeof(protocol::Counters));
@@ -131,7 +153,7 @@ void Workspace::layOutForProxy(devices::Device& device) {
   hostBlock_ = ownerOf(os::SharedMemory(os::SharedMemory::createFile(bytes)));
   const auto place = [&](protocol::Addresses& at, std::byte* block) {
     at.controls = reinterpret_cast<protocol::HostControl*>(block);
-    at.areas[protocol::kKernelPeer] = block + controlBytes(2);
+    at.setArea(protocol::kKernelPeer, block + controlBytes(2));
     at.areas[protocol::kProxyPeer] = at.areas[protocol::kKernelPeer] + sizeof(protocol::AreaHeader);
     at.proxyTable = reinterpret_cast<Word*>(block + table);
   };
@@ -149,34 +171,60 @@ void Workspace::layOutOnHost(Communicator& ranks, devices::Device& device, bool 
     std::byte* const block = held_.emplace_back(device.pin(hostBlock_, bytes)).get();
     onDevice_.controls = reinterpret_cast<protocol::HostControl*>(block);
     for (int rank = 0; holdsAreas && rank < size; ++rank) {
-      onDevice_.areas[rank] = block + controlBytes(size) + rank * areaBytes();
+      onDevice_.setArea(rank, block + controlBytes(size) + rank * areaBytes());
     }
     return std::string();
   });
 }
 
-void Workspace::layOutOnGpu(Communicator& ranks, devices::Device& device,
-                            std::span<const devices::DeviceInfo> devices) {
-  const bool isShared = !onDevice_.isOneContext;
+std::vector<std::byte*> Workspace::shareOnGpu(Communicator& ranks, devices::Device& device,
+                                              std::span<const devices::DeviceInfo> devices,
+                                              const std::function<devices::Memory()>& own) {
   const std::vector<std::string> offers = onAllRanks(ranks, [&] {
-    ownArea_ = device.allocate(std::max(areaBytes(), isShared ? kSharedGranule : 0));
+    const devices::Memory& memory = shared_.emplace_back(own());
     return WireWriter()
-        .put(ownArea_.get())
-        .putString(isShared ? device.exportMemory(ownArea_) : "")
+        .put(memory.get())
+        .putString(onDevice_.isOneContext ? "" : device.exportMemory(memory))
         .bytes();
   });
+  std::vector<std::byte*> addresses;
   onAllRanks(ranks, [&] {
     for (int rank = 0; rank < ranks.size(); ++rank) {
       WireReader offer(offers[rank]);
-      onDevice_.areas[rank] = offer.get<std::byte*>();
+      addresses.push_back(offer.get<std::byte*>());
       if (devices[rank].context == device.info().context) {
         threads_.push_back(rank);
       } else {
-        onDevice_.areas[rank] = held_.emplace_back(device.importMemory(offer.getString())).get();
+        addresses.back() = held_.emplace_back(device.importMemory(offer.getString())).get();
       }
     }
     return std::string();
   });
+  return addresses;
+}
+
+void Workspace::layOutOnGpu(Communicator& ranks, devices::Device& device,
+                            std::span<const devices::DeviceInfo> devices) {
+  const std::vector<std::byte*> areas = shareOnGpu(ranks, device, devices, [&] {
+    return device.allocate(std::max(areaBytes(), onDevice_.isOneContext ? 0 : kSharedGranule));
+  });
+  for (int rank = 0; rank < ranks.size(); ++rank) onDevice_.setArea(rank, areas[rank]);
+}
+
+void Workspace::leaseFromPools(Communicator& ranks, devices::Device& device,
+                               std::span<const devices::DeviceInfo> devices,
+                               std::size_t slotBytes) {
+  const MemoryBudget& budget = communicator::Group::of(ranks).budget();
+  const std::vector<std::byte*> pools = shareOnGpu(ranks, device, devices, [&] {
+    pool_ = SlotPool::of(budget, device, poolSlotBytes(budget));
+    return pool_->memory();
+  });
+  lease_ = std::make_shared<SlotLease>(hostBlock_, ranks.rank(), pools, slotBytes);
+  pool_->offerTo(lease_, /*mayWithdraw=*/false);
+}
+
+void Workspace::offerPoolSlots() const {
+  if (!lease_->isFixed()) pool_->offerTo(lease_, /*mayWithdraw=*/true);
 }
 
 void Workspace::mapDomain(devices::Device& device, os::SharedMemory page) {

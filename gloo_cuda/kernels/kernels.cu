@@ -3,6 +3,7 @@
 #include "gloo_cuda/kernels/packs.cuh"
 #include "gloo_cuda/kernels/words.cuh"
 #include "gloo_cuda/protocol/kernel_loop.h"
+#include "gloo_cuda/protocol/message_copy.h"
 
 namespace wigwag::detail::gpu::kernels {
 namespace {
@@ -26,12 +27,8 @@ __device__ void awaitEarlierKernel() {
 #endif
 }
 
-// The `Block` of protocol/primitives.h.
-class CudaBlock {
- public:
-  __device__ CudaBlock(const KernelLaunch& launch, Operands& buffers)
-      : launch_(launch), buffers_(buffers) {}
-
+// The part of a `Block` that needs no launch.
+struct BasicBlock {
   __device__ static int thread() { return threadIdx.x; }
   __device__ static int threads() { return kBlockThreads; }
   __device__ static int index() { return blockIdx.x; }
@@ -50,15 +47,23 @@ class CudaBlock {
     return atomicAdd(reinterpret_cast<unsigned long long*>(&word), value);
   }
 
-  __device__ void release() const {
-    launch_.at.isOneContext ? releaseToDevice() : releaseToSystem();
-  }
   __device__ static void releaseToDevice() { kernels::releaseToDevice(); }
   __device__ static void fenceForDevice() { __threadfence(); }
   __device__ static void fenceForHost() { __threadfence_system(); }
 
   __device__ static Word now() { return nanosecondsNow(); }
   __device__ static void pause() {}
+};
+
+// The `Block` of protocol/primitives.h.
+class CudaBlock : public BasicBlock {
+ public:
+  __device__ CudaBlock(const KernelLaunch& launch, Operands& buffers)
+      : launch_(launch), buffers_(buffers) {}
+
+  __device__ void release() const {
+    launch_.at.isOneContext ? releaseToDevice() : releaseToSystem();
+  }
 
   __device__ const std::byte** sources() const { return buffers_.sources; }
   __device__ std::byte** targets() const { return buffers_.targets; }
@@ -165,6 +170,37 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   protocol::runLaunch(block, launch);
 }
 
+// The `Block` of protocol/message_copy.h. Its addresses only say how to copy a strided array.
+struct MessageBlock : BasicBlock {
+  __device__ static Word share(const Word& word) {
+    __shared__ Word value;
+    if (thread() == 0) value = load(word);
+    sync();
+    return value;
+  }
+
+  __device__ void copy(std::byte* to, const std::byte* from, std::size_t bytes,
+                       bool crossesBus) const {
+    if (thread() == 0) at.isOnHost = crossesBus;
+    sync();
+    if (bytes > 0) copyPacks(to, from, bytes, threadInGrid());
+  }
+
+  protocol::Addresses& at;
+};
+
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    wigwagMessage(const __grid_constant__ protocol::MessageCopy copy) {
+  __shared__ Word storage[sizeof(protocol::Addresses) / sizeof(Word)];
+  MessageBlock block{{}, *reinterpret_cast<protocol::Addresses*>(storage)};
+  if (threadIdx.x == 0) {
+    block.at.self = 0;
+    block.at.table = reinterpret_cast<Word*>(const_cast<protocol::StridedLayout*>(&copy.layout));
+    addressesOfBlock() = &block.at;
+  }
+  protocol::runMessageCopy(block, copy);
+}
+
 __global__ void wigwagUpload(const __grid_constant__ Upload upload) {
   if (upload.to != nullptr) upload.to[threadIdx.x] = upload.words[threadIdx.x];
 }
@@ -204,6 +240,7 @@ const void* shortSumKernel(DataType type) {
   return reinterpret_cast<const void*>(kernel);
 }
 
+const void* messageKernel() { return reinterpret_cast<const void*>(&wigwagMessage); }
 const void* uploadKernel() { return reinterpret_cast<const void*>(&wigwagUpload); }
 const void* flagKernel() { return reinterpret_cast<const void*>(&wigwagFlag); }
 

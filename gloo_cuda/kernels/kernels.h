@@ -20,6 +20,9 @@ const void* callKernel();
 // a power of two. Null for a type that has none.
 const void* shortSumKernel(DataType type);
 
+// Takes a MessageCopy, and runs in blocks of kBlockThreads.
+const void* messageKernel();
+
 struct Upload {
   static constexpr std::size_t kMaxWords = 128;
 

@@ -138,8 +138,8 @@ void KernelLauncher::runOnWordsAndEnd(devices::WordOperation first, devices::Wor
   ++tickets_;
 }
 
-void KernelLauncher::run(const KernelPlan& plan) {
-  KernelLaunch launch{.plan = plan, .at = workspace_.onDevice()};
+void KernelLauncher::run(const KernelPlan& plan, const protocol::Addresses& at) {
+  KernelLaunch launch{.plan = plan, .at = at};
   submit(launch);
 }
 

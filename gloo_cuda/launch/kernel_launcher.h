@@ -40,7 +40,9 @@ class KernelLauncher {
     end();
   }
 
-  void run(const KernelPlan& plan);
+  void run(const KernelPlan& plan) { run(plan, workspace_.onDevice()); }
+  // With other slots than the workspace's.
+  void run(const KernelPlan& plan, const protocol::Addresses& at);
   // For a step of a call that peers may have been told has begun. No failure elsewhere in the
   // domain makes it leave its work undone.
   void runRegardless(KernelPlan plan) {

@@ -31,6 +31,9 @@ class Planner {
   // an alltoallv it moves the first `sliceBytes` of each part, and on the proxy path nothing.
   KernelPlan collective(const call::Call& call, double contributions) const;
 
+  // Makes the plan of a collective fit this planner's slots. `collective` has done so.
+  void chooseAlgorithm(KernelPlan& plan) const;
+
   KernelPlan message(Outgoing out, Incoming in) const;
 
   // Copies, or multiplies by the factor of a premultiplied sum.
@@ -43,7 +46,6 @@ class Planner {
 
  private:
   KernelPlan describe(const call::Call& call) const;
-  void chooseAlgorithm(KernelPlan& plan) const;
   bool prefersZeroCopy(const KernelPlan& plan) const;
   bool prefersTwoShot(const KernelPlan& plan) const;
 

@@ -4,7 +4,8 @@
 //
 // The *peers* are those who take part in a kernel's barriers, this rank included. They are the
 // ranks of the group, except on the proxy path, where they are one rank's kernel and its proxy.
-// Each has an *area* that the others can read: an AreaHeader, and then its two slots.
+// Each has an *area* that the others can read: an AreaHeader, and then its two slots. A call may
+// use larger slots in their place, which the group has leased (group/slot_lease.h).
 
 #include <cstddef>
 #include <cstdint>
@@ -105,6 +106,14 @@ struct NcclProgress {
   alignas(128) Word verified;  // only the host writes it
 };
 
+// A rank's part in a SlotLease. Only hosts use it.
+struct LeaseWords {
+  Word state;   // of the whole group; only the first rank's is used
+  Word offset;  // in its pool, of the pair that this rank has offered last
+  Word calls;   // that it has enqueued
+  Word ticket;  // of the last of those
+};
+
 // What a rank's kernels and its host threads share, in pinned memory.
 struct HostControl {
   // A stream that must not spin waits until these *gates* are 0. Only this rank closes one. Anyone
@@ -124,6 +133,8 @@ struct HostControl {
   // For the host.
   alignas(128) Word ticket;  // of the last plan that has ended
   NcclProgress nccl;
+
+  alignas(128) LeaseWords lease;
 
   // For the peers' error messages: the signature of the collective that was enqueued last.
   alignas(128) Word enqueued[std::tuple_size_v<call::Signature::Words>];
@@ -192,13 +203,19 @@ struct Addresses {
   DomainPage* domain = nullptr;     // null outside a failure domain
   Word numberInDomain = 0;
   std::byte* areas[kMaxPeers] = {};
+  std::byte* slots[kMaxPeers] = {};  // the first of each peer's two
+
+  constexpr void setArea(int peer, std::byte* area) {
+    areas[peer] = area;
+    slots[peer] = area + kHeaderBytes;
+  }
 
   constexpr HostControl& control() const { return controls[self]; }
   WIGWAG_PROTOCOL AreaHeader& header(int peer) const {
     return *reinterpret_cast<AreaHeader*>(areas[peer]);
   }
   constexpr std::byte* slot(int peer, Word round) const {
-    return areas[peer] + kHeaderBytes + (round & 1) * slotBytes;
+    return slots[peer] + (round & 1) * slotBytes;
   }
 
   // Only under ZeroCopyAlgorithm can it be another peer's strided array.

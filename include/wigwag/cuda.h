@@ -10,6 +10,7 @@
 #include <wigwag/cuda/flags.h>
 #include <wigwag/cuda/memory.h>
 #include <wigwag/cuda/module.h>
+#include <wigwag/cuda/p2p.h>
 #include <wigwag/cuda/platform.h>
 #include <wigwag/cuda/runtime.h>
 #include <wigwag/wigwag.h>

@@ -5,7 +5,6 @@ as a whole is the gate. Otherwise the graph saves the state, and restores it if 
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,49 +25,13 @@ class _Capture:
         return _C.captured_calls() > self.earlier_calls
 
 
-@dataclass
-class _Step:
-    """A step of an optimizer that is being captured."""
-
-    optimizer: Any
-    restore: Callable[[], None]
-    known_state: set[int]
-    is_saved: bool = False
-    found_inf: torch.Tensor | None = None  # ours
-    earlier_found_inf: torch.Tensor | None = None  # a GradScaler's
-
-    def save(self) -> None:
-        weights = [
-            weight
-            for group in self.optimizer.param_groups
-            for weight in group["params"]
-            if weight.requires_grad or weight.grad is not None
-        ]
-        self.restore = save(weights + _state_of(self.optimizer), makes_calls=True)
-        self.is_saved = True
-
-    def put_back_found_inf(self) -> None:
-        attributes = vars(self.optimizer)
-        if self.found_inf is not None and attributes.get("found_inf") is self.found_inf:
-            del attributes["found_inf"]
-            if self.earlier_found_inf is not None:
-                attributes["found_inf"] = self.earlier_found_inf
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.steps: list[_Step] = []  # one optimizer's step may call another's
-
-
 _latest: _Capture | None = None  # torch allows one capture at a time
-_thread = _Thread()
 
 
 def noting_capture(capture_begin: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(capture_begin)
     def begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         global _latest
-        _drop_unfinished_steps()
         _latest = _Capture(_C.captured_calls()) if _C.prepare_for_capture() else None
         graph._wigwag_capture = _latest
         capture_begin(graph, *args, **kwargs)
@@ -152,45 +115,52 @@ def _state_of(optimizer: Any) -> list[object]:
     return tree_leaves(list(optimizer.state.values()))
 
 
-def _drop_unfinished_steps() -> None:
-    """A step that has raised never got to `after_step`."""
-    while _thread.steps:
-        _thread.steps.pop().put_back_found_inf()
+class CapturedStep:
+    """A step of an optimizer that is being captured."""
+
+    def __init__(self, capture: _Capture, optimizer: Any, makes_calls: bool) -> None:
+        self._capture = capture
+        self._optimizer = optimizer
+        self._known_state = set(map(id, _state_of(optimizer)))
+        self._restore: Callable[[], None] | None = None
+        self._found_inf: torch.Tensor | None = None
+        self._scalers_found_inf: torch.Tensor | None = getattr(optimizer, "found_inf", None)
+        if capture.has_calls() and not makes_calls and _skips_on_found_inf(optimizer):
+            self._found_inf = _C.enqueue_failure_test(_device()).float()
+            if self._scalers_found_inf is not None:
+                self._found_inf = torch.maximum(self._found_inf, self._scalers_found_inf)
+            optimizer.found_inf = self._found_inf
+        elif makes_calls or capture.has_calls():
+            self.save()
+        else:
+            capture.is_gate = True
+
+    def save(self) -> None:
+        """Does nothing the second time."""
+        if self._restore is None:
+            weights = [
+                weight
+                for group in self._optimizer.param_groups
+                for weight in group["params"]
+                if weight.requires_grad or weight.grad is not None
+            ]
+            self._restore = save(weights + _state_of(self._optimizer), makes_calls=True)
+
+    def put_back_found_inf(self) -> None:
+        attributes = vars(self._optimizer)
+        if self._found_inf is not None and attributes.get("found_inf") is self._found_inf:
+            del attributes["found_inf"]
+            if self._scalers_found_inf is not None:
+                attributes["found_inf"] = self._scalers_found_inf
+
+    def restore_if_failed(self) -> None:
+        if self._restore is not None:
+            self._restore()
+        if self._capture.has_calls():  # state that the step has made has no earlier value
+            made = (v for v in _state_of(self._optimizer) if id(v) not in self._known_state)
+            _restore_if_failed([(tensor, tensor.new_zeros(())) for tensor in plain_tensors(made)])
 
 
-def before_step(optimizer: Any, makes_calls: bool) -> None:
+def begin_step(optimizer: Any, makes_calls: bool) -> CapturedStep | None:
     capture = _current()
-    if capture is None:
-        _drop_unfinished_steps()
-        return
-    step = _Step(optimizer, lambda: None, set(map(id, _state_of(optimizer))))
-    if capture.has_calls() and not makes_calls and _skips_on_found_inf(optimizer):
-        step.found_inf = _C.enqueue_failure_test(_device()).float()
-        step.earlier_found_inf = getattr(optimizer, "found_inf", None)
-        if step.earlier_found_inf is not None:
-            step.found_inf = torch.maximum(step.found_inf, step.earlier_found_inf)
-        optimizer.found_inf = step.found_inf
-    elif makes_calls or capture.has_calls():
-        step.save()
-    else:
-        capture.is_gate = True
-    _thread.steps.append(step)
-
-
-def before_call_in_step() -> None:
-    if _current() is not None:
-        for step in _thread.steps:
-            if not step.is_saved:
-                step.save()
-
-
-def after_step(optimizer: Any) -> None:
-    capture = _current()
-    if capture is None or not _thread.steps or _thread.steps[-1].optimizer is not optimizer:
-        return
-    step = _thread.steps.pop()
-    step.put_back_found_inf()
-    step.restore()
-    if capture.has_calls():  # state that the step has made has no earlier value
-        made = plain_tensors(v for v in _state_of(optimizer) if id(v) not in step.known_state)
-        _restore_if_failed([(tensor, tensor.new_zeros(())) for tensor in made])
+    return None if capture is None else CapturedStep(capture, optimizer, makes_calls)

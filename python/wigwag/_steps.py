@@ -10,7 +10,8 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch._compile
 from torch.autograd.profiler import record_function
@@ -22,9 +23,11 @@ from torch.optim.optimizer import (
 from wigwag import _C, _captures
 
 
-class _Step(NamedTuple):
+@dataclass
+class _Step:
     profile_name: str
     was_updating: bool
+    captured: _captures.CapturedStep | None = None
 
 
 class _Thread(threading.local):
@@ -70,31 +73,43 @@ def _with_gated_closure(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     profile_name = f"Optimizer.step#{type(optimizer).__name__}.step"
-    _thread.steps.append(_Step(profile_name, _C.set_updating_weights(True)))
+    step = _Step(profile_name, _C.set_updating_weights(True))
+    _thread.steps.append(step)
     _C.await_cuda_calls()
     arguments = _with_gated_closure(optimizer, args, kwargs)
-    _captures.before_step(optimizer, makes_calls=arguments is not None)
+    step.captured = _captures.begin_step(optimizer, makes_calls=arguments is not None)
     return arguments
 
 
-def _end_step() -> None:
-    _C.set_updating_weights(_thread.steps.pop().was_updating)
+def before_call_in_step() -> None:
+    """The backend calls this in a capture."""
+    for step in _thread.steps:
+        if step.captured is not None:
+            step.captured.save()
+
+
+def _end_step() -> _Step:
+    step = _thread.steps.pop()
+    _C.set_updating_weights(step.was_updating)
+    if step.captured is not None:
+        step.captured.put_back_found_inf()
+    return step
 
 
 def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
-    if _thread.steps:  # else this module was installed during the step
-        _end_step()
-    _captures.after_step(optimizer)
+    # There is none if this module was installed during the step.
+    if _thread.steps and (captured := _end_step().captured) is not None:
+        captured.restore_if_failed()
 
 
 def _ending_failed_steps(leave: Callable[..., None]) -> Callable[..., None]:
     """No hook follows a step that raises. But torch runs the step and its hooks in one range."""
 
     @functools.wraps(leave)
-    def ending(scope: record_function, error_type: object, *rest: object) -> None:
-        if error_type and _thread.steps and _thread.steps[-1].profile_name == scope.name:
+    def ending(scope: record_function, exc_type: object, *args: object, **kwargs: object) -> None:
+        if exc_type and _thread.steps and _thread.steps[-1].profile_name == scope.name:
             _end_step()
-        leave(scope, error_type, *rest)
+        leave(scope, exc_type, *args, **kwargs)
 
     return ending
 

@@ -27,7 +27,9 @@ wigwag_add_test(gpu_protocol USES gpu_rig SHARDS 4 FILTER -Gpu* SOURCES
   failures_test.cc
   launch_sequencer_test.cc
   nccl_test.cc
+  p2p_test.cc
   settings_test.cc
+  slot_pool_test.cc
   status_test.cc)
 # These fork, so they need a process in which no other test has left threads.
 wigwag_add_test(gpu_protocol_deaths USES gpu_rig SOURCES deaths_test.cc)

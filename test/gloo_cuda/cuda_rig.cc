@@ -1,5 +1,6 @@
 #include <list>
 
+#include "gloo_cuda/devices/cuda_device.h"
 #include "gloo_cuda/runtime/platform.h"
 #include "test/gloo_cuda/rig.h"
 #include "test/gloo_cuda/user_kernels.h"
@@ -22,6 +23,16 @@ class CudaRig final : public Rig {
   std::shared_ptr<std::byte> allocate(std::size_t bytes, bool isElsewhere) override {
     const CudaDeviceGuard there((ordinal_ + (isElsewhere ? 1 : 0)) % cudaDeviceCount());
     const auto owner = std::make_shared<CudaDeviceBuffer>(bytes);
+    return {owner, static_cast<std::byte*>(owner->data())};
+  }
+
+  std::unique_ptr<detail::gpu::devices::Device> makeDevice() override {
+    return detail::gpu::devices::makeCudaDevice(ordinal_);
+  }
+
+  // Freed only with the rig, as by a framework's pool.
+  std::shared_ptr<std::byte> allocatePinned(std::size_t bytes) override {
+    const auto& owner = pinned_.emplace_back(std::make_shared<CudaPinnedBuffer>(bytes));
     return {owner, static_cast<std::byte*>(owner->data())};
   }
 
@@ -69,6 +80,7 @@ class CudaRig final : public Rig {
   int ordinal_;
   CudaDeviceGuard onDevice_;
   std::list<CudaStream> streams_;
+  std::list<std::shared_ptr<CudaPinnedBuffer>> pinned_;
 };
 
 }  // namespace

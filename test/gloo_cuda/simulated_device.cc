@@ -114,7 +114,10 @@ class SimulatedMachine {
   // As with CUDA, a mapping keeps the memory alive.
   Memory map(std::byte* address) {
     const std::lock_guard lock(mutex_);
-    return {blocks_.at(address).owner.lock(), address};
+    const auto block = blocks_.find(address);
+    const std::shared_ptr<void> owner = block != blocks_.end() ? block->second.owner.lock() : nullptr;
+    if (!owner) throw CudaError("its owner has freed it");
+    return {owner, address};
   }
 
   std::shared_ptr<Queue> queueForStream() {
@@ -200,6 +203,10 @@ class SimulatedDevice final : public devices::HostDevice {
     });
   }
 
+  void copyMessage(const protocol::MessageCopy& copy, int blocks, devices::Stream stream) override {
+    simulated(stream).push([=] { devices::HostDevice().copyMessage(copy, blocks, nullptr); });
+  }
+
   void runReduceTask(protocol::ReduceTask* task, const protocol::KernelPlan& plan, int blocks,
                      devices::Stream stream) override {
     simulated(stream).push([task, blocks, kept = plan, reduction = *plan.custom]() mutable {
@@ -259,6 +266,10 @@ class SimulatedRig final : public Rig {
   CudaCommunicator join(Communicator& world, const CudaFailureDomain* domain) override {
     return detail::gpu::group::CudaGroup::form(
         world, [this] { return std::make_unique<SimulatedDevice>(machine_, rank_); }, 0, domain);
+  }
+
+  std::unique_ptr<Device> makeDevice() override {
+    return std::make_unique<SimulatedDevice>(machine_, rank_);
   }
 
   devices::Memory allocate(std::size_t bytes, bool isElsewhere) override {

@@ -56,15 +56,18 @@ def captured(step: Step) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def check_replays(me: Rank, group: Any, step: Step, state: Callable[[], Any], eager: Step) -> None:
+def check_replays(
+    me: Rank, group: Any, step: Step, state: Callable[[], Any], eager: Step, is_gate: bool = False
+) -> None:
     """A replay must do what `eager` does and returns, and nothing if its call in `group` fails."""
     graph = captured(step)
+    assert graph._wigwag_capture.is_gate == is_gate
     for _ in range(2):
         graph.replay()
         same(state(), eager(), 1e-4)
     before = state()
     if me.rank == 0:
-        for _ in range(1 if graph._wigwag_capture.is_gate else 2):  # a gate would raise here
+        for _ in range(1 if is_gate else 2):  # a gate would raise at the second
             graph.replay()
     else:
         fail(me, group, me.mine(1000))

@@ -229,7 +229,7 @@ def test_a_captured_step_takes_nothing_from_its_own_call(me: Rank) -> None:
         twin.step()
         return twin.weight.data
 
-    check_replays(me, group, optimizer.step, optimizer.weight.data.clone, eager)
+    check_replays(me, group, optimizer.step, optimizer.weight.data.clone, eager, is_gate=True)
 
 
 @needs_gates

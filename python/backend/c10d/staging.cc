@@ -8,6 +8,7 @@
 #include <ATen/ops/where.h>
 #include <c10/core/StreamGuard.h>
 
+#include <array>
 #include <bit>
 
 #include "python/backend/common.h"
@@ -15,6 +16,9 @@
 
 namespace wigwag::python {
 namespace {
+
+// The integers of 1, 2, 4 and 8 bytes, as which elements of any dtype can be moved.
+constexpr std::array kWordTypes{at::kByte, at::kShort, at::kInt, at::kLong};
 
 bool isDense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
@@ -222,9 +226,11 @@ void Staging::writeBack() const {
   for (const auto& [to, from] : writeBacks_) to.copy_(from);
 }
 
-void Staging::writeBackUnless(const at::Tensor& hasFailed) const {
+void Staging::writeBackOnGpu(c10::function_ref<at::Tensor()> hasFailed) const {
+  if (!mayWriteWeights_) return writeBack();
+  const at::Tensor condition = hasFailed();
   const at::AutoDispatchBelowADInplaceOrView noAutograd;
-  for (const auto& [to, from] : writeBacks_) copyUnless(hasFailed, to, from);
+  for (const auto& [to, from] : writeBacks_) copyUnless(condition, to, from);
 }
 
 void Staging::loadKernels(at::Device device) {

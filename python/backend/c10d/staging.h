@@ -1,11 +1,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 #include <wigwag/array.h>
 #include <wigwag/buffer.h>
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,9 +13,6 @@
 #include <vector>
 
 namespace wigwag::python {
-
-// The integers of 1, 2, 4 and 8 bytes, as which elements of any dtype can be moved.
-constexpr std::array kWordTypes{at::kByte, at::kShort, at::kInt, at::kLong};
 
 // `kOpaque` for a dtype that the library has no arithmetic for. Its elements travel as bytes.
 DataType dataTypeOf(at::ScalarType dtype) noexcept;
@@ -60,11 +57,12 @@ class Staging {
   void writeBack() const;
   bool hasWriteBacks() const noexcept { return !writeBacks_.empty(); }
 
-  // Whether it has outputs that a failed call must leave as they were. Then the next one serves.
+  // Whether it has outputs that a failed call must leave as they were.
   bool mayWriteWeights() const noexcept { return mayWriteWeights_; }
-  void writeBackUnless(const at::Tensor& hasFailed) const;
+  // The same as `writeBack`, but such outputs stay where the result of `hasFailed` is true.
+  void writeBackOnGpu(c10::function_ref<at::Tensor()> hasFailed) const;
 
-  // Loads the kernels of `writeBackUnless`.
+  // Loads the kernels of `writeBackOnGpu`.
   static void loadKernels(at::Device device);
 
   // Takes over the tensors of another call on the same device.

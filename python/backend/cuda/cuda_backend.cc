@@ -15,7 +15,7 @@
 #include "python/backend/common.h"
 #include "python/backend/cuda/cuda_domain.h"
 #include "python/backend/cuda/cuda_failures.h"
-#include "python/backend/cuda/cuda_p2p.h"
+#include "python/backend/cuda/tagged_messages.h"
 #include "python/backend/cuda/cuda_timeouts.h"
 #include "python/backend/cuda/cuda_work.h"
 #include "python/backend/interpreter/interpreter.h"
@@ -57,7 +57,7 @@ void enqueueCollectives(CudaCommunicator& group, std::span<const OwnedCollective
 }
 
 // Collectives go to a CudaCommunicator. So do messages that are being captured, and those that NCCL
-// carries. Other messages go to a CudaP2p, which has tags, keeps no order with the group's other
+// carries. Other messages go to TaggedMessages, which keeps no order with the group's other
 // calls, and needs no set-up by the ranks that take no part.
 class StreamBackend final : public CudaBackend {
  public:
@@ -91,7 +91,7 @@ class StreamBackend final : public CudaBackend {
       WIGWAG_REQUIRE(op.tag == 0 && op.peer != kAnySource,
                      "a message in a CUDA graph must have tag 0 and name its peer");
     } else if (op.tag != 0 || !sendsOverNccl_) {
-      return p2p().run(std::move(operation));
+      return tagged().run(std::move(operation));
     }
     WIGWAG_REQUIRE(op.peer != kAnySource,
                    "NCCL carries this group's CUDA messages with tag 0, and cannot receive from "
@@ -148,15 +148,15 @@ class StreamBackend final : public CudaBackend {
   }
 
   bool isIdle() override {
-    CudaP2p* const started = startedP2p_;
+    TaggedMessages* const started = startedTagged_;
     return areStreamsIdle() && (started == nullptr || started->isIdle());
   }
 
-  bool mayBeWaitedFor() override { return connection() || startedP2p_ != nullptr; }
+  bool mayBeWaitedFor() override { return connection() || startedTagged_ != nullptr; }
 
   void drain() override {
     finishCollectives(c10d::kUnsetTimeout);
-    if (CudaP2p* const started = startedP2p_) started->drain();
+    if (TaggedMessages* const started = startedTagged_) started->drain();
   }
 
   void check() override {
@@ -221,9 +221,9 @@ class StreamBackend final : public CudaBackend {
     return connected;
   }
 
-  CudaP2p& p2p() {
-    std::call_once(p2pOnce_, [this] { startedP2p_ = &p2p_.emplace(host_); });
-    return *startedP2p_;
+  TaggedMessages& tagged() {
+    std::call_once(taggedOnce_, [this] { startedTagged_ = &tagged_.emplace(host_); });
+    return *startedTagged_;
   }
 
   bool addToBatch(const TorchOp& operation) {
@@ -278,11 +278,7 @@ class StreamBackend final : public CudaBackend {
     if (operation.hasOwnTimeout() && !isCapturing(stream)) {
       connected->timeouts.limit(operation.timeout, stream);
     }
-    if (operation.staging.mayWriteWeights()) {
-      operation.staging.writeBackUnless(isRaised(cudaDomain().failureFlag(epoch), device));
-    } else {
-      operation.staging.writeBack();
-    }
+    operation.staging.writeBackOnGpu([&] { return isRaised(cudaDomain().failureFlag(epoch), device); });
     if (operation.recorded.slot && !isCapturing(stream))
       operation.recorded.completeWith(mark(stream));
     if (!operation.async) {
@@ -312,7 +308,7 @@ class StreamBackend final : public CudaBackend {
   // Never calls CUDA.
   bool hasCallsInFlight() {
     const auto connected = connection();
-    const CudaP2p* const started = startedP2p_;
+    const TaggedMessages* const started = startedTagged_;
     return (connected && !connected->group.isIdle()) ||
            (started != nullptr && started->hasMessagesInFlight());
   }
@@ -331,9 +327,9 @@ class StreamBackend final : public CudaBackend {
   std::shared_ptr<Connection> connection_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<Batch> batch_ WIGWAG_GUARDED_BY(mutex_);
   std::atomic<bool> sendsOverNccl_ = false;
-  std::once_flag p2pOnce_;
-  std::optional<CudaP2p> p2p_;
-  std::atomic<CudaP2p*> startedP2p_ = nullptr;
+  std::once_flag taggedOnce_;
+  std::optional<TaggedMessages> tagged_;
+  std::atomic<TaggedMessages*> startedTagged_ = nullptr;
 };
 
 }  // namespace

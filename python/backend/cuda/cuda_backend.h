@@ -1,12 +1,11 @@
 #pragma once
 
 // Calls on CUDA tensors, which are only enqueued. A `CudaBackend` gives one group's collectives to
-// a `CudaCommunicator`, and its messages to that or to a `CudaP2p`, and returns a `CudaWork`.
+// a `CudaCommunicator`, and its messages to that or to `TaggedMessages`, and returns a `CudaWork`.
 // cuda_failures.h says how a failure becomes an exception. In a build without CUDA, no_cuda.cc
 // stands for all of this.
 //
-// Calls are enqueued on the caller's thread. `CudaP2p` has a thread that posts sends,
-// `CudaTimeouts` has one once a call has its own timeout, and each `get_future_result` has one
+// Calls are enqueued on the caller's thread. `CudaTimeouts` has a thread once a call has its own timeout, and each `get_future_result` has one
 // while it is pending.
 
 #include <pybind11/pybind11.h>

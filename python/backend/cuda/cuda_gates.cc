@@ -129,7 +129,7 @@ void bindCaptures() {
 void prepareForUpdate(at::Device device) {
   if (isCapturing(currentStream(device))) {
     const pybind11::gil_scoped_acquire holdingGil;
-    pybind11::module_::import("wigwag._captures").attr("before_call_in_step")();
+    pybind11::module_::import("wigwag._steps").attr("before_call_in_step")();
     return;
   }
   // CUDA cannot load a kernel while a stream waits.

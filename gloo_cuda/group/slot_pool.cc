@@ -1,0 +1,53 @@
+#include "gloo_cuda/group/slot_pool.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace wigwag::detail::gpu::group {
+
+std::shared_ptr<SlotPool> SlotPool::of(const MemoryBudget& budget, devices::Device& device,
+                                       std::size_t slotBytes) {
+  static struct {
+    Mutex mutex;
+    std::map<std::pair<const void*, Word>, std::weak_ptr<SlotPool>> pools WIGWAG_GUARDED_BY(mutex);
+  } all;
+  const MutexLock lock(all.mutex);
+  std::erase_if(all.pools, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<SlotPool>& known = all.pools[{&budget, device.info().context}];
+  std::shared_ptr<SlotPool> pool = known.lock();
+  if (!pool || pool->pairsLostToFailures() >= kPairs / 2) known = pool = std::make_shared<SlotPool>(device, slotBytes);
+  return pool;
+}
+
+SlotPool::SlotPool(devices::Device& device, std::size_t slotBytes)
+    : memory_(device.allocate(slotBytes * 2 * kPairs)) {
+  for (std::size_t pair = 0; Offer& offer : offers_) offer.offset = slotBytes * 2 * pair++;
+}
+
+void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease, bool mayWithdraw) {
+  const MutexLock lock(mutex_);
+  auto chosen = std::ranges::find(offers_, lease, &Offer::lease);
+  if (chosen == offers_.end()) {
+    chosen = std::ranges::find_if(offers_, [&](const Offer& offer) {
+      return !offer.lease || (mayWithdraw && offer.lease->tryToWithdraw());
+    });
+    if (chosen == offers_.end()) return;
+    chosen->lease = lease;
+    lease->offer(chosen->offset);
+  }
+  std::rotate(chosen, chosen + 1, offers_.end());
+}
+
+int SlotPool::pairsLostToFailures() {
+  const MutexLock lock(mutex_);
+  int lost = 0;
+  for (Offer& offer : offers_) {
+    if (!offer.lease || !offer.lease->hasFailed()) continue;
+    if (offer.lease->tryToWithdraw()) offer.lease = nullptr;
+    if (offer.lease) ++lost;
+  }
+  return lost;
+}
+
+}  // namespace wigwag::detail::gpu::group

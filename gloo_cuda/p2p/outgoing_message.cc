@@ -1,0 +1,110 @@
+#include "gloo_cuda/p2p/outgoing_message.h"
+
+#include <wigwag/error.h>
+
+#include <algorithm>
+#include <span>
+
+#include "core/gpu_call_label.h"
+
+namespace wigwag::detail::gpu::p2p {
+namespace {
+
+std::atomic<std::int64_t> largeMessagesSent = 0;
+
+}  // namespace
+
+OutgoingMessage::OutgoingMessage(const Endpoint& endpoint, const api::DeviceArray& array,
+                                 int destination, std::int64_t tag, devices::Stream stream,
+                                 CudaP2p::OnEnd onEnd)
+    : context_(endpoint.context),
+      destination_(destination),
+      tag_(tag),
+      elementSize_(array.view().elementSize()),
+      onEnd_(std::move(onEnd)),
+      header_{.shape = {array.view().count(), array.view().type(), CallLabel::current().type},
+              .bytes = array.view().bytes()} {
+  memory_->flags = context_.allocate(sizeof(Word));
+  storeWord(packedFlag(), 0);
+  protocol::MessageCopy copy = context_.copyOf(array);
+  copy.packed = allocate(endpoint.peers);
+  copy.isPackedOnHost = !staging_;
+  context_.keepUntil(memory_, packedFlag(), 1);
+  devices::Device& device = *context_.device;
+  array.layout().empty() ? device.copy(copy.packed, copy.array, copy.bytes, stream)
+                         : device.copyMessage(copy, context_.blocksFor(copy.bytes), stream);
+  const devices::WordOperation raise{devices::WordOperation::Kind::kWrite,
+                                     reinterpret_cast<Word*>(memory_->flags.onDevice), 1};
+  device.runOnWords({&raise, 1}, stream);
+}
+
+// Gives the device's address of the packed bytes.
+std::byte* OutgoingMessage::allocate(Peers& peers) {
+  const auto staging =
+      bytes() >= context_.sizes.leastLarge ? peers.ownStagingFor(destination_) : nullptr;
+  const std::optional<std::size_t> offset = staging ? staging->take(bytes()) : std::nullopt;
+  if (!offset) {
+    memory_->payload = context_.allocate(bytes());
+    return memory_->payload.onDevice;
+  }
+  staging_ = staging;
+  memory_->staging = staging->memory();
+  header_.offsetInStaging = *offset;
+  return staging->memory().get() + *offset;
+}
+
+void OutgoingMessage::post(const Endpoint& endpoint) {
+  if (context_.domain.failedEpochs() > epoch_) {
+    throw AbortError(
+        "a send on the GPU came after a failed call, and may have had that one's output as its "
+        "input");
+  }
+  const std::byte* const packed = memory_->payload.onHost.get();
+  const bool isLarge = bytes() >= context_.sizes.leastLarge;
+  const ScopedCallLabel label(isLarge ? kGpuHeaderLabel : CallLabel{header_.shape.typeLabel});
+  const auto send = [&](ConstBuffer data, Tag tag) {
+    parts_.emplace_back().send(endpoint, data, destination_, tag);
+  };
+  if (!isLarge) {
+    return send({packed, header_.shape.count, header_.shape.type, elementSize_},
+                {tag_, TagSpace::kGpu});
+  }
+  header_.number = ++largeMessagesSent;
+  header_.wantsReply = endpoint.peers.mayStageFor(destination_);
+  header_.sender = endpoint.peers.infoFor(destination_);
+  send(std::as_bytes(std::span(&header_, 1)), {tag_, TagSpace::kGpu});
+  for (std::size_t done = 0; !staging_ && done < bytes(); done += context_.sizes.chunk) {
+    send(std::span(packed + done, std::min(context_.sizes.chunk, bytes() - done)),
+         {header_.number, TagSpace::kGpuPayload, {}, tag_});
+  }
+  if (header_.wantsReply == 0) return;
+  parts_.emplace_back().receive(endpoint, std::as_writable_bytes(std::span(&reply_, 1)),
+                                destination_, {header_.number, TagSpace::kGpuReply, {}, tag_});
+}
+
+Awaited OutgoingMessage::advance(const Endpoint& endpoint) noexcept {
+  try {
+    if (!std::exchange(isPosted_, true)) post(endpoint);
+  } catch (const std::exception& error) {
+    endpoint.group.health().abort(error.what());
+    error_ = std::current_exception();
+  }
+  if (std::ranges::any_of(parts_, &HostMessage::isPending)) return Awaited::kWake;
+  for (const HostMessage& part : parts_) error_ = error_ ? error_ : part.error();
+  if (!error_ && header_.wantsReply != 0) endpoint.peers.learn(destination_, reply_);
+  end(error_);
+  return Awaited::kNothing;
+}
+
+void OutgoingMessage::close() noexcept {
+  parts_.clear();
+  if (staging_) staging_->noteFailure();
+}
+
+void OutgoingMessage::end(std::exception_ptr error) {
+  if (staging_) error ? staging_->noteFailure() : staging_->giveBack(header_.offsetInStaging);
+  if (error) context_.domain.fail(epoch_, error);
+  if (onEnd_) std::exchange(onEnd_, nullptr)(error);
+}
+
+}  // namespace wigwag::detail::gpu::p2p

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "gloo_cuda/p2p/message.h"
+
+namespace wigwag::detail::gpu::p2p {
+
+class OutgoingMessage final : public Message {
+ public:
+  // Enqueues the packing.
+  OutgoingMessage(const Endpoint& endpoint, const api::DeviceArray& array, int destination,
+                  std::int64_t tag, devices::Stream stream, CudaP2p::OnEnd onEnd);
+
+  std::size_t bytes() const { return header_.bytes; }
+  bool isPacked() const { return loadWord(packedFlag()) != 0; }
+
+  // Only once it is packed. Its first call posts the message.
+  Awaited advance(const Endpoint& endpoint) noexcept override;
+  // After the last `advance`, if the message is not over.
+  void close() noexcept;
+
+ private:
+  Word& packedFlag() const { return *reinterpret_cast<Word*>(memory_->flags.onHost.get()); }
+  std::byte* allocate(Peers& peers);
+  void post(const Endpoint& endpoint);
+  void end(std::exception_ptr error);
+
+  Context& context_;
+  const CudaFailureDomain::Epoch epoch_ = context_.domain.epoch();
+  const int destination_;
+  const std::int64_t tag_;
+  const std::size_t elementSize_;
+  CudaP2p::OnEnd onEnd_;
+  const std::shared_ptr<MessageMemory> memory_ = std::make_shared<MessageMemory>();
+  std::shared_ptr<StagingMemory> staging_;  // null unless it is staged
+  Header header_;
+  RankInfo reply_;
+  bool isPosted_ = false;
+  std::exception_ptr error_;
+  std::deque<HostMessage> parts_;
+};
+
+}  // namespace wigwag::detail::gpu::p2p
