@@ -19,7 +19,7 @@ namespace wigwag::detail::gpu::p2p {
 // All ranks have the same. The tests use smaller ones.
 struct Sizes {
   // Below this, a header and a turn on the GPU cost more than the trip through the host.
-  std::size_t leastLarge = 256 << 10;
+  std::size_t leastLarge = 384 << 10;
   // Each chunk costs the receiver's stream a wait and a launch, on either route.
   std::size_t chunk = 8 << 20;
   std::size_t staging = CudaP2p::kStagingBytes;

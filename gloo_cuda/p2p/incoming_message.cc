@@ -141,8 +141,8 @@ void IncomingMessage::takeHeader(const Endpoint& endpoint) {
   endpoint.peers.learn(source_, header_.sender);
   if (header_.offsetInStaging != Header::kNotStaged) {
     memory_->staging = endpoint.peers.stagingOf(source_, header_.sender.stagingId);
-    storeWord(flags().source,
-              reinterpret_cast<Word>(memory_->staging.get() + header_.offsetInStaging));
+    for (ReceiveFlags::Source& source : flags().sources)
+      source.address = reinterpret_cast<Word>(memory_->staging.get() + header_.offsetInStaging);
     end(nullptr);
     release();
   }

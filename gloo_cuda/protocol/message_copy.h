@@ -15,7 +15,13 @@ struct ReceiveFlags {
   // A stream compares by the sign of a difference, so this is not the largest word.
   static constexpr Word kWhole = Word{1} << 62;
 
-  Word source;     // the whole message in its sender's GPU memory, or 0 if it comes through the ring
+  // Reads of one address cross the bus one at a time, so the blocks spread over several copies.
+  static constexpr int kSourceCopies = 32;
+  struct alignas(64) Source {
+    Word address;  // of the whole message in its sender's GPU memory, or 0 for the ring
+  };
+
+  Source sources[kSourceCopies];
   Word hasFailed;  // these two are set before `arrived` grows
   Word arrived;
   alignas(128) Word consumed;  // only the stream writes it
@@ -69,8 +75,12 @@ WIGWAG_PROTOCOL void runMessageCopy(Block& block, const MessageCopy& copy) {
   const std::size_t end = copy.takesAllChunks ? copy.chunks() : copy.firstChunk + 1;
   for (std::size_t index = copy.firstChunk; index < end; ++index) {
     // Acquires: pairs with the store in IncomingMessage::release.
-    while (block.thread() == 0 && block.load(flags.arrived) < copy.countAfter(index)) block.pause();
-    const auto* const source = reinterpret_cast<const std::byte*>(block.share(flags.source));
+    while (copy.takesAllChunks && block.thread() == 0 &&
+           block.load(flags.arrived) < copy.countAfter(index)) {
+      block.pause();
+    }
+    const auto* const source = reinterpret_cast<const std::byte*>(
+        block.share(flags.sources[block.index() % ReceiveFlags::kSourceCopies].address));
     const schedule::Extent chunk = copy.chunk(index);
     block.copy(copy.array + chunk.offset,
                source != nullptr ? source + chunk.offset : copy.packed + copy.offsetInRing(index),

@@ -4,9 +4,23 @@
 
 namespace wigwag::detail::gpu::protocol {
 
-// The kernel's side of the proxy path. It puts a slice of the input in the first half of its slot,
-// the proxy runs the host's collective or message on that, and the kernel gets the result from the
-// second half. In each half the parts lie back to back.
+// Where a slice's input and output lie on the proxy path. Each takes half a slot, with the parts
+// back to back. The kernel fills one slice and empties another while the proxy works on a third.
+struct ProxySlice {
+  // An allreduce runs in place, so that the host writes to lines that are in its cache already.
+  constexpr ProxySlice(const KernelPlan& plan, const Addresses& at, std::uint32_t index) {
+    const bool isInPlace = !plan.isMessage() && plan.isAllreduce() && !plan.hasReduceTasks();
+    const std::size_t half = at.slotBytes / 2;
+    input = at.slots[kKernelPeer] + (isInPlace ? index % 3 : index % 2 * 2) * half;
+    output = isInPlace ? input : input + half;
+  }
+
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+};
+
+// The kernel's side of the proxy path. It puts a slice of the input in its slots, the proxy runs
+// the host's collective or message on that, and the kernel gets the result.
 template <bool kIsMessage>
 struct ProxyAlgorithm : AlgorithmDefaults {
   static constexpr BarrierScope kScope = BarrierScope::kProxy;
@@ -35,7 +49,7 @@ struct ProxyAlgorithm : AlgorithmDefaults {
   WIGWAG_PROTOCOL static void put(auto& io, std::uint32_t phase) {
     const KernelPlan& plan = io.plan;
     if (!plan.hasInput(io.at.rank)) return;
-    std::byte* to = io.slot(io.at.self, phase);
+    std::byte* to = ProxySlice(plan, io.at, phase).input;
     WIGWAG_NO_UNROLL
     for (int part = 0; part < (!kIsMessage && plan.inputHasParts ? io.at.size : 1); ++part) {
       const schedule::Extent slice = plan.sliceOf(
@@ -49,7 +63,7 @@ struct ProxyAlgorithm : AlgorithmDefaults {
     const KernelPlan& plan = io.plan;
     if (barrier < lagOf(plan) || !plan.hasOutput(io.at.rank)) return;
     const std::uint32_t index = barrier - lagOf(plan);
-    const std::byte* from = io.slot(io.at.self, index) + io.at.slotBytes / 2;
+    const std::byte* from = ProxySlice(plan, io.at, index).output;
     if (!kIsMessage && plan.hasReduceTasks()) return leaveReduceTask(io, from, index);
     WIGWAG_NO_UNROLL
     for (int part = 0; part < (!kIsMessage && plan.outputHasParts ? io.at.size : 1); ++part) {

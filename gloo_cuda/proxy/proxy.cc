@@ -10,6 +10,7 @@
 #include "communicator/progress/call_queue.h"
 #include "core/wait.h"
 #include "gloo_cuda/group/device_error.h"
+#include "gloo_cuda/protocol/proxy.h"
 #include "gloo_cuda/tracing.h"
 
 namespace wigwag::detail::gpu::proxy {
@@ -57,9 +58,8 @@ bool Proxy::serveCall() {
     if (!awaitKernel(round_ + slice)) return false;
     if (runsAhead) signalKernel(round_ + slice);
     const TraceRange range("proxy slice");
-    std::byte* const slot = at_.slot(protocol::kKernelPeer, round_ + slice);
-    std::byte* const output = slot + at_.slotBytes / 2;
-    plan_.isMessage() ? exchange(slice, slot, output) : collect(slice, slot, output);
+    const auto [input, output] = protocol::ProxySlice(plan_, at_, slice);
+    plan_.isMessage() ? exchange(slice, input, output) : collect(slice, input, output);
   }
   round_ += plan_.barriers;
   if (!awaitKernel(round_ - 1)) return false;

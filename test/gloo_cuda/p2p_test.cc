@@ -146,7 +146,8 @@ TEST_P(Promises, PinOnlyARingForALargeMessageOnOneGpu) {
       messages.pinnedBytes = 0;
       messages.expectRing(kLarge);
       const std::size_t payload = stages(r.setting) ? 0 : kLarge * sizeof(float);
-      EXPECT_EQ(messages.pinnedBytes / 1024, (payload + 2 * kSizes.chunk + 264) / 1024);
+      const std::size_t flags = sizeof(std::uint64_t) + sizeof(detail::gpu::protocol::ReceiveFlags);
+      EXPECT_EQ(messages.pinnedBytes, payload + 2 * kSizes.chunk + flags);
     }
   });
 }

@@ -211,3 +211,44 @@ def test_the_future_of_a_receive_holds_up_no_collective(me: Rank) -> None:
         dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True).wait()
         future.wait() if future else dist.send(me.mine(9, salt=salt), 0)
         same(received, me.of(1, 9, salt=salt) if future else me.blank(9))
+
+
+def exchange(me: Rank, data: torch.Tensor, received: torch.Tensor, group: Any = None) -> None:
+    for work in dist.isend(data, me.next, group), dist.irecv(received, me.previous, group):
+        work.wait()
+    torch.cuda.synchronize()
+
+
+def test_a_large_message_between_ranks_on_one_gpu_pins_little(me: Rank) -> None:
+    if torch.cuda.device_count() > 1:
+        pytest.skip("needs ranks that share a GPU")
+    count = 25 << 20  # 100 MiB
+    data, received = me.mine(count), me.blank(count)
+    for _ in range(4):  # the ranks map each other's memory
+        exchange(me, data[:COUNT], received[:COUNT])
+        me.barrier()
+    torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
+    before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    exchange(me, data, received)
+    assert torch.cuda.host_memory_stats()["allocated_bytes.peak"] - before < 17 << 20
+    same(received, me.of(me.previous, count))
+
+
+@pytest.mark.parametrize("how", ["wait", "timeout", "poll", "future", "any_source", "never"])
+def test_a_message_of_many_chunks_ends_however_it_is_waited_for(me: Rank, how: str) -> None:
+    count = 10_000_001
+    group, received = dist.new_group(), me.blank(count)
+    for salt in range(5):  # the first ones go through the host
+        work = dist.irecv(received, None if how == "any_source" else me.previous, group, tag=3)
+        future = work.get_future() if how == "future" else None
+        me.barrier()
+        dist.send(data := me.mine(count, salt=salt), me.next, group, tag=3)
+        data.zero_()
+        if how == "never":
+            group._wait_for_pending_works()
+        while how == "poll" and not work.is_completed():
+            pass
+        work.wait(timedelta(seconds=60)) if how == "timeout" else (future or work).wait()
+        same(received, me.of(me.previous, count, salt=salt))
+    dist.destroy_process_group(group)
