@@ -30,12 +30,15 @@ std::size_t tableBytes(int size) {
                    sizeof(protocol::StridedLayout)});
 }
 
-// Where processes take turns on a GPU, each slice costs a turn, so the slots are large.
-std::size_t preferredSlotBytes(bool isTimeSliced) { return (isTimeSliced ? 16 : 4) * kMebibyte; }
+// Where processes take turns on a GPU, each slice costs a turn, so the slots are large. A proxy's
+// work hides those turns, and gains by slices that stay in the host's cache.
+std::size_t preferredSlotBytes(const PathChoice& choice) {
+  return (choice.isTimeSliced && !choice.usesProxy() ? 16 : 4) * kMebibyte;
+}
 
 // What the first group of a rank gets.
 std::size_t poolSlotBytes(const MemoryBudget& budget) {
-  return std::min(preferredSlotBytes(/*isTimeSliced=*/true), std::bit_floor(budget.limit() / 3));
+  return std::min(preferredSlotBytes({.isTimeSliced = true}), std::bit_floor(budget.limit() / 3));
 }
 
 std::size_t controlBytes(int peers) {
@@ -105,7 +108,7 @@ std::size_t Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choic
     std::size_t slot =
         std::max(least, std::min(pooled / 16, (kSharedGranule - protocol::kHeaderBytes) / 2));
     if (isCounted) {
-      grants_.push_back(budget.grant(preferredSlotBytes(choice.isTimeSliced), least, divisor));
+      grants_.push_back(budget.grant(preferredSlotBytes(choice), least, divisor));
       slot = grants_.front().bytes();
       grants_.push_back(budget.grant(slot, slot, 1));
       if (needsScratch) grants_.push_back(budget.grant(std::min(slot, 4 * kMebibyte), least, 4));
