@@ -51,8 +51,7 @@ P2pRequestPtr PostedReceives::remove(const P2pRequest& receive) {
 P2pRequestPtr PostedReceives::find(const UnexpectedMessage& message) const {
   P2pRequestPtr oldest;
   for (const int source : {message.source, kAnySource}) {
-    const P2pRequestPtr* found =
-        findOldest(receives_, {message.tag, message.space, source});
+    const P2pRequestPtr* found = findOldest(receives_, {message.tag, message.space, source});
     if (found != nullptr && (!oldest || (*found)->postOrder < oldest->postOrder)) oldest = *found;
   }
   return oldest;

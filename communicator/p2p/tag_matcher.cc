@@ -114,7 +114,7 @@ Request TagMatcher::start(std::shared_ptr<progress::Completion> completion) {
 fault::BlockedCallers::Wait TagMatcher::describeWait(const progress::Completion& call) const {
   using enum status::MessageWait::Kind;
   const auto& request = static_cast<const P2pRequest&>(call);
-  return {request.tag.isSetUp() ? kFormingGroup
+  return {request.tag.isSetUp()  ? kFormingGroup
           : request.servesSend() ? kSend
                                  : kReceive,
           request.peers.size() == 1 ? std::optional(request.peers[0]) : std::nullopt};

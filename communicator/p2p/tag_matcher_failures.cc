@@ -15,10 +15,10 @@ namespace {
 
 // What the peers of a request that has timed out have not done.
 std::string describeOmission(const P2pRequest& request, const fault::GroupHealth& health) {
-  std::string text = request.tag.isSetUp()
-                         ? "joined the new group, with the same list of ranks"
-                         : fmt::format("{} the message with tag {}",
-                                       request.servesSend() ? "received" : "sent", request.tag.inErrors);
+  std::string text = request.tag.isSetUp() ? "joined the new group, with the same list of ranks"
+                                           : fmt::format("{} the message with tag {}",
+                                                         request.servesSend() ? "received" : "sent",
+                                                         request.tag.inErrors);
   std::vector<int> dead = request.isMatched() ? std::vector<int>() : request.peers;
   std::erase_if(dead, [&](int peer) { return !health.hasDied(peer); });
   return dead.empty() ? text : fmt::format("{}; {} died", text, health.roster().identify(dead));
@@ -103,8 +103,7 @@ void TagMatcher::endInGroupsError(const P2pRequestPtr& request) {
 
 // The call that forms a group throws one error for all of its messages.
 void TagMatcher::endInOwnError(const P2pRequestPtr& request, const std::exception_ptr& error) {
-  end(request, error,
-      request->tag.isSetUp() ? nullptr : health().trackError(fault::textOf(error)));
+  end(request, error, request->tag.isSetUp() ? nullptr : health().trackError(fault::textOf(error)));
 }
 
 // The group's timeout runs only for requests that a thread waits for. So a wait that begins after

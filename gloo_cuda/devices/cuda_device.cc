@@ -85,8 +85,8 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal), info_(infoOf(ordinal)), mark_(ordinal) {
     const CudaDeviceGuard onDevice(ordinal_);
-    for (const void* kernel :
-         {kernels::callKernel(), kernels::messageKernel(), kernels::uploadKernel(), kernels::flagKernel()})
+    for (const void* kernel : {kernels::callKernel(), kernels::messageKernel(),
+                               kernels::uploadKernel(), kernels::flagKernel()})
       kernels_[kernel] = runtime::loadKernel(kernel);
     for (int type = 0; isValid(static_cast<DataType>(type)); ++type) {
       if (const void* kernel = kernels::shortSumKernel(static_cast<DataType>(type)))

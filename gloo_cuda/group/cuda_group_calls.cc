@@ -167,7 +167,8 @@ void CudaGroup::run(std::span<const CollectiveOp> ops, devices::Stream stream) {
 
 // What `plan` does not move goes as messages. On the proxy path that is everything, and `plan` is a
 // barrier. The one after the messages keeps any rank from succeeding if one pair disagrees.
-void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan, const protocol::Addresses& at) {
+void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan,
+                             const protocol::Addresses& at) {
   std::vector<Word> from;
   std::vector<Word> to;
   launch::boundsOf(call.counts, call.elementSize, from);
@@ -190,7 +191,8 @@ void CudaGroup::runAlltoallv(const call::Call& call, const KernelPlan& plan, con
   opening.isCounted = !usesProxy;
   launcher_->run(opening, at);
   if (sends.empty() && receives.empty()) return;
-  for (const KernelPlan& message : planMessages(launch::Planner(choice_, at), rank(), size(), sends, receives))
+  for (const KernelPlan& message :
+       planMessages(launch::Planner(choice_, at), rank(), size(), sends, receives))
     launcher_->run(message, at);
   // After a failure, either of these poisons the whole output.
   usesProxy ? launcher_->run(plan)

@@ -22,7 +22,10 @@ bool replace(Word& word, Word expected, Word value) {
 
 SlotLease::SlotLease(devices::Memory controls, int rank, std::vector<std::byte*> pools,
                      std::size_t slotBytes)
-    : controls_(std::move(controls)), rank_(rank), pools_(std::move(pools)), slotBytes_(slotBytes) {}
+    : controls_(std::move(controls)),
+      rank_(rank),
+      pools_(std::move(pools)),
+      slotBytes_(slotBytes) {}
 
 protocol::HostControl& SlotLease::controlOf(int rank) const {
   return reinterpret_cast<protocol::HostControl*>(controls_.get())[rank];
@@ -84,7 +87,8 @@ bool SlotLease::tryToWithdraw() {
   Word seen = 0;
   do {
     seen = loadWord(state());
-    if ((seen & kLeased) != 0 && ((seen & kFixed) != 0 || !areLevel(seen) || !holdsForAll(hasEnded)))
+    if ((seen & kLeased) != 0 &&
+        ((seen & kFixed) != 0 || !areLevel(seen) || !holdsForAll(hasEnded)))
       return false;
   } while (!replace(state(), seen, seen & ~(kLeased | Word{1} << rank_)));
   return true;

@@ -23,7 +23,8 @@ class SlotLease {
  public:
   // `controls` is the host's view of the ranks' HostControls, and `pools` is the device's view of
   // their pools. `slotBytes` fits every pool.
-  SlotLease(devices::Memory controls, int rank, std::vector<std::byte*> pools, std::size_t slotBytes);
+  SlotLease(devices::Memory controls, int rank, std::vector<std::byte*> pools,
+            std::size_t slotBytes);
 
   // If the call is to use the pools, puts their slots into `at` and gives true.
   bool beginCall(bool isCaptured, protocol::Addresses& at);

@@ -16,13 +16,14 @@ std::shared_ptr<SlotPool> SlotPool::of(const MemoryBudget& budget, devices::Devi
   std::erase_if(all.pools, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<SlotPool>& known = all.pools[{&budget, device.info().context}];
   std::shared_ptr<SlotPool> pool = known.lock();
-  if (!pool || pool->pairsLostToFailures() >= kPairs / 2) known = pool = std::make_shared<SlotPool>(device, slotBytes);
+  if (!pool || pool->pairsLostToFailures() >= kPairs / 2)
+    known = pool = std::make_shared<SlotPool>(device, slotBytes);
   return pool;
 }
 
 SlotPool::SlotPool(devices::Device& device, std::size_t slotBytes)
     : memory_(device.allocate(slotBytes * 2 * kPairs)) {
-  for (std::size_t pair = 0; Offer& offer : offers_) offer.offset = slotBytes * 2 * pair++;
+  for (std::size_t pair = 0; Offer & offer : offers_) offer.offset = slotBytes * 2 * pair++;
 }
 
 void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease, bool mayWithdraw) {

@@ -18,8 +18,8 @@ class SlotPool {
   // So many groups can have large calls in flight at full speed.
   static constexpr int kPairs = 4;
 
-  // The pool of the rank that has this budget. It is allocated if there is none, or if failed groups
-  // hold half of it: a rank that is frozen or dead may never give those pairs back.
+  // The pool of the rank that has this budget. It is allocated if there is none, or if failed
+  // groups hold half of it: a rank that is frozen or dead may never give those pairs back.
   static std::shared_ptr<SlotPool> of(const MemoryBudget& budget, devices::Device& device,
                                       std::size_t slotBytes);
 

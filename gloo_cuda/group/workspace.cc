@@ -84,18 +84,20 @@ Workspace::~Workspace() {
   std::vector<int> users = threads_;
   for (int peer = 0; !hasFailed && peer < onHost_.peers; ++peer) users.push_back(peer);
   held_.clear();
-  runtime::Reclaimer::adopt(
-      std::make_shared<decltype(shared_)>(std::move(shared_)), [users, block = hostBlock_, controls = onHost_.controls] {
-        return std::ranges::all_of(users,
-                                   [&](int user) { return loadWord(controls[user].hasReleased); });
-      });
+  runtime::Reclaimer::adopt(std::make_shared<decltype(shared_)>(std::move(shared_)),
+                            [users, block = hostBlock_, controls = onHost_.controls] {
+                              return std::ranges::all_of(users, [&](int user) {
+                                return loadWord(controls[user].hasReleased);
+                              });
+                            });
   // After `adopt`, whose lock a peer's thread holds when it reads this word. Each rank maps the
   // word at an address of its own, so that lock is the only order that ThreadSanitizer can see.
   storeWord(control().hasReleased, 1);
 }
 
 // Later groups take ever smaller parts of the budget. But GPU memory that processes share comes in
-// granules whatever the budget gives, so a group that would get little takes nothing, and fills one.
+// granules whatever the budget gives, so a group that would get little takes nothing, and fills
+// one.
 std::size_t Workspace::agreeOnSlots(Communicator& ranks, const PathChoice& choice,
                                     bool needsScratch) {
   const std::size_t least = std::max<std::size_t>(4 * kPageBytes, 1024 * ranks.size());

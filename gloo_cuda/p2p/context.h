@@ -92,7 +92,8 @@ class Context {
   std::vector<Kept> kept_ WIGWAG_GUARDED_BY(mutex_);
 };
 
-// Moves the elements for which `isTaken` holds to the result, to be freed outside the caller's lock.
+// Moves the elements for which `isTaken` holds to the result, to be freed outside the caller's
+// lock.
 template <class T, class Predicate>
 std::vector<T> takeIf(std::vector<T>& from, Predicate isTaken) {
   const auto taken = std::partition(from.begin(), from.end(), std::not_fn(isTaken));

@@ -31,8 +31,8 @@ IncomingMessage::IncomingMessage(std::shared_ptr<Context> context, communicator:
 
   const ScopedCallLabel label(isLarge() ? kGpuHeaderLabel : CallLabel::current());
   const Buffer matched = isLarge() ? std::as_writable_bytes(std::span(&header_, 1))
-                                   : Buffer(memory_->payload.onHost.get(), shape_.count, shape_.type,
-                                            array.view().elementSize());
+                                   : Buffer(memory_->payload.onHost.get(), shape_.count,
+                                            shape_.type, array.view().elementSize());
   detail::p2p::TagMatcher& matcher = group.tagMatcher();
   completion_ = matcher.receive(matched, std::array{source}, {tag, TagSpace::kGpu});
   match_ = matcher.start(completion_);
@@ -203,8 +203,8 @@ void IncomingMessage::end(const std::exception_ptr& error) {
   hasEnded_ = isMatched_ = true;
 }
 
-// Lets the stream run to the end. As a collective does, a failure leaves NaN in floats, and zeros in
-// what may serve as indices.
+// Lets the stream run to the end. As a collective does, a failure leaves NaN in floats, and zeros
+// in what may serve as indices.
 void IncomingMessage::release() {
   const MutexLock lock(mutex_);
   if (isReleased()) return;

@@ -80,7 +80,9 @@ class P2p final : public CudaP2p {
   bool isIdle() override {
     freeEnded();
     const MutexLock lock(mutex_);
-    return sends_.empty() && std::ranges::none_of(receives_, [](const auto& message) { return message->isMatched() && message->isEnqueued(); });
+    return sends_.empty() && std::ranges::none_of(receives_, [](const auto& message) {
+             return message->isMatched() && message->isEnqueued();
+           });
   }
 
  private:
@@ -112,8 +114,8 @@ class P2p final : public CudaP2p {
       if (!(unpacked_.empty() && moving_.empty()) && backoff.pause()) continue;
       const Clock::time_point now = Clock::now();
       if (!isStopping_)
-        context_->sleep(seen, awaitsStream ? now + timing::kMemoryPoll.after(now - lastWake)
-                                           : Deadline::max());
+        context_->sleep(
+            seen, awaitsStream ? now + timing::kMemoryPoll.after(now - lastWake) : Deadline::max());
     }
   }
 
@@ -163,8 +165,8 @@ std::unique_ptr<CudaP2p> makeP2p(Communicator& world, std::unique_ptr<devices::D
                                  const CudaFailureDomain& domain,
                                  CudaP2p::PinnedAllocator allocatePinned, Sizes sizes) {
   if (!allocatePinned) throw ArgumentError("CudaP2p::create needs an allocator of pinned memory");
-  return std::make_unique<P2p>(
-      world, std::make_shared<Context>(std::move(device), domain, std::move(allocatePinned), sizes));
+  return std::make_unique<P2p>(world, std::make_shared<Context>(std::move(device), domain,
+                                                                std::move(allocatePinned), sizes));
 }
 
 }  // namespace wigwag::detail::gpu::p2p

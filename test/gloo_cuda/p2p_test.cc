@@ -182,7 +182,8 @@ TEST_P(Promises, FailATaggedMessageThatDoesNotFit) {
     const char* error;
   };
   for (const auto [sent, expected, error] :
-       {Case{kLarge, kLarge + 1, "sent 25003 float32 with tag 7, but the receive on rank 0 expects"},
+       {Case{kLarge, kLarge + 1,
+             "sent 25003 float32 with tag 7, but the receive on rank 0 expects"},
         Case{kLarge, kSmall, "sent a large GPU message with tag 7"},
         Case{kSmall, kLarge, "sent 100 float32 with tag 7"}}) {
     runOnBothRoutes(GetParam(), [=](Rank& r, Messages& messages) {

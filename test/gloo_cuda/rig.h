@@ -31,7 +31,9 @@ class Rig {
   virtual CudaCommunicator join(Communicator& world, const CudaFailureDomain* domain) = 0;
   // These two are for a CudaP2p, which a rank with host buffers cannot have.
   virtual std::unique_ptr<detail::gpu::devices::Device> makeDevice() { return nullptr; }
-  virtual std::shared_ptr<std::byte> allocatePinned(std::size_t bytes) { return allocate(bytes, false); }
+  virtual std::shared_ptr<std::byte> allocatePinned(std::size_t bytes) {
+    return allocate(bytes, false);
+  }
   // `isElsewhere` asks for another GPU than the rank's, if there is one.
   virtual std::shared_ptr<std::byte> allocate(std::size_t bytes, bool isElsewhere) = 0;
   virtual cudaStream_t newStream() = 0;

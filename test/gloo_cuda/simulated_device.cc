@@ -115,7 +115,8 @@ class SimulatedMachine {
   Memory map(std::byte* address) {
     const std::lock_guard lock(mutex_);
     const auto block = blocks_.find(address);
-    const std::shared_ptr<void> owner = block != blocks_.end() ? block->second.owner.lock() : nullptr;
+    const std::shared_ptr<void> owner =
+        block != blocks_.end() ? block->second.owner.lock() : nullptr;
     if (!owner) throw CudaError("its owner has freed it");
     return {owner, address};
   }

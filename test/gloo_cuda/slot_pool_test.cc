@@ -20,7 +20,9 @@ using detail::gpu::protocol::HostControl;
 
 // The two sides of one group's lease, with no GPU behind them.
 struct Leases : testing::Test {
-  SlotLease sideOf(int rank) { return {{controls, std::bit_cast<std::byte*>(controls.get())}, rank, {pools, pools}, 1}; }
+  SlotLease sideOf(int rank) {
+    return {{controls, std::bit_cast<std::byte*>(controls.get())}, rank, {pools, pools}, 1};
+  }
 
   // Gives whether the call is leased.
   bool call(int rank, bool isCaptured = false) {
@@ -188,7 +190,8 @@ TEST_P(Promises, MeetAReplayWithADirectCallInAGroupThatSharesSlots) {
       const Array input = r.put(patternOf<float>(r.rank, groups.count));
       const Array output = r.put(vectorOf<float>(groups.count));
       const Rig::Graph direct = [&](cudaStream_t on) { group->allreduce(input, output, on); };
-      const Rig::Graph call = r.rank == 0 ? r.rig.capture(r.stream, [&] { direct(r.stream); }) : direct;
+      const Rig::Graph call =
+          r.rank == 0 ? r.rig.capture(r.stream, [&] { direct(r.stream); }) : direct;
       r.world.barrier();
       for (std::size_t other = 1; other <= SlotPool::kPairs; ++other) {
         call(r.stream);

@@ -15,9 +15,9 @@
 #include "python/backend/common.h"
 #include "python/backend/cuda/cuda_domain.h"
 #include "python/backend/cuda/cuda_failures.h"
-#include "python/backend/cuda/tagged_messages.h"
 #include "python/backend/cuda/cuda_timeouts.h"
 #include "python/backend/cuda/cuda_work.h"
+#include "python/backend/cuda/tagged_messages.h"
 #include "python/backend/interpreter/interpreter.h"
 
 namespace wigwag::python::cuda {
@@ -278,7 +278,8 @@ class StreamBackend final : public CudaBackend {
     if (operation.hasOwnTimeout() && !isCapturing(stream)) {
       connected->timeouts.limit(operation.timeout, stream);
     }
-    operation.staging.writeBackOnGpu([&] { return isRaised(cudaDomain().failureFlag(epoch), device); });
+    operation.staging.writeBackOnGpu(
+        [&] { return isRaised(cudaDomain().failureFlag(epoch), device); });
     if (operation.recorded.slot && !isCapturing(stream))
       operation.recorded.completeWith(mark(stream));
     if (!operation.async) {

@@ -5,8 +5,8 @@
 // cuda_failures.h says how a failure becomes an exception. In a build without CUDA, no_cuda.cc
 // stands for all of this.
 //
-// Calls are enqueued on the caller's thread. `CudaTimeouts` has a thread once a call has its own timeout, and each `get_future_result` has one
-// while it is pending.
+// Calls are enqueued on the caller's thread. `CudaTimeouts` has a thread once a call has its own
+// timeout, and each `get_future_result` has one while it is pending.
 
 #include <pybind11/pybind11.h>
 

@@ -96,7 +96,8 @@ class TaggedMessages::ReceiveWork final : public c10d::Work {
  private:
   // The program may read the tensor from now on.
   void relyOn() {
-    receive_->relyOn([tokens = std::array{inFlight_.take(), countAwaitedReceive()}](const auto&) {});
+    receive_->relyOn(
+        [tokens = std::array{inFlight_.take(), countAwaitedReceive()}](const auto&) {});
   }
 
   // Until the message is matched, or with a limit until it is all here.
