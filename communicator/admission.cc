@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/cipher.h"
-#include "core/hmac.h"
+#include "core/crypto/cipher.h"
+#include "core/crypto/hmac.h"
 #include "core/names.h"
 #include "core/options_check.h"
 #include "core/os/system.h"
@@ -106,7 +106,7 @@ class EncryptedStore final : public Store {
       : store_(std::move(store)), secret_(std::move(secret)), nonce_(nonce) {}
 
   void set(const std::string& key, const std::string& value) override {
-    use([&] { store_->set(kPrefix + key, encrypt(cipherKeyOf(key), value)); });
+    use([&] { store_->set(kPrefix + key, crypto::encrypt(cipherKeyOf(key), value)); });
   }
 
   std::optional<std::string> get(const std::string& key) override {
@@ -121,7 +121,7 @@ class EncryptedStore final : public Store {
 
   std::optional<std::string> open(const std::string& key,
                                   const std::optional<std::string>& bytes) const {
-    return bytes ? decrypt(cipherKeyOf(key), *bytes) : std::nullopt;
+    return bytes ? crypto::decrypt(cipherKeyOf(key), *bytes) : std::nullopt;
   }
 
  private:
@@ -133,8 +133,8 @@ class EncryptedStore final : public Store {
   }
 
   // One for each key of the store, so that a value cannot be moved to another.
-  CipherKey cipherKeyOf(const std::string& key) const {
-    return prove(secret_, "grow", WireWriter().put(nonce_).bytes() + key);
+  crypto::CipherKey cipherKeyOf(const std::string& key) const {
+    return crypto::prove(secret_, "grow", WireWriter().put(nonce_).bytes() + key);
   }
 
   const std::shared_ptr<Store> store_;

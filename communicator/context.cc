@@ -151,7 +151,7 @@ mux::Multiplexer& Context::multiplexerFor(mesh::Peer& peer) {
   return *found->second;
 }
 
-void Context::awaitNews() {
+void Context::awaitPeerEvent() {
   MutexLock lock(mutex_);
   peerEvent_.waitUntil(lock, Clock::now() + timing::kPeerEventPoll);
 }

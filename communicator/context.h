@@ -51,7 +51,7 @@ class Context final : private mesh::MeshObserver {
   std::unique_ptr<mux::Lane> openLane(const setup::Roster& roster, int other, setup::LaneKind kind);
 
   // Returns when a connection has come up or been lost, or after a few milliseconds.
-  void awaitNews();
+  void awaitPeerEvent();
 
   // How long the destructor may take to deliver what was sent. The last group to leave decides.
   void setLinger(std::chrono::milliseconds linger) noexcept { linger_ = linger; }

@@ -1,12 +1,14 @@
 #pragma once
 
 // communicator/ turns the calls of a `Communicator` into bytes on links or in shared memory. A
-// `Group` is behind each Communicator, and all the groups of a rank have one `Context`.
+// `Group` is behind each Communicator, and the groups that one thread makes with the same network
+// and memory options share a `Context`.
 //
 //   setup/     forms a group               call/      checks a call's arguments
 //   progress/  queues and drives calls     engines/   runs a collective
 //   p2p/       matches messages            mux/       puts all groups on one link to each peer
-//   fault/     finds and names failures    control/   the protocols that fault/ runs
+//   fault/     finds and names failures    control/   the protocols of setup/ and fault/
+//   status/    reports on the job
 //
 // A blocking call is driven by its caller. The context has two threads: the progress thread, for
 // asynchronous and stalled calls, and the mesh's, for control messages.

@@ -15,10 +15,10 @@ endif()
 
 wigwag_add_part(core SOURCES
   ${kernels}
-  checksum.cc
-  cipher.cc
+  crypto/checksum.cc
+  crypto/cipher.cc
+  crypto/hmac.cc
   escape.cc
-  hmac.cc
   interface_defaults.cc
   log.cc
   names.cc

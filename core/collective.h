@@ -1,5 +1,9 @@
 #pragma once
 
+// core/ has what all other folders build on: this table, the clock and the table of times (clock.h,
+// timing.h), waiting and locks (wait.h, mutex.h), the options, and the texts of errors and logs.
+// Its subfolders have reductions, system calls and cryptography. No thread runs here.
+
 // The table of collectives: what each one does with its buffers. Argument checks, engines and the
 // verifier read this table instead of listing the collectives themselves.
 

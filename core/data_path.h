@@ -29,7 +29,7 @@ inline constexpr std::size_t kWireHeaderBytes = 32;
 
 // A stream may run this far ahead of the receives that its peer has posted. So the peer can always
 // empty the link, and a group that is not being served never blocks another.
-inline constexpr std::size_t kStreamCreditBytes = std::size_t{576} << 10;
+inline constexpr std::size_t kLaneCreditBytes = std::size_t{576} << 10;
 
 // One direction of a shared-memory link.
 inline constexpr std::size_t kShmRingBytes = std::size_t{256} << 10;

@@ -1,7 +1,8 @@
 #pragma once
 
-// Every time constant of the library, with its reason. A time here decides when to look again, when
-// to give up or whom to suspect. None decides an order or a result.
+// Every time constant of the library, with its reason, except the defaults in the public headers. A
+// time here decides when to look again, when to give up or whom to suspect. None decides an order
+// or a result.
 
 #include <algorithm>
 #include <chrono>
@@ -66,7 +67,7 @@ inline constexpr std::chrono::milliseconds kStoreIdleTimeout = 3 * kStoreAnswerT
 // The longest that a closing server waits for its clients. <wigwag/store.h> states it.
 inline constexpr std::chrono::milliseconds kStoreLinger = 10s;
 // Added to those two for each client, since many ranks poll less often, and may share few cores.
-inline constexpr std::chrono::milliseconds kStorePatiencePerClient = 50ms;
+inline constexpr std::chrono::milliseconds kStoreExtraTimePerClient = 50ms;
 // If ranks are missing and none has arrived for this long, they may be on other hosts: the port
 // opens.
 inline constexpr Duration kStoreLateListenDelay = 1s;
@@ -134,7 +135,7 @@ inline constexpr Duration kEndOfFileExpiry = 2 * (kHeartbeatInterval + kPathTime
 // An outage that lasts this long is worth a warning before it is over.
 inline constexpr Duration kOutageWarning = 10s;
 // A new link that has moved nothing must last this long before its outage counts as over.
-inline constexpr Duration kLinkProbation = 2 * (kHeartbeatInterval + kPathTimeout);
+inline constexpr Duration kLinkStableTime = 2 * (kHeartbeatInterval + kPathTimeout);
 // How often a link that has lost a path is made anew, to see whether that path is back.
 inline constexpr Duration kFailBackInterval = 30s;
 // How long the report of a death waits for a link that the dead rank may have accepted and filled.
@@ -156,7 +157,8 @@ inline constexpr std::chrono::microseconds kStripeSample = 25 * kKernelTick;
 // retries that rides out 30 s of a flap or of pause frames. 7 would mean "for ever" to Soft-RoCE.
 inline constexpr int kRdmaAckTimeoutExponent = 20;
 inline constexpr int kRdmaRetries = 6;
-inline constexpr Duration kRdmaAckTimeout = 4096ns * (1 << kRdmaAckTimeoutExponent);
+// A device repeats a send that found no receive after 0.64 ms, which it knows by this code.
+inline constexpr int kRdmaNotReadyDelayCode = 12;
 // A new rail that has not acknowledged a probe by then is not used, or not with packets that large.
 inline constexpr Duration kRdmaProbeTimeout = 2s;
 // The kernel waits 1 s in each try for the peer's Ethernet address. ARP itself asks three times.
@@ -214,7 +216,7 @@ static_assert(kCallProbeInterval + kAnswerTime < 1s, "a mismatch is promised wit
 // The answers of a diagnosis that has had no news for this long are too old for a new suspicion.
 inline constexpr Duration kDiagnosisExpiry = 4 * kAnswerTime;
 // How often survivors that wait for a busy rank check that the others still answer.
-inline constexpr Duration kRollCallInterval = 2s;
+inline constexpr Duration kLivenessRoundInterval = 2s;
 // A rank that has already made the others wait out a timeout has only so long to join them.
 inline constexpr Duration kShrinkOverdueLimit = 1s;
 // How often ranks that form their group look for its failure, which does not wake them.
@@ -253,9 +255,11 @@ inline constexpr Duration kStatusQueryLifetime = 30s;
 inline constexpr Duration kStatusPingInterval = kStatusAnswerTimeout / 5;
 // A shorter wait is no stall. The ranks report at different moments, and must agree on a stall.
 inline constexpr Duration kShortestStall = 1s;
+// One delay of this length makes the status call a rank late.
+inline constexpr std::chrono::duration<double> kStatusLongDelay = 5s;
 // How often a rank compares its waits with WIGWAG_STALL_WARNING. Few ranks do so at one moment.
 inline constexpr Duration kStallWarningTick = 500ms;
-// Queries for a stall warning that come within this time are rivals, of which one survives.
+// Queries for a stall warning that come within this time compete, and one of them goes on.
 inline constexpr Duration kStallWarningElection = 2 * kStatusAnswerTimeout;
 
 // Collectives in shared memory (communicator/engines/shm_buffer.cc).

@@ -1,15 +1,18 @@
 #pragma once
 
-// Collectives on GPU buffers. A call only enqueues kernels; it never waits for a peer.
+// Collectives on GPU buffers. As a rule a call only enqueues kernels: docs/gpu.md lists where it
+// waits.
 //
 // A CudaCommunicator (api/) is a handle on a CudaGroup (group/). For each call, the group's Planner
 // makes a KernelPlan, and its KernelLauncher (launch/) puts that on a stream through a Device
 // (devices/). One kernel (kernels/) runs every plan, with the code of protocol/. Between hosts the
 // kernel hands its data to the Proxy (proxy/). Where each rank has a GPU of its own, NCCL takes the
-// kernel's place (nccl/). runtime/ wraps CUDA itself: memory, launches and compilation.
+// kernel's place (nccl/). p2p/ has tagged messages, which need no group on the GPU. runtime/ wraps
+// CUDA itself: memory, launches and compilation.
 //
 // The caller's thread enqueues. Each group has a watchdog thread, which passes failures between the
-// kernels and the other ranks, and on the proxy and NCCL paths one thread more.
+// kernels and the other ranks, and on the proxy and NCCL paths one thread more. A CudaP2p has one
+// too.
 
 #include <atomic>
 

@@ -8,8 +8,9 @@
 // provider for the link. resume/ carries the bytes on when a link breaks and is replaced. connect/
 // has the sockets and the handshake that all of them use.
 //
-// One thread runs here: the mesh's, which accepts, dials and runs the connectors. A link has no
-// thread of its own. Whichever thread drives a call moves its bytes.
+// One thread lives here: the mesh's, which accepts, dials and runs the connectors. It leaves what
+// may block to short-lived ones, `wigwag-tls` and `wigwag-connect`. A link has no thread of its
+// own. Whichever thread drives a call moves its bytes.
 //
 // To add a transport, implement `Provider`, `Connector` and `Link`, and add it to
 // `builtInProviders`. shm/shm_provider.cc is the shortest example.

@@ -9,7 +9,7 @@
 #include <tuple>
 #include <unordered_map>
 
-// A discrete-event simulation. Each rank goes through the executor's ticks: it reduces, sends one
+// A discrete-event simulation. Each rank goes through the executor's stages: it reduces, sends one
 // message to each peer, and goes on once it has its own messages and no link is fuller than its
 // window. A message between hosts queues at the sender's link and again at the receiver's.
 namespace wigwag::detail::analysis {
@@ -26,7 +26,7 @@ Entry& entryFor(int peer, std::vector<Entry>& entries, std::vector<int>& indexOf
   return entries[index];
 }
 
-// What a rank has to do with one peer in one tick.
+// What a rank has to do with one peer in one stage.
 struct Traffic {
   int peer = 0;
   double bytesOut = 0;
@@ -36,18 +36,18 @@ struct Traffic {
 struct Message {
   int from = 0;
   int to = 0;
-  std::int64_t tick = 0;
+  std::int64_t stage = 0;
   double bytes = 0;
   double sentAt = 0;  // when the sender has handed over its last byte
 };
 
 struct Event {
-  enum class Kind : std::uint8_t { kBeginTick, kLeaveHost, kReachHost, kArrive };
+  enum class Kind : std::uint8_t { kBeginStage, kLeaveHost, kReachHost, kArrive };
 
   double time = 0;
   std::uint64_t serial = 0;  // keeps simultaneous events in order
-  Kind kind = Kind::kBeginTick;
-  Message message;  // for kBeginTick, only `to`
+  Kind kind = Kind::kBeginStage;
+  Message message;  // for kBeginStage, only `to`
 
   bool operator>(const Event& other) const {
     return time != other.time ? time > other.time : serial > other.serial;
@@ -64,9 +64,9 @@ struct Backlog {
 
 struct RankState {
   double busyUntil = 0;
-  std::int64_t tick = -1;
-  bool inTick = false;
-  int awaited = 0;  // messages of this tick, and links that are too full
+  std::int64_t stage = -1;
+  bool inStage = false;
+  int awaited = 0;  // messages of this stage, and links that are too full
   std::multimap<std::int64_t, Message> early;
   std::unordered_map<int, Backlog> backlogs;  // by peer
 };
@@ -86,15 +86,15 @@ class Simulator::Run {
         slices_(bytes, simulator.chunks_, simulator.rounds_, simulator.scratchSlots_,
                 simulator.wide_, simulator.hierarchical_, network.scratchBytes),
         lastStart_((static_cast<std::int64_t>(slices_.count) - 1) * slices_.stride),
-        ticksPerCall_(lastStart_ + simulator.rounds_),
-        ticks_(ticksPerCall_ * calls),
+        stagesPerCall_(lastStart_ + simulator.rounds_),
+        stages_(stagesPerCall_ * calls),
         ranks_(simulator.hostOf_.size()),
         hosts_(simulator.hostOf_.size()),
         indexOfPeer_(simulator.hostOf_.size()) {}
 
   double finish() {
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      post(0, Event::Kind::kBeginTick, {.to = rank});
+      post(0, Event::Kind::kBeginStage, {.to = rank});
     }
     while (!events_.empty()) {
       const Event event = events_.top();
@@ -104,7 +104,7 @@ class Simulator::Run {
     }
     double end = 0;
     for (const RankState& rank : ranks_) {
-      if (rank.tick < ticks_) {
+      if (rank.stage < stages_) {
         throw Error("the simulated ranks are deadlocked");
       }
       end = std::max(end, rank.busyUntil);
@@ -129,8 +129,8 @@ class Simulator::Run {
     const Message& message = event.message;
     const double onWire = message.bytes / network_.remote.bandwidth;
     switch (event.kind) {
-      case Event::Kind::kBeginTick:
-        beginTick(message.to);
+      case Event::Kind::kBeginStage:
+        beginStage(message.to);
         break;
       case Event::Kind::kLeaveHost: {
         double& freeAt = hosts_[simulator_.hostOf_[message.from]].outFreeAt;
@@ -146,22 +146,22 @@ class Simulator::Run {
         break;
       }
       case Event::Kind::kArrive:
-        if (RankState& state = ranks_[message.to]; state.inTick && state.tick == message.tick) {
+        if (RankState& state = ranks_[message.to]; state.inStage && state.stage == message.stage) {
           read(message);
         } else {
-          state.early.emplace(message.tick, message);
+          state.early.emplace(message.stage, message);
         }
         break;
     }
   }
 
-  // Adds up what all the slices in flight do on `rank` in `tick`. Returns the bytes to reduce.
-  double gatherTraffic(int rank, std::int64_t tick) {
+  // Adds up what all the slices in flight do on `rank` in `stage`. Returns the bytes to reduce.
+  double gatherTraffic(int rank, std::int64_t stage) {
     const std::vector<Round>& rounds = simulator_.busyRounds_[rank];
     double operandBytes = 0;
-    for (auto round = std::ranges::lower_bound(rounds, tick - lastStart_, {}, &Round::number);
-         round != rounds.end() && round->number <= tick; ++round) {
-      const std::int64_t start = tick - round->number;
+    for (auto round = std::ranges::lower_bound(rounds, stage - lastStart_, {}, &Round::number);
+         round != rounds.end() && round->number <= stage; ++round) {
+      const std::int64_t start = stage - round->number;
       if (start % slices_.stride != 0) {
         continue;
       }
@@ -177,11 +177,11 @@ class Simulator::Run {
     return operandBytes;
   }
 
-  void beginTick(int rank) {
+  void beginStage(int rank) {
     RankState& state = ranks_[rank];
     traffic_.clear();
-    while (traffic_.empty() && ++state.tick < ticks_) {
-      state.busyUntil += gatherTraffic(rank, state.tick % ticksPerCall_) / network_.reduceRate;
+    while (traffic_.empty() && ++state.stage < stages_) {
+      state.busyUntil += gatherTraffic(rank, state.stage % stagesPerCall_) / network_.reduceRate;
     }
     if (traffic_.empty()) {
       return;
@@ -192,15 +192,15 @@ class Simulator::Run {
       return std::tuple(isLocal({.from = rank, .to = traffic.peer}), traffic.peer < rank,
                         traffic.peer);
     });
-    state.inTick = true;
+    state.inStage = true;
     state.awaited = 1;  // until this function is done
     for (const Traffic& traffic : traffic_) {
       state.awaited += traffic.receives ? 1 : 0;
       if (traffic.bytesOut > 0) {
-        send({.from = rank, .to = traffic.peer, .tick = state.tick, .bytes = traffic.bytesOut});
+        send({.from = rank, .to = traffic.peer, .stage = state.stage, .bytes = traffic.bytesOut});
       }
     }
-    while (!state.early.empty() && state.early.begin()->first == state.tick) {
+    while (!state.early.empty() && state.early.begin()->first == state.stage) {
       read(state.early.extract(state.early.begin()).mapped());
     }
     release(rank, now_);
@@ -245,20 +245,20 @@ class Simulator::Run {
     RankState& state = ranks_[rank];
     state.busyUntil = std::max(state.busyUntil, time);
     if (--state.awaited == 0) {
-      state.inTick = false;
-      post(state.busyUntil, Event::Kind::kBeginTick, {.to = rank});
+      state.inStage = false;
+      post(state.busyUntil, Event::Kind::kBeginStage, {.to = rank});
     }
   }
 
   const Simulator& simulator_;
   const cost::NetworkModel& network_;
   cost::ModelSlices slices_;
-  std::int64_t lastStart_;  // the tick in which a call's last slice starts
-  std::int64_t ticksPerCall_;
-  std::int64_t ticks_;
+  std::int64_t lastStart_;  // the stage in which a call's last slice starts
+  std::int64_t stagesPerCall_;
+  std::int64_t stages_;
   std::vector<RankState> ranks_;
   std::vector<HostLink> hosts_;
-  std::vector<Traffic> traffic_;  // of the tick that is beginning
+  std::vector<Traffic> traffic_;  // of the stage that is beginning
   std::vector<int> indexOfPeer_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::uint64_t serial_ = 0;

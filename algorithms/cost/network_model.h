@@ -26,7 +26,7 @@ struct LinkModel {
 // The defaults are for TCP between hosts.
 struct NetworkModel {
   // Each host has one link, with this bandwidth each way, to a switch that never blocks.
-  LinkModel remote = LinkModel::of(kSocketCost, kStreamCreditBytes);
+  LinkModel remote = LinkModel::of(kSocketCost, kLaneCreditBytes);
 
   // Shared memory. Each end's processor is busy for as long as it copies.
   LinkModel local = LinkModel::of(kSharedMemoryCost, kShmRingBytes);
@@ -52,7 +52,7 @@ inline constexpr double kModelHeaderBytes = kWireHeaderBytes;
 inline constexpr int kModelWidening = 2;
 
 // How the executor cuts up a call: slice s runs the schedule on the s-th range of every chunk, and
-// starts `stride` ticks after the slice before it. The shorter slices of slow links are left out.
+// starts `stride` stages after the slice before it. The shorter slices of slow links are left out.
 struct ModelSlices {
   ModelSlices(double bytes, int chunks, int rounds, int scratchSlots, bool wide, bool hierarchical,
               double scratchBytes) {

@@ -96,7 +96,7 @@ Selector::Selector(const Topology& topology, collectives::Rounding rounding) {
   const reduce::DefaultFloatMode mode;
   const algorithms::HostShape shape = algorithms::HostMap(topology.hostOf).shape();
   NetworkModel network;
-  network.remote = LinkModel::of(topology.remote, kStreamCreditBytes);
+  network.remote = LinkModel::of(topology.remote, kLaneCreditBytes);
   if (topology.reproducible) network.takeReproducibleScratch(shape.ranks);
   for (std::size_t index = 0; index < choices_.size(); ++index) {
     const auto collective = static_cast<Collective>(index);

@@ -12,7 +12,7 @@ COLUMNS = 3
 
 
 def plot(all_standings: list[Standings], path: Path) -> None:
-    """A panel for each contest, with a line for each rival. Above 1, Wigwag is the faster."""
+    """A panel for each contest, with a line for each baseline. Above 1, Wigwag is the faster."""
     columns = min(COLUMNS, len(all_standings))
     rows = -(-len(all_standings) // columns)
     figure = Figure(figsize=(5.2 * columns, 3.4 * rows), layout="constrained")
@@ -20,12 +20,12 @@ def plot(all_standings: list[Standings], path: Path) -> None:
     for index, standings in enumerate(all_standings):
         axes = figure.add_subplot(rows, columns, index + 1)
         axes.axhline(1, color="black", linewidth=1.5, label="Wigwag")
-        for rival in standings.rivals:
-            colour = colours.setdefault(rival.name, f"C{len(colours)}")
-            axes.plot(rival.speedups, marker="o", color=colour, label=rival.name)
+        for baseline in standings.baselines:
+            colour = colours.setdefault(baseline.name, f"C{len(colours)}")
+            axes.plot(baseline.speedups, marker="o", color=colour, label=baseline.name)
         axes.set_xticks(range(len(standings.sizes)), list(map(name_of_size, standings.sizes)))
         axes.set_yscale("log", base=2)
-        speedups = [speedup for rival in standings.rivals for speedup in rival.speedups]
+        speedups = [speedup for baseline in standings.baselines for speedup in baseline.speedups]
         axes.set_ylim(min([0.5, *speedups]) / 1.2, max([2, *speedups]) * 1.2)
         axes.yaxis.set_major_locator(LogLocator(base=2))
         axes.yaxis.set_minor_locator(NullLocator())

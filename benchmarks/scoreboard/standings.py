@@ -10,7 +10,7 @@ Report = dict[str, Any]  # what wigwag-bench --json writes
 
 
 @dataclass
-class Rival:
+class Baseline:
     name: str
     is_mpi: bool = False
     microseconds: list[float] = field(default_factory=list)
@@ -22,15 +22,15 @@ class Standings:
     title: str
     sizes: list[int]
     microseconds: list[float]  # Wigwag's
-    rivals: list[Rival]
+    baselines: list[Baseline]
 
 
 def standings_of(title: str, reports: list[Report]) -> Standings:
     """Each contender's times come from the first run that it is in.
 
-    A report's further sweeps, which differ in their type, are rivals of its first.
+    A report's further sweeps, which differ in their type, are baselines of its first.
     """
-    rivals: dict[str, Rival] = {}
+    baselines: dict[str, Baseline] = {}
     for report in reports:
         first, *others = report["sweeps"]
         own = [row["wigwag"]["time_us"] for row in first["rows"]]
@@ -44,13 +44,13 @@ def standings_of(title: str, reports: list[Report]) -> Standings:
             theirs = [row[key]["time_us"] for row in sweep["rows"]]
             if len(theirs) == len(own):  # tiny sizes round to fewer rows of a wider type
                 speedups = [a / b for a, b in zip(theirs, own, strict=True)]
-                rivals.setdefault(name, Rival(name, key == "mpi", theirs, speedups))
+                baselines.setdefault(name, Baseline(name, key == "mpi", theirs, speedups))
     rows = reports[0]["sweeps"][0]["rows"]
     return Standings(
         title,
         [row["bytes"] for row in rows],
         [row["wigwag"]["time_us"] for row in rows],
-        sorted(rivals.values(), key=lambda rival: not rival.is_mpi),
+        sorted(baselines.values(), key=lambda baseline: not baseline.is_mpi),
     )
 
 
@@ -76,11 +76,11 @@ def table_of(standings: Standings) -> str:
         ["---", *["--:"] * (len(standings.sizes) + 1)],
         ["Wigwag", *map(_time, standings.microseconds), ""],
     ]
-    for rival in standings.rivals:
-        pairs = zip(rival.microseconds, rival.speedups, strict=True)
+    for baseline in standings.baselines:
+        pairs = zip(baseline.microseconds, baseline.speedups, strict=True)
         cells = [f"{_time(time)} ({_speedup(speedup)})" for time, speedup in pairs]
-        rows.append([rival.name, *cells, _speedup(geometric_mean(rival.speedups))])
-    mpis = [rival.speedups for rival in standings.rivals if rival.is_mpi]
+        rows.append([baseline.name, *cells, _speedup(geometric_mean(baseline.speedups))])
+    mpis = [baseline.speedups for baseline in standings.baselines if baseline.is_mpi]
     if len(mpis) > 1:
         least = [min(column) for column in zip(*mpis, strict=True)]
         rows.append(["The fastest MPI", *map(_speedup, [*least, geometric_mean(least)])])

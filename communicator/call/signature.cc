@@ -2,9 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "core/gpu_call_label.h"
+#include "core/call_labels.h"
 #include "core/names.h"
-#include "core/sparse_call_label.h"
 
 namespace wigwag::detail::call {
 

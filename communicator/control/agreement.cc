@@ -181,7 +181,7 @@ bool Agreement::takePart(Output<State>& output) {
   }
   if (state_.voted.size() + state_.excluded.size() == size_) {
     end(Outcome::kDecided);
-  } else if (now - roundAt_ >= timing::kRollCallInterval &&
+  } else if (now - roundAt_ >= timing::kLivenessRoundInterval &&
              (state_.answered | state_.excluded).size() == size_) {
     startRound(state_.round + 1);
     takePart(output);

@@ -13,8 +13,8 @@ namespace wigwag::detail::control {
 //
 // The ranks gossip the set of those that are *excluded*, which only grows. A rank that has called
 // shrink *votes* for the set that it has. Whoever holds the votes of all the rest for one set
-// decides on it. While they wait, they hold one roll call after another, and exclude a rank that
-// does not answer one within the link timeout. Four rules keep this from making two jobs:
+// decides on it. While they wait, they hold one liveness round after another, and exclude a rank
+// that does not answer one within the link timeout. Four rules keep this from making two jobs:
 //
 // 1. A rank votes only if the rest are a *quorum*: more than their *rivals*, or as many and with
 //    the lowest rank. A rival is an excluded rank that may be in another job.
@@ -36,7 +36,7 @@ class Agreement {
     RankSet joined;     // have called shrink
     RankSet busy;       // had not, a while after they heard of it
 
-    // The roll call. Answers and votes count for one only, and votes only for this `excluded`.
+    // The liveness round. Answers and votes count for one only, and votes only for this `excluded`.
     std::uint32_t round = 0;
     RankSet answered;
     RankSet voted;

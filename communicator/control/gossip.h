@@ -1,12 +1,12 @@
 #pragma once
 
 // control/ has the protocols by which the ranks of a group find a culprit (`Diagnosis`), agree on
-// who goes on (`Agreement`), learn that all know of a failure (`Acknowledgements`) and exchange
-// bytes with no working group (`Allgather`).
+// who goes on (`Agreement`), learn that all know of a failure (`Acknowledgements`), exchange bytes
+// with no working group (`Allgather`) and connect through a store (`Bootstrap`).
 //
 // Each is a pure state machine for one rank. Messages and the time go in, and messages come out.
-// None has a thread, a lock, a socket or a clock. fault/ runs them on the control connections, and
-// test/communicator/control/ runs the same code in a seeded simulation.
+// None has a thread, a lock, a socket or a clock. fault/ and setup/ run them on the control
+// connections, and test/communicator/control/ runs the same code in a seeded simulation.
 //
 // A rank talks to O(log N) others. The first three protocols are *gossip*: a rank's state is a few
 // sets of ranks that only grow. It merges the states that it gets into its own, and passes that on.

@@ -82,8 +82,8 @@ void Executor::start(const call::Call& call, std::uint64_t sequence) {
   stamp_ = call.shownSignature().stamp(sequence);
   layOut(call);
   cutIntoSlices();
-  transfers_.reserve(current_->schedule.steps.size());  // a tick runs each round at most once
-  tick_ = 0;
+  transfers_.reserve(current_->schedule.steps.size());  // a stage runs each round at most once
+  stage_ = 0;
   if (std::max(layout_.total(), outputLayout().total()) >= kLeastRegisteredBytes) registerBuffers();
 }
 
@@ -163,7 +163,7 @@ void Executor::cutIntoSlices() {
   } else if (slices_ == 1) {
     sliceBytes_ = layout_.longest();  // keeps a small call's scratch in a few cache lines
   }
-  ticks_ = (slices_ - 1) * stride_ + rounds;
+  stages_ = (slices_ - 1) * stride_ + rounds;
 
   if (const std::size_t needed = slots_ * std::min(banks_, slices_) * sliceBytes_;
       needed > scratchBytes_) {
@@ -177,9 +177,9 @@ progress::Progress Executor::advance() {
   if (endedPeer_) failIfDead(*endedPeer_);  // a link may end before the death is known
   if (hasFault_) return progress::Progress::kStalled;
   bool moved = busyPeers_.empty() && !isFlushing();
-  while (busyPeers_.empty() && tick_ < ticks_) {
-    postTick();
-    if (slices_ > 1) break;  // a tick of local work alone may be long
+  while (busyPeers_.empty() && stage_ < stages_) {
+    postStage();
+    if (slices_ > 1) break;  // a stage of local work alone may be long
   }
   std::erase_if(busyPeers_, [&](int peer) {
     const mux::LaneState state = laneTo(peer).poll();
@@ -198,14 +198,14 @@ progress::Progress Executor::advance() {
   return moved ? progress::Progress::kMoved : progress::Progress::kStalled;
 }
 
-void Executor::postTick() {
+void Executor::postStage() {
   const auto rounds = static_cast<std::size_t>(current_->schedule.rounds);
-  const std::size_t oldest = tick_ < rounds ? 0 : (tick_ - rounds) / stride_ + 1;
+  const std::size_t oldest = stage_ < rounds ? 0 : (stage_ - rounds) / stride_ + 1;
   transfers_.clear();
-  for (std::size_t slice = oldest; slice < slices_ && slice * stride_ <= tick_; ++slice) {
-    postRound(slice, tick_ - slice * stride_);
+  for (std::size_t slice = oldest; slice < slices_ && slice * stride_ <= stage_; ++slice) {
+    postRound(slice, stage_ - slice * stride_);
   }
-  ++tick_;
+  ++stage_;
   std::ranges::sort(busyPeers_);
   busyPeers_.erase(std::unique(busyPeers_.begin(), busyPeers_.end()), busyPeers_.end());
   // Each rank begins with its right-hand neighbour, so that not all write to rank 0 first.

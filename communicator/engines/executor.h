@@ -19,9 +19,9 @@ namespace wigwag::detail::engines {
 // Runs schedules over links.
 //
 // A call is cut into slices that fit the cache. Slice s is the whole schedule, run on the s-th
-// `sliceBytes_` of every chunk. Slices follow each other in a wavefront: in tick t, slice s runs
-// round t - s * stride. A send and its receive are in the same round, hence in the same tick, so no
-// rank waits for a later tick of another.
+// `sliceBytes_` of every chunk. Slices follow each other in a wavefront: in stage t, slice s runs
+// round t - s * stride. A send and its receive are in the same round, hence in the same stage, so
+// no rank waits for a later stage of another.
 class Executor final : public Operation {
  public:
   Executor(communicator::Context& context, fault::GroupHealth& health, cost::Topology topology,
@@ -54,12 +54,12 @@ class Executor final : public Operation {
   const IndexedSchedule& scheduleFor(const call::Call& call);
   void cutIntoSlices();
   void registerBuffers();
-  void postTick();
+  void postStage();
   void postRound(std::size_t slice, std::size_t round);
   void prepareInput(std::size_t slice);
   void runLocally(const schedule::Step& step, std::size_t slice);
   void postTransfer(const schedule::Step& step, std::size_t slice);
-  bool isFlushing() const { return busyPeers_.empty() && tick_ == ticks_; }
+  bool isFlushing() const { return busyPeers_.empty() && stage_ == stages_; }
   mux::Lane& laneTo(int peer) const { return *lanes_[static_cast<std::size_t>(peer)]; }
   bool failIfDead(int peer);
   void report(int peer, const mux::LaneState& state);
@@ -102,13 +102,13 @@ class Executor final : public Operation {
   std::size_t slots_ = 0;        // of `sliceBytes_` each, in a bank
   std::size_t widening_ = 1;     // how many of those a slot of the schedule takes
   reduce::Reducer wideReducer_;  // for what arrives wide
-  std::size_t tick_ = 0;
-  std::size_t ticks_ = 0;
+  std::size_t stage_ = 0;
+  std::size_t stages_ = 0;
   bool hasFault_ = false;
   std::optional<int> endedPeer_;  // whose link has ended too soon for this call
 
   transport::MemoryHandles registered_;   // a large call's buffers
-  std::vector<mux::Transfer> transfers_;  // of this tick
+  std::vector<mux::Transfer> transfers_;  // of this stage
   call::Combiner combiner_;
   std::vector<int> busyPeers_;
   std::vector<int> unflushedPeers_;  // ascending: those that this call has sent to

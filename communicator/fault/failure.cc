@@ -10,7 +10,7 @@ std::exception_ptr Failure::toError(std::string_view where) const {
   switch (kind) {
     case Kind::kDeath:
     case Kind::kLeft:
-    case Kind::kPeer:
+    case Kind::kUnreachable:
     case Kind::kLink:
       return std::make_exception_ptr(PeerError(message, ranks));
     case Kind::kTimeout:

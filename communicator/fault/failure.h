@@ -22,12 +22,12 @@ using ReportedFlag = std::shared_ptr<std::atomic<bool>>;
 
 // Why a group has failed, in the form that travels to the other ranks.
 struct Failure {
-  // kDeath and kLeft: a call needs a rank that is gone. kPeer: a rank cannot be reached.
+  // kDeath and kLeft: a call needs a rank that is gone. kUnreachable: a rank cannot be reached.
   // kLink: the survivors of a failure could not form their group, as a link stayed down.
   enum class Kind : std::uint8_t {
     kDeath,
     kLeft,
-    kPeer,
+    kUnreachable,
     kLink,
     kTimeout,
     kMismatch,

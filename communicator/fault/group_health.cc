@@ -331,7 +331,7 @@ void GroupHealth::onLoss(mesh::Peer& peer, const mesh::Loss& loss) {
               fmt::format("{} could not go on: {}", roster_.identify({roster_.rank}), loss.detail),
               firstFailedCall});
     } else if (loss.wasConnected) {
-      record({Failure::Kind::kPeer,
+      record({Failure::Kind::kUnreachable,
               {other},
               fmt::format("{} is unreachable from rank {}: {}", who, roster_.globalRank(),
                           loss.detail),

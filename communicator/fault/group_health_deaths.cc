@@ -142,7 +142,7 @@ void GroupHealth::onAbsenceMessage(int sender, ControlMessage kind, WireReader& 
     recordDeath(other, body.get<std::uint64_t>());
   } else {
     record(
-        {Failure::Kind::kPeer,
+        {Failure::Kind::kUnreachable,
          {other},
          roster_.identify({other}) + " is alive, but a connection to it ended as if it had died"});
   }

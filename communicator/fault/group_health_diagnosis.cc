@@ -93,7 +93,7 @@ void GroupHealth::suspectEndedLink(std::uint64_t sequence, int other, std::strin
                         roster_.identify({other}), loss->detail)
           : fmt::format("the connection from rank {} to {} broke{}{}", roster_.globalRank(),
                         roster_.identify({other}), why.empty() ? "" : ": ", why);
-  Failure failure{Failure::Kind::kPeer, {other}, cause, sequence};
+  Failure failure{Failure::Kind::kUnreachable, {other}, cause, sequence};
   const auto isTheSame = [&](const BrokenLink& link) {
     return link.failure.ranks == failure.ranks && link.failure.firstFailedCall == sequence;
   };

@@ -16,7 +16,7 @@ constexpr int kTurnsPerPoll = 16;
 
 // Credit rides on data where it can. It is worth a frame of its own only when the peer may run out.
 bool Multiplexer::Stream::hasFrame() const {
-  return (out.pending() > 0 && out.credit() > 0) || in.owed() > kStreamCreditBytes / 2;
+  return (out.pending() > 0 && out.credit() > 0) || in.owed() > kLaneCreditBytes / 2;
 }
 
 Multiplexer::Multiplexer(mesh::Peer& peer, progress::ProgressEngine& engine,
@@ -33,7 +33,7 @@ void Multiplexer::drop(std::uint64_t first, std::uint64_t end) {
       buffers_.clear();
       stream->out.gather(buffers_, outgoing_->bytesLeft);
       for (const transport::Bytes buffer : buffers_)
-        orphan_.insert(orphan_.end(), buffer.begin(), buffer.end());
+        droppedFrameRest_.insert(droppedFrameRest_.end(), buffer.begin(), buffer.end());
       outgoing_->stream = nullptr;
     }
     if (incoming_.stream == stream) {
@@ -142,7 +142,7 @@ bool Multiplexer::write() {
   if (frame.stream != nullptr) {
     frame.stream->out.gather(buffers_, frame.bytesLeft);
   } else if (frame.bytesLeft > 0) {
-    buffers_.push_back(transport::Bytes(orphan_).last(frame.bytesLeft));
+    buffers_.push_back(transport::Bytes(droppedFrameRest_).last(frame.bytesLeft));
   }
 
   std::size_t sent = 0;
@@ -164,7 +164,7 @@ bool Multiplexer::write() {
   }
   if (frame.headerMoved == sizeof(FrameHeader) && frame.bytesLeft == 0) {
     outgoing_.reset();
-    orphan_ = std::vector<std::byte>();
+    droppedFrameRest_ = std::vector<std::byte>();
   }
   return sent > 0;
 }

@@ -145,7 +145,7 @@ class Multiplexer {
   StreamList idle_ WIGWAG_GUARDED_BY(mutex_);
   std::optional<PartialFrame> outgoing_ WIGWAG_GUARDED_BY(mutex_);
   // The rest of an outgoing frame whose stream was dropped.
-  std::vector<std::byte> orphan_ WIGWAG_GUARDED_BY(mutex_);
+  std::vector<std::byte> droppedFrameRest_ WIGWAG_GUARDED_BY(mutex_);
   PartialFrame incoming_ WIGWAG_GUARDED_BY(mutex_);
   std::vector<transport::Bytes> buffers_ WIGWAG_GUARDED_BY(mutex_);
 

@@ -103,7 +103,7 @@ void InStream::accept(transport::Bytes bytes) {
   bytes = bytes.subspan(deliver(bytes));
   if (bytes.empty()) return;
   try {
-    if (early_.size() - earlyTaken_ + bytes.size() > kStreamCreditBytes) {
+    if (early_.size() - earlyTaken_ + bytes.size() > kLaneCreditBytes) {
       throw Error("a peer sent more than its credit allows");
     }
     if (early_.size() + bytes.size() > early_.capacity()) {
@@ -134,7 +134,7 @@ void InStream::markPlaced(std::size_t bytes) {
 
 std::size_t InStream::wanted() const {
   const Transfer* transfer = queue_.front();
-  if (transfer == nullptr) return kStreamCreditBytes;
+  if (transfer == nullptr) return kLaneCreditBytes;
   const bool goesDirect = isPlain(*transfer) && transfer->moved < kHeaderBytes;
   return (goesDirect ? kHeaderBytes : transfer->total()) - transfer->moved;
 }

@@ -94,7 +94,7 @@ class OutStream {
   std::size_t packedEnd_ = 0;      // that end here in its payload
   std::uint64_t sent_ = 0;
   std::uint64_t finished_ = 0;  // transfers
-  std::uint64_t limit_ = kStreamCreditBytes;
+  std::uint64_t limit_ = kLaneCreditBytes;
 };
 
 // The receiving half. It places, or reduces, bytes as they come, and keeps those that come early.

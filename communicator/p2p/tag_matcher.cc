@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "communicator/call/call.h"
-#include "core/gpu_call_label.h"
+#include "core/call_labels.h"
 #include "core/names.h"
 
 namespace wigwag::detail::p2p {

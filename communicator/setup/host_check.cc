@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "communicator/setup/setup.h"
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/wire.h"
 #include "rendezvous/stores/secret_file.h"
 
@@ -55,13 +55,15 @@ void requireSecretOfOtherHosts(const Communicator::Exchange& exchange,
   std::string secret;
   const std::vector<std::string> proofs = allOrNone(exchange, own.rank, [&] {
     secret = secretForOtherHosts(options);
-    return WireWriter().put(prove(secret, kMemberRole, transcriptFor(infos, own))).bytes();
+    return WireWriter().put(crypto::prove(secret, kMemberRole, transcriptFor(infos, own))).bytes();
   });
   // In a round of its own, so that ranks which find nothing wrong hear of those that do.
   allOrNone(exchange, own.rank, [&] {
     for (const PeerInfo& info : infos) {
-      const auto proof = WireReader(proofs[static_cast<std::size_t>(info.rank)]).get<Proof>();
-      if (!isOfAnotherHost(info) || verify(proof, secret, kMemberRole, transcriptFor(infos, info)))
+      const auto proof =
+          WireReader(proofs[static_cast<std::size_t>(info.rank)]).get<crypto::Proof>();
+      if (!isOfAnotherHost(info) ||
+          crypto::verify(proof, secret, kMemberRole, transcriptFor(infos, info)))
         continue;
       refuseOtherHost(own.rank, info.rank, identifyRank(info.rank, info.endpoint));
     }

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "communicator/fault/control_handler.h"
-#include "core/cipher.h"
-#include "core/hmac.h"
+#include "core/crypto/cipher.h"
+#include "core/crypto/hmac.h"
 #include "core/mutex.h"
 #include "core/os/socket.h"
 
@@ -23,8 +23,8 @@ std::uint8_t listenerBetween(const connect::Endpoint& one, const connect::Endpoi
 }
 
 // The messages hold the ranks' secrets, and a connection may have no TLS.
-CipherKey keyOfMessagesTo(const connect::Endpoint& receiver) {
-  return prove(receiver.secret, "bootstrap", {});
+crypto::CipherKey keyOfMessagesTo(const connect::Endpoint& receiver) {
+  return crypto::prove(receiver.secret, "bootstrap", {});
 }
 
 }  // namespace
@@ -128,7 +128,7 @@ bool MeshNeighbours::connect(const control::Bootstrap::Address& address) {
 void MeshNeighbours::send(int rank, std::string_view message) {
   const Neighbour& to = *std::ranges::find(neighbours_, rank, &Neighbour::rank);
   to.peer->sendControl(fault::startControlMessage(to.nonce, fault::ControlMessage::kBootstrap)
-                           .putString(encrypt(to.key, message))
+                           .putString(crypto::encrypt(to.key, message))
                            .bytes());
 }
 
@@ -149,7 +149,7 @@ std::vector<NeighbourConnections::Event> MeshNeighbours::takeEvents(bool isLate)
   for (const Inbox::Entry& entry : entries) {
     const auto lost = std::ranges::find(neighbours_, entry.lost, &Neighbour::peer);
     if (lost == neighbours_.end()) {
-      if (auto message = decrypt(key_, entry.message))
+      if (auto message = crypto::decrypt(key_, entry.message))
         events.push_back({kMessage, 0, std::move(*message)});
     } else if (const mesh::Loss loss = lost->peer->loss().value(); provesGone(loss)) {
       events.push_back({loss.kind == mesh::Loss::Kind::kDied ? kDied : kGone, lost->rank});

@@ -40,7 +40,7 @@ class MeshNeighbours final : public NeighbourConnections {
     int rank;
     std::uint64_t nonce;
     std::string name;
-    CipherKey key;
+    crypto::CipherKey key;
     mesh::Peer* peer;
     std::shared_ptr<const void> hold;
   };
@@ -51,7 +51,7 @@ class MeshNeighbours final : public NeighbourConnections {
   const Options options_;
   const std::shared_ptr<Inbox> inbox_;
   std::uint64_t nonce_ = 0;
-  CipherKey key_{};
+  crypto::CipherKey key_{};
   std::uint8_t listensFor_ = 0;
   std::vector<connect::Endpoint> dialled_;  // this rank, and then `neighbours_`
   std::vector<Neighbour> neighbours_;

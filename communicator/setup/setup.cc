@@ -149,7 +149,7 @@ void connectNeighbours(const Membership& membership, const std::function<void()>
         throw SetupError(message, {other});
       }
       whileWaiting();
-      membership.context()->awaitNews();
+      membership.context()->awaitPeerEvent();
     }
   }
 }

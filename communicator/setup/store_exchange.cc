@@ -9,7 +9,7 @@
 
 #include "communicator/fault/failure.h"
 #include "communicator/setup/host_check.h"
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/log.h"
 #include "core/names.h"
 #include "core/os/system.h"
@@ -42,7 +42,7 @@ void StoreExchange::open() {
   attempt([&] { connections_.open(own_); });
   const auto encryptFor = [this](const RankRecord& other, std::string_view text) {
     std::string bytes;
-    attempt([&] { bytes = encrypt(keyWith(other), text); });
+    attempt([&] { bytes = crypto::encrypt(keyWith(other), text); });
     return bytes;
   };
   machine_.emplace(
@@ -215,20 +215,21 @@ bool StoreExchange::needsSecret(const RankRecord& other) const {
   return (own_.expectsOneHost || other.expectsOneHost) && own_.networkKey != other.networkKey;
 }
 
-const CipherKey& StoreExchange::keyWith(const RankRecord& other) {
+const crypto::CipherKey& StoreExchange::keyWith(const RankRecord& other) {
   const std::pair index(other.nonce, needsSecret(other));
   if (const auto known = sharedKeys_.find(index); known != sharedKeys_.end()) return known->second;
-  std::optional<CipherKey> key = keyPair_.sharedKey(other.publicKey);
+  std::optional<crypto::CipherKey> key = keyPair_.sharedKey(other.publicKey);
   if (!key) throw SetupError("set-up: the store has changed the record of " + other.name);
   if (needsSecret(other))
-    key = prove(secretForOtherHosts(args_.options), "address", WireWriter().put(*key).bytes());
+    key = crypto::prove(secretForOtherHosts(args_.options), "address",
+                        WireWriter().put(*key).bytes());
   return sharedKeys_[index] = *key;
 }
 
 std::string StoreExchange::decryptFrom(int rank, const RankRecord& other, std::string_view bytes) {
   std::optional<std::string> text;
   attempt([&] {
-    text = decrypt(keyWith(other), bytes);
+    text = crypto::decrypt(keyWith(other), bytes);
     if (text) return;
     if (needsSecret(other)) refuseOtherHost(args_.rank, rank, other.name);
     throw SetupError("set-up: the store has changed the record of " + other.name);

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "communicator/control/bootstrap.h"
-#include "core/cipher.h"
+#include "core/crypto/cipher.h"
 #include "core/wait.h"
 #include "rendezvous/stores/on_disconnect_key.h"
 
@@ -94,17 +94,18 @@ class StoreExchange {
   // An Error of `step` becomes this rank's problem.
   void attempt(const std::function<void()>& step, Problem problem = Problem::kFailed);
   bool needsSecret(const bootstrap::RankRecord& other) const;
-  const CipherKey& keyWith(const bootstrap::RankRecord& other);
+  const crypto::CipherKey& keyWith(const bootstrap::RankRecord& other);
   std::string decryptFrom(int rank, const bootstrap::RankRecord& other, std::string_view bytes);
   std::string describeStall(Clock::duration waited, std::vector<int> absent) const;
 
   const Args args_;
   NeighbourConnections& connections_;
   bootstrap::RendezvousKeys keys_;
-  const KeyPair keyPair_;
-  bootstrap::RankRecord own_;                                       // as it was at first
-  std::map<std::pair<std::uint64_t, bool>, CipherKey> sharedKeys_;  // by nonce and `needsSecret`
-  std::optional<control::Bootstrap> machine_;                       // from the first allgather on
+  const crypto::KeyPair keyPair_;
+  bootstrap::RankRecord own_;  // as it was at first
+  std::map<std::pair<std::uint64_t, bool>, crypto::CipherKey>
+      sharedKeys_;                             // by nonce and `needsSecret`
+  std::optional<control::Bootstrap> machine_;  // from the first allgather on
   std::optional<stores::OnDisconnectKey> onDisconnect_;
   Waiter interrupts_;
   std::vector<int> absent_;

@@ -20,14 +20,14 @@ using connect::FrameType;
 // One rank is asked at a time, since its answer shows which others are in the same job.
 class StatusClient {
  public:
-  // A rank counts as frozen once it has been silent for `patience`. Half of that time is left for
-  // asking the others.
-  StatusClient(bool wantsCalls, Clock::duration patience)
-      : wantsCalls_(wantsCalls), patience_(patience) {}
+  // A rank counts as frozen once it has been silent for `silenceLimit`. Half of that time is left
+  // for asking the others.
+  StatusClient(bool wantsCalls, Clock::duration silenceLimit)
+      : wantsCalls_(wantsCalls), silenceLimit_(silenceLimit) {}
 
   std::vector<std::vector<RankReport>> run(const std::vector<connect::Endpoint>& wanted) {
     for (const connect::Endpoint& mesh : wanted) dial(mesh, /*isWanted=*/true);
-    Deadline dialOthers = Clock::now() + patience_ / 2;
+    Deadline dialOthers = Clock::now() + silenceLimit_ / 2;
     for (Deadline nextPing = Clock::now() + timing::kStatusPingInterval; !isOver();) {
       if (asked_ == nullptr) askNext();
       poller_.wait(nextPing);
@@ -61,7 +61,7 @@ class StatusClient {
     std::unique_ptr<connect::FramedSocket> connection{};
   };
 
-  bool isSilent(const Mesh& mesh) const { return Clock::now() - mesh.heardAt > patience_; }
+  bool isSilent(const Mesh& mesh) const { return Clock::now() - mesh.heardAt > silenceLimit_; }
 
   // The backlog of one that has long been frozen is full.
   void dial(const connect::Endpoint& endpoint, bool isWanted) {
@@ -151,7 +151,7 @@ class StatusClient {
   }
 
   const bool wantsCalls_;
-  const Clock::duration patience_;
+  const Clock::duration silenceLimit_;
   connect::Poller poller_;
   std::list<Mesh> meshes_;  // the wanted ones first
   std::set<std::pair<int, std::uint64_t>> dialled_;
@@ -163,8 +163,8 @@ class StatusClient {
 }  // namespace
 
 std::vector<std::vector<RankReport>> askJobsOf(const std::vector<connect::Endpoint>& wanted,
-                                               bool wantsCalls, Clock::duration patience) {
-  return StatusClient(wantsCalls, patience).run(wanted);
+                                               bool wantsCalls, Clock::duration silenceLimit) {
+  return StatusClient(wantsCalls, silenceLimit).run(wanted);
 }
 
 }  // namespace wigwag::detail::status

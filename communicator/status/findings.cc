@@ -11,18 +11,19 @@
 #include <tuple>
 
 #include "core/names.h"
+#include "core/timing.h"
 
 namespace wigwag::detail::status {
 namespace {
 
-using Ranks = std::vector<const Job::Rank*>;
+using Ranks = std::vector<const JobReport::Rank*>;
 
 // More of one kind would bury the verdict. The tables have them all.
 constexpr std::size_t kMostOfAKind = 3;
 
 // A rank is late if its habit costs this share of the time, or if one delay was this long.
 constexpr double kLeastLateShare = 0.02;
-constexpr double kLeastSingleDelay = 5;
+constexpr double kLeastSingleDelay = timing::kStatusLongDelay.count();
 // Or if ranks that spend this share of their time in calls wait for its messages.
 constexpr double kLeastPipelineShare = 0.5;
 
@@ -36,9 +37,9 @@ T quantileOf(std::vector<T> values, std::size_t thirds) {
   return values[values.size() * thirds / 3];
 }
 
-void addFailures(const Job& job, std::vector<Finding>& findings) {
+void addFailures(const JobReport& job, std::vector<Finding>& findings) {
   std::set<std::string_view> causes;
-  for (const Job::Group& group : job.groups) {
+  for (const JobReport::Group& group : job.groups) {
     if (!group.failure.empty() && causes.size() < kMostOfAKind &&
         causes.insert(group.failure).second)
       findings.push_back({Finding::Kind::kFailed,
@@ -48,17 +49,17 @@ void addFailures(const Job& job, std::vector<Finding>& findings) {
 }
 
 // Those that no rank is waiting for yet.
-void addSilentRanksAndLinks(const Job& job, std::vector<Finding>& findings) {
+void addSilentRanksAndLinks(const JobReport& job, std::vector<Finding>& findings) {
   std::set<int> named;
   for (const Finding& finding : findings) named.insert(finding.ranks.begin(), finding.ranks.end());
   std::map<RankState, Ranks> silent;
-  for (const Job::Rank& rank : job.ranks) {
+  for (const JobReport::Rank& rank : job.ranks) {
     if (!rank.isRunning() && rank.numbers.state != RankState::kLeft && !named.contains(rank.rank))
       silent[rank.numbers.state].push_back(&rank);
   }
   for (const auto& [state, ranks] : silent)
     findings.push_back({kindOf(state), numbersOf(ranks), describeState(ranks)});
-  for (const Job::Link& link : job.links) {
+  for (const JobReport::Link& link : job.links) {
     if (link.report->whyDown.empty() || !link.peer->isRunning() || named.contains(link.rank->rank))
       continue;
     findings.push_back({Finding::Kind::kLinkDown, numbersOf({link.rank, link.peer}),
@@ -79,12 +80,12 @@ struct HostLink {
   double rate() const { return std::max(quantileOf(rates, 2), awaitedRate); }
 };
 
-std::string describeHost(const Job& job, std::uint64_t key) {
+std::string describeHost(const JobReport& job, std::uint64_t key) {
   const Ranks& ranks = job.hosts.at(key);
   return fmt::format("{} ({})", ranks.front()->hostName, describeRanks(numbersOf(ranks)));
 }
 
-void addSlowLinks(const Job& job, std::vector<Finding>& findings) {
+void addSlowLinks(const JobReport& job, std::vector<Finding>& findings) {
   std::map<std::string_view, std::map<std::pair<std::uint64_t, std::uint64_t>, HostLink>>
       byTransport;
   for (const auto& [rank, peer, report] : job.links) {
@@ -139,15 +140,15 @@ void addSlowLinks(const Job& job, std::vector<Finding>& findings) {
 
 // For each rank, how long it has lately stayed out of its calls in one stretch, which may be going
 // on, while others waited. What it has itself waited in one call does not count.
-std::map<const Job::Rank*, double> longestAbsences(const Job& job) {
-  std::map<const Job::Rank*, double> awaited;
-  std::map<const Job::Rank*, double> waited;
+std::map<const JobReport::Rank*, double> longestAbsences(const JobReport& job) {
+  std::map<const JobReport::Rank*, double> awaited;
+  std::map<const JobReport::Rank*, double> waited;
   const auto raise = [](double& value, double least) { value = std::max(value, least); };
-  for (const Job::Wait& wait : job.waits(secondsOf(timing::kLongCall))) {
-    for (const Job::Rank* rank : wait.awaited) raise(awaited[rank], wait.seconds);
-    for (const Job::Rank* rank : wait.waiters) raise(waited[rank], wait.seconds);
+  for (const JobReport::Wait& wait : job.waits(secondsOf(timing::kLongCall))) {
+    for (const JobReport::Rank* rank : wait.awaited) raise(awaited[rank], wait.seconds);
+    for (const JobReport::Rank* rank : wait.waiters) raise(waited[rank], wait.seconds);
   }
-  for (const Job::Rank& rank : job.ranks) {
+  for (const JobReport::Rank& rank : job.ranks) {
     for (const GroupReport& group : rank.groups) {
       raise(awaited[&rank], group.numbers.delay.longest);
       raise(waited[&rank], group.numbers.longestCall);
@@ -160,10 +161,10 @@ std::map<const Job::Rank*, double> longestAbsences(const Job& job) {
 // A rank may be late for one call only because it was held up in another, by a rank or by a link.
 // Then it spends as long in calls as those that wait for it. A rank that is late by itself does
 // not. One long absence also keeps a rank out of calls, but is no proof of a habit.
-void addLateRanks(const Job& job, std::vector<Finding>& findings) {
-  const std::map<const Job::Rank*, double> absences = longestAbsences(job);
-  std::map<const Job::Rank*, std::pair<double, std::string>> late;
-  for (const Job::Group& group : job.groups) {
+void addLateRanks(const JobReport& job, std::vector<Finding>& findings) {
+  const std::map<const JobReport::Rank*, double> absences = longestAbsences(job);
+  std::map<const JobReport::Rank*, std::pair<double, std::string>> late;
+  for (const JobReport::Group& group : job.groups) {
     std::vector<double> shares;
     for (const auto& [index, member] : group.members) {
       if (member.rank->isRunning()) shares.push_back(member.rank->shareInCalls());
@@ -195,9 +196,9 @@ void addLateRanks(const Job& job, std::vector<Finding>& findings) {
   Ranks ranks;
   for (const auto& [rank, worst] : late) ranks.push_back(rank);
   std::ranges::stable_sort(ranks, std::greater(),
-                           [&](const Job::Rank* rank) { return late.at(rank).first; });
+                           [&](const JobReport::Rank* rank) { return late.at(rank).first; });
   const std::size_t shown = ranks.size() > kMostOfAKind ? 1 : ranks.size();
-  for (const Job::Rank* rank : std::span(ranks).first(shown))
+  for (const JobReport::Rank* rank : std::span(ranks).first(shown))
     findings.push_back({Finding::Kind::kLate,
                         {rank->rank},
                         fmt::format("{} {}", rank->identify(), late.at(rank).second)});
@@ -208,25 +209,26 @@ void addLateRanks(const Job& job, std::vector<Finding>& findings) {
 }
 
 // The stages of a pipeline wait for messages by design, but not most of the time.
-void addSlowStage(const Job& job, std::vector<Finding>& findings) {
+void addSlowStage(const JobReport& job, std::vector<Finding>& findings) {
   std::vector<double> shares;
-  for (const Job::Rank& rank : job.ranks) {
+  for (const JobReport::Rank& rank : job.ranks) {
     if (rank.isRunning()) shares.push_back(rank.shareInCalls());
   }
   const double usual = shares.empty() ? 0 : quantileOf(shares, 2);
-  std::set<const Job::Rank*> slow;
-  for (const Job::Group& group : job.groups) {
+  std::set<const JobReport::Rank*> slow;
+  for (const JobReport::Group& group : job.groups) {
     for (const auto& [index, member] : group.members) {
       const auto awaited = group.members.find(member.report->numbers.mostAwaited);
       if (awaited == group.members.end() || member.rank->numbers.inCalls < kLeastSingleDelay)
         continue;
-      const Job::Rank* const rank = awaited->second.rank;
+      const JobReport::Rank* const rank = awaited->second.rank;
       if (usual > kLeastPipelineShare && rank->isRunning() && rank->shareInCalls() < usual / 2)
         slow.insert(rank);
     }
   }
   if (slow.empty()) return;
-  const Job::Rank* const slowest = *std::ranges::min_element(slow, {}, &Job::Rank::shareInCalls);
+  const JobReport::Rank* const slowest =
+      *std::ranges::min_element(slow, {}, &JobReport::Rank::shareInCalls);
   const std::vector<int> ranks = numbersOf({slow.begin(), slow.end()});
   findings.push_back({Finding::Kind::kLate, ranks,
                       fmt::format("the others wait for the messages of {}: they spend {} of their "
@@ -271,7 +273,7 @@ std::string describeState(const Ranks& ranks) {
       kStates.at(static_cast<std::size_t>(ranks.front()->numbers.state)).at(isOne ? 0 : 1));
 }
 
-std::vector<Finding> findAll(const Job& job) {
+std::vector<Finding> findAll(const JobReport& job) {
   std::vector<Finding> findings;
   if (job.groups.empty()) return findings;
   addFailures(job, findings);

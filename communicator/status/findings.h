@@ -38,13 +38,13 @@ std::string_view nameOf(Finding::Kind kind);
 std::string_view nameOf(RankState state);
 
 // Follows the waits of at least `seconds` to the ranks at their root, or round a cycle. (stalls.cc)
-std::optional<Finding> findStall(const Job& job, double seconds);
+std::optional<Finding> findStall(const JobReport& job, double seconds);
 
 // The gravest first. None if the job is healthy.
-std::vector<Finding> findAll(const Job& job);
+std::vector<Finding> findAll(const JobReport& job);
 
 // "rank 2 (node-b, pid 4711) is frozen: ...", for ranks in one state that wait for nobody.
-std::string describeState(const std::vector<const Job::Rank*>& ranks);
+std::string describeState(const std::vector<const JobReport::Rank*>& ranks);
 Finding::Kind kindOf(RankState state);
 
 }  // namespace wigwag::detail::status

@@ -44,14 +44,14 @@ double sumOver(const std::vector<GroupReport>& groups, double DelayCaused::* del
 
 }  // namespace
 
-double Job::Rank::delayInAll() const { return sumOver(groups, &DelayCaused::inAll); }
-double Job::Rank::delayLately() const { return sumOver(groups, &DelayCaused::lately); }
+double JobReport::Rank::delayInAll() const { return sumOver(groups, &DelayCaused::inAll); }
+double JobReport::Rank::delayLately() const { return sumOver(groups, &DelayCaused::lately); }
 
-std::string Job::Rank::identify() const {
+std::string JobReport::Rank::identify() const {
   return fmt::format("rank {} ({}, pid {})", rank, hostName, numbers.pid);
 }
 
-Job::Job(std::vector<RankReport> reports) {
+JobReport::JobReport(std::vector<RankReport> reports) {
   std::set<std::uint64_t> failed;
   for (const RankReport& report : reports) {
     for (const GroupReport& group : report.groups) {
@@ -105,8 +105,8 @@ Job::Job(std::vector<RankReport> reports) {
 }
 
 // A world that is smaller than the job is another job, whose ranks are not these.
-std::vector<const Job::Rank*> Job::absentFrom(const Group& pending,
-                                              const std::vector<int>& expected) const {
+std::vector<const JobReport::Rank*> JobReport::absentFrom(const Group& pending,
+                                                          const std::vector<int>& expected) const {
   std::set<const Rank*> present;
   for (const auto& [index, member] : pending.members) present.insert(member.rank);
   const std::set<int> listed(expected.begin(), expected.end());
@@ -119,11 +119,11 @@ std::vector<const Job::Rank*> Job::absentFrom(const Group& pending,
   return absent;
 }
 
-std::vector<Job::Wait> Job::longWaitsIn(const Group& group) const {
+std::vector<JobReport::Wait> JobReport::longWaitsIn(const Group& group) const {
   return waitsIn(group, secondsOf(timing::kShortestStall) / 2);
 }
 
-std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
+std::vector<JobReport::Wait> JobReport::waitsIn(const Group& group, double seconds) const {
   static constexpr std::array kMessageCalls{"a send", "a receive", "the forming of a subgroup"};
   std::vector<Wait> waits;
   std::map<std::uint64_t, Wait> collectives;
@@ -169,7 +169,7 @@ std::vector<Job::Wait> Job::waitsIn(const Group& group, double seconds) const {
   return waits;
 }
 
-std::vector<Job::Wait> Job::waits(double seconds) const {
+std::vector<JobReport::Wait> JobReport::waits(double seconds) const {
   std::vector<Wait> waits;
   for (const Group& group : groups)
     std::ranges::move(waitsIn(group, seconds), std::back_inserter(waits));
@@ -177,9 +177,9 @@ std::vector<Job::Wait> Job::waits(double seconds) const {
   return waits;
 }
 
-std::vector<int> numbersOf(const std::vector<const Job::Rank*>& ranks) {
+std::vector<int> numbersOf(const std::vector<const JobReport::Rank*>& ranks) {
   std::set<int> numbers;
-  for (const Job::Rank* rank : ranks) numbers.insert(rank->rank);
+  for (const JobReport::Rank* rank : ranks) numbers.insert(rank->rank);
   return {numbers.begin(), numbers.end()};
 }
 

@@ -11,7 +11,7 @@
 namespace wigwag::detail::status {
 
 // The reports of a job's ranks, put together.
-struct Job {
+struct JobReport {
   struct Rank : RankReport {
     int rank =
         0;  // its global rank, in the largest of its groups that has not failed. -1 if it has none.
@@ -56,10 +56,10 @@ struct Job {
     const LinkReport* report;
   };
 
-  explicit Job(std::vector<RankReport> reports);
+  explicit JobReport(std::vector<RankReport> reports);
   // Its parts point to each other.
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
+  JobReport(const JobReport&) = delete;
+  JobReport& operator=(const JobReport&) = delete;
 
   // Those of at least `seconds`, the longest first.
   std::vector<Wait> waits(double seconds) const;
@@ -78,7 +78,7 @@ struct Job {
 };
 
 // The global ranks, in order and each once.
-std::vector<int> numbersOf(const std::vector<const Job::Rank*>& ranks);
+std::vector<int> numbersOf(const std::vector<const JobReport::Rank*>& ranks);
 
 // Three digits at most: "250 us", "4.1 ms", "0.3 s", "95 s".
 std::string describeTime(double seconds);

@@ -43,7 +43,7 @@ std::vector<connect::Endpoint> meshesOf(std::optional<int> pid) {
 
 std::string Snapshot::verdict() const {
   if (job.groups.empty()) {
-    const Job::Rank& only = job.ranks.front();
+    const JobReport::Rank& only = job.ranks.front();
     return fmt::format(
         fmt::runtime(
             only.isRunning()
@@ -72,11 +72,12 @@ using detail::status::Snapshot;
 
 std::vector<JobStatus> JobStatus::find(std::optional<int> pid, StatusDetail detail) {
   const bool wantsCalls = detail == StatusDetail::kCalls;
-  const auto patience = pid == getpid() ? detail::timing::kStatusQueryLifetime  // it is not frozen
-                                        : detail::timing::kStatusAnswerTimeout;
+  const auto silenceLimit = pid == getpid()
+                                ? detail::timing::kStatusQueryLifetime  // it is not frozen
+                                : detail::timing::kStatusAnswerTimeout;
   std::vector<JobStatus> jobs;
   for (auto& reports :
-       detail::status::askJobsOf(detail::status::meshesOf(pid), wantsCalls, patience))
+       detail::status::askJobsOf(detail::status::meshesOf(pid), wantsCalls, silenceLimit))
     jobs.push_back(JobStatus(std::make_shared<Snapshot>(std::move(reports), wantsCalls)));
   return jobs;
 }

@@ -310,7 +310,8 @@ void Monitor::checkStalls(Clock::time_point now) {
 // A stall gets another line only if its cause has changed, and for longer than it takes to end.
 void Monitor::warn(const Stall& stall, std::vector<RankReport> reports) {
   if (!isGoingOn(stall)) return;
-  const std::optional<Finding> finding = findStall(Job(std::move(reports)), secondsOf(stall.limit));
+  const std::optional<Finding> finding =
+      findStall(JobReport(std::move(reports)), secondsOf(stall.limit));
   const std::string earlier = std::exchange(latestCause_, finding ? finding->cause : "");
   if (!finding || (warned_ && (finding->cause == warnedOf_ || finding->cause != earlier))) return;
   writeLog(LogLevel::kWarn, escapeForTerminal(finding->text));

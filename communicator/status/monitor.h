@@ -4,8 +4,8 @@
 //
 // Each group's `Activity` times its calls, and its neighbours' tell it its `Lateness`. On a
 // request, or after a long wait, a rank's `Monitor` has the `Collector` gather a `RankReport` from
-// every rank. A `Job` puts those together, findings.h draws the conclusions, and render.h writes
-// them out.
+// every rank. A `JobReport` puts those together, findings.h draws the conclusions, and render.h
+// writes them out.
 //
 // The monitor and the collector run on the mesh's thread, so a rank answers whatever its own
 // threads are doing. A job that was asked for through <wigwag/status.h> is analysed by the asker.

@@ -16,7 +16,7 @@ struct Snapshot {
   std::string verdict() const;
   std::vector<int> culprits() const;
 
-  Job job;
+  JobReport job;
   std::vector<Finding> findings;
   bool hasCalls;
 };
@@ -25,6 +25,6 @@ struct Snapshot {
 std::string renderText(const Snapshot& snapshot, bool listsAll);
 std::string renderJson(const Snapshot& snapshot);
 std::string renderMetrics(std::span<const Snapshot* const> snapshots);
-std::string renderTrace(const Job& job);
+std::string renderTrace(const JobReport& job);
 
 }  // namespace wigwag::detail::status

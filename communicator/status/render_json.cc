@@ -4,7 +4,7 @@
 namespace wigwag::detail::status {
 namespace {
 
-JsonObject jsonOf(const Job& job, const Job::Group& group) {
+JsonObject jsonOf(const JobReport& job, const JobReport::Group& group) {
   std::vector<JsonObject> ranks;
   for (const auto& [index, member] : group.members) {
     const GroupReport::Numbers& numbers = member.report->numbers;
@@ -19,8 +19,8 @@ JsonObject jsonOf(const Job& job, const Job::Group& group) {
         .add("delay_caused_lately_seconds", numbers.delay.lately);
   }
   std::vector<JsonObject> waits;
-  std::vector<const Job::Rank*> awaited;
-  for (const Job::Wait& wait : job.longWaitsIn(group)) {
+  std::vector<const JobReport::Rank*> awaited;
+  for (const JobReport::Wait& wait : job.longWaitsIn(group)) {
     awaited.insert(awaited.end(), wait.awaited.begin(), wait.awaited.end());
     waits.emplace_back()
         .add("call", wait.call)
@@ -38,7 +38,7 @@ JsonObject jsonOf(const Job& job, const Job::Group& group) {
       .add("ranks", ranks);
 }
 
-JsonObject jsonOf(const Job::Rank& rank) {
+JsonObject jsonOf(const JobReport::Rank& rank) {
   const RankReport::Numbers& numbers = rank.numbers;
   JsonObject json;
   json.add("rank", rank.rank)
@@ -55,7 +55,7 @@ JsonObject jsonOf(const Job::Rank& rank) {
       .add("process_peak_bytes", numbers.peakResident);
 }
 
-JsonObject jsonOf(const Job::Link& link) {
+JsonObject jsonOf(const JobReport::Link& link) {
   const LinkReport::Numbers& numbers = link.report->numbers;
   JsonObject json;
   json.add("rank", link.rank->rank)
@@ -75,7 +75,7 @@ JsonObject jsonOf(const Job::Link& link) {
 }  // namespace
 
 std::string renderJson(const Snapshot& snapshot) {
-  const Job& job = snapshot.job;
+  const JobReport& job = snapshot.job;
   std::vector<JsonObject> findings;
   std::vector<JsonObject> groups;
   std::vector<JsonObject> ranks;
@@ -85,9 +85,9 @@ std::string renderJson(const Snapshot& snapshot) {
         .add("kind", nameOf(finding.kind))
         .add("ranks", finding.ranks)
         .add("text", finding.text);
-  for (const Job::Group& group : job.groups) groups.push_back(jsonOf(job, group));
-  for (const Job::Rank& rank : job.ranks) ranks.push_back(jsonOf(rank));
-  for (const Job::Link& link : job.links) links.push_back(jsonOf(link));
+  for (const JobReport::Group& group : job.groups) groups.push_back(jsonOf(job, group));
+  for (const JobReport::Rank& rank : job.ranks) ranks.push_back(jsonOf(rank));
+  for (const JobReport::Link& link : job.links) links.push_back(jsonOf(link));
   return JsonObject()
       .add("verdict", snapshot.verdict())
       .add("culprits", snapshot.culprits())

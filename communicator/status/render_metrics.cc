@@ -40,7 +40,7 @@ class Metrics {
 
 void addRanks(Metrics& metrics, const Snapshot& snapshot, std::string_view ofJob) {
   const std::vector<int> culprits = snapshot.culprits();
-  for (const Job::Rank& rank : snapshot.job.ranks) {
+  for (const JobReport::Rank& rank : snapshot.job.ranks) {
     const std::string labels =
         fmt::format("{},rank=\"{}\",host={}", ofJob, rank.rank, quoteForPrometheus(rank.hostName));
     metrics.add("rank_up", "Whether the rank has answered.", labels, int{rank.isRunning()});
@@ -57,12 +57,13 @@ void addRanks(Metrics& metrics, const Snapshot& snapshot, std::string_view ofJob
   }
 }
 
-void addGroups(Metrics& metrics, const Job& job, std::string_view ofJob) {
-  for (const Job::Group& group : job.groups) {
+void addGroups(Metrics& metrics, const JobReport& job, std::string_view ofJob) {
+  for (const JobReport::Group& group : job.groups) {
     const std::string labels = fmt::format("{},group_id=\"{:016x}\",group={}", ofJob, group.id,
                                            quoteForPrometheus(group.name));
     double longest = 0;
-    for (const Job::Wait& wait : job.waitsIn(group, 0)) longest = std::max(longest, wait.seconds);
+    for (const JobReport::Wait& wait : job.waitsIn(group, 0))
+      longest = std::max(longest, wait.seconds);
     metrics.add("group_waiting_seconds",
                 "The longest present wait in the group, with nothing moving.", labels, longest);
     metrics.add("group_failed", "Whether the group has failed.", labels,
@@ -80,7 +81,7 @@ void addGroups(Metrics& metrics, const Job& job, std::string_view ofJob) {
   }
 }
 
-void addLinks(Metrics& metrics, const Job& job, std::string_view ofJob) {
+void addLinks(Metrics& metrics, const JobReport& job, std::string_view ofJob) {
   for (const auto& [rank, peer, report] : job.links) {
     const std::string labels =
         fmt::format("{},rank=\"{}\",peer=\"{}\",transport={}", ofJob, rank->rank, peer->rank,
@@ -108,9 +109,9 @@ void addLinks(Metrics& metrics, const Job& job, std::string_view ofJob) {
 std::string renderMetrics(std::span<const Snapshot* const> snapshots) {
   Metrics metrics;
   for (const Snapshot* snapshot : snapshots) {
-    const Job& job = snapshot->job;
+    const JobReport& job = snapshot->job;
     if (job.groups.empty()) {
-      const Job::Rank& only = job.ranks.front();
+      const JobReport::Rank& only = job.ranks.front();
       metrics.add(
           "process_up", "Whether a process whose job is not known has answered.",
           fmt::format("host={},pid=\"{}\"", quoteForPrometheus(only.hostName), only.numbers.pid),

@@ -50,19 +50,19 @@ std::string table(Row heading, const std::vector<Item>& items, std::size_t most,
   return text;
 }
 
-std::string describeProgress(const Job& job, const Job::Group& group) {
+std::string describeProgress(const JobReport& job, const JobReport::Group& group) {
   if (!group.failure.empty()) return "has failed";
-  const std::vector<Job::Wait> waits = job.longWaitsIn(group);
+  const std::vector<JobReport::Wait> waits = job.longWaitsIn(group);
   if (waits.empty()) return {};
-  const Job::Wait& longest = *std::ranges::max_element(waits, {}, &Job::Wait::seconds);
+  const JobReport::Wait& longest = *std::ranges::max_element(waits, {}, &JobReport::Wait::seconds);
   return fmt::format(
       "{} in {}{}{}", describeTime(longest.seconds), longest.call,
       longest.awaited.empty() ? "" : " for " + describeRanks(numbersOf(longest.awaited)),
       waits.size() > 1 ? fmt::format(", and {}", countOf(waits.size() - 1, "other wait")) : "");
 }
 
-std::string groupTable(const Job& job, std::size_t most) {
-  const auto finishedIn = [](const Job::Group& group) {
+std::string groupTable(const JobReport& job, std::size_t most) {
+  const auto finishedIn = [](const JobReport::Group& group) {
     std::set<std::uint64_t> counts;
     for (const auto& [index, member] : group.members) {
       const GroupReport::Numbers& numbers = member.report->numbers;
@@ -72,11 +72,11 @@ std::string groupTable(const Job& job, std::size_t most) {
   };
   return table(
       {"Group", "Ranks", "Calls finished", "Waiting"}, job.groups, most,
-      [&](const Job::Group& group) {
+      [&](const JobReport::Group& group) {
         return std::tuple(!describeProgress(job, group).empty(), group.size,
                           *finishedIn(group).begin());
       },
-      [&](const Job::Group& group) -> Row {
+      [&](const JobReport::Group& group) -> Row {
         const std::set<std::uint64_t> counts = finishedIn(group);
         return {group.name, std::to_string(group.size),
                 std::to_string(*counts.begin()) +
@@ -91,11 +91,11 @@ std::string rankTable(const Snapshot& snapshot, std::size_t most) {
       {"Rank", "Host", "Pid", "State", "In calls", "Delay caused lately", "in all", "Memory",
        "Process peak"},
       snapshot.job.ranks, most,
-      [&](const Job::Rank& rank) {
+      [&](const JobReport::Rank& rank) {
         return std::tuple(!rank.isRunning(), std::ranges::binary_search(culprits, rank.rank),
                           rank.delayLately());
       },
-      [](const Job::Rank& rank) {
+      [](const JobReport::Rank& rank) {
         const RankReport::Numbers& numbers = rank.numbers;
         Row row{std::to_string(rank.rank), rank.hostName, std::to_string(numbers.pid),
                 std::string(nameOf(numbers.state))};
@@ -109,15 +109,15 @@ std::string rankTable(const Snapshot& snapshot, std::size_t most) {
       });
 }
 
-std::string linkTable(const Job& job, std::size_t most) {
+std::string linkTable(const JobReport& job, std::size_t most) {
   return table(
       {"Link", "Transport", "Received", "Rate", "Resent back", "Breaks", ""}, job.links, most,
-      [](const Job::Link& link) {
+      [](const JobReport::Link& link) {
         const LinkReport::Numbers& numbers = link.report->numbers;
         return std::tuple(!link.report->whyDown.empty(), numbers.faults.linkBreaks,
                           numbers.rate.secondsWaited, numbers.bytesReceived);
       },
-      [](const Job::Link& link) -> Row {
+      [](const JobReport::Link& link) -> Row {
         const LinkReport::Numbers& numbers = link.report->numbers;
         return {fmt::format("{} to {}", link.peer->rank, link.rank->rank),
                 link.report->transport,
@@ -135,7 +135,7 @@ std::string linkTable(const Job& job, std::size_t most) {
 std::string renderText(const Snapshot& snapshot, bool listsAll) {
   constexpr std::size_t kMostRanks = 16;
   constexpr std::size_t kMostOthers = 8;
-  const Job& job = snapshot.job;
+  const JobReport& job = snapshot.job;
   if (job.groups.empty()) return snapshot.verdict() + "\n";
   const auto most = [&](std::size_t usually) { return listsAll ? SIZE_MAX : usually; };
   return fmt::format("A job of {} on {}{}\n{}{}{}\nVerdict: {}\n",

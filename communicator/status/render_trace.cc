@@ -17,14 +17,14 @@ Clock::duration originOf(const GroupReport& group, const CallRecord& call) {
 
 // Who came last to one collective, and when.
 struct LastArrival {
-  const Job::Rank* rank = nullptr;
+  const JobReport::Rank* rank = nullptr;
   Clock::time_point time = Clock::time_point::min();
   int known = 0;  // the members whose arrival is known, or is known to be still to come
 };
 
-std::map<std::uint64_t, LastArrival> lastArrivalsIn(const Job::Group& group) {
+std::map<std::uint64_t, LastArrival> lastArrivalsIn(const JobReport::Group& group) {
   std::map<std::uint64_t, LastArrival> arrivals;
-  const auto note = [](LastArrival& last, const Job::Rank* rank, Clock::time_point time) {
+  const auto note = [](LastArrival& last, const JobReport::Rank* rank, Clock::time_point time) {
     last = time > last.time ? LastArrival{rank, time, last.known + 1}
                             : LastArrival{last.rank, last.time, last.known + 1};
   };
@@ -49,8 +49,8 @@ std::map<std::uint64_t, LastArrival> lastArrivalsIn(const Job::Group& group) {
 
 class TraceWriter {
  public:
-  explicit TraceWriter(const Job& job) : job_(job) {
-    for (const Job::Rank& rank : job.ranks) {
+  explicit TraceWriter(const JobReport& job) : job_(job) {
+    for (const JobReport::Rank& rank : job.ranks) {
       for (const GroupReport& group : rank.groups) {
         for (const CallRecord& call : group.calls) zero_ = std::min(zero_, call.begin);
       }
@@ -61,7 +61,7 @@ class TraceWriter {
                             .add("args", JsonObject().add("sort_index", rank.rank)));
     }
     thread_ = static_cast<int>(job.ranks.size());
-    for (const Job::Group& group : job.groups) {
+    for (const JobReport::Group& group : job.groups) {
       const std::map<std::uint64_t, LastArrival> arrivals = lastArrivalsIn(group);
       for (const auto& [index, member] : group.members) {
         if (member.report->calls.empty()) continue;
@@ -81,7 +81,7 @@ class TraceWriter {
 
  private:
   // Perfetto takes process 0 for the kernel.
-  int processOf(const Job::Rank& rank) const {
+  int processOf(const JobReport::Rank& rank) const {
     return static_cast<int>(&rank - job_.ranks.data()) + 1;
   }
 
@@ -118,8 +118,8 @@ class TraceWriter {
     return JsonObject().add("count", call.count).add("type", nameOf(call.type));
   }
 
-  void addCollective(const Job::Group& group, const Job::Member& member, const CallRecord& call,
-                     const LastArrival& last) {
+  void addCollective(const JobReport::Group& group, const JobReport::Member& member,
+                     const CallRecord& call, const LastArrival& last) {
     const bool isFinished = call.end != Clock::time_point();
     const Clock::time_point end =
         std::max(call.begin, isFinished ? call.end : member.rank->numbers.madeAt);
@@ -137,7 +137,7 @@ class TraceWriter {
   }
 
   // Messages overlap, so they are asynchronous events.
-  void addMessage(const Job::Group& group, const CallRecord& call) {
+  void addMessage(const JobReport::Group& group, const CallRecord& call) {
     const auto peer = group.members.find(call.peer);
     const std::string name =
         fmt::format("{} rank {}", call.kind == CallRecord::Kind::kSend ? "send to" : "receive from",
@@ -149,7 +149,7 @@ class TraceWriter {
     addEvent("e", "message", name, call.end).add("id2", id);
   }
 
-  const Job& job_;
+  const JobReport& job_;
   Clock::time_point zero_ = Clock::time_point::max();
   int process_ = 0;
   int thread_ = 0;
@@ -158,6 +158,6 @@ class TraceWriter {
 
 }  // namespace
 
-std::string renderTrace(const Job& job) { return TraceWriter(job).text(); }
+std::string renderTrace(const JobReport& job) { return TraceWriter(job).text(); }
 
 }  // namespace wigwag::detail::status

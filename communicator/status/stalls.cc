@@ -13,8 +13,8 @@
 namespace wigwag::detail::status {
 namespace {
 
-using Rank = Job::Rank;
-using Wait = Job::Wait;
+using Rank = JobReport::Rank;
+using Wait = JobReport::Wait;
 
 // `waiter` is in `wait`, which needs `awaited`.
 struct Edge {
@@ -53,7 +53,7 @@ class WaitGraph {
  public:
   // If a wait has lasted `seconds`, it starts from all that are about as long, and follows those of
   // `shortest` or more.
-  WaitGraph(const Job& job, double seconds, double shortest)
+  WaitGraph(const JobReport& job, double seconds, double shortest)
       : job_(job), waits_(job.waits(shortest)) {
     std::vector<const Wait*> starts;
     bool isAnyLong = false;
@@ -152,7 +152,7 @@ class WaitGraph {
   }
 
   std::optional<Finding> blameLink() const {
-    for (const Job::Link& link : job_.links) {
+    for (const JobReport::Link& link : job_.links) {
       if (link.report->whyDown.empty() || !waitsOf_.contains(link.rank)) continue;
       const auto [low, high] = std::minmax(link.rank, link.peer);
       const std::string cause =
@@ -243,7 +243,7 @@ class WaitGraph {
     return {Finding::Kind::kStuck, {}, fmt::format("{}; {}", describeFirst(last), cause), cause};
   }
 
-  const Job& job_;
+  const JobReport& job_;
   const std::vector<Wait> waits_;
   std::map<const Rank*, std::vector<const Wait*>> waitsOf_;
   std::vector<const Wait*> reached_;
@@ -254,7 +254,7 @@ class WaitGraph {
 
 }  // namespace
 
-std::optional<Finding> findStall(const Job& job, double seconds) {
+std::optional<Finding> findStall(const JobReport& job, double seconds) {
   return WaitGraph(job, seconds, std::min(seconds, secondsOf(timing::kShortestStall)) / 2)
       .conclude();
 }

@@ -1,5 +1,9 @@
 #pragma once
 
+// devices/ stands between the collectives and CUDA. `Device` is all that they use. cuda_device.cc
+// implements it with CUDA, and `HostDevice` by running the kernels' code on the caller's thread. No
+// thread runs here.
+
 #include <array>
 #include <cstddef>
 #include <cstdint>

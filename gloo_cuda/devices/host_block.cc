@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstring>
-#include <thread>
 
 #include "core/clock.h"
 #include "core/reduce/reducer.h"
@@ -47,7 +46,7 @@ class HostBlock {
   Word add(Word& word, Word value) const { return access(word).fetch_add(value); }
 
   static Word now() { return Clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
-  static void pause() { std::this_thread::sleep_for(timing::kMemoryPoll.shortest); }
+  static void pause() { Clock::sleepFor(timing::kMemoryPoll.shortest); }
 
   const std::byte** sources() { return sources_.data(); }
   std::byte** targets() { return targets_.data(); }

@@ -1,5 +1,12 @@
 #pragma once
 
+// group/ holds what one rank has for a group of GPU ranks. A `CudaGroup` chooses a path
+// (`PathChoice`), allocates its `Workspace`, and checks and enqueues each call. A `SlotLease` gets
+// it larger slots from the rank's `SlotPool`, and a `FailureDomain` ties it to the rank's other
+// groups.
+//
+// Callers enqueue, one at a time. The group's `Watchdog` is the one thread here.
+
 #include <wigwag/cuda/communicator.h>
 
 #include <atomic>

@@ -124,7 +124,7 @@ fault::Failure leftWithout(const setup::Roster& roster, std::vector<int> ranks,
                            std::string_view call) {
   std::string cause = fmt::format("{} left the group, or exited, without its part in {} on the GPU",
                                   roster.identify(ranks), call);
-  return {fault::Failure::Kind::kPeer, std::move(ranks), std::move(cause)};
+  return {fault::Failure::Kind::kUnreachable, std::move(ranks), std::move(cause)};
 }
 
 std::string cameAfterFailure(std::string_view call) {

@@ -106,9 +106,14 @@ void FailureDomain::advanceFrom(Word epoch) {
 
 bool FailureDomain::isIdle() const {
   MutexLock lock(mutex_);
-  const auto members = members_;
-  lock.unlock();
-  return std::ranges::all_of(members, [](const auto& member) { return member.second->isIdle(); });
+  for (auto next = members_.begin(); next != members_.end();) {
+    const auto [number, status] = *next;
+    lock.unlock();
+    if (!status->isIdle()) return false;
+    lock.lock();
+    next = members_.upper_bound(number);
+  }
+  return true;
 }
 
 }  // namespace detail::gpu::group

@@ -76,14 +76,11 @@ void SlotLease::offer(std::size_t offsetInPool) {
 }
 
 bool SlotLease::tryToWithdraw() {
-  const auto hasLeft = [](const protocol::HostControl& control) {
-    return loadWord(control.hasReleased) != 0;
-  };
   // Acquires: pairs with the fence in KernelLoop::tellHost.
   const auto hasEnded = [](const protocol::HostControl& control) {
     return loadWord(control.ticket) >= loadWord(control.lease.ticket);
   };
-  if (holdsForAll(hasLeft)) return true;
+  if (haveAllLeft()) return true;
   Word seen = 0;
   do {
     seen = loadWord(state());
@@ -95,6 +92,11 @@ bool SlotLease::tryToWithdraw() {
 }
 
 bool SlotLease::isFixed() const { return (loadWord(state()) & kFixed) != 0; }
+
+bool SlotLease::haveAllLeft() const {
+  return holdsForAll(
+      [](const protocol::HostControl& control) { return loadWord(control.hasReleased) != 0; });
+}
 
 bool SlotLease::hasFailed() const {
   return !holdsForAll([](const protocol::HostControl& control) {

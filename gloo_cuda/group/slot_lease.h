@@ -36,6 +36,9 @@ class SlotLease {
   bool tryToWithdraw();
   bool isFixed() const;
   bool hasFailed() const;
+  bool haveAllLeft() const;
+
+  Word lastUse = 0;  // as the pool counts
 
  private:
   protocol::HostControl& controlOf(int rank) const;

@@ -26,17 +26,21 @@ SlotPool::SlotPool(devices::Device& device, std::size_t slotBytes)
   for (std::size_t pair = 0; Offer & offer : offers_) offer.offset = slotBytes * 2 * pair++;
 }
 
-void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease, bool mayWithdraw) {
+void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease) {
   const MutexLock lock(mutex_);
+  const Word lastUse = std::exchange(lease->lastUse, ++uses_);
   auto chosen = std::ranges::find(offers_, lease, &Offer::lease);
   if (chosen == offers_.end()) {
-    chosen = std::ranges::find_if(offers_, [&](const Offer& offer) {
-      return !offer.lease || (mayWithdraw && offer.lease->tryToWithdraw());
-    });
-    if (chosen == offers_.end()) return;
-    chosen->lease = lease;
-    lease->offer(chosen->offset);
+    chosen = std::ranges::find_if(
+        offers_, [](const Offer& offer) { return !offer.lease || offer.lease->haveAllLeft(); });
   }
+  if (chosen == offers_.end()) {
+    chosen = std::ranges::find_if(offers_, [&](const Offer& offer) {
+      return offer.lease->lastUse < lastUse && offer.lease->tryToWithdraw();
+    });
+  }
+  if (chosen == offers_.end()) return;
+  if (std::exchange(chosen->lease, lease) != lease) lease->offer(chosen->offset);
   std::rotate(chosen, chosen + 1, offers_.end());
 }
 

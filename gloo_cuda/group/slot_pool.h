@@ -27,9 +27,10 @@ class SlotPool {
 
   const devices::Memory& memory() const { return memory_; }
 
-  // Offers a pair to the group, unless it has one. If none is free and `mayWithdraw`, that is the
-  // pair of the idle group that has gone longest without this call.
-  void offerTo(const std::shared_ptr<SlotLease>& lease, bool mayWithdraw);
+  // At a group's set-up, and before each of its large calls. Offers it a pair, unless it has one.
+  // If none is free, it takes that of a group which has made no large call since this one's last.
+  // So more groups than pairs that take turns do not keep taking each other's.
+  void offerTo(const std::shared_ptr<SlotLease>& lease);
 
  private:
   struct Offer {
@@ -43,6 +44,7 @@ class SlotPool {
   const devices::Memory memory_;
   Mutex mutex_;
   std::array<Offer, kPairs> offers_ WIGWAG_GUARDED_BY(mutex_);  // the most recent last
+  Word uses_ WIGWAG_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace wigwag::detail::gpu::group

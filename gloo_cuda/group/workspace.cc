@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "communicator/group.h"
+#include "core/log.h"
 #include "core/wire.h"
 #include "gloo_cuda/group/exchange.h"
 #include "gloo_cuda/protocol/alltoallv.h"
@@ -216,20 +217,27 @@ void Workspace::layOutOnGpu(Communicator& ranks, devices::Device& device,
   for (int rank = 0; rank < ranks.size(); ++rank) onDevice_.setArea(rank, areas[rank]);
 }
 
+// If a GPU has no room for a pool, all ranks learn that together, and keep to their own slots.
 void Workspace::leaseFromPools(Communicator& ranks, devices::Device& device,
                                std::span<const devices::DeviceInfo> devices,
-                               std::size_t slotBytes) {
+                               std::size_t slotBytes) try {
   const MemoryBudget& budget = communicator::Group::of(ranks).budget();
   const std::vector<std::byte*> pools = shareOnGpu(ranks, device, devices, [&] {
     pool_ = SlotPool::of(budget, device, poolSlotBytes(budget));
     return pool_->memory();
   });
   lease_ = std::make_shared<SlotLease>(hostBlock_, ranks.rank(), pools, slotBytes);
-  pool_->offerTo(lease_, /*mayWithdraw=*/false);
+  pool_->offerTo(lease_);
+} catch (const Error& error) {
+  const communicator::Group& group = communicator::Group::of(ranks);
+  if (group.health().hasFailed()) throw;
+  log(group.options().log, LogLevel::kInfo, "rank {}: no pool of slots: {}", ranks.rank(),
+      error.what());
+  pool_ = nullptr;
 }
 
 void Workspace::offerPoolSlots() const {
-  if (!lease_->isFixed()) pool_->offerTo(lease_, /*mayWithdraw=*/true);
+  if (!lease_->isFixed()) pool_->offerTo(lease_);
 }
 
 void Workspace::mapDomain(devices::Device& device, os::SharedMemory page) {

@@ -1,5 +1,8 @@
 #pragma once
 
+// kernels/ is all of the library's device code. kernels.cu gives the code of protocol/ a CUDA
+// thread block to run on, and the headers beside it load, reduce and store for it.
+
 #include <wigwag/types.h>
 
 #include <cstddef>

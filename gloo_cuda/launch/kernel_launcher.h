@@ -1,5 +1,9 @@
 #pragma once
 
+// launch/ turns checked calls into launches. The `Planner` chooses an algorithm and its slices, and
+// the `KernelLauncher` enqueues the plan's kernels and waits. A `LaunchSequencer` keeps ranks that
+// are threads out of each other's hardware queues. All of it runs on the caller's thread.
+
 #include <atomic>
 #include <functional>
 #include <optional>

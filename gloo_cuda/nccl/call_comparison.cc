@@ -121,7 +121,7 @@ void compareMessages(Communicator& ranks, const PostedCall& call) {
     for (const Request& request : told) request.wait();
   } catch (const PeerError& error) {
     // A message to a rank that has left does not fail a host's group, but a stream cannot retry.
-    health.fail({fault::Failure::Kind::kPeer, error.ranks(), error.what()});
+    health.fail({fault::Failure::Kind::kUnreachable, error.ranks(), error.what()});
     throw;
   }
 }

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "core/call_labels.h"
 #include "core/data_type.h"
-#include "core/gpu_call_label.h"
 
 namespace wigwag::detail::gpu::p2p {
 
@@ -47,6 +47,10 @@ ReceiveFlags& IncomingMessage::flags() const {
   return *reinterpret_cast<ReceiveFlags*>(memory_->flags.onHost.get());
 }
 
+bool IncomingMessage::isUnderWay() const {
+  return isEnqueued_ && (waitsInStream_ || hasHeader_ || match_.isDone()) && !error();
+}
+
 std::exception_ptr IncomingMessage::error() const {
   const MutexLock lock(mutex_);
   return error_;
@@ -61,6 +65,7 @@ void IncomingMessage::enqueue(cudaStream_t stream, Waiting waiting, std::uint64_
   {
     const MutexLock lock(mutex_);
     if (isEnqueued_.exchange(true)) throw ArgumentError("this receive has been enqueued already");
+    waitsInStream_ = waiting == Waiting::kInStream;
     if (!isReleased()) ++context_->awaitedReceives;
     copy.takesAllChunks = waiting == Waiting::kInKernel && !isReleased();
   }
@@ -123,11 +128,11 @@ Awaited IncomingMessage::advance(const Endpoint& endpoint) noexcept {
     endpoint.group.health().abort(std::current_exception());
     end(std::current_exception());
   }
-  if (!error()) return reply(endpoint);
+  if (!error()) return finish(endpoint);
   // The ring is filled only when the stream has nothing left to read in it.
   if (!isReleased() && loadWord(flags().consumed) < loadWord(flags().arrived)) return awaitStream();
   release();
-  return Awaited::kNothing;
+  return firstReply_.isPending() ? Awaited::kWake : Awaited::kNothing;
 }
 
 void IncomingMessage::takeHeader(const Endpoint& endpoint) {
@@ -139,6 +144,8 @@ void IncomingMessage::takeHeader(const Endpoint& endpoint) {
     std::rethrow_exception(health.error("receive"));
   }
   endpoint.peers.learn(source_, header_.sender);
+  reply_ = endpoint.peers.infoFor(source_);
+  reply(endpoint, firstReply_);
   if (header_.offsetInStaging != Header::kNotStaged) {
     memory_->staging = endpoint.peers.stagingOf(source_, header_.sender.stagingId);
     for (ReceiveFlags::Source& source : flags().sources)
@@ -159,6 +166,7 @@ Awaited IncomingMessage::receiveChunks(const Endpoint& endpoint) {
       break;
     }
     storeWord(flags().arrived, postedChunks_ * copy_.chunkBytes);
+    endpoint.group.health().check("receive");
     if (postedChunks_ >= loadWord(flags().consumed) / copy_.chunkBytes + MessageCopy::kRingChunks)
       return awaitStream();
     const ScopedCallLabel label(kGpuHeaderLabel);
@@ -166,29 +174,34 @@ Awaited IncomingMessage::receiveChunks(const Endpoint& endpoint) {
                   std::span(memory_->payload.onHost.get() + copy_.offsetInRing(postedChunks_),
                             copy_.chunk(postedChunks_).bytes),
                   source_, {header_.number, TagSpace::kGpuPayload, {}, tag_});
+    part_.startTimeout(endpoint);
     ++postedChunks_;
   }
   return Awaited::kWake;
 }
 
-// The message is here, so an error of the reply is only its sender's.
-Awaited IncomingMessage::reply(const Endpoint& endpoint) {
-  if (memory_->staging && loadWord(flags().consumed) != ReceiveFlags::kWhole) return awaitStream();
-  if (header_.wantsReply != 0 && !std::exchange(hasReplied_, true)) {
-    reply_ = endpoint.peers.infoFor(source_);
-    const ScopedCallLabel label(kGpuHeaderLabel);
-    try {
-      part_.send(endpoint, std::as_bytes(std::span(&reply_, 1)), source_,
-                 {header_.number, TagSpace::kGpuReply, {}, tag_});
-    } catch (...) {
-      endpoint.group.health().abort(std::current_exception());
-    }
+// An error of a reply is the sender's, or else shows in the next chunk.
+void IncomingMessage::reply(const Endpoint& endpoint, HostMessage& message) try {
+  const ScopedCallLabel label(kGpuHeaderLabel);
+  message.send(endpoint, std::as_bytes(std::span(&reply_, 1)), source_,
+               {header_.number, TagSpace::kGpuReply, {}, tag_});
+  message.startTimeout(endpoint);
+} catch (...) {
+  endpoint.group.health().abort(std::current_exception());
+}
+
+Awaited IncomingMessage::finish(const Endpoint& endpoint) {
+  if (memory_->staging && !isConsumed_ && !endpoint.group.health().hasFailed()) {
+    isConsumed_ = loadWord(flags().consumed) == ReceiveFlags::kWhole;
+    if (!isConsumed_) return awaitStream();
+    reply(endpoint, part_);
   }
-  return part_.isPending() ? Awaited::kWake : Awaited::kNothing;
+  return firstReply_.isPending() || part_.isPending() ? Awaited::kWake : Awaited::kNothing;
 }
 
 void IncomingMessage::close() noexcept {
   completion_->abandon();
+  firstReply_.close();
   part_.close();
   if (!hasEnded_)
     end(std::make_exception_ptr(AbortError("receive: its group was closed before it had ended")));

@@ -16,7 +16,8 @@ class IncomingMessage final : public Message, public CudaP2p::Receive {
                   const api::DeviceArray& array, int source, std::int64_t tag);
 
   bool isLarge() const { return copy_.bytes >= context_->sizes.leastLarge; }
-  bool isEnqueued() const { return isEnqueued_; }
+  // Whether it keeps its CudaP2p from being idle, unless it is over.
+  bool isUnderWay() const;
   std::size_t pinnedBytes() const;
 
   void enqueue(cudaStream_t stream, Waiting waiting, std::uint64_t* hasFailed) override;
@@ -39,7 +40,8 @@ class IncomingMessage final : public Message, public CudaP2p::Receive {
   void onMatch(const std::exception_ptr& error);
   void takeHeader(const Endpoint& endpoint);
   Awaited receiveChunks(const Endpoint& endpoint);
-  Awaited reply(const Endpoint& endpoint);
+  Awaited finish(const Endpoint& endpoint);
+  void reply(const Endpoint& endpoint, HostMessage& message);
   void end(const std::exception_ptr& error);
   void release();
 
@@ -54,6 +56,7 @@ class IncomingMessage final : public Message, public CudaP2p::Receive {
   std::atomic<bool> isMatched_ = false;
   std::atomic<bool> hasEnded_ = false;
   std::atomic<bool> isEnqueued_ = false;  // written under the mutex
+  std::atomic<bool> waitsInStream_ = false;
   mutable Mutex mutex_;
   std::optional<CudaFailureDomain::Epoch> epoch_ WIGWAG_GUARDED_BY(mutex_);
   CudaP2p::OnEnd onEnd_ WIGWAG_GUARDED_BY(mutex_);
@@ -64,8 +67,9 @@ class IncomingMessage final : public Message, public CudaP2p::Receive {
   RankInfo reply_;
   int source_ = 0;
   std::size_t postedChunks_ = 0;
-  bool hasReplied_ = false;
-  HostMessage part_;  // the chunk that is on its way, and then the reply
+  bool isConsumed_ = false;
+  HostMessage firstReply_;
+  HostMessage part_;  // the chunk that is on its way, or the second reply
 
   std::shared_ptr<progress::Completion> completion_;  // of `match_`
   Request match_;  // last, since its destructor runs the callback

@@ -24,9 +24,8 @@ struct Header {
 
   MessageShape shape;
   std::size_t bytes = 0;
-  std::int64_t number = 0;  // unique in the sender's process; the tag of the chunks and the reply
+  std::int64_t number = 0;  // unique in the sender's process; the tag of the chunks and replies
   Word offsetInStaging = kNotStaged;
-  Word wantsReply = 0;
   RankInfo sender;
 };
 
@@ -40,7 +39,6 @@ struct Endpoint {
 // One message of the host's communicator, whose end wakes that thread.
 class HostMessage {
  public:
-  // Both start its timeout.
   void send(const Endpoint& endpoint, ConstBuffer data, int peer, Tag tag) {
     detail::p2p::TagMatcher& matcher = endpoint.group.tagMatcher();
     start(endpoint, matcher.start(matcher.send(data, peer, tag)));
@@ -48,6 +46,10 @@ class HostMessage {
   void receive(const Endpoint& endpoint, Buffer data, int peer, Tag tag) {
     detail::p2p::TagMatcher& matcher = endpoint.group.tagMatcher();
     start(endpoint, matcher.start(matcher.receive(data, std::array{peer}, tag)));
+  }
+
+  void startTimeout(const Endpoint& endpoint) const {
+    request_.setTimeout(endpoint.group.health().timeout());
   }
 
   bool isPending() const { return isPending_; }
@@ -60,7 +62,6 @@ class HostMessage {
  private:
   void start(const Endpoint& endpoint, Request request) {
     request_ = std::move(request);
-    request_.setTimeout(endpoint.group.health().timeout());
     isPending_ = true;
     request_.onDone([this, &context = endpoint.context](const std::exception_ptr& error) {
       error_ = error;

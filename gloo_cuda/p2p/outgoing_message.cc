@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <span>
 
-#include "core/gpu_call_label.h"
+#include "core/call_labels.h"
 
 namespace wigwag::detail::gpu::p2p {
 namespace {
@@ -54,6 +54,7 @@ std::byte* OutgoingMessage::allocate(Peers& peers) {
 }
 
 void OutgoingMessage::post(const Endpoint& endpoint) {
+  endpoint.group.health().check("send");
   if (context_.domain.failedEpochs() > epoch_) {
     throw AbortError(
         "a send on the GPU came after a failed call, and may have had that one's output as its "
@@ -65,33 +66,39 @@ void OutgoingMessage::post(const Endpoint& endpoint) {
   const auto send = [&](ConstBuffer data, Tag tag) {
     parts_.emplace_back().send(endpoint, data, destination_, tag);
   };
+  const auto receiveReply = [&](RankInfo& reply) {
+    parts_.emplace_back().receive(endpoint, std::as_writable_bytes(std::span(&reply, 1)),
+                                  destination_, {header_.number, TagSpace::kGpuReply, {}, tag_});
+  };
   if (!isLarge) {
-    return send({packed, header_.shape.count, header_.shape.type, elementSize_},
-                {tag_, TagSpace::kGpu});
+    send({packed, header_.shape.count, header_.shape.type, elementSize_}, {tag_, TagSpace::kGpu});
+    return parts_.back().startTimeout(endpoint);
   }
   header_.number = ++largeMessagesSent;
-  header_.wantsReply = endpoint.peers.mayStageFor(destination_);
   header_.sender = endpoint.peers.infoFor(destination_);
   send(std::as_bytes(std::span(&header_, 1)), {tag_, TagSpace::kGpu});
-  for (std::size_t done = 0; !staging_ && done < bytes(); done += context_.sizes.chunk) {
+  receiveReply(replies_[0]);
+  parts_.back().startTimeout(endpoint);
+  if (staging_) return receiveReply(replies_[1]);
+  for (std::size_t done = 0; done < bytes(); done += context_.sizes.chunk) {
     send(std::span(packed + done, std::min(context_.sizes.chunk, bytes() - done)),
          {header_.number, TagSpace::kGpuPayload, {}, tag_});
   }
-  if (header_.wantsReply == 0) return;
-  parts_.emplace_back().receive(endpoint, std::as_writable_bytes(std::span(&reply_, 1)),
-                                destination_, {header_.number, TagSpace::kGpuReply, {}, tag_});
 }
 
 Awaited OutgoingMessage::advance(const Endpoint& endpoint) noexcept {
   try {
     if (!std::exchange(isPosted_, true)) post(endpoint);
+    if (isAwaited_ && !std::exchange(isTimed_, true)) {
+      for (const HostMessage& part : parts_) part.startTimeout(endpoint);
+    }
   } catch (const std::exception& error) {
     endpoint.group.health().abort(error.what());
     error_ = std::current_exception();
   }
   if (std::ranges::any_of(parts_, &HostMessage::isPending)) return Awaited::kWake;
   for (const HostMessage& part : parts_) error_ = error_ ? error_ : part.error();
-  if (!error_ && header_.wantsReply != 0) endpoint.peers.learn(destination_, reply_);
+  if (!error_ && header_.number != 0) endpoint.peers.learn(destination_, replies_[0]);
   end(error_);
   return Awaited::kNothing;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <deque>
 #include <memory>
 
@@ -16,7 +18,11 @@ class OutgoingMessage final : public Message {
   std::size_t bytes() const { return header_.bytes; }
   bool isPacked() const { return loadWord(packedFlag()) != 0; }
 
-  // Only once it is packed. Its first call posts the message.
+  // A send is timed until it is matched. Its receiver may then take its time, unless the program
+  // waits for the send's end, and says so with this. It gives true the first time.
+  bool markAwaited() { return !isAwaited_.exchange(true); }
+
+  // Only once it is packed, or the group has failed. Its first call posts the message.
   Awaited advance(const Endpoint& endpoint) noexcept override;
   // After the last `advance`, if the message is not over.
   void close() noexcept;
@@ -36,7 +42,9 @@ class OutgoingMessage final : public Message {
   const std::shared_ptr<MessageMemory> memory_ = std::make_shared<MessageMemory>();
   std::shared_ptr<StagingMemory> staging_;  // null unless it is staged
   Header header_;
-  RankInfo reply_;
+  std::array<RankInfo, 2> replies_;
+  std::atomic<bool> isAwaited_ = false;
+  bool isTimed_ = false;
   bool isPosted_ = false;
   std::exception_ptr error_;
   std::deque<HostMessage> parts_;

@@ -80,9 +80,17 @@ class P2p final : public CudaP2p {
   bool isIdle() override {
     freeEnded();
     const MutexLock lock(mutex_);
-    return sends_.empty() && std::ranges::none_of(receives_, [](const auto& message) {
-             return message->isMatched() && message->isEnqueued();
-           });
+    return sends_.empty() && std::ranges::none_of(receives_, &IncomingMessage::isUnderWay);
+  }
+
+  bool pollUntilIdle() override {
+    if (isIdle()) return true;
+    if (context_->device->isLost()) endpoint_.group.health().abort("its CUDA context has failed");
+    const MutexLock lock(mutex_);
+    for (const auto& message : sends_) {
+      if (message->markAwaited()) context_->wake();
+    }
+    return false;
   }
 
  private:
@@ -129,7 +137,9 @@ class P2p final : public CudaP2p {
 
   // Sends are posted in the order of their calls. Gives whether any message awaits its stream.
   bool advance() {
-    for (; !unpacked_.empty() && unpacked_.front()->isPacked(); unpacked_.pop_front())
+    const bool hasFailed = endpoint_.group.health().hasFailed();
+    for (; !unpacked_.empty() && (hasFailed || unpacked_.front()->isPacked());
+         unpacked_.pop_front())
       moving_.push_back(unpacked_.front());
     bool awaitsStream = !unpacked_.empty();
     std::erase_if(moving_, [&](Message* message) {

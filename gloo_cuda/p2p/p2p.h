@@ -4,10 +4,11 @@
 //
 // An OutgoingMessage is first *packed*: its stream copies the elements aside, and raises a flag. It
 // then leaves as messages of the host's communicator, which does all the matching. A small one
-// leaves whole. A large one leaves as a Header, and its bytes take one of two routes:
+// leaves whole. A large one leaves as a Header, to which the receiver replies once it has matched
+// it. Its bytes take one of two routes:
 //
 // - Between processes on one GPU they are packed into the sender's StagingMemory, where the
-//   receiver's stream reads them. The receiver then replies, and the memory is free again.
+//   receiver's stream reads them. The receiver then replies again, and the memory is free again.
 // - Otherwise they are packed into pinned memory, and follow in chunks through a small ring.
 //
 // The sender chooses, and never waits for the first route. So an IncomingMessage enqueues work that

@@ -21,22 +21,13 @@ auto unlessRefused(const communicator::Group& group, Make make) -> decltype(make
 
 }  // namespace
 
-bool Peers::mayShareMemoryWith(int peer) const {
+bool Peers::isOnThisGpu(int peer, const RankInfo& info) const {
   const CudaPath path = group_.options().cudaPath;
   const std::vector<int>& hostOf = group_.topology().hostOf;
-  return (path == CudaPath::kAuto || path == CudaPath::kDirect) &&
-         hostOf[peer] == hostOf[group_.rank()];
-}
-
-bool Peers::isOnThisGpu(int peer, const RankInfo& info) const {
   const devices::DeviceInfo& own = context_.device->info();
-  return mayShareMemoryWith(peer) && info.gpu == own.gpu && info.context != own.context;
-}
-
-bool Peers::mayStageFor(int peer) const {
-  const MutexLock lock(mutex_);
-  const auto known = peers_.find(peer);
-  return known == peers_.end() ? mayShareMemoryWith(peer) : isOnThisGpu(peer, known->second.info);
+  return (path == CudaPath::kAuto || path == CudaPath::kDirect) &&
+         hostOf[peer] == hostOf[group_.rank()] && info.gpu == own.gpu &&
+         info.context != own.context;
 }
 
 RankInfo Peers::infoFor(int peer) const {

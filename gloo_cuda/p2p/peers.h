@@ -27,8 +27,6 @@ class Peers {
  public:
   Peers(const communicator::Group& group, Context& context) : group_(group), context_(context) {}
 
-  // False once it is known that no message to `peer` will be staged.
-  bool mayStageFor(int peer) const;
   RankInfo infoFor(int peer) const;
   void learn(int peer, const RankInfo& info);
   // Throws if it is not mapped.
@@ -45,7 +43,6 @@ class Peers {
     devices::Memory staging;
   };
 
-  bool mayShareMemoryWith(int peer) const;
   bool isOnThisGpu(int peer, const RankInfo& info) const;
 
   const communicator::Group& group_;

@@ -33,7 +33,8 @@ void Proxy::serve() noexcept {
     return;
   } catch (const PeerError& error) {
     // A message to a rank that has left does not fail a host's group, but a stream cannot retry.
-    if (plan_.isMessage()) health_.fail({fault::Failure::Kind::kPeer, error.ranks(), error.what()});
+    if (plan_.isMessage())
+      health_.fail({fault::Failure::Kind::kUnreachable, error.ranks(), error.what()});
     health_.abort(std::current_exception());
   } catch (...) {
     health_.abort(std::current_exception());

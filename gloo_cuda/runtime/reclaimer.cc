@@ -10,7 +10,7 @@
 namespace wigwag::detail::gpu::runtime {
 namespace {
 
-struct Orphan {
+struct Adopted {
   std::shared_ptr<void> object;
   std::function<bool()> isReady;
 };
@@ -22,7 +22,7 @@ struct FreeList {
   std::vector<Reclaimer::Registration*> groups WIGWAG_GUARDED_BY(freeing);
 
   Mutex waiting;
-  std::list<Orphan> orphans WIGWAG_GUARDED_BY(waiting);
+  std::list<Adopted> adopted WIGWAG_GUARDED_BY(waiting);
   std::vector<std::function<void()>> releases WIGWAG_GUARDED_BY(waiting);
 };
 
@@ -32,13 +32,13 @@ FreeList& freeList() {
   return *instance;
 }
 
-void dropOrphans() {
-  std::list<Orphan> ready;  // destroyed after the lock, since that frees memory
+void dropAdopted() {
+  std::list<Adopted> ready;  // destroyed after the lock, since that frees memory
   const MutexLock lock(freeList().waiting);
-  std::list<Orphan>& orphans = freeList().orphans;
-  for (auto next = orphans.begin(); next != orphans.end();) {
-    const auto orphan = next++;
-    if (!orphan->isReady || orphan->isReady()) ready.splice(ready.end(), orphans, orphan);
+  std::list<Adopted>& adopted = freeList().adopted;
+  for (auto next = adopted.begin(); next != adopted.end();) {
+    const auto entry = next++;
+    if (!entry->isReady || entry->isReady()) ready.splice(ready.end(), adopted, entry);
   }
 }
 
@@ -89,7 +89,7 @@ void Reclaimer::free(std::function<void()> release) {
 
 void Reclaimer::adopt(std::shared_ptr<void> object, std::function<bool()> isReady) {
   const MutexLock lock(freeList().waiting);
-  freeList().orphans.push_back({std::move(object), std::move(isReady)});
+  freeList().adopted.push_back({std::move(object), std::move(isReady)});
 }
 
 bool Reclaimer::isQuiet() {
@@ -101,7 +101,7 @@ bool Reclaimer::isQuiet() {
 
 void Reclaimer::sweep() {
   if (isInherited()) return;
-  dropOrphans();
+  dropAdopted();
   if (!hasReleases()) return;
   const MutexLock lock(freeList().freeing);
   releaseIfQuiet(freeList(), 0);

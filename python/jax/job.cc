@@ -6,8 +6,8 @@
 namespace wigwag::jax {
 namespace {
 
-std::mutex currentMutex;
-std::shared_ptr<Job> currentJob;  // guarded by currentMutex
+detail::Mutex currentMutex;
+std::shared_ptr<Job> currentJob WIGWAG_GUARDED_BY(currentMutex);
 
 // The caller has an error to report already, so the destructor is not to print this one.
 void abortQuietly(Communicator& group, std::string_view reason) {
@@ -29,25 +29,25 @@ ArgumentError unknownGroup() {
 Job::Job(Communicator world) : world_(std::make_shared<Communicator>(std::move(world))) {}
 
 std::shared_ptr<Job> Job::current() {
-  const std::lock_guard lock(currentMutex);
+  const detail::MutexLock lock(currentMutex);
   if (!currentJob) throw SetupError("call wigwag.jax.enable() before JAX starts its backend");
   return currentJob;
 }
 
 void Job::makeCurrent(std::shared_ptr<Job> job) {
-  const std::lock_guard lock(currentMutex);
+  const detail::MutexLock lock(currentMutex);
   currentJob.swap(job);
 }
 
 void Job::announceGroup(std::vector<int> ranks) {
-  const std::lock_guard lock(mutex_);
+  const detail::MutexLock lock(mutex_);
   announced_ = std::move(ranks);
 }
 
 std::shared_ptr<Communicator> Job::takeGroup(int rank) {
   std::vector<int> ranks;
   {
-    const std::lock_guard lock(mutex_);
+    const detail::MutexLock lock(mutex_);
     ranks.swap(announced_);
     if (std::ssize(ranks) <= rank || ranks[rank] != world_->rank()) throw unknownGroup();
     const bool isWorld = std::ssize(ranks) == world_->size() && std::ranges::is_sorted(ranks);
@@ -55,14 +55,14 @@ std::shared_ptr<Communicator> Job::takeGroup(int rank) {
   }
 
   auto group = std::make_shared<Communicator>(world_->subgroup(ranks));
-  const std::lock_guard lock(mutex_);
+  const detail::MutexLock lock(mutex_);
   subgroups_.push_back(group);
   return group;
 }
 
 void Job::abort(std::string_view reason) {
   abortQuietly(*world_, reason);
-  const std::lock_guard lock(mutex_);
+  const detail::MutexLock lock(mutex_);
   for (const std::weak_ptr<Communicator>& subgroup : subgroups_) {
     if (const auto group = subgroup.lock()) abortQuietly(*group, reason);
   }

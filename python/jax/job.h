@@ -1,12 +1,17 @@
 #pragma once
 
+// jax/ is the library that XLA loads in place of MPI for its CPU collectives. mpi_abi.cc has the
+// functions that XLA calls, on its own threads, and python_api.cc those that wigwag/_jax/ calls.
+// Both work on the one `Job`. No thread runs here.
+
 #include <wigwag/communicator.h>
 #include <wigwag/error.h>
 
 #include <memory>
-#include <mutex>
 #include <string_view>
 #include <vector>
+
+#include "core/mutex.h"
 
 namespace wigwag::jax {
 
@@ -38,10 +43,10 @@ class Job {
 
  private:
   const std::shared_ptr<Communicator> world_;
-  std::mutex mutex_;
-  bool isWorldTaken_ = false;                           // guarded by mutex_
-  std::vector<int> announced_;                          // guarded by mutex_
-  std::vector<std::weak_ptr<Communicator>> subgroups_;  // guarded by mutex_
+  detail::Mutex mutex_;
+  bool isWorldTaken_ WIGWAG_GUARDED_BY(mutex_) = false;
+  std::vector<int> announced_ WIGWAG_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Communicator>> subgroups_ WIGWAG_GUARDED_BY(mutex_);
 };
 
 }  // namespace wigwag::jax

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/gpu_call_label.h"
+#include "core/call_labels.h"
 #include "core/mutex.h"
 #include "core/wait.h"
 #include "python/library/exit_status.h"

@@ -53,7 +53,7 @@ std::optional<RankRecord> RendezvousKeys::readRecord(int rank) {
                       .meshId = reader.get<std::uint64_t>(),
                       .networkKey = reader.get<std::uint64_t>(),
                       .expectsOneHost = reader.get<std::uint8_t>() != 0,
-                      .publicKey = reader.get<PublicKey>(),
+                      .publicKey = reader.get<crypto::PublicKey>(),
                       .answered = reader.get<std::uint64_t>(),
                       .awaited = reader.get<std::int32_t>(),
                       .problem = reader.get<Problem>(),

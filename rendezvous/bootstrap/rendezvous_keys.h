@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/cipher.h"
+#include "core/crypto/cipher.h"
 #include "core/wire.h"
 #include "rendezvous/bootstrap/setup_diagnosis.h"
 
@@ -33,7 +33,7 @@ struct RankRecord {
   std::uint64_t meshId = 0;             // these two as in its connect::Endpoint
   std::uint64_t networkKey = 0;
   bool expectsOneHost = false;
-  PublicKey publicKey{};
+  crypto::PublicKey publicKey{};
   // The nonces of the neighbours that it has seen. With each that has acknowledged it in turn, how
   // to reach this rank, encrypted for that neighbour.
   std::map<std::uint64_t, std::string> acknowledged{};

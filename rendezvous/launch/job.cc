@@ -40,22 +40,22 @@ int numberIn(const char* name, int least, int most, std::string_view note = {}) 
 }
 
 // Adds variables to the job's identity. The launcher must give them one value on all ranks.
-void addToIdentity(Job& job, Names variables) {
+void addToIdentity(LaunchInfo& job, Names variables) {
   for (const char* variable : variables) job.identity.add(variable, environmentValue(variable));
 }
 
 // The batch system's job, which all steps and all processes in an allocation share. The parts of a
 // heterogeneous Slurm job have a number each, and are known by that of the first. The jobs of an
 // LSF array share one number, and differ in their index.
-void addAllocationToIdentity(Job& job) {
+void addAllocationToIdentity(LaunchInfo& job) {
   job.identity.add(
       "SLURM_JOB_ID",
       environmentValue(firstSet({"SLURM_JOB_ID_HET_GROUP_0", "SLURM_JOB_ID", "SLURM_JOBID"})));
   addToIdentity(job, {"PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX"});
 }
 
-Job readRankAndSize(const char* launcher, const char* rankName, const char* sizeName) {
-  Job job;
+LaunchInfo readRankAndSize(const char* launcher, const char* rankName, const char* sizeName) {
+  LaunchInfo job;
   job.size = numberIn(sizeName, 1, kMaxRanks);
   job.rank =
       numberIn(rankName, 0, job.size - 1, fmt::format(", since {} is {}", sizeName, job.size));
@@ -127,20 +127,21 @@ std::string localNameOf(const char* rankName, Names identifiers) {
 }
 
 // Sets `spread` and `localName`. All ranks are on one host if the variable `count` is `expected`.
-void findHosts(Job& job, const char* count, int expected, const char* rankName, Names identifiers) {
+void findHosts(LaunchInfo& job, const char* count, int expected, const char* rankName,
+               Names identifiers) {
   if (!isSet(count)) return;
   if (numberIn(count, 1, kMaxRanks) != expected) {
-    job.spread = Job::Spread::kSeveralHosts;
+    job.spread = LaunchInfo::Spread::kSeveralHosts;
     return;
   }
   job.isLaunchedOnOneHost = true;
   job.localName = localNameOf(rankName, identifiers);
-  if (!job.localName.empty()) job.spread = Job::Spread::kOneHost;
+  if (!job.localName.empty()) job.spread = LaunchInfo::Spread::kOneHost;
 }
 
-std::optional<Job> fromOpenMpi() {
+std::optional<LaunchInfo> fromOpenMpi() {
   if (!isSet("OMPI_COMM_WORLD_RANK")) return std::nullopt;
-  Job job = readRankAndSize("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  LaunchInfo job = readRankAndSize("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   // Before version 5 the namespace has only 16 bits that vary, so mpirun's address is added.
   addToIdentity(job, {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri"});
   findHosts(job, "OMPI_COMM_WORLD_LOCAL_SIZE", job.size, "OMPI_COMM_WORLD_RANK",
@@ -149,9 +150,9 @@ std::optional<Job> fromOpenMpi() {
 }
 
 // Hydra, unlike srun's PMI, counts the ranks of this host.
-std::optional<Job> fromHydra() {
+std::optional<LaunchInfo> fromHydra() {
   if (!isSet("PMI_RANK") || !isSet("MPI_LOCALNRANKS")) return std::nullopt;
-  Job job = readRankAndSize("Hydra", "PMI_RANK", "PMI_SIZE");
+  LaunchInfo job = readRankAndSize("Hydra", "PMI_RANK", "PMI_SIZE");
   job.identity.add("control port", hydraControlPort());
   addToIdentity(job, {"I_MPI_HYDRA_UUID"});
   addAllocationToIdentity(job);
@@ -159,9 +160,9 @@ std::optional<Job> fromHydra() {
   return job;
 }
 
-std::optional<Job> fromPmi() {
+std::optional<LaunchInfo> fromPmi() {
   if (!isSet("PMI_RANK")) return std::nullopt;
-  Job job = readRankAndSize("PMI", "PMI_RANK", "PMI_SIZE");
+  LaunchInfo job = readRankAndSize("PMI", "PMI_RANK", "PMI_SIZE");
   addToIdentity(job, {"PMI_JOBID", "PMIX_NAMESPACE", "FLUX_JOB_ID", "PALS_APID"});
   addAllocationToIdentity(job);
   return job;
@@ -204,8 +205,8 @@ std::string firstHostOfSlurmStep() {
 }
 
 // Nothing if this process only descends from the lone task of a step.
-std::optional<Job> fromSlurmStep() {
-  Job job =
+std::optional<LaunchInfo> fromSlurmStep() {
+  LaunchInfo job =
       readRankAndSize("srun", "SLURM_PROCID", firstSet({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}));
   // srun's own PMI has the step's size, so one of another size was started inside the step.
   if (isSet("PMI_RANK") && isSet("PMI_SIZE")) {
@@ -226,20 +227,20 @@ std::optional<Job> fromSlurmStep() {
 }
 
 // Slurm comes after the MPIs, whose daemons it may have started: its numbers are then the daemons'.
-std::optional<Job> fromMpirunOrSrun() {
-  std::optional<Job> openMpi = fromOpenMpi();
+std::optional<LaunchInfo> fromMpirunOrSrun() {
+  std::optional<LaunchInfo> openMpi = fromOpenMpi();
   if (openMpi && openMpi->size > 1) return openMpi;
-  if (std::optional<Job> hydra = fromHydra()) return hydra;
+  if (std::optional<LaunchInfo> hydra = fromHydra()) return hydra;
   if (openMpi) return openMpi;
   return isInStepOfSrun() ? fromSlurmStep() : fromPmi();
 }
 
 // Each agent counts restarts by itself, so that count tells jobs apart only on one host.
-Job fromTorchrun() {
+LaunchInfo fromTorchrun() {
   // A job with an id and one without have no field in common, so the launcher's name tells them
   // apart.
   const bool hasId = environmentValue("TORCHELASTIC_RUN_ID") != "none";  // the default of --rdzv-id
-  Job job = readRankAndSize(hasId ? "torchrun --rdzv-id" : "torchrun", "RANK", "WORLD_SIZE");
+  LaunchInfo job = readRankAndSize(hasId ? "torchrun --rdzv-id" : "torchrun", "RANK", "WORLD_SIZE");
   if (hasId) {
     addToIdentity(job, {"TORCHELASTIC_RUN_ID"});
   } else {
@@ -263,10 +264,10 @@ bool isSetOtherThan(const char* name, std::string_view value) {
   return isSet(name) && environmentValue(name) != value;
 }
 
-Job fromAnyLauncher() {
+LaunchInfo fromAnyLauncher() {
   if (isSet("TORCHELASTIC_RUN_ID")) return fromTorchrun();
 
-  std::optional<Job> launched = fromMpirunOrSrun();
+  std::optional<LaunchInfo> launched = fromMpirunOrSrun();
   // Either variable then shows that this process is one of several.
   if (launched && launched->size == 1 &&
       (isSetOtherThan("RANK", "0") || isSetOtherThan("WORLD_SIZE", "1"))) {
@@ -276,7 +277,7 @@ Job fromAnyLauncher() {
   // A world of one would let a job whose launcher is not understood run as unconnected copies.
   if (!hasRank()) throwNoRank();
 
-  Job job = readRankAndSize("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE");
+  LaunchInfo job = readRankAndSize("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE");
   // Some containers set WORLD_SIZE=1 for everything in them.
   if (launched && job.size == 1) return *launched;
   // Ranks that were started by hand need have no step or parent in common.
@@ -293,7 +294,7 @@ Job fromAnyLauncher() {
   return job;
 }
 
-std::string masterHost(const Job& job) {
+std::string masterHost(const LaunchInfo& job) {
   std::string host(isSet("MASTER_ADDR") ? environmentValue("MASTER_ADDR") : job.firstHost);
   if (host.empty()) {
     throw SetupError(fmt::format(
@@ -316,8 +317,8 @@ std::uint16_t masterPort() {
   return port == kMaxPort ? port - 1 : port + 1;
 }
 
-Job identifiedJob() {
-  Job job = fromAnyLauncher();
+LaunchInfo identifiedJob() {
+  LaunchInfo job = fromAnyLauncher();
   if (isSet("WIGWAG_JOB_ID")) {
     job.identity = JobIdentity("named");
     addToIdentity(job, {"WIGWAG_JOB_ID"});
@@ -330,15 +331,15 @@ Job identifiedJob() {
 bool hasRank() { return isSet("RANK") || isSet("WORLD_SIZE") || fromMpirunOrSrun(); }
 
 GroupOrigin originOfGroup(int rank, int size) try {
-  const Job job = identifiedJob();
+  const LaunchInfo job = identifiedJob();
   return {job.rank == rank && job.size == size ? job.identity : JobIdentity(),
           job.isLaunchedOnOneHost && size <= job.size};
 } catch (const SetupError&) {
   return {};  // no launcher has numbered this process
 }
 
-Job jobFromEnvironment() {
-  Job job = identifiedJob();
+LaunchInfo jobFromEnvironment() {
+  LaunchInfo job = identifiedJob();
   if (job.size > 1 && job.localName.empty()) {
     job.host = masterHost(job);
     job.port = masterPort();

@@ -8,7 +8,7 @@
 namespace wigwag::detail::launch {
 
 // What the environment says of this process's place in its job.
-struct Job {
+struct LaunchInfo {
   int rank = 0;
   int size = 1;
 
@@ -34,7 +34,7 @@ struct Job {
 bool hasRank();
 
 // Throws SetupError, naming the variable that is missing or makes no sense.
-Job jobFromEnvironment();
+LaunchInfo jobFromEnvironment();
 
 // What the launcher's variables say of a group that this process is about to join through a store.
 struct GroupOrigin {

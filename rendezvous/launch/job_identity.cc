@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 
 namespace wigwag::detail::launch {
 namespace {
@@ -36,7 +36,7 @@ void JobIdentity::add(std::string_view name, std::string_view value) {
   if (value.empty() || fieldsIn(text()).contains(name)) return;
   const bool isPlain =
       value.size() <= kLongestFieldValue && std::ranges::all_of(value, isPrintable);
-  append(fmt::format("\n{}={}", name, isPlain ? std::string(value) : hexDigest(value)));
+  append(fmt::format("\n{}={}", name, isPlain ? std::string(value) : crypto::hexDigest(value)));
 }
 
 void JobIdentity::addFieldsOf(const JobIdentity& other) {

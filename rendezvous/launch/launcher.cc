@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/os/system.h"
 #include "core/timing.h"
 #include "rendezvous/bootstrap/rendezvous_keys.h"
@@ -21,12 +21,12 @@ namespace {
 
 os::SocketAddress socketOf(const std::string& job) {
   return os::SocketAddress::abstractUnix(
-      fmt::format("wigwag-store-{}-{:.32}", geteuid(), hexDigest(job)));
+      fmt::format("wigwag-store-{}-{:.32}", geteuid(), crypto::hexDigest(job)));
 }
 
 // The Unix socket that the ranks on rank 0's host try first, so that a job which turns out to be on
 // one host opens no port to the network. A job whose MASTER_ADDR is loopback needs none.
-std::optional<os::SocketAddress> localSocketOf(const Job& job) {
+std::optional<os::SocketAddress> localSocketOf(const LaunchInfo& job) {
   if (!job.localName.empty()) return socketOf(job.localName);
   const std::optional<os::SocketAddress> number = os::SocketAddress::parse(job.host, job.port);
   if (number ? number->isLoopback() : os::isLocalhost(job.host)) return std::nullopt;
@@ -40,7 +40,7 @@ std::optional<os::SocketAddress> localSocketOf(const Job& job) {
 // ends.
 class StoreListener {
  public:
-  StoreListener(Job job, const Options& options, std::optional<os::SocketAddress> socket)
+  StoreListener(LaunchInfo job, const Options& options, std::optional<os::SocketAddress> socket)
       : job_(std::move(job)),
         socket_(socket),
         secret_(options.secret),
@@ -83,7 +83,7 @@ class StoreListener {
   std::vector<os::FileDescriptor> listen() const {
     if (socket_) return stores::listenAt(*socket_);
     // Some Kubernetes operators give rank 0 alone "localhost", and the others its real name.
-    if (job_.spread == Job::Spread::kSeveralHosts && os::isLocalhost(job_.host))
+    if (job_.spread == LaunchInfo::Spread::kSeveralHosts && os::isLocalhost(job_.host))
       return stores::listenEverywhere(job_.port);
     return stores::listenAs(job_.host, job_.port);
   }
@@ -121,20 +121,20 @@ class StoreListener {
                      {0});
   }
 
-  Job job_;
+  LaunchInfo job_;
   std::optional<os::SocketAddress> socket_;
   std::string secret_;
   Deadline deadline_;
   int unanswered_ = 0;
 };
 
-std::shared_ptr<Store> serveStore(const Job& job, const Options& options) {
+std::shared_ptr<Store> serveStore(const LaunchInfo& job, const Options& options) {
   std::optional<os::SocketAddress> local = localSocketOf(job);
-  if (job.spread == Job::Spread::kSeveralHosts) local.reset();
+  if (job.spread == LaunchInfo::Spread::kSeveralHosts) local.reset();
   std::vector<os::FileDescriptor> listeners = StoreListener(job, options, local).open(options);
 
   std::optional<stores::LateListeners> late;
-  if (local && job.spread == Job::Spread::kUnknown && job.localName.empty()) {
+  if (local && job.spread == LaunchInfo::Spread::kUnknown && job.localName.empty()) {
     late = stores::LateListeners{
         static_cast<std::size_t>(job.size - 1),
         [port = StoreListener(job, options, std::nullopt)]() mutable { return port.tryOpen(); }};
@@ -143,7 +143,7 @@ std::shared_ptr<Store> serveStore(const Job& job, const Options& options) {
                                                std::move(late));
 }
 
-std::shared_ptr<Store> openStore(const Job& job, const Options& options) {
+std::shared_ptr<Store> openStore(const LaunchInfo& job, const Options& options) {
   if (job.size == 1) return std::make_shared<MemoryStore>();
   if (job.rank == 0) return serveStore(job, options);
 
@@ -156,7 +156,7 @@ std::shared_ptr<Store> openStore(const Job& job, const Options& options) {
 }  // namespace
 
 Launch launchFromEnvironment(const Options& options) {
-  const Job job = jobFromEnvironment();
+  const LaunchInfo job = jobFromEnvironment();
   os::raiseDescriptorLimit();  // rank 0's store takes one for each rank
   return {job.rank, job.size, openStore(job, options)};
 }

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/os/file_descriptor.h"
 #include "core/os/system.h"
 #include "rendezvous/stores/private_file.h"
@@ -35,7 +35,7 @@ std::string fileNameOf(const std::string& key) {
       name += fmt::format("%{:02x}", static_cast<unsigned char>(byte));
     }
   }
-  return name.size() <= kLongestName ? name : "hash-" + detail::hexDigest(key);
+  return name.size() <= kLongestName ? name : "hash-" + detail::crypto::hexDigest(key);
 }
 
 [[noreturn]] void fail(std::string_view action, const std::string& directory) {

@@ -18,7 +18,7 @@ StoreGreeting receiveGreeting(StoreConnection& connection, Waiter& waiter) {
   if (connection.receive<std::uint64_t>(waiter) != kStoreMagic) {
     throw StoreUnreachable("another program listens there");
   }
-  return {kStoreMagic, connection.receive<Challenge>(waiter),
+  return {kStoreMagic, connection.receive<crypto::Challenge>(waiter),
           connection.receive<launch::JobIdentity>(waiter),
           connection.receive<std::uint64_t>(waiter)};
 }
@@ -111,7 +111,7 @@ StoreConnection StoreClient::connect() {
 StoreOwner StoreClient::authenticate(StoreConnection& connection, const StoreGreeting& greeting,
                                      Waiter& waiter) const {
   StoreCredentials credentials{
-      kStoreMagic, makeChallenge(), {}, isBetweenHosts(connection.socket())};
+      kStoreMagic, crypto::makeChallenge(), {}, isBetweenHosts(connection.socket())};
   const bool usesFile =
       options_.secret.empty() && (greeting.isBetweenHosts != 0 || credentials.isBetweenHosts != 0);
   std::string secret = options_.secret;
@@ -122,12 +122,12 @@ StoreOwner StoreClient::authenticate(StoreConnection& connection, const StoreGre
                                  server_.name(), error.what(), kSecretRemedy));
   }
   const std::string transcript = transcriptOf(greeting, credentials);
-  credentials.proof = prove(secret, kClientRole, transcript);
+  credentials.proof = crypto::prove(secret, kClientRole, transcript);
   connection.send(WireWriter().put(credentials).bytes(), waiter);
 
   const auto authResult = connection.receive<StoreAuthResult>(waiter);
   if (authResult.type != StoreMessageType::kDone ||
-      !verify(authResult.proof, secret, kServerRole, transcript)) {
+      !crypto::verify(authResult.proof, secret, kServerRole, transcript)) {
     throw SetupError(fmt::format(
         "the store at {} {}. {}", server_.name(),
         secret.empty() ? "asks for a secret" : "does not share this rank's secret",

@@ -55,7 +55,7 @@ StoreSession::StoreSession(StoreTable& table, SecretSource secret, bool isBetwee
     : table_(table),
       secret_(std::move(secret)),
       owner_(owner),
-      greeting_{kStoreMagic, makeChallenge(), job, isBetweenHosts},
+      greeting_{kStoreMagic, crypto::makeChallenge(), job, isBetweenHosts},
       output_(WireWriter().put(greeting_).bytes()) {}
 
 void StoreSession::markSent(std::size_t bytes) {
@@ -85,9 +85,9 @@ bool StoreSession::authenticate() {
   StoreAuthResult authResult;
   const std::optional<std::string> secret =
       secret_(greeting_.isBetweenHosts != 0 || credentials.isBetweenHosts != 0);
-  isRefused_ = !secret || !verify(credentials.proof, *secret, kClientRole, transcript);
+  isRefused_ = !secret || !crypto::verify(credentials.proof, *secret, kClientRole, transcript);
   if (!isRefused_) {
-    authResult = {StoreMessageType::kDone, prove(*secret, kServerRole, transcript), owner_};
+    authResult = {StoreMessageType::kDone, crypto::prove(*secret, kServerRole, transcript), owner_};
     clientNumber_ = table_.addClient();
   }
   output_ = WireWriter().put(authResult).bytes();

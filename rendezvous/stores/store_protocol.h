@@ -16,7 +16,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/mutex.h"
 #include "rendezvous/launch/job_identity.h"
 
@@ -49,15 +49,15 @@ enum class StoreMessageType : std::uint32_t {
 
 struct StoreGreeting {
   std::uint64_t magic = kStoreMagic;
-  Challenge challenge{};
+  crypto::Challenge challenge{};
   launch::JobIdentity job{};
   std::uint64_t isBetweenHosts = 0;
 };
 
 struct StoreCredentials {
   std::uint64_t magic = kStoreMagic;
-  Challenge challenge{};
-  Proof proof{};
+  crypto::Challenge challenge{};
+  crypto::Proof proof{};
   std::uint64_t isBetweenHosts = 0;
 };
 
@@ -69,7 +69,7 @@ struct StoreOwner {
 
 struct StoreAuthResult {
   StoreMessageType type = StoreMessageType::kWrongSecret;
-  Proof proof{};
+  crypto::Proof proof{};
   StoreOwner owner{};
 };
 

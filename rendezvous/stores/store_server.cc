@@ -191,7 +191,7 @@ class StoreServer::Loop {
       const MutexLock lock(mutex_);
       error_ = std::current_exception();
     }
-    std::this_thread::sleep_for(timing::kStoreErrorBackoff);
+    Clock::sleepFor(timing::kStoreErrorBackoff);
     return false;
   }
 
@@ -317,7 +317,7 @@ class StoreServer::Loop {
   }
 
   void beginClosing() {
-    const auto extra = std::ssize(clients_) * timing::kStorePatiencePerClient;
+    const auto extra = std::ssize(clients_) * timing::kStoreExtraTimePerClient;
     closeBy_ = Clock::now() + std::min(timeout_, timing::kStoreLinger + extra);
     idleTimeout_ = std::min(timeout_, timing::kStoreIdleTimeout + extra);
     stopWatch_.reset();

@@ -523,7 +523,7 @@ TEST(ShrinkInAnEvenSplit, CountsADeadRankThatHadVotedWithTheOthers) {
   const Counter arrived;
   const Counter votes;
   Options options = testOptions();
-  options.linkTimeout = 2s;  // in real time, since rank 1 has to answer a roll call within it
+  options.linkTimeout = 2s;  // in real time, since rank 1 has to answer a liveness round within it
   const Communicator* voter = nullptr;
   options.interruptCheck = [&] {
     if (voter == nullptr || !healthOf(*voter).shrinkAgreement().hasExcluded(0)) return;

@@ -5,6 +5,7 @@
 #include <latch>
 
 #include "test/communicator/helpers.h"
+#include "test/support/chaos.h"
 
 namespace wigwag::test {
 namespace {
@@ -251,7 +252,8 @@ TEST_P(Callbacks, AreWaitedForByTheirCommunicatorsDestructor) {
 // The send may end the receive just as the progress thread finds that it has no work left.
 TEST(SmallReceives, EndWithoutAWaitWhenASendHasMovedThem) {
   runRanks(1, Placement::kOneHost, [](Communicator& world) {
-    for (int round = 0; round < (WIGWAG_SANITIZED ? 5'000 : 200'000); ++round) {
+    const int rounds = WIGWAG_SANITIZED ? 5'000 : static_cast<int>(quickOrFull(20'000, 200'000));
+    for (int round = 0; round < rounds; ++round) {
       std::array sent{round};
       std::array got{-1};
       const Request receive = world.receiveAsync(std::span(got), 0);

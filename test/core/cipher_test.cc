@@ -1,4 +1,4 @@
-#include "core/cipher.h"
+#include "core/crypto/cipher.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,27 +7,27 @@ namespace wigwag::detail {
 namespace {
 
 TEST(Cipher, GivesATextBackOnlyUnchangedAndForItsKey) {
-  const CipherKey key{1};
+  const crypto::CipherKey key{1};
   for (const std::string& text : {std::string(), std::string("a secret\0of a rank", 18)}) {
-    const std::string bytes = encrypt(key, text);
-    EXPECT_EQ(decrypt(key, bytes), text);
-    EXPECT_NE(bytes, encrypt(key, text));
+    const std::string bytes = crypto::encrypt(key, text);
+    EXPECT_EQ(crypto::decrypt(key, bytes), text);
+    EXPECT_NE(bytes, crypto::encrypt(key, text));
     EXPECT_THAT(bytes, testing::Not(testing::HasSubstr("secret")));
-    EXPECT_EQ(decrypt(CipherKey{2}, bytes), std::nullopt);
+    EXPECT_EQ(crypto::decrypt(crypto::CipherKey{2}, bytes), std::nullopt);
     for (std::size_t at = 0; at < bytes.size(); ++at) {
       std::string changed = bytes;
       changed[at] ^= 1;
-      EXPECT_EQ(decrypt(key, changed), std::nullopt);
-      EXPECT_EQ(decrypt(key, bytes.substr(0, at)), std::nullopt);
+      EXPECT_EQ(crypto::decrypt(key, changed), std::nullopt);
+      EXPECT_EQ(crypto::decrypt(key, bytes.substr(0, at)), std::nullopt);
     }
   }
 }
 
 TEST(KeyPair, SharesAnotherKeyWithEachOtherPair) {
-  const KeyPair one;
-  const KeyPair other;
-  const KeyPair third;
-  const std::optional<CipherKey> key = one.sharedKey(other.publicKey());
+  const crypto::KeyPair one;
+  const crypto::KeyPair other;
+  const crypto::KeyPair third;
+  const std::optional<crypto::CipherKey> key = one.sharedKey(other.publicKey());
   ASSERT_TRUE(key);
   EXPECT_EQ(other.sharedKey(one.publicKey()), key);
   EXPECT_NE(third.sharedKey(one.publicKey()), key);
@@ -35,8 +35,8 @@ TEST(KeyPair, SharesAnotherKeyWithEachOtherPair) {
 }
 
 TEST(KeyPair, SharesNoKeyWithAPointOffTheCurve) {
-  const KeyPair own;
-  PublicKey changed = KeyPair().publicKey();
+  const crypto::KeyPair own;
+  crypto::PublicKey changed = crypto::KeyPair().publicKey();
   changed.back() ^= 1;
   EXPECT_EQ(own.sharedKey(changed), std::nullopt);
   EXPECT_EQ(own.sharedKey({}), std::nullopt);

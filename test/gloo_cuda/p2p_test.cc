@@ -39,7 +39,7 @@ struct Messages {
   explicit Messages(Rank& ofTest) : r(ofTest) {}
 
   ~Messages() {
-    waitUntil([this] { return !p2p || p2p->isIdle(); });
+    waitUntil([this] { return !p2p || p2p->pollUntilIdle(); });
     r.world.barrier();
     detail::communicator::Group::of(group).health().markErrorsReported();
   }
@@ -256,6 +256,42 @@ TEST_P(Promises, NameTheRankThatHasNotReceivedATaggedMessage) {
     EXPECT_THAT(errorOf<TimeoutError>([&] { messages.send(everyNth(data), 1, 7).get(); }),
                 AllOf(HasSubstr("send on rank 0"), HasSubstr("rank 1"),
                       HasSubstr("not received the message with tag 7")));
+  });
+}
+
+TEST_P(Promises, TimeAMatchedTaggedSendOnlyOnceItIsWaitedFor) {
+  runOnBothRoutes(GetParam(), [](Rank& r, Messages& messages) {
+    const Array data = r.put(patternOf<float>(r.rank, kLarge));
+    const auto receive = r.rank == 1 ? messages.p2p->receive(everyNth(data), 0, 7) : nullptr;
+    std::future<void> sent;
+    if (r.rank == 0) sent = messages.send(everyNth(data), 1, 7);
+    waitUntil([&] { return !receive || receive->isMatched(); });
+    r.world.barrier();
+    if (r.rank != 0) return;
+    messages.group.setTimeout(50ms);
+    EXPECT_EQ(sent.wait_for(100ms), std::future_status::timeout);
+    waitUntil([&] { return messages.p2p->pollUntilIdle(); });
+    EXPECT_THAT(errorOf<TimeoutError>([&] { sent.get(); }), HasSubstr("message with tag 7"));
+  });
+}
+
+TEST_P(Promises, StayBusyWithTaggedMessagesOnAHeldStreamUntilTheGroupFails) {
+  if (GetParam().isSerialised) GTEST_SKIP() << "a launch may block here";
+  runOnBothRoutes(GetParam(), [](Rank& r, Messages& messages) {
+    const Array data = r.put(patternOf<float>(r.rank, kLarge));
+    if (r.rank == 0) messages.send(everyNth(data), 1).wait();
+    if (r.rank != 1) return;
+    std::shared_ptr<void> held = r.rig.block(r.stream);
+    const auto receive = messages.receive(everyNth(data), 0);
+    EXPECT_FALSE(messages.p2p->isIdle());
+    std::future<void> sent = messages.send(everyNth(data), 0);
+    receive->match().wait();
+    EXPECT_FALSE(messages.p2p->isIdle());
+    messages.group.abort("a test");
+    waitUntil([&] { return messages.p2p->isIdle(); });
+    EXPECT_THROW(sent.get(), AbortError);
+    held = nullptr;
+    r.rig.synchronize(r.stream);
   });
 }
 

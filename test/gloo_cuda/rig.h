@@ -64,6 +64,7 @@ struct Setting {
   bool isSerialised = false;  // calls block, and cannot be captured
   bool hasHostRank = false;   // the last one
   bool refusesIpc = false;
+  std::size_t largestAllocation = SIZE_MAX;  // of a simulated device
   bool isOverVerbs = false;  // on the model of libibverbs, or on WIGWAG_TEST_RDMA_JOINED
   std::size_t memoryLimit = Options().memoryLimit;
   std::vector<std::string> environment;

@@ -178,6 +178,7 @@ class SimulatedDevice final : public devices::HostDevice {
   const devices::DeviceInfo& info() const override { return info_; }
 
   devices::Memory allocate(std::size_t bytes) override {
+    if (bytes > machine_->setting.largestAllocation) throw ResourceError("out of memory");
     return machine_->allocate(bytes, Reach::kDirect);
   }
   Reach reach(const void* address) override { return machine_->reach(address); }

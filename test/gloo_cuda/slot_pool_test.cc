@@ -112,10 +112,35 @@ TEST_P(Promises, GiveEveryGroupInTurnSlotsAsLargeAsTheFirstOnes) {
     const int ofFirst = kernelsOfSum(r, r.gpu, groups.count);
     for (int turn = 0; turn < 2; ++turn) {
       for (CudaCommunicator& group : groups.all) {
-        kernelsOfSum(r, group, groups.count);  // each rank offers a pair
+        for (int call = 0; call < 2; ++call) kernelsOfSum(r, group, groups.count);
         EXPECT_EQ(kernelsOfSum(r, group, groups.count), ofFirst);
       }
     }
+  });
+}
+
+TEST_P(Promises, LeaveTheSlotsWhereTheyAreWhileTooManyGroupsTakeTurns) {
+  if (!leases(GetParam()) || GetParam().isReal) GTEST_SKIP() << "counts simulated kernels";
+  runOn(GetParam(), [](Rank& r) {
+    LaterGroups groups(r);
+    const int ofFirst = kernelsOfSum(r, r.gpu, groups.count);
+    for (int turn = 0; turn < 3; ++turn) {
+      const auto fast = std::ranges::count_if(groups.all, [&](CudaCommunicator& group) {
+        return kernelsOfSum(r, group, groups.count) == ofFirst;
+      });
+      EXPECT_EQ(fast, SlotPool::kPairs);
+    }
+  });
+}
+
+TEST(SlotPools, AreLeftOutWhereTheGpuHasNoRoom) {
+  const Setting setting{.isProcesses = true, .largestAllocation = 40 << 20};
+  runOn(setting, [](Rank& r) {
+    CudaCommunicator second = r.join();
+    EXPECT_EQ(CudaGroup::of(second).pathChoice().describe(),
+              CudaGroup::of(r.gpu).pathChoice().describe());
+    EXPECT_EQ(CudaGroup::of(second).workspace().lease(), nullptr);
+    EXPECT_TRUE(r.sumsCorrectly(second));
   });
 }
 

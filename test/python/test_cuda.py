@@ -1,6 +1,7 @@
 """Streams and graphs."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -251,4 +252,23 @@ def test_a_message_of_many_chunks_ends_however_it_is_waited_for(me: Rank, how: s
             pass
         work.wait(timedelta(seconds=60)) if how == "timeout" else (future or work).wait()
         same(received, me.of(me.previous, count, salt=salt))
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("count", [COUNT, 10_000_001])
+def test_a_receive_that_is_waited_for_late_does_not_time_its_sender_out(
+    me: Rank, count: int
+) -> None:
+    group, data, received = dist.new_group(), me.mine(count), me.blank(count)
+    for _ in range(4):
+        exchange(me, data, received, group)
+    work = dist.irecv(received.zero_(), me.previous, group)
+    torch.cuda.synchronize()
+    me.barrier()
+    group.set_timeout(timedelta(seconds=1))
+    dist.send(data, me.next, group)
+    time.sleep(1.5)
+    group.set_timeout(timedelta(seconds=60))
+    work.wait()
+    same(received, me.of(me.previous, count))
     dist.destroy_process_group(group)

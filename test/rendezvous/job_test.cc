@@ -29,12 +29,12 @@ auto inEnvironment(const std::string& variables, const auto& read) {
   return read();
 }
 
-launch::Job jobWith(const std::string& variables) {
+launch::LaunchInfo jobWith(const std::string& variables) {
   return inEnvironment(variables, launch::jobFromEnvironment);
 }
 
 std::string summaryOf(const std::string& variables) {
-  const launch::Job job = jobWith(variables);
+  const launch::LaunchInfo job = jobWith(variables);
   const std::string place = job.host.empty() ? "here" : job.host + ":" + std::to_string(job.port);
   EXPECT_EQ(job.host.empty(), job.size == 1 || !job.localName.empty());
   return std::to_string(job.rank) + "/" + std::to_string(job.size) + " " + place;
@@ -102,7 +102,7 @@ TEST(Job, FindsRankZeroOnTheFirstNodeOfASlurmStep) {
 }
 
 TEST(Job, KnowsWhatItsLauncherSaysOfTheHosts) {
-  using enum launch::Job::Spread;
+  using enum launch::LaunchInfo::Spread;
   const auto spreadOf = [](const std::string& variables) {
     return jobWith(variables + " RANK=1 WORLD_SIZE=4 MASTER_ADDR=node-a").spread;
   };

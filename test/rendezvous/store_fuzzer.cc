@@ -47,7 +47,7 @@ void fuzzClient(std::string_view bytes, std::size_t step) {
   stores::StoreCredentials credentials;
   const auto greeting = WireReader(session.output()).get<stores::StoreGreeting>();
   credentials.proof =
-      prove("secret", stores::kClientRole, stores::transcriptOf(greeting, credentials));
+      crypto::prove("secret", stores::kClientRole, stores::transcriptOf(greeting, credentials));
   feed(session, WireWriter().put(credentials).bytes(), step);
   require(session.clientNumber() == 1);
   feed(session, bytes, step);

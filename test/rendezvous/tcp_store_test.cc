@@ -65,8 +65,9 @@ struct RawEnd {
 
   void logIn() {
     stores::StoreCredentials credentials;
-    credentials.proof = prove("", stores::kClientRole,
-                              stores::transcriptOf(receive<stores::StoreGreeting>(), credentials));
+    credentials.proof =
+        crypto::prove("", stores::kClientRole,
+                      stores::transcriptOf(receive<stores::StoreGreeting>(), credentials));
     send(credentials);
     ASSERT_EQ(receive<stores::StoreAuthResult>().type, stores::StoreMessageType::kDone);
   }
@@ -299,7 +300,7 @@ TEST(TcpStore, BelievesNoLengthFromItsServer) {
   const std::string transcript =
       stores::transcriptOf({}, server.receive<stores::StoreCredentials>());
   server.send(stores::StoreAuthResult{stores::StoreMessageType::kDone,
-                                      prove("", stores::kServerRole, transcript)});
+                                      crypto::prove("", stores::kServerRole, transcript)});
   server.send(stores::StoreHeader{stores::StoreMessageType::kDone, 0, 0xffffffff});
   EXPECT_THAT(client.get().what(), HasSubstr("malformed"));
 }

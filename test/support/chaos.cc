@@ -73,6 +73,10 @@ void makeCheckedCall(Communicator& group, Random& random) {
   EXPECT_TRUE(output == expected) << "a wrong result from call kind " << kind << " of " << count;
 }
 
+unsigned quickOrFull(unsigned quick, unsigned full) {
+  return numberIn("WIGWAG_TEST_ALL", 0) != 0 ? full : quick;
+}
+
 void runChaosRounds(unsigned usualRounds, const std::function<void(unsigned)>& round) {
   const unsigned first = numberIn("CHAOS_SEED", 1);
   const unsigned rounds = numberIn("CHAOS_ROUNDS", usualRounds);

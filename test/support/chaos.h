@@ -18,6 +18,10 @@ inline int draw(Random& random, int bound) {
 // same call.
 void makeCheckedCall(Communicator& group, Random& random);
 
+// For a search or a simulation that is slow by nature: `full` under `scripts/test --all`, which
+// sets WIGWAG_TEST_ALL.
+unsigned quickOrFull(unsigned quick, unsigned full);
+
 // Stops at the first failure. CHAOS_ROUNDS sets another number of rounds, and CHAOS_SEED the first
 // round's seed.
 void runChaosRounds(unsigned usualRounds, const std::function<void(unsigned seed)>& round);

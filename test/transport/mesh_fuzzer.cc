@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 #include "core/os/socket.h"
 #include "transport/connect/acceptor.h"
 #include "transport/connect/handshake.h"
@@ -63,9 +63,9 @@ std::string withChecksums(std::string_view bytes) {
     std::memcpy(static_cast<void*>(&header), &frames[at], sizeof header);
     if constexpr (requires { header.payloadChecksum; }) {
       const std::string_view payload = bytes.substr(at + sizeof header, header.bytes);
-      header.payloadChecksum = checksumOf(std::as_bytes(std::span(payload)));
+      header.payloadChecksum = crypto::checksumOf(std::as_bytes(std::span(payload)));
     }
-    header.checksum = checksumOfHeader(header);
+    header.checksum = crypto::checksumOfHeader(header);
     std::memcpy(&frames[at], &header, sizeof header);
     at += sizeof header + header.bytes;
   }

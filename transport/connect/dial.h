@@ -4,8 +4,8 @@
 // listens. A `Dial` connects to one and an `Acceptor` takes the connection, with the handshake of
 // handshake.h. Both sides then hold a `FramedSocket`, over a plain or TLS `SocketStream`.
 //
-// Nothing here blocks or has a thread. The owner of the `Poller` runs the callbacks: the mesh's
-// thread, or a thread that is setting a group up.
+// Nothing here blocks. The owner of the `Poller` runs the callbacks: the mesh's thread, or a thread
+// that is setting a group up. Only TLS starts a thread, briefly, to read its files again.
 
 #include <cstdint>
 #include <exception>

@@ -15,8 +15,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "core/crypto/hmac.h"
 #include "core/hash.h"
-#include "core/hmac.h"
 #include "core/os/file_descriptor.h"
 #include "core/os/system.h"
 #include "core/wire.h"
@@ -92,7 +92,7 @@ Endpoint Endpoint::ofThisRank(const Options& options) {
   self.hostKey = mixText(mix(self.networkKey, outerUser()), options.hostId);
   self.processKey = thisProcessKey();
   self.password = options.secret;
-  const Challenge secret = makeChallenge();
+  const crypto::Challenge secret = crypto::makeChallenge();
   self.secret.assign(secret.begin(), secret.end());
   return self;
 }

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 #include "core/os/socket.h"
 #include "core/wire.h"
 #include "transport/connect/tcp_socket.h"
@@ -55,7 +55,7 @@ class FileMessage {
 };
 
 std::uint32_t checksumOfText(std::string_view text) {
-  return checksumOf(std::as_bytes(std::span(text)));
+  return crypto::checksumOf(std::as_bytes(std::span(text)));
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ std::uint32_t checksumOfText(std::string_view text) {
 std::string encodeFrame(FrameType type, std::string_view payload) {
   FrameHeader header{static_cast<std::uint32_t>(type), static_cast<std::uint32_t>(payload.size()),
                      checksumOfText(payload)};
-  header.checksum = checksumOfHeader(header);
+  header.checksum = crypto::checksumOfHeader(header);
   return std::string(WireWriter().put(header).bytes()).append(payload);
 }
 
@@ -119,7 +119,7 @@ void FramedSocket::watchForRoom() noexcept {
 std::optional<Frame> FramedSocket::receive(std::size_t limit, bool takesFile) {
   if (!hasHeader_) {
     if (!fill(std::as_writable_bytes(std::span(&header_, 1)), takesFile)) return std::nullopt;
-    if (header_.checksum != checksumOfHeader(header_))
+    if (header_.checksum != crypto::checksumOfHeader(header_))
       throw StreamEnded(EBADMSG, "it speaks another protocol, or a frame failed its checksum");
     if (header_.type < static_cast<std::uint32_t>(FrameType::kHello) ||
         header_.type > static_cast<std::uint32_t>(FrameType::kStatus) || header_.length > limit) {

@@ -1,6 +1,6 @@
 #include "transport/connect/handshake.h"
 
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 #include "core/wire.h"
 
 namespace wigwag::detail::connect {
@@ -11,15 +11,15 @@ constexpr std::uint64_t kProtocol = 0x0300'6761'7767'6977;
 constexpr std::string_view kAcceptorRole = "mesh acceptor";
 constexpr std::string_view kCallerRole = "mesh caller";
 
-std::string transcript(std::string_view binding, std::string_view hello, const Challenge& challenge,
-                       std::string_view rest) {
+std::string transcript(std::string_view binding, std::string_view hello,
+                       const crypto::Challenge& challenge, std::string_view rest) {
   return WireWriter().putString(binding).putString(hello).put(challenge).putString(rest).bytes();
 }
 
 struct Hello {
   std::uint64_t protocol = kProtocol;
   std::uint64_t target = 0;
-  Challenge challenge{};
+  crypto::Challenge challenge{};
 };
 
 // What the acceptor and its callers must both know.
@@ -28,31 +28,34 @@ std::string keyOf(const Endpoint& self) { return self.secret + self.password; }
 }  // namespace
 
 std::string makeHello(const Endpoint& target) {
-  return WireWriter().put(Hello{kProtocol, target.id, makeChallenge()}).bytes();
+  return WireWriter().put(Hello{kProtocol, target.id, crypto::makeChallenge()}).bytes();
 }
 
 std::string answerHello(const Endpoint& self, std::string_view hello, std::string_view binding) {
   const auto said = WireReader(hello).get<Hello>();
   if (said.protocol != kProtocol) throw Error("it speaks another protocol");
   if (said.target != self.id) throw Error("another rank or job listens there");
-  const Challenge challenge = makeChallenge();
-  const Proof proof = prove(keyOf(self), kAcceptorRole, transcript(binding, hello, challenge, {}));
+  const crypto::Challenge challenge = crypto::makeChallenge();
+  const crypto::Proof proof =
+      crypto::prove(keyOf(self), kAcceptorRole, transcript(binding, hello, challenge, {}));
   return WireWriter().put(challenge).put(proof).bytes();
 }
 
 std::string makeRequest(const Endpoint& target, std::string_view hello, std::string_view challenge,
                         ConnectRequest wanted, std::string_view binding) {
   WireReader reader(challenge);
-  const auto fresh = reader.get<Challenge>();
+  const auto fresh = reader.get<crypto::Challenge>();
   const std::string key = target.secret + wanted.caller.password;
-  if (!verify(reader.get<Proof>(), key, kAcceptorRole, transcript(binding, hello, fresh, {}))) {
+  if (!crypto::verify(reader.get<crypto::Proof>(), key, kAcceptorRole,
+                      transcript(binding, hello, fresh, {}))) {
     throw Error("what listens there does not know the secret, or has another WIGWAG_SECRET");
   }
   wanted.caller.secret.clear();
   wanted.caller.addresses.clear();
   const std::string body =
       WireWriter().put(wanted.purpose).put(wanted.key).putString(wanted.caller.serialise()).bytes();
-  const Proof proof = prove(key, kCallerRole, transcript(binding, hello, fresh, body));
+  const crypto::Proof proof =
+      crypto::prove(key, kCallerRole, transcript(binding, hello, fresh, body));
   return WireWriter().put(proof).bytes() + body;
 }
 
@@ -60,10 +63,10 @@ ConnectRequest checkRequest(const Endpoint& self, std::string_view hello,
                             std::string_view challenge, std::string_view request,
                             std::string_view binding) {
   WireReader reader(request);
-  const auto proof = reader.get<Proof>();
-  const auto fresh = WireReader(challenge).get<Challenge>();
+  const auto proof = reader.get<crypto::Proof>();
+  const auto fresh = WireReader(challenge).get<crypto::Challenge>();
   const std::string_view body = request.substr(sizeof proof);
-  if (!verify(proof, keyOf(self), kCallerRole, transcript(binding, hello, fresh, body))) {
+  if (!crypto::verify(proof, keyOf(self), kCallerRole, transcript(binding, hello, fresh, body))) {
     throw Error("the caller does not know the secret");
   }
   ConnectRequest wanted;

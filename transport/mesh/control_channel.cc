@@ -122,7 +122,7 @@ void ControlChannel::advanceDial(bool isTick) {
   const connect::DialContext& context = mesh_.dialContext();
   if (!dial_) {
     if (!peer_.isDiallable()) return;
-    // It has been reached before, so it gets the patience of a connection that had stayed open.
+    // It has been reached before, so it gets as long as a connection that had stayed open.
     if (isClosedAsUnused_ && !outage_)
       beginOutage("it had been closed as unused", /*isFault=*/false);
     dial_ =

@@ -379,7 +379,7 @@ void DataChannel::checkOutage() {
   if (!linkedBy_ && isDown()) {
     if (!control_.isPeerStopped()) countOutage(timing::kHeartbeatInterval);
   } else if (hasMovedSince(atBreak_) ||
-             (linkedFor_ += timing::kHeartbeatInterval) > timing::kLinkProbation) {
+             (linkedFor_ += timing::kHeartbeatInterval) > timing::kLinkStableTime) {
     outage_.reset();
   }
 }

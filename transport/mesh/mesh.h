@@ -83,7 +83,8 @@ class Peer {
   virtual std::shared_ptr<const void> hold() = 0;
   // Also while it is being made again after a break.
   virtual bool isControlConnected() const = 0;
-  // Its idle connection is up on both sides, so that its death would be proved and witnessed.
+  // Its idle connection is up on both sides, so that its death would be proved, and this rank
+  // would know whether it has all of its votes (Loss::isWitnessed).
   virtual bool hasIdleConnection() const = 0;
   // This side is making that, and has not yet succeeded or failed. It begins with the control
   // connection, and the observer gets `onConnected` at its end.

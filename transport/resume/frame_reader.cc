@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 
 namespace wigwag::detail::resume {
 void FrameReader::restart(const transport::Link& link) noexcept {
@@ -21,7 +21,7 @@ std::optional<FrameHeader> FrameReader::next(transport::Link& link) {
     if (!fill(link, sizeof(FrameHeader))) return std::nullopt;
     FrameHeader header;
     std::memcpy(static_cast<void*>(&header), staged_.data(), sizeof header);
-    if (header.checksum != checksumOfHeader(header))
+    if (header.checksum != crypto::checksumOfHeader(header))
       throw link.closedBy("a frame failed its checksum");
     if (header.position > received_ || (!isZeroCopy_ && header.bytes > kMostCopiedBytes))
       throw transport::LinkClosed("it speaks another protocol");
@@ -40,7 +40,7 @@ std::optional<FrameHeader> FrameReader::next(transport::Link& link) {
     }
     meter_.noteFrameEnd();
     const transport::Bytes payload = staged_.first(header.bytes);
-    if (header.payloadChecksum != checksumOf(payload))
+    if (header.payloadChecksum != crypto::checksumOf(payload))
       throw link.closedBy("a frame failed its checksum");
     staged_ = staged_.subspan(header.bytes);
     checked_ = payload.subspan(repeated);

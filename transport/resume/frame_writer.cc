@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 #include "core/data_path.h"
 
 namespace wigwag::detail::resume {
@@ -84,8 +84,8 @@ void FrameWriter::addFrame(transport::Bytes copy, std::size_t bytes, std::uint64
     frame.header.wantsAcknowledgement = 1;
     asked_ = framed_;
   }
-  if (!leastBorrowed_) frame.header.payloadChecksum = checksumOf(copy);
-  frame.header.checksum = checksumOfHeader(frame.header);
+  if (!leastBorrowed_) frame.header.payloadChecksum = crypto::checksumOf(copy);
+  frame.header.checksum = crypto::checksumOfHeader(frame.header);
   owesAcknowledgement_ = false;
 }
 

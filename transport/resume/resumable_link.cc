@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <new>
-#include <thread>
 #include <utility>
 
 namespace wigwag::detail::resume {
@@ -241,7 +240,7 @@ void ResumableLink::close(Deadline deadline) noexcept try {
   }
   while (!advanceClosing()) {
     if (Clock::now() >= deadline) return;
-    std::this_thread::sleep_for(timing::kMemoryPoll.after(Clock::now() - *closingSince_));
+    Clock::sleepFor(timing::kMemoryPoll.after(Clock::now() - *closingSince_));
   }
   MutexLock lock(mutex_);
   if (!whyBroken_.empty()) deadline = Clock::now();

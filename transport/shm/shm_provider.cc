@@ -267,7 +267,8 @@ class ShmProvider final : public transport::Provider {
   transport::GroupOffer prepareGroup(const connect::Endpoint& self, Endpoints members,
                                      MemoryBudget& budget) override {
     transport::GroupOffer offer;
-    if (wanted_ == Transport::kVerbs) return offer;  // that takes the peers of this host too
+    // Another transport that is forced takes the peers of this host too.
+    if (wanted_ != Transport::kAuto && wanted_ != Transport::kShm) return offer;
     const auto hold = [&held = offer.reservations](std::shared_ptr<const void> reservation) {
       if (std::ranges::find(held, reservation) == held.end())
         held.push_back(std::move(reservation));

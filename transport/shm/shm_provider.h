@@ -1,5 +1,8 @@
 #pragma once
 
+// shm/ links two ranks of one host through a ring in shared memory for each direction. No thread
+// runs here.
+
 #include "transport/provider.h"
 
 namespace wigwag::detail::shm {

@@ -6,7 +6,7 @@
 #include <bit>
 #include <utility>
 
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 #include "core/data_path.h"
 #include "transport/connect/tcp_socket.h"
 
@@ -129,7 +129,7 @@ bool StripedLink::beginSending(std::size_t offered) {
           : static_cast<std::size_t>(balancer_.weightOf(stripes_[*stripe].route) * kFrameBytes);
   const std::size_t bytes = offered / ((offered + limit - 1) / limit);  // equal, with no sliver
   outHeader_ = {out_.nextNumber, static_cast<std::uint32_t>(bytes), next};
-  outHeader_.checksum = checksumOfHeader(outHeader_);
+  outHeader_.checksum = crypto::checksumOfHeader(outHeader_);
   unsentHeader_ = std::as_bytes(std::span(&outHeader_, 1));
   out_ = {out_.nextNumber + 1, next, *stripe, bytes};
   return true;
@@ -174,7 +174,7 @@ void StripedLink::Stripe::readHeader() {
     whyEnded = error.what();  // the others may hold frames yet
     return;
   }
-  if (header.checksum != checksumOfHeader(header))
+  if (header.checksum != crypto::checksumOfHeader(header))
     throw link->closedBy("a frame failed its checksum");
 }
 

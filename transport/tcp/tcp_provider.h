@@ -1,5 +1,9 @@
 #pragma once
 
+// tcp/ links two ranks over TCP. A `TcpLink` is one connection, and a `StripedLink` spreads the
+// bytes over several, by the weights of its `StripeBalancer`. The mesh's thread dials, and no other
+// runs here.
+
 #include "transport/provider.h"
 
 namespace wigwag::detail::tcp {

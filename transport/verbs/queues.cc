@@ -19,7 +19,6 @@ namespace {
 
 // Credits keep a write from arriving before its receive. Should one do so, it is only delayed.
 constexpr std::uint8_t kRetryForEver = 7;
-constexpr std::uint8_t kNotReadyDelay = 12;  // 0.64 ms
 
 constexpr std::uint32_t kPacketNumberMask = 0xffffff;
 constexpr std::uint8_t kHopLimit = 255;
@@ -61,7 +60,7 @@ class IbvQueuePair final : public QueuePair {
     attributes.dest_qp_num = peer.number;
     attributes.rq_psn = peer.firstPacket;
     attributes.max_dest_rd_atomic = 1;
-    attributes.min_rnr_timer = kNotReadyDelay;
+    attributes.min_rnr_timer = timing::kRdmaNotReadyDelayCode;
     ibv_ah_attr& path = attributes.ah_attr;
     path.port_num = port_;
     path.dlid = ports.lid;

@@ -69,7 +69,7 @@ class WIGWAG_API CudaP2p {
   static std::unique_ptr<CudaP2p> create(Communicator& world, const CudaFailureDomain& domain,
                                          PinnedAllocator allocatePinned);
 
-  /// Withdraws the receives that have met no message. Unless `world` has failed, it must be idle.
+  /// Withdraws the receives that have met no message. It must be idle, or `world` have failed.
   virtual ~CudaP2p() = default;
 
   /// Enqueues a copy of `data`, after which the stream goes on. The message leaves later, unless
@@ -85,8 +85,13 @@ class WIGWAG_API CudaP2p {
   virtual std::size_t bytesOfSends() = 0;
   virtual std::size_t bytesOfReceives() = 0;
 
-  /// Whether all sends have ended, and all receives that are matched and enqueued.
+  /// Whether all sends have ended, and all receives that have been enqueued. It does not count one
+  /// that waits in a kernel and has met no message.
   virtual bool isIdle() = 0;
+
+  /// The same, for a program that waits until it is true. A send has a timeout until it is matched,
+  /// and from this call on again. This also fails `world` if the CUDA context has failed.
+  virtual bool pollUntilIdle() = 0;
 };
 
 }  // namespace wigwag

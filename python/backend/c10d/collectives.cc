@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/call_labels.h"
 #include "core/collective.h"
-#include "core/sparse_call_label.h"
 #include "python/backend/c10d/backend.h"
 #include "python/backend/c10d/work.h"
 #include "python/backend/common.h"

@@ -228,7 +228,10 @@ bool TaggedMessages::isIdle() {
 }
 
 void TaggedMessages::drain() {
-  interpreter::waitUntil([this] { return isIdle(); });
+  interpreter::waitUntil([this] {
+    p2p_->pollUntilIdle();
+    return isIdle();
+  });
 }
 
 }  // namespace wigwag::python::cuda

@@ -27,7 +27,7 @@ constexpr auto kTimeout = 10s;
 constexpr Duration kLongestOutage = 4s;
 constexpr Duration kFreezeTime = 1h;
 constexpr int kAllgathers = 3;
-constexpr unsigned kSeeds = 60;
+const unsigned kSeeds = quickOrFull(20, 60);
 
 struct CtrlC {};
 
@@ -629,9 +629,10 @@ Cost connectHealthyJob(int size) {
 
 TEST_F(SimulatedSetUp, CostsTheStoreTheSameForEachRankOfALargeJob) {
   const Cost few = connectHealthyJob(512);
-  const Cost many = connectHealthyJob(16384);
+  const int bits = static_cast<int>(quickOrFull(12, 14));
+  const Cost many = connectHealthyJob(1 << bits);
   EXPECT_LT(many.storeBytes, few.storeBytes * 5 / 4);
-  EXPECT_LT(many.messages, few.messages * 27 / 17 * 5 / 4);  // as the neighbours grow
+  EXPECT_LT(many.messages, few.messages * (2 * bits - 1) / 17 * 5 / 4);  // as the neighbours grow
 }
 
 }  // namespace

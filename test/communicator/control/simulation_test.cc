@@ -22,7 +22,7 @@ using Status = Simulation::Status;
 constexpr Duration kLinkTimeout = 4s;
 constexpr Duration kCallTimeout = 1s;  // every rank has shown its call by then
 constexpr Duration kForEver = 1h;
-constexpr unsigned kRounds = WIGWAG_SANITIZED ? 40 : 500;
+const unsigned kRounds = WIGWAG_SANITIZED ? 40 : quickOrFull(120, 500);
 
 // Up to 64 ranks, and mostly few, since that is where the quorum is close.
 Simulation::Settings drawSettings(unsigned seed, int fewest) {
@@ -436,11 +436,11 @@ std::int64_t loseALateRank(int size) {
 
 TEST(ALargeSimulatedJob, NeedsMessagesThatGrowWithTheLogarithmOfItsSize) {
   constexpr int kSmallBits = 7;
-  constexpr int kLargeBits = WIGWAG_SANITIZED ? 9 : 14;
+  const int largeBits = WIGWAG_SANITIZED ? 9 : static_cast<int>(quickOrFull(11, 14));
   const std::int64_t small = loseALateRank(1 << kSmallBits);
   // A rank has 2 log N - 1 neighbours. The square of the logarithm would double the bound.
-  EXPECT_LE(loseALateRank(1 << kLargeBits),
-            small * (2 * kLargeBits - 1) / (2 * kSmallBits - 1) * 5 / 4);
+  EXPECT_LE(loseALateRank(1 << largeBits),
+            small * (2 * largeBits - 1) / (2 * kSmallBits - 1) * 5 / 4);
 }
 
 }  // namespace

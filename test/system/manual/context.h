@@ -44,5 +44,6 @@ extern cudaStream_t side, stream;
 extern std::uint64_t *done, *failed, *ready, *stop;
 extern unsigned blocks, threads;
 extern std::string text;
+std::shared_ptr<std::byte> allocatePinned(std::size_t bytes);
 void myKernel(void* memory, std::size_t count);
 #endif

@@ -1,8 +1,8 @@
-#include "core/checksum.h"
+#include "core/crypto/checksum.h"
 
 #include <isa-l/crc.h>
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 namespace {
 
@@ -23,4 +23,4 @@ std::uint32_t checksumOf(std::span<const std::byte> bytes) noexcept {
   return checksum;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

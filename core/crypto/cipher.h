@@ -13,7 +13,7 @@
 
 struct evp_pkey_st;
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 using CipherKey = std::array<std::uint8_t, 32>;
 using PublicKey = std::array<std::uint8_t, 64>;  // a point's two coordinates
@@ -44,4 +44,4 @@ class KeyPair {
   PublicKey publicKey_{};
 };
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

@@ -5,7 +5,7 @@
 #include "core/mutex.h"
 #include "core/os/file_descriptor.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 // Call this before each use of OpenSSL, and hold the mutex throughout: OpenSSL takes locks of its
 // own, which a forked child must not inherit from another thread.
@@ -23,4 +23,4 @@ inline bool initOpenSsl() WIGWAG_REQUIRES(os::forkMutex()) {
   return true;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

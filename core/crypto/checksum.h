@@ -5,7 +5,7 @@
 #include <span>
 #include <type_traits>
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 // The CRC32C of less than 2 GiB.
 std::uint32_t checksumOf(std::span<const std::byte> bytes) noexcept;
@@ -18,4 +18,4 @@ std::uint32_t checksumOfHeader(const Header& header) noexcept {
   return checksumOf(std::as_bytes(std::span(&header, 1)).first(offsetof(Header, checksum)));
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

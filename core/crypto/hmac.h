@@ -1,11 +1,14 @@
 #pragma once
 
+// crypto/ wraps libcrypto and ISA-L: proofs of a secret here, encryption in cipher.h, and the
+// checksum of frames in checksum.h. No thread runs here.
+
 #include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 // How two ends show each other that they hold a secret, without sending it. Each sends a fresh
 // challenge, and each answers with `prove(secret, its role, both challenges and identities)`. The
@@ -31,4 +34,4 @@ Proof prove(std::string_view secret, std::string_view role, std::string_view tra
 bool verify(const Proof& proof, std::string_view secret, std::string_view role,
             std::string_view transcript);
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

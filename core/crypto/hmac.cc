@@ -1,4 +1,4 @@
-#include "core/hmac.h"
+#include "core/crypto/hmac.h"
 
 #include <fmt/core.h>
 #include <openssl/crypto.h>
@@ -7,11 +7,11 @@
 
 #include <bit>
 
-#include "core/openssl.h"
+#include "core/crypto/openssl.h"
 #include "core/os/system.h"
 #include "core/wire.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 
 Challenge makeChallenge() {
   return std::bit_cast<Challenge>(std::array<std::uint64_t, 2>{os::randomId(), os::randomId()});
@@ -44,4 +44,4 @@ bool verify(const Proof& proof, std::string_view secret, std::string_view role,
   return CRYPTO_memcmp(proof.data(), prove(secret, role, transcript).data(), proof.size()) == 0;
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto

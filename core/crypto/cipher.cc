@@ -1,4 +1,4 @@
-#include "core/cipher.h"
+#include "core/crypto/cipher.h"
 
 #include <openssl/ec.h>
 #include <openssl/err.h>
@@ -7,10 +7,10 @@
 
 #include <algorithm>
 
-#include "core/hmac.h"
-#include "core/openssl.h"
+#include "core/crypto/hmac.h"
+#include "core/crypto/openssl.h"
 
-namespace wigwag::detail {
+namespace wigwag::detail::crypto {
 namespace {
 
 constexpr int kNonceBytes = 12;
@@ -118,4 +118,4 @@ std::optional<CipherKey> KeyPair::sharedKey(const PublicKey& other) const {
   return hmacSha256("wigwag shared key", std::string(shared.begin(), shared.end()));
 }
 
-}  // namespace wigwag::detail
+}  // namespace wigwag::detail::crypto
