@@ -82,7 +82,8 @@ void TagMatcher::endForLackOf(const std::vector<int>& gone, const P2pRequestPtr&
     const auto failGroup = [weak = health().weak_from_this(), peer = *dead] {
       if (const std::shared_ptr<fault::GroupHealth> held = weak.lock()) held->failOnDeath(peer);
     };
-    const bool isNeeded = request->isSend || request->tag.isSetUp() || request->isMatched();
+    const bool isNeeded =
+        request->isSend || request->servesSend() || request->tag.isSetUp() || request->isMatched();
     isNeeded ? failGroup() : request->whenNeeded(failGroup);
   }
   if (health().hasFailed()) return endInGroupsError(request);

@@ -309,6 +309,7 @@ class CudaDevice final : public Device {
   bool isLost() noexcept override {
     try {
       const CudaDeviceGuard onDevice(ordinal_);
+      const runtime::CaptureModeGuard relaxed;  // another thread may be capturing
       housekeeping_->synchronize();
       return false;
     } catch (const Error&) {

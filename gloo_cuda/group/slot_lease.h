@@ -38,7 +38,9 @@ class SlotLease {
   bool hasFailed() const;
   bool haveAllLeft() const;
 
-  Word lastUse = 0;  // as the pool counts
+  // For the pool, which counts time in large calls.
+  Word lastUse = 0;
+  Word longestPause = 0;
 
  private:
   protocol::HostControl& controlOf(int rank) const;

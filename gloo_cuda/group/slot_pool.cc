@@ -5,6 +5,12 @@
 #include <utility>
 
 namespace wigwag::detail::gpu::group {
+namespace {
+
+// A turn of more calls than this pays for the few slow ones that it takes to get a pair back.
+constexpr Word kLongestPause = 64;
+
+}  // namespace
 
 std::shared_ptr<SlotPool> SlotPool::of(const MemoryBudget& budget, devices::Device& device,
                                        std::size_t slotBytes) {
@@ -29,6 +35,11 @@ SlotPool::SlotPool(devices::Device& device, std::size_t slotBytes)
 void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease) {
   const MutexLock lock(mutex_);
   const Word lastUse = std::exchange(lease->lastUse, ++uses_);
+  if (lastUse != 0)
+    lease->longestPause = std::clamp(uses_ - lastUse, lease->longestPause, kLongestPause);
+  const auto isIdle = [now = uses_, lastUse](const SlotLease& holder) {
+    return holder.lastUse < lastUse && now - holder.lastUse > holder.longestPause;
+  };
   auto chosen = std::ranges::find(offers_, lease, &Offer::lease);
   if (chosen == offers_.end()) {
     chosen = std::ranges::find_if(
@@ -36,7 +47,7 @@ void SlotPool::offerTo(const std::shared_ptr<SlotLease>& lease) {
   }
   if (chosen == offers_.end()) {
     chosen = std::ranges::find_if(offers_, [&](const Offer& offer) {
-      return offer.lease->lastUse < lastUse && offer.lease->tryToWithdraw();
+      return isIdle(*offer.lease) && offer.lease->tryToWithdraw();
     });
   }
   if (chosen == offers_.end()) return;

@@ -28,8 +28,8 @@ class SlotPool {
   const devices::Memory& memory() const { return memory_; }
 
   // At a group's set-up, and before each of its large calls. Offers it a pair, unless it has one.
-  // If none is free, it takes that of a group which has made no large call since this one's last.
-  // So more groups than pairs that take turns do not keep taking each other's.
+  // If none is free, it takes that of a group which has made no large call since this one's last,
+  // and has paused for longer than it ever has. So groups that take turns keep what they have.
   void offerTo(const std::shared_ptr<SlotLease>& lease);
 
  private:

@@ -220,20 +220,25 @@ void Workspace::layOutOnGpu(Communicator& ranks, devices::Device& device,
 // If a GPU has no room for a pool, all ranks learn that together, and keep to their own slots.
 void Workspace::leaseFromPools(Communicator& ranks, devices::Device& device,
                                std::span<const devices::DeviceInfo> devices,
-                               std::size_t slotBytes) try {
-  const MemoryBudget& budget = communicator::Group::of(ranks).budget();
-  const std::vector<std::byte*> pools = shareOnGpu(ranks, device, devices, [&] {
-    pool_ = SlotPool::of(budget, device, poolSlotBytes(budget));
-    return pool_->memory();
-  });
-  lease_ = std::make_shared<SlotLease>(hostBlock_, ranks.rank(), pools, slotBytes);
-  pool_->offerTo(lease_);
-} catch (const Error& error) {
+                               std::size_t slotBytes) {
   const communicator::Group& group = communicator::Group::of(ranks);
-  if (group.health().hasFailed()) throw;
-  log(group.options().log, LogLevel::kInfo, "rank {}: no pool of slots: {}", ranks.rank(),
-      error.what());
-  pool_ = nullptr;
+  const std::size_t held = held_.size();
+  const std::size_t shared = shared_.size();
+  try {
+    const std::vector<std::byte*> pools = shareOnGpu(ranks, device, devices, [&] {
+      pool_ = SlotPool::of(group.budget(), device, poolSlotBytes(group.budget()));
+      return pool_->memory();
+    });
+    lease_ = std::make_shared<SlotLease>(hostBlock_, ranks.rank(), pools, slotBytes);
+    pool_->offerTo(lease_);
+  } catch (const Error& error) {
+    if (group.health().hasFailed()) throw;
+    log(group.options().log, LogLevel::kInfo, "rank {}: no pool of slots: {}", ranks.rank(),
+        error.what());
+    held_.resize(held);
+    shared_.resize(shared);
+    pool_ = nullptr;
+  }
 }
 
 void Workspace::offerPoolSlots() const {

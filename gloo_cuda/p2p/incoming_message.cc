@@ -51,6 +51,10 @@ bool IncomingMessage::isUnderWay() const {
   return isEnqueued_ && (waitsInStream_ || hasHeader_ || match_.isDone()) && !error();
 }
 
+bool IncomingMessage::isUnfinished() const {
+  return isUnderWay() && loadWord(flags().consumed) != ReceiveFlags::kWhole;
+}
+
 std::exception_ptr IncomingMessage::error() const {
   const MutexLock lock(mutex_);
   return error_;
@@ -209,11 +213,13 @@ void IncomingMessage::close() noexcept {
 }
 
 void IncomingMessage::end(const std::exception_ptr& error) {
-  const MutexLock lock(mutex_);
+  MutexLock lock(mutex_);
   error_ = error;
   if (error && epoch_) context_->domain.fail(*epoch_, error);
-  if (onEnd_) std::exchange(onEnd_, nullptr)(error);
   hasEnded_ = isMatched_ = true;
+  const CudaP2p::OnEnd onEnd = std::exchange(onEnd_, nullptr);
+  lock.unlock();
+  if (onEnd) onEnd(error);
 }
 
 // Lets the stream run to the end. As a collective does, a failure leaves NaN in floats, and zeros

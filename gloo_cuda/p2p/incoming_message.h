@@ -16,8 +16,9 @@ class IncomingMessage final : public Message, public CudaP2p::Receive {
                   const api::DeviceArray& array, int source, std::int64_t tag);
 
   bool isLarge() const { return copy_.bytes >= context_->sizes.leastLarge; }
-  // Whether it keeps its CudaP2p from being idle, unless it is over.
+  // Unless it is over: whether its stream or its sender counts on it, and whether its stream does.
   bool isUnderWay() const;
+  bool isUnfinished() const;
   std::size_t pinnedBytes() const;
 
   void enqueue(cudaStream_t stream, Waiting waiting, std::uint64_t* hasFailed) override;

@@ -97,21 +97,23 @@ Awaited OutgoingMessage::advance(const Endpoint& endpoint) noexcept {
     error_ = std::current_exception();
   }
   if (std::ranges::any_of(parts_, &HostMessage::isPending)) return Awaited::kWake;
-  for (const HostMessage& part : parts_) error_ = error_ ? error_ : part.error();
-  if (!error_ && header_.number != 0) endpoint.peers.learn(destination_, replies_[0]);
-  end(error_);
+  if (replies_[0].context != 0) endpoint.peers.learn(destination_, replies_[0]);
+  end();
   return Awaited::kNothing;
 }
 
 void OutgoingMessage::close() noexcept {
-  parts_.clear();
-  if (staging_) staging_->noteFailure();
+  for (HostMessage& part : parts_) part.close();
+  if (!isPosted_)
+    error_ = std::make_exception_ptr(AbortError("send: its group was closed before it had left"));
+  end();
 }
 
-void OutgoingMessage::end(std::exception_ptr error) {
-  if (staging_) error ? staging_->noteFailure() : staging_->giveBack(header_.offsetInStaging);
-  if (error) context_.domain.fail(epoch_, error);
-  if (onEnd_) std::exchange(onEnd_, nullptr)(error);
+void OutgoingMessage::end() {
+  for (const HostMessage& part : parts_) error_ = error_ ? error_ : part.error();
+  if (staging_) error_ ? staging_->noteFailure() : staging_->giveBack(header_.offsetInStaging);
+  if (error_) context_.domain.fail(epoch_, error_);
+  if (onEnd_) std::exchange(onEnd_, nullptr)(error_);
 }
 
 }  // namespace wigwag::detail::gpu::p2p

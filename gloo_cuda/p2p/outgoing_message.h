@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <utility>
 
 #include "gloo_cuda/p2p/message.h"
 
@@ -16,6 +17,8 @@ class OutgoingMessage final : public Message {
                   std::int64_t tag, devices::Stream stream, CudaP2p::OnEnd onEnd);
 
   std::size_t bytes() const { return header_.bytes; }
+  // Messages with the same one are matched in order.
+  std::pair<int, std::int64_t> channel() const { return {destination_, tag_}; }
   bool isPacked() const { return loadWord(packedFlag()) != 0; }
 
   // A send is timed until it is matched. Its receiver may then take its time, unless the program
@@ -31,7 +34,7 @@ class OutgoingMessage final : public Message {
   Word& packedFlag() const { return *reinterpret_cast<Word*>(memory_->flags.onHost.get()); }
   std::byte* allocate(Peers& peers);
   void post(const Endpoint& endpoint);
-  void end(std::exception_ptr error);
+  void end();
 
   Context& context_;
   const CudaFailureDomain::Epoch epoch_ = context_.domain.epoch();

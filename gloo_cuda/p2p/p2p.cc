@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <deque>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -77,14 +77,10 @@ class P2p final : public CudaP2p {
     return bytes;
   }
 
-  bool isIdle() override {
-    freeEnded();
-    const MutexLock lock(mutex_);
-    return sends_.empty() && std::ranges::none_of(receives_, &IncomingMessage::isUnderWay);
-  }
+  bool isIdle() override { return hasNone(&IncomingMessage::isUnfinished); }
 
   bool pollUntilIdle() override {
-    if (isIdle()) return true;
+    if (hasNone(&IncomingMessage::isUnderWay)) return true;
     if (context_->device->isLost()) endpoint_.group.health().abort("its CUDA context has failed");
     const MutexLock lock(mutex_);
     for (const auto& message : sends_) {
@@ -98,6 +94,13 @@ class P2p final : public CudaP2p {
     freeEnded();
     peers_.mapOthers();
     return context_->describe(data, access, endpoint_.group.roster().globalRank());
+  }
+
+  // No send, and no such receive.
+  bool hasNone(bool (IncomingMessage::*isBusy)() const) {
+    freeEnded();
+    const MutexLock lock(mutex_);
+    return sends_.empty() && std::ranges::none_of(receives_, isBusy);
   }
 
   void freeEnded() {
@@ -135,12 +138,16 @@ class P2p final : public CudaP2p {
     newReceives_.clear();
   }
 
-  // Sends are posted in the order of their calls. Gives whether any message awaits its stream.
+  // A channel's sends are posted in the order of their calls. Gives whether any message awaits its
+  // stream.
   bool advance() {
     const bool hasFailed = endpoint_.group.health().hasFailed();
-    for (; !unpacked_.empty() && (hasFailed || unpacked_.front()->isPacked());
-         unpacked_.pop_front())
-      moving_.push_back(unpacked_.front());
+    std::set<std::pair<int, std::int64_t>> held;
+    std::erase_if(unpacked_, [&](OutgoingMessage* message) {
+      const bool isDue = hasFailed || (message->isPacked() && !held.contains(message->channel()));
+      isDue ? moving_.push_back(message) : static_cast<void>(held.insert(message->channel()));
+      return isDue;
+    });
     bool awaitsStream = !unpacked_.empty();
     std::erase_if(moving_, [&](Message* message) {
       const Awaited awaited = message->advance(endpoint_);
@@ -162,7 +169,7 @@ class P2p final : public CudaP2p {
   std::vector<Message*> newReceives_ WIGWAG_GUARDED_BY(mutex_);
 
   // The thread's own.
-  std::deque<OutgoingMessage*> unpacked_;
+  std::vector<OutgoingMessage*> unpacked_;
   std::vector<Message*> moving_;
 
   std::atomic<bool> isStopping_ = false;

@@ -73,16 +73,22 @@ struct Messages {
     r.world.barrier();
   }
 
-  // Until ranks on one GPU have mapped each other's memory. Simulated ranks are threads, of which
-  // one may put that off because of another's wait.
+  // Ranks on one GPU learn of each other, allocate, map and say so. Simulated ranks are threads,
+  // which put the mapping off while any of them waits. So each gets a call by itself for that.
   void warmUp() {
-    for (int isStaged = stages(r.setting) ? 0 : 1; isStaged == 0;) {
-      ASSERT_LT(rings, r.setting.isReal ? 5 : 100);
-      pinnedBytes = 0;
-      expectRing(kLarge);
-      isStaged = pinnedBytes < kLarge * sizeof(float) ? 1 : 0;
-      r.world.allreduce(std::span(&isStaged, 1), ReduceOp::kMin);
+    if (!stages(r.setting)) return;
+    expectRing(kLarge);
+    expectRing(kLarge);
+    const Array data = r.put(vectorOf<float>(kSmall));
+    for (int rank = 0; rank < r.size; ++rank) {
+      if (rank == r.rank) {
+        send(everyNth(data), rank).get();
+        receive(everyNth(data), rank);
+        r.rig.synchronize(r.stream);
+      }
+      r.world.barrier();
     }
+    expectRing(kLarge);
   }
 
   Rank& r;
@@ -173,6 +179,41 @@ TEST_P(Promises, MatchTaggedMessagesInAnyOrderAndFromAnySource) {
       EXPECT_TRUE(areEqual(r.get<float>(output), expected)) << "tag " << tag;
       EXPECT_EQ(receive->match().received().source, messages.previous);
     }
+  });
+}
+
+TEST_P(Promises, LetATaggedSendOvertakeAHeldOneOnlyWithAnotherTag) {
+  if (GetParam().isSerialised) GTEST_SKIP() << "needs a queue for each stream";
+  runOnBothRoutes(GetParam(), [](Rank& r, Messages& messages) {
+    const auto valuesOf = [](int order) { return times(patternOf<float>(0, kLarge), order); };
+    const std::array data{r.put(valuesOf(1)), r.put(valuesOf(2)), r.put(valuesOf(3))};
+    const cudaStream_t other = r.rig.newStream();
+    std::shared_ptr<void> held = r.rank == 0 ? r.rig.block(other) : nullptr;
+    if (r.rank == 0) {
+      messages.p2p->send(everyNth(data[0]), 1, /*tag=*/0, other, {});
+      messages.send(everyNth(data[1]), 1, /*tag=*/0);
+      messages.send(everyNth(data[2]), 1, /*tag=*/1).get();
+      held = nullptr;
+      r.rig.synchronize(other);
+    }
+    for (const auto& [tag, order] : {std::pair{1, 3}, {0, 1}, {0, 2}}) {
+      if (r.rank != 1) break;
+      messages.receive(everyNth(data[0]), 0, tag);
+      EXPECT_TRUE(areEqual(r.get<float>(data[0]), valuesOf(order)));
+    }
+  });
+}
+
+TEST_P(Promises, EndATaggedSendThatIsDroppedAfterAFailure) {
+  runOnBothRoutes(GetParam(), [](Rank& r, Messages& messages) {
+    if (r.rank != 0) return;
+    const Array data = r.put(patternOf<float>(r.rank, kLarge));
+    std::future<void> sent = messages.send(everyNth(data), 1);
+    messages.group.abort("a test");
+    messages.p2p.reset();
+    EXPECT_THROW(sent.get(), Error);
+    EXPECT_EQ(messages.domain.failedEpochs(), 1U);
+    r.rig.synchronize(r.stream);
   });
 }
 

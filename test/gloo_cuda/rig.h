@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <wigwag/cuda.h>
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -64,7 +65,7 @@ struct Setting {
   bool isSerialised = false;  // calls block, and cannot be captured
   bool hasHostRank = false;   // the last one
   bool refusesIpc = false;
-  std::size_t largestAllocation = SIZE_MAX;  // of a simulated device
+  std::size_t largestAllocation = SIZE_MAX;  // of rank 1's simulated device
   bool isOverVerbs = false;  // on the model of libibverbs, or on WIGWAG_TEST_RDMA_JOINED
   std::size_t memoryLimit = Options().memoryLimit;
   std::vector<std::string> environment;
@@ -77,6 +78,9 @@ inline std::ostream& operator<<(std::ostream& out, const Setting& setting) {
 
 // How many of Wigwag's kernels this thread has launched on a simulated device.
 inline thread_local int simulatedKernels = 0;
+
+// What the simulated machines of this process hold.
+inline std::atomic<std::size_t> simulatedBytes = 0;
 
 class SimulatedMachine;
 std::shared_ptr<SimulatedMachine> makeSimulatedMachine(const Setting& setting);

@@ -18,6 +18,10 @@
 #include "test/gloo_cuda/rig.h"
 #include "test/gloo_cuda/simulated_nccl.h"
 
+// NOLINTNEXTLINE(readability-identifier-naming): ThreadSanitizer's name
+extern "C" void AnnotateBenignRaceSized(const char* file, int line, const volatile void* address,
+                                        std::size_t bytes, const char* description);
+
 namespace wigwag::test {
 namespace simulation {
 
@@ -94,7 +98,12 @@ class SimulatedMachine {
   explicit SimulatedMachine(const Setting& ofTest) : setting(ofTest) {}
 
   Memory allocate(std::size_t bytes, Device::Reach reach) {
-    const auto owner = std::make_shared<std::vector<std::byte>>(bytes);
+    simulatedBytes += bytes;
+    const std::shared_ptr<std::vector<std::byte>> owner(new std::vector<std::byte>(bytes),
+                                                        [](auto* memory) {
+                                                          simulatedBytes -= memory->size();
+                                                          delete memory;
+                                                        });
     const std::lock_guard lock(mutex_);
     std::erase_if(blocks_, [](const auto& entry) { return entry.second.owner.expired(); });
     blocks_[owner->data()] = {owner, bytes, reach};
@@ -178,9 +187,21 @@ class SimulatedDevice final : public devices::HostDevice {
   const devices::DeviceInfo& info() const override { return info_; }
 
   devices::Memory allocate(std::size_t bytes) override {
-    if (bytes > machine_->setting.largestAllocation) throw ResourceError("out of memory");
+    if (info_.context == 2 && bytes > machine_->setting.largestAllocation)
+      throw ResourceError("out of memory");
     return machine_->allocate(bytes, Reach::kDirect);
   }
+
+  // Only staging memory comes from here. Messages over shared-memory links order its accesses. Each
+  // rank maps a link at an address of its own, so ThreadSanitizer cannot follow that.
+  devices::Memory allocateUninitialised(std::size_t bytes) override {
+    devices::Memory memory = allocate(bytes);
+#if defined(__SANITIZE_THREAD__)
+    AnnotateBenignRaceSized(__FILE__, __LINE__, memory.get(), bytes, "staging memory");
+#endif
+    return memory;
+  }
+
   Reach reach(const void* address) override { return machine_->reach(address); }
 
   std::string exportMemory(const devices::Memory& memory) override {

@@ -110,11 +110,9 @@ TEST_P(Promises, GiveEveryGroupInTurnSlotsAsLargeAsTheFirstOnes) {
   runOn(GetParam(), [](Rank& r) {
     LaterGroups groups(r);
     const int ofFirst = kernelsOfSum(r, r.gpu, groups.count);
-    for (int turn = 0; turn < 2; ++turn) {
-      for (CudaCommunicator& group : groups.all) {
-        for (int call = 0; call < 2; ++call) kernelsOfSum(r, group, groups.count);
-        EXPECT_EQ(kernelsOfSum(r, group, groups.count), ofFirst);
-      }
+    for (CudaCommunicator& group : groups.all) {
+      int slowCalls = 0;
+      while (kernelsOfSum(r, group, groups.count) != ofFirst) ASSERT_LT(++slowCalls, 20);
     }
   });
 }
@@ -124,19 +122,23 @@ TEST_P(Promises, LeaveTheSlotsWhereTheyAreWhileTooManyGroupsTakeTurns) {
   runOn(GetParam(), [](Rank& r) {
     LaterGroups groups(r);
     const int ofFirst = kernelsOfSum(r, r.gpu, groups.count);
-    for (int turn = 0; turn < 3; ++turn) {
+    for (int turn = 0; turn < 4; ++turn) {
       const auto fast = std::ranges::count_if(groups.all, [&](CudaCommunicator& group) {
-        return kernelsOfSum(r, group, groups.count) == ofFirst;
+        const int kernels = kernelsOfSum(r, group, groups.count);
+        return kernelsOfSum(r, group, groups.count) + kernels == 2 * ofFirst;
       });
-      EXPECT_EQ(fast, SlotPool::kPairs);
+      EXPECT_TRUE(turn < 2 || fast == SlotPool::kPairs) << fast << " in turn " << turn;
     }
   });
 }
 
-TEST(SlotPools, AreLeftOutWhereTheGpuHasNoRoom) {
+TEST(SlotPools, AreLeftOutOnAllRanksIfOneHasNoRoom) {
   const Setting setting{.isProcesses = true, .largestAllocation = 40 << 20};
-  runOn(setting, [](Rank& r) {
+  runOn(setting, [&](Rank& r) {
+    const std::size_t before = simulatedBytes;
+    r.world.barrier();
     CudaCommunicator second = r.join();
+    EXPECT_LT(simulatedBytes, before + setting.largestAllocation);
     EXPECT_EQ(CudaGroup::of(second).pathChoice().describe(),
               CudaGroup::of(r.gpu).pathChoice().describe());
     EXPECT_EQ(CudaGroup::of(second).workspace().lease(), nullptr);

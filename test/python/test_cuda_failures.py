@@ -1,10 +1,12 @@
 """Nothing reads, stores or passes on the output of a failed CUDA call before its exception."""
 
+import contextlib
 import copy
 import io
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -452,3 +454,29 @@ def test_a_forked_child_knows_nothing_of_it(me: Rank) -> None:
     assert os.waitpid(child, 0)[1] == 0
     with pytest.raises(wigwag.MismatchError):
         data.tolist()
+
+
+@pytest.mark.ruins_ranks
+def test_a_large_message_whose_sender_dies_arrives_whole_or_raises(me: Rank) -> None:
+    count, group = 10_000_001, dist.new_group()
+    data = me.mine(count)
+    for _ in range(5):  # ranks on one GPU map each other's memory
+        (dist.send if me.rank == 1 else dist.recv)(data, me.next, group)
+        torch.cuda.synchronize()
+        me.barrier()
+    if me.rank == 1:
+        dist.send(me.mine(count, salt=1), 0, group)
+        me.barrier()
+        me.stop(signal.SIGKILL)
+    work = dist.irecv(data, 1, group)
+    assert work._source_rank() == 1  # waits for the match
+    me.barrier()
+    with pytest.raises(wigwag.PeerError, match="died"):
+        dist.all_reduce(torch.ones(1))
+    time.sleep(1)  # the driver must not free the message with the dead process's memory
+    scribbles = torch.ones(1 << 27, device=me.device)
+    is_on_the_gpu = not me.uses_nccl and torch.cuda.device_count() == 1
+    with contextlib.nullcontext() if is_on_the_gpu else pytest.raises(wigwag.PeerError):
+        work.wait()
+        same(data, me.of(1, count, salt=1))
+    del scribbles

@@ -69,7 +69,8 @@ class WIGWAG_API CudaP2p {
   static std::unique_ptr<CudaP2p> create(Communicator& world, const CudaFailureDomain& domain,
                                          PinnedAllocator allocatePinned);
 
-  /// Withdraws the receives that have met no message. It must be idle, or `world` have failed.
+  /// Withdraws the receives that have met no message. Enqueue the others first, or their senders
+  /// may fail. `pollUntilIdle` must then have given true, or `world` have failed.
   virtual ~CudaP2p() = default;
 
   /// Enqueues a copy of `data`, after which the stream goes on. The message leaves later, unless
@@ -89,8 +90,9 @@ class WIGWAG_API CudaP2p {
   /// that waits in a kernel and has met no message.
   virtual bool isIdle() = 0;
 
-  /// The same, for a program that waits until it is true. A send has a timeout until it is matched,
-  /// and from this call on again. This also fails `world` if the CUDA context has failed.
+  /// The same, for a program that waits until it is true, and then also that no peer needs a reply.
+  /// A send's timeout stops when it is matched, and this starts it again for the sends so far. It
+  /// also fails `world` if the CUDA context has failed.
   virtual bool pollUntilIdle() = 0;
 };
 

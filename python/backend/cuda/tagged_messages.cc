@@ -229,8 +229,8 @@ bool TaggedMessages::isIdle() {
 
 void TaggedMessages::drain() {
   interpreter::waitUntil([this] {
-    p2p_->pollUntilIdle();
-    return isIdle();
+    const bool hasNoneLeft = isIdle();
+    return p2p_->pollUntilIdle() && hasNoneLeft;
   });
 }
 
