@@ -10,7 +10,7 @@ wigwag_add_test(rendezvous USES rendezvous_fixtures SOURCES
 
 wigwag_add_fuzzer(store SOURCES
   core/os/file_descriptor.cc
-  core/hmac.cc
+  core/crypto/hmac.cc
   core/os/system.cc
   rendezvous/launch/job_identity.cc
   rendezvous/bootstrap/rendezvous_keys.cc

@@ -22,7 +22,7 @@ else()
 endif()
 
 wigwag_add_fuzzer(mesh SOURCES test/transport/mesh_fuzzer.cc
-  core/checksum.cc core/escape.cc core/hmac.cc core/log.cc core/os/file_descriptor.cc core/os/shared_memory.cc
+  core/crypto/checksum.cc core/escape.cc core/crypto/hmac.cc core/log.cc core/os/file_descriptor.cc core/os/shared_memory.cc
   core/os/socket.cc core/os/socket_address.cc core/os/system.cc transport/connect/acceptor.cc
   transport/connect/addresses.cc transport/connect/dial.cc transport/connect/endpoint.cc
   transport/connect/framed_socket.cc transport/connect/handshake.cc transport/connect/poller.cc
