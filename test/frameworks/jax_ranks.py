@@ -281,7 +281,7 @@ def death() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"wigwag: .*rank 1"):
         apply(psum, mesh, values_of(rank)[0])
-    print("told", flush=True)
+    os.write(1, b"told\n")  # in one piece, since the ranks share the pipe
     if rank == 0:  # its coordinator must outlive the other survivor
         wait_for("told")
     Path("told").touch()
