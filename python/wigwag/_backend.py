@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from wigwag import _extension, _replace
-from wigwag._errors import ArgumentError, Error
+from wigwag._errors import ArgumentError
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _DistributedBackendOptions
@@ -163,20 +162,7 @@ def make_default(backend: _C.Backend, name: str, store: Store, device: torch.dev
         _successor_awaits_group = False
         sys.excepthook = excepthook
     # Bound only now, or torch would connect the GPUs before there is a group to shrink again.
-    world = dist.distributed_c10d._get_default_group()
-    world.bound_device_id = device
-    if device is not None and device.type == "cuda":
-        _connect_gpus(world._get_backend(device), device)
-
-
-def _connect_gpus(backend: Any, device: torch.device) -> None:
-    """As `init_process_group` does, so that NCCL carries the group's messages as before."""
-    from wigwag import _C
-
-    if isinstance(backend, _C.Backend):
-        # The caller must get its new group. The next call meets the same fault, and raises.
-        with contextlib.suppress(Error):
-            backend.eager_connect_single_device(device)
+    dist.distributed_c10d._get_default_group().bound_device_id = device
 
 
 def create_process_group(

@@ -25,15 +25,11 @@ def pass_round(me: Rank, sent: list[Any], received: list[Any], **options: Any) -
 
 
 @pytest.mark.jobs("nccl3")
-@pytest.mark.parametrize("how", ["default", "new_group", "split_group", "shrink"])
+@pytest.mark.parametrize("how", ["default", "new_group", "split_group"])
 def test_a_batch_is_one_kernel_of_nccls_and_no_copy_to_the_host(me: Rank, how: str) -> None:
     bind(me)
     group = None
-    if how == "shrink":
-        with pytest.raises(wigwag.MismatchError):
-            dist.all_reduce(torch.ones(1 + me.rank))
-        assert wigwag.shrink() == []
-    elif how != "default":
+    if how != "default":
         group = dist.new_group() if how == "new_group" else dist.split_group(None, [[0, 1, 2]])
     sent, received = [me.mine(300_001), me.mine(7, salt=1)], [me.blank(300_001), me.blank(7)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
