@@ -19,8 +19,7 @@ int Allgather::rankAt(std::size_t distance) const {
 }
 
 void Allgather::start(std::string part) {
-  held_ = {std::move(part)};
-  hasSent_ = false;
+  if (held_.empty()) held_.push_back(std::move(part));
 }
 
 void Allgather::receive(int sender, std::string_view bytes) {

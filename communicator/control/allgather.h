@@ -22,6 +22,8 @@ class Allgather {
 
   Allgather(int rank, int size) : rank_(rank), size_(static_cast<std::size_t>(size)) {}
 
+  // Parts are told apart only by their order, so a run never restarts. If the last one is still
+  // open, as after a wait that threw, it goes on and `part` is dropped.
   void start(std::string part);
   // A message may come before `start`.
   void receive(int sender, std::string_view bytes);

@@ -112,6 +112,10 @@ class Cluster {
       }
     } catch (const SetupError& error) {
       own.error = error;
+      try {
+        if (own.allgathersEnded == 1) exchange.allgather({});  // as `agreeAtStore` does
+      } catch (const SetupError&) {
+      }
     } catch (const CtrlC&) {
     }
     own.endedAt = network.now();
@@ -487,6 +491,23 @@ TEST_F(SimulatedSetUp, WaitsForASilentRankUntilTheLinkTimeoutOrAnotherTimeout) {
       EXPECT_THAT(process.endedAt.value(), testing::AllOf(testing::Gt(due), testing::Lt(due + 2s)));
     }
   }
+}
+
+// Rank 2 gives up on rank 3, whose part comes while rank 2 is slow to tell the others. Rank 0 lacks
+// only the parts that rank 2 passes on, and reads all of its messages at once.
+TEST_F(SimulatedSetUp, PassesOnNoWrongPartAfterAFailure) {
+  std::vector<Process> job = cluster_.makeJob(4);
+  for (Process& process : job) process.timeout = process.rank == 2 ? 2s : 1min;
+  job[3].delayOfAllgather[1] = 4s;
+  cluster_.network.schedule(500ms, -1, [&] { cluster_.store.close(); });
+  cluster_.pauseAt(1s, 0, 10s);
+  bool hasPaused = false;
+  cluster_.beforeStep = [&](int node) {
+    if (node == 2 && cluster_.network.now() > 2s && !std::exchange(hasPaused, true))
+      cluster_.network.pause(node, 4s);
+  };
+  cluster_.run(job);
+  for (const Process& process : job) expectFailure(process, "has waited 2 s for rank 3", {3});
 }
 
 TEST_F(SimulatedSetUp, NamesASilentRankBesideAMissingOne) {
