@@ -97,11 +97,17 @@ class MemberExchange {
       arrivals.emplace_back(tagMatcher_->receive(std::span(lengths[i]), children_.subspan(i, 1),
                                                  tagWith(graceForChildren())));
     }
-    std::string parts = WireWriter().put(kParts).put(index_).putString(part).bytes();
+    // All are read even after an error, since the next exchange among these ranks has the same tag.
+    std::vector<std::string> messages;
+    messages.reserve(children_.size());
     for (std::size_t i = 0; i < children_.size(); ++i) {
-      arrivals[i].wait();
-      parts += partsIn(receiveText(children_[i], lengths[i]));
+      messages.push_back(orError([&] {
+        arrivals[i].wait();
+        return receiveText(children_[i], lengths[i]);
+      }));
     }
+    std::string parts = WireWriter().put(kParts).put(index_).putString(part).bytes();
+    for (const std::string& message : messages) parts += partsIn(message);
     return parts;
   }
 

@@ -40,6 +40,20 @@ TEST_P(Groups, FromAListNeedOnlyTheirMembersAndOutliveTheirParent) {
   });
 }
 
+TEST_P(Groups, ThatListARankThatHasLeftFailEachTimeAndSpareTheirParent) {
+  std::latch finished(3);
+  runRanks(4, GetParam(), [&](Communicator& world) {
+    if (world.rank() == 1) return;
+    for (int attempt = 0; attempt < 5; ++attempt) {
+      const auto error = errorOf<PeerError>([&] { world.subgroup(std::array{0, 1, 2, 3}); });
+      EXPECT_THAT(error.ranks(), ElementsAre(1)) << error.what();
+    }
+    Communicator rest = world.subgroup(std::array{0, 2, 3});
+    expectAllreduceWorks(rest);
+    finished.arrive_and_wait();
+  });
+}
+
 // Rank 17 is the only child of rank 1 in the tree through which the members form their group.
 TEST(ALargeSubgroup, FormsThroughATreeThatNamesAMissingMember) {
   std::vector<int> all(18);
