@@ -21,6 +21,15 @@ def launch(*arguments: object, **variables: str) -> subprocess.Popen[str]:
     )
 
 
+def variables_of_agent(store) -> dict[str, str]:
+    """Has ranks meet at a `TCPStore` of the test, as at torchrun's. Its port is never free."""
+    return {
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+
+
 def outcomes(*programs: subprocess.Popen[str]) -> list[tuple[int, str]]:
     try:
         outputs = [program.communicate(timeout=300)[0] for program in programs]

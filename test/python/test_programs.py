@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from programs import EXAMPLES, launch, outcomes
+from programs import EXAMPLES, launch, outcomes, variables_of_agent
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -272,8 +272,7 @@ def test_the_manuals_first_program() -> None:
     page = (EXAMPLES.parent / "docs/getting_started.md").read_text()
     (script,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
-    job["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    job = variables_of_agent(store) | {"WORLD_SIZE": "2"}
     ranks = [launch("-c", script, RANK=str(rank), **job) for rank in range(2)]
     assert outcomes(*ranks) == [(0, "2 ranks: gradient 3\n"), (0, "")]
 

@@ -13,7 +13,7 @@ ANNOUNCEMENT = "wigwag: serving torch's gloo backend, because WIGWAG_REPLACE=glo
 SWITCH = {"WIGWAG_REPLACE": "gloo", "GLOO_DEVICE_TRANSPORT": "none"}  # Gloo itself cannot start
 
 PRELUDE = """
-import datetime, os, sys, torch, torch.distributed as dist
+import datetime, os, signal, sys, torch, torch.distributed as dist
 def start(backend=None, name="store", **options):
     store = dist.FileStore(f"{folder}/{name}", size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, **options)
@@ -25,11 +25,21 @@ def check(group=None, ranks=None, served_by="wigwag"):
     dist.all_reduce(data, group=group)
     assert data.equal(torch.arange(5.0) * sum(r + 1 for r in ranks or range(size))), data
     assert server(group).name() == served_by, server(group).name()
+children = []
 for rank in range(size):
-    if os.fork() == 0:
+    children.append(os.fork())
+    if children[-1] == 0:
         break
 else:
-    os._exit(max(abs(os.waitstatus_to_exitcode(os.wait()[1])) for _ in range(size)))
+    while children:
+        child, status = os.wait()
+        children.remove(child)
+        if status != 0:  # the others may wait for it in torch's store, for half an hour
+            print(f"a rank ended with status {os.waitstatus_to_exitcode(status)}", flush=True)
+            for other in children:
+                os.kill(other, signal.SIGKILL)
+            os._exit(1)
+    os._exit(0)
 """
 
 

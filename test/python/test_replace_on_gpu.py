@@ -1,10 +1,11 @@
 """Programs that ask for NCCL, under WIGWAG_REPLACE. NCCL itself refuses ranks that share a GPU."""
 
 import importlib.util
-import socket
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
+from programs import variables_of_agent
 from test_replace import run
 
 pytestmark = pytest.mark.gpu
@@ -139,6 +140,5 @@ def test_hugging_faces_trainer_keeps_the_ranks_alike(tmp_path: Path) -> None:
         assert everyones[0].equal(everyones[1])
         dist.destroy_process_group()
     """
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = str(unused.getsockname()[1])
-    run_on_gpu(body, tmp_path, MASTER_ADDR="127.0.0.1", MASTER_PORT=port, HF_HUB_OFFLINE="1")
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    run_on_gpu(body, tmp_path, HF_HUB_OFFLINE="1", **variables_of_agent(store))
