@@ -1,5 +1,6 @@
 """Processes that run a test's body as the ranks of a job."""
 
+import faulthandler
 import math
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ import torch.distributed as dist
 
 GROUP_TIMEOUT = timedelta(seconds=60)  # of a group, unless a test sets its own
 LIMIT_SECONDS = 240  # of a test
+OUT_OF_TIME = signal.SIGUSR2  # has a rank print its stacks, and end
 
 # Ranks are forked from a process that has done the slow imports, and has never touched CUDA.
 _processes = multiprocessing.get_context("forkserver")
@@ -154,6 +156,7 @@ def _serve(rank: int, size: int, device_type: str, barrier: Barrier, parent: Con
     """Runs each function that the parent sends, and answers with a traceback or None."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(OUT_OF_TIME, chain=True)
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if device_type == "nccl" and size > torch.cuda.device_count():
@@ -219,7 +222,11 @@ class Job:
         deadline = time.monotonic() + LIMIT_SECONDS
         while waiting:
             ready = multiprocessing.connection.wait(waiting.values(), deadline - time.monotonic())
-            assert ready, f"ranks {list(waiting)} hang in {body.__name__}"
+            if not ready:
+                for rank in waiting:
+                    os.kill(self._ranks[rank].pid, OUT_OF_TIME)
+                    self._ranks[rank].join(10)
+                raise AssertionError(f"ranks {list(waiting)} hang in {body.__name__}")
             for rank in [rank for rank, pipe in waiting.items() if pipe in ready]:
                 try:
                     failure = waiting.pop(rank).recv()
